@@ -1,0 +1,45 @@
+// Apple overloads these for each type, so mixed arguments are ambiguous there. Deducing a single
+// type refuses the same calls. None takes bfloat.
+#pragma once
+
+#include "metal_types.h"
+
+#define NAN __builtin_nanf("")
+#define INFINITY __builtin_inff()
+
+namespace metal {
+
+template <typename T>
+metal_sim::Require<METAL_SIM_IS_REAL(T) || METAL_SIM_IS_INTEGER(T), T> min(T a, T b) {
+  // The builtin promotes a narrow scalar to int.
+  return T(__builtin_elementwise_min(a, b));
+}
+
+template <typename T>
+metal_sim::Require<METAL_SIM_IS_REAL(T) || METAL_SIM_IS_INTEGER(T), T> max(T a, T b) {
+  return T(__builtin_elementwise_max(a, b));
+}
+
+template <typename T>
+metal_sim::Require<METAL_SIM_IS_REAL(T), T> fma(T a, T b, T c) {
+  return __builtin_elementwise_fma(a, b, c);
+}
+
+template <typename T>
+metal_sim::Require<METAL_SIM_IS_REAL(T), T> fabs(T value) {
+  return __builtin_elementwise_abs(value);
+}
+
+template <typename T>
+metal_sim::Require<METAL_SIM_IS_REAL(T) || METAL_SIM_IS(T, int) || METAL_SIM_IS(T, long), T> abs(
+    T value) {
+  return __builtin_elementwise_abs(value);
+}
+
+template <typename T>
+metal_sim::Require<(METAL_SIM_IS_REAL(T) || METAL_SIM_IS_INTEGER(T)) && __is_scalar(T), T> select(
+    T if_false, T if_true, bool condition) {
+  return condition ? if_true : if_false;
+}
+
+}  // namespace metal
