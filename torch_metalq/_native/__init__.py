@@ -1,5 +1,10 @@
-"""Builds and loads the native code in csrc/."""
+"""Builds and loads the native code in csrc/.
 
+setup.py loads this package on its own, so it imports nothing else from torch_metalq.
+"""
+
+from .cpu import load_cpu_kernels
+from .library import NativeBuildError
 from .paths import cache_dir, source_dir
 
-__all__ = ["cache_dir", "source_dir"]
+__all__ = ["NativeBuildError", "cache_dir", "load_cpu_kernels", "source_dir"]

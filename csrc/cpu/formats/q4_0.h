@@ -1,0 +1,31 @@
+// Q4_0: a float16 scale, then sixteen bytes. Their low nibbles are values 0 to 15 and their high
+// nibbles values 16 to 31, each stored plus eight.
+#pragma once
+
+#include "../decoder.h"
+
+namespace metalq {
+
+struct Q4_0 {
+  static constexpr int kBlockValues = 32, kBlockBytes = 18;
+  static constexpr int kMinCode = -8, kMaxCode = 7;
+  using Run = DecodedRun<32, false>;
+
+  Panel block;
+
+  METALQ_INLINE explicit Q4_0(Panel block) : block(block) {}
+
+  METALQ_INLINE Run run(int) const {
+    Run run{};
+    run.scale[0] = low_float16(block.quad(0)[0]);
+    const Quad nibbles = block.quad(2);
+    UNROLL
+    for (int word = 0; word < 4; ++word) {
+      run.codes[word] = bit_field(nibbles[word], 0, 4) - 8;
+      run.codes[word + 4] = bit_field(nibbles[word], 4, 4) - 8;
+    }
+    return run;
+  }
+};
+
+}  // namespace metalq

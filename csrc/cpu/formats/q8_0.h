@@ -1,0 +1,30 @@
+// Q8_0: a float16 scale, then 32 signed bytes.
+#pragma once
+
+#include "../decoder.h"
+
+namespace metalq {
+
+struct Q8_0 {
+  static constexpr int kBlockValues = 32, kBlockBytes = 34;
+  static constexpr int kMinCode = -128, kMaxCode = 127;
+  using Run = DecodedRun<32, false>;
+
+  Panel block;
+
+  METALQ_INLINE explicit Q8_0(Panel block) : block(block) {}
+
+  METALQ_INLINE Run run(int) const {
+    Run run{};
+    run.scale[0] = low_float16(block.quad(0)[0]);
+    const Quad front = block.quad(2), back = block.quad(18);
+    UNROLL
+    for (int word = 0; word < 4; ++word) {
+      run.codes[word] = Bytes(front[word]);
+      run.codes[word + 4] = Bytes(back[word]);
+    }
+    return run;
+  }
+};
+
+}  // namespace metalq

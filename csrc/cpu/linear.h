@@ -1,0 +1,91 @@
+// x @ weight.T + bias, a tile of tokens by a panel of rows at a time. Each output is summed by one
+// thread in one order, so its bits depend neither on the thread count nor on the other tokens.
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "float_io.h"
+#include "kernels.h"
+#include "panel.h"
+#include "parallel.h"
+
+namespace metalq {
+
+// Every panel reads the whole tile, so it should fit the second-level cache; but it needs enough
+// tokens to repay decoding the weights.
+template <class Tile>
+int64_t tokens_per_tile(int64_t tokens, int64_t width) {
+  constexpr int64_t kTileBytes = 512 * 1024, kMinTokens = 24;
+  const int64_t most =
+      std::clamp<int64_t>(kTileBytes / Tile::token_bytes(width), kMinTokens, Tile::kMaxTokens);
+  return divide_up(tokens, divide_up(tokens, most));
+}
+
+template <class Tile>
+void fill_tile(Tile& tile, const LinearArgs& args, int64_t begin, int64_t end) {
+  const int64_t width = args.weight.width;
+  std::vector<float> widened(args.type == FloatType::kFloat32 ? 0 : width);
+  for (int64_t token = begin; token < end; ++token) {
+    const void* values = element(args.x, args.type, token * width);
+    if (args.type != FloatType::kFloat32) {
+      convert(values, args.type, widened.data(), FloatType::kFloat32, width);
+      values = widened.data();
+    }
+    tile.set_token(token, static_cast<const float*>(values));
+  }
+}
+
+template <class Tile>
+void multiply_panel(const Tile& tile, const LinearArgs& args, int64_t first_row) {
+  const PackedMatrix& weight = args.weight;
+  const int rows = std::min<int64_t>(kLanes, weight.rows - first_row);
+  Panel panel{weight.data + first_row * weight.row_stride, weight.row_stride};
+  std::vector<uint8_t> zeros;
+  if (rows < kLanes) {
+    const int64_t row_bytes = Tile::row_bytes(weight.width);
+    zeros.resize(kLanes * row_bytes);
+    panel = pad_panel(panel, rows, row_bytes, zeros.data(), row_bytes);
+  }
+
+  Floats sums[Tile::kMaxTokens];
+  std::fill_n(sums, args.tokens, Floats{});
+  tile.multiply(panel, sums);
+
+  const Floats bias =
+      args.bias ? load_floats(element(args.bias, args.type, first_row), args.type, rows) : Floats{};
+  for (int64_t token = 0; token < args.tokens; ++token) {
+    void* out = element(args.out, args.type, token * weight.rows + first_row);
+    store_floats(out, args.type, sums[token] + bias, rows);
+  }
+}
+
+template <class Tile>
+void linear_tile(const LinearArgs& args, ThreadPool pool) {
+  const int64_t width = args.weight.width;
+  Tile tile(width, args.tokens);
+  const int64_t token_cycles = 2 * width;
+  parallel_for(pool, args.tokens, token_cycles,
+               [&](int64_t begin, int64_t end) { fill_tile(tile, args, begin, end); });
+  const int64_t panel_cycles = width + width * args.tokens / 4;
+  parallel_for(pool, divide_up(args.weight.rows, kLanes), panel_cycles,
+               [&](int64_t begin, int64_t end) {
+                 for (int64_t panel = begin; panel < end; ++panel)
+                   multiply_panel(tile, args, panel * kLanes);
+               });
+}
+
+template <class Tile>
+void linear(const LinearArgs& args, ThreadPool pool) {
+  if (args.tokens == 0 || args.weight.rows == 0) return;
+  const int64_t step = tokens_per_tile<Tile>(args.tokens, args.weight.width);
+  for (int64_t first = 0; first < args.tokens; first += step) {
+    LinearArgs part = args;
+    part.tokens = std::min(step, args.tokens - first);
+    part.x = element(args.x, args.type, first * args.weight.width);
+    part.out = element(args.out, args.type, first * args.weight.rows);
+    linear_tile<Tile>(part, pool);
+  }
+}
+
+}  // namespace metalq

@@ -1,0 +1,67 @@
+// The 256-bit instructions that x86.h builds on.
+#pragma once
+
+#define METALQ_VECTOR_BYTES 32
+#include "vectors.h"
+
+namespace metalq::simd {
+
+constexpr int kRegisters = 16;
+
+METALQ_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
+  return _mm256_fmadd_ps(a, b, c);
+}
+
+METALQ_INLINE Halves low_halves(Words words) {
+  const __m256i low = __m256i(words & 0xFFFF);
+  return Halves(_mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1)));
+}
+
+METALQ_INLINE Floats from_float16(Halves halves) {
+  return _mm256_cvtph_ps(__m128i(halves));
+}
+
+METALQ_INLINE Halves to_float16(Floats values) {
+  return Halves(_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+}
+
+METALQ_INLINE Bytes lookup(const int8_t (&table)[16], Bytes indices) {
+  const __m256i repeated = _mm256_broadcastsi128_si256(load<__m128i>(table));
+  return Bytes(_mm256_shuffle_epi8(repeated, __m256i(indices)));
+}
+
+namespace x86 {
+
+using Register = __m256i;
+
+METALQ_INLINE Register load_segments(const uint8_t* first, ptrdiff_t stride) {
+  return _mm256_set_m128i(load<__m128i>(first + stride), load<__m128i>(first));
+}
+
+METALQ_INLINE Register zip_low32(Register a, Register b) {
+  return _mm256_unpacklo_epi32(a, b);
+}
+METALQ_INLINE Register zip_high32(Register a, Register b) {
+  return _mm256_unpackhi_epi32(a, b);
+}
+METALQ_INLINE Register zip_low64(Register a, Register b) {
+  return _mm256_unpacklo_epi64(a, b);
+}
+METALQ_INLINE Register zip_high64(Register a, Register b) {
+  return _mm256_unpackhi_epi64(a, b);
+}
+
+METALQ_INLINE Register multiply_pairs(Bytes codes, Ints x) {
+  return _mm256_maddubs_epi16(Register(codes), Register(x));
+}
+
+METALQ_INLINE Register add16(Register a, Register b) {
+  return _mm256_add_epi16(a, b);
+}
+
+METALQ_INLINE Ints add_pairs(Register pairs, int16_t factor) {
+  return Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(factor)));
+}
+
+}  // namespace x86
+}  // namespace metalq::simd

@@ -1,0 +1,69 @@
+// The 512-bit instructions that x86.h builds on.
+#pragma once
+
+#define METALQ_VECTOR_BYTES 64
+#include "vectors.h"
+
+namespace metalq::simd {
+
+constexpr int kRegisters = 32;
+
+METALQ_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
+  return _mm512_fmadd_ps(a, b, c);
+}
+
+METALQ_INLINE Halves low_halves(Words words) {
+  return Halves(_mm512_cvtepi32_epi16(__m512i(words)));
+}
+
+METALQ_INLINE Floats from_float16(Halves halves) {
+  return _mm512_cvtph_ps(__m256i(halves));
+}
+
+METALQ_INLINE Halves to_float16(Floats values) {
+  return Halves(_mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+}
+
+METALQ_INLINE Bytes lookup(const int8_t (&table)[16], Bytes indices) {
+  const __m512i repeated = _mm512_broadcast_i32x4(load<__m128i>(table));
+  return Bytes(_mm512_shuffle_epi8(repeated, __m512i(indices)));
+}
+
+namespace x86 {
+
+using Register = __m512i;
+
+METALQ_INLINE Register load_segments(const uint8_t* first, ptrdiff_t stride) {
+  Register segments = _mm512_castsi128_si512(load<__m128i>(first));
+  segments = _mm512_inserti32x4(segments, load<__m128i>(first + stride), 1);
+  segments = _mm512_inserti32x4(segments, load<__m128i>(first + 2 * stride), 2);
+  return _mm512_inserti32x4(segments, load<__m128i>(first + 3 * stride), 3);
+}
+
+METALQ_INLINE Register zip_low32(Register a, Register b) {
+  return _mm512_unpacklo_epi32(a, b);
+}
+METALQ_INLINE Register zip_high32(Register a, Register b) {
+  return _mm512_unpackhi_epi32(a, b);
+}
+METALQ_INLINE Register zip_low64(Register a, Register b) {
+  return _mm512_unpacklo_epi64(a, b);
+}
+METALQ_INLINE Register zip_high64(Register a, Register b) {
+  return _mm512_unpackhi_epi64(a, b);
+}
+
+METALQ_INLINE Register multiply_pairs(Bytes codes, Ints x) {
+  return _mm512_maddubs_epi16(Register(codes), Register(x));
+}
+
+METALQ_INLINE Register add16(Register a, Register b) {
+  return _mm512_add_epi16(a, b);
+}
+
+METALQ_INLINE Ints add_pairs(Register pairs, int16_t factor) {
+  return Ints(_mm512_madd_epi16(pairs, _mm512_set1_epi16(factor)));
+}
+
+}  // namespace x86
+}  // namespace metalq::simd

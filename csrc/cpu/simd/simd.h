@@ -1,0 +1,23 @@
+// Picks the instruction set that the build names. Beside the types of vectors.h, each one gives:
+//
+//   kRegisters                   how many vector registers there are
+//   load_quad(first, stride)     sixteen bytes for each lane, lane i's from first + i * stride
+//   multiply_add(a, b, c)        a * b + c
+//   low_halves(words)            the low sixteen bits of each lane
+//   from_float16, to_float16     conversions, rounding to nearest even
+//   lookup(table, indices)       table[index] for each byte, from a table of sixteen
+//   kUnsignedCodes               whether dot reads its codes as unsigned or as signed bytes
+//   dot<kLargest, kWords>(start, codes, x)
+//       start + the sum of byte b of codes[w] times x[4w + b], exactly, for each lane. No code
+//       exceeds kLargest in magnitude and no x is -128.
+#pragma once
+
+#if defined(METALQ_ISA_AVX512_VNNI) || defined(METALQ_ISA_AVX512) || defined(METALQ_ISA_AVX2)
+#include "x86.h"
+#elif defined(METALQ_ISA_NEON_DOTPROD) || defined(METALQ_ISA_NEON)
+#include "neon.h"
+#elif defined(METALQ_ISA_GENERIC)
+#include "generic.h"
+#else
+#error "Define one METALQ_ISA_* macro"
+#endif

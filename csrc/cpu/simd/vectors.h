@@ -1,0 +1,53 @@
+// Vector types of METALQ_VECTOR_BYTES bytes. GCC and clang give them the arithmetic operators, and
+// a cast between two of them keeps the bits.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+
+// Vectors stay in registers only when the helpers are inlined and the loops over them unrolled.
+#define METALQ_INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "GGML's blocks are little-endian");
+
+namespace metalq::simd {
+
+constexpr int kLanes = METALQ_VECTOR_BYTES / 4;
+
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Bytes = uint8_t __attribute__((vector_size(4 * kLanes)));    // four to a lane
+using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));  // one to a lane
+
+// Sixteen bytes for each lane: element i holds bytes 4i to 4i + 3.
+using Quad = std::array<Words, 4>;
+
+template <class T>
+METALQ_INLINE T load(const void* source) {
+  T value;
+  std::memcpy(&value, source, sizeof(T));
+  return value;
+}
+
+template <class T>
+METALQ_INLINE void store(void* target, T value) {
+  std::memcpy(target, &value, sizeof(T));
+}
+
+// Subtracting zero keeps the sign of a zero, so it compiles to a bare broadcast.
+METALQ_INLINE Floats splat(float value) {
+  return value - Floats{};
+}
+METALQ_INLINE Ints splat(int32_t value) {
+  return value - Ints{};
+}
+
+METALQ_INLINE Floats to_floats(Ints values) {
+  return __builtin_convertvector(values, Floats);
+}
+
+}  // namespace metalq::simd

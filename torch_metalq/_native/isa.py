@@ -1,0 +1,74 @@
+"""The instruction sets of the CPU kernels: which ones a machine has, and how to compile each."""
+
+import os
+import platform
+import sys
+from pathlib import Path
+
+from .library import NativeBuildError
+
+_AVX2 = ("avx2", "fma", "f16c")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+
+# Best first, with the features each needs, as Linux names them.
+INSTRUCTION_SETS: dict[str, tuple[str, ...]] = {
+    "avx512_vnni": (*_AVX512, "avx512_vnni"),
+    "avx512": _AVX512,
+    "avx2": _AVX2,
+    "neon_dotprod": ("asimd", "asimddp"),
+    "neon": ("asimd",),
+    "generic": (),
+}
+
+
+def compile_flags(isa: str, system: str) -> tuple[str, ...]:
+    """The flags that build the kernels for `isa` on `system`, a value of sys.platform."""
+    if isa.startswith("avx"):
+        target = [f"-m{feature.replace('_', '')}" for feature in INSTRUCTION_SETS[isa]]
+    elif isa == "neon_dotprod":
+        target = ["-mcpu=apple-m1" if system == "darwin" else "-march=armv8.2-a+dotprod"]
+    else:
+        target = []
+    return (
+        "-O3",
+        "-DNDEBUG",
+        "-Wall",
+        "-Wextra",
+        "-fvisibility=hidden",
+        # The kernels fuse where they mean to; elsewhere it would make bits depend on the compiler.
+        "-ffp-contract=off",
+        f"-DMETALQ_ISA_{isa.upper()}",
+        *target,
+    )
+
+
+def supported_isas() -> list[str]:
+    """The instruction sets this machine can run, best first."""
+    features = _cpu_features()
+    return [isa for isa, needs in INSTRUCTION_SETS.items() if features.issuperset(needs)]
+
+
+def choose_isa() -> str:
+    """The best instruction set here, or the one that TORCH_METALQ_CPU_ISA names."""
+    supported = supported_isas()
+    isa = os.environ.get("TORCH_METALQ_CPU_ISA", "").strip().lower() or supported[0]
+    if isa not in supported:
+        problem = "not supported by this CPU" if isa in INSTRUCTION_SETS else "unknown"
+        raise NativeBuildError(
+            f"TORCH_METALQ_CPU_ISA={isa} is {problem}; choose from {', '.join(supported)}"
+        )
+    return isa
+
+
+def _cpu_features() -> set[str]:
+    if (sys.platform, platform.machine()) == ("darwin", "arm64"):
+        return set(INSTRUCTION_SETS["neon_dotprod"])  # true of every Apple silicon Mac
+    try:
+        with Path("/proc/cpuinfo").open() as lines:
+            for line in lines:
+                label, _, features = line.partition(":")
+                if label.strip() in ("flags", "Features"):
+                    return set(features.split())
+    except OSError:
+        pass
+    return set()
