@@ -122,7 +122,7 @@ def _declaration_problem(node: _Node) -> str | None:
         return "lambdas are not in Metal 3.1"
     if node.kind in ("public", "protected", "private", "virtual"):
         return "Metal has no inheritance"
-    if node.kind in _METHODS and not re.search(r"' static\b", node.details):
+    if node.kind in _METHODS and "static" not in node.details.rpartition("'")[2].split():
         return "only static member functions are allowed: Metal 4.1 changed `this`"
     if node.kind in _WRITTEN_TYPES and _lacks_address_space(node.written_type):
         return f"'{node.written_type}' needs an explicit address space"
