@@ -41,6 +41,8 @@ _SANITIZERS = [
     *("-mllvm", "-asan-instrumentation-with-call-threshold=0"),
     *("-mllvm", "-asan-memory-access-callback-prefix=metal_sim_"),
     *("-mllvm", "-asan-opt-same-temp=0"),
+    # Instrumentation follows optimisation, which must not narrow a load or move it under a test.
+    *("-mllvm", "-disable-vector-combine", "-mllvm", "-instcombine-code-sinking=false"),
 ]
 
 

@@ -65,11 +65,9 @@ class _Node:
     def is_vector(self) -> bool:
         return self.type.endswith(")))") and "ext_vector_type" in self.type
 
-    @property
-    def is_implicit_conversion(self) -> bool:
-        return self.kind == "ImplicitCastExpr" and self.details.endswith(
-            ("<FloatingCast>", "<IntegralToFloating>")
-        )
+    def converts_implicitly(self, *casts: str) -> bool:
+        # A conversion that a cast asked for ends in `part_of_explicit_cast` instead.
+        return self.kind == "ImplicitCastExpr" and self.details.endswith(casts)
 
     @property
     def is_in_function(self) -> bool:
@@ -133,9 +131,9 @@ def _declaration_problem(node: _Node) -> str | None:
 
 def _expression_problem(node: _Node) -> str | None:
     parent = node.parent
-    if node.is_implicit_conversion and node.is_bfloat:
+    if node.converts_implicitly("<FloatingCast>", "<IntegralToFloating>") and node.is_bfloat:
         return "bfloat has no implicit conversion from other types; cast it"
-    if parent and parent.is_implicit_conversion and node.is_bfloat and parent.type != "float":
+    if parent and parent.converts_implicitly("<FloatingToIntegral>") and node.is_bfloat:
         return "bfloat converts implicitly only to float; cast it"
     if node.kind == "CompoundAssignOperator" and node.is_bfloat:
         return "bfloat has no implicit conversion from other types; compute in float and cast"

@@ -40,4 +40,4 @@ class View:
         return self._windows[self.run_offsets]
 
     def write(self, runs: torch.Tensor) -> None:
-        self._windows.numpy()[self.run_offsets.numpy()] = runs.numpy()
+        self._windows[self.run_offsets] = runs

@@ -32,6 +32,8 @@ struct History {
 History histories[kMaxThreadgroupArrays][kMaxThreadgroupBytes];
 std::vector<GuardedBuffer*> buffers;
 std::vector<GuardedBuffer*> buffers_with_blind_spots;
+// ASan does not say which address a segmentation fault was for.
+uintptr_t latest_address;
 
 [[noreturn]] void report(const std::string& problem) {
   std::fprintf(stderr, "%s, in %s\n", problem.c_str(), describe_running_thread().c_str());
@@ -105,12 +107,29 @@ void check_threadgroup_access(Word index, uintptr_t address, Word bytes, bool is
   }
 }
 
+Word slot_of(uintptr_t address) {
+  return (address - reinterpret_cast<uintptr_t>(array_slots)) / kArraySlotBytes;
+}
+
 [[gnu::always_inline]] inline void check(uintptr_t address, Word bytes, bool is_write) {
-  const Word slot = (address - reinterpret_cast<uintptr_t>(array_slots)) / kArraySlotBytes;
+  latest_address = address;
+  const Word slot = slot_of(address);
   if (slot < kMaxThreadgroupArrays) {
     check_threadgroup_access(slot, address, bytes, is_write);
   } else if (!buffers_with_blind_spots.empty()) {
     check_blind_spots(address, bytes);
+  }
+}
+
+// The alignment sanitizer overlooks `pointer->x`. These accesses are of one scalar or vector, so
+// their size is their alignment, except on the stack, where the optimiser makes up its own.
+[[gnu::noinline]] void check_misaligned(uintptr_t address, Word bytes) {
+  const std::string problem = "misaligned access of " + to_string(bytes) + " bytes at ";
+  if (slot_of(address) < kMaxThreadgroupArrays) {
+    report(problem + "threadgroup array " + to_string(slot_of(address)));
+  }
+  for (const GuardedBuffer* buffer : buffers) {
+    if (buffer->surrounds(address)) report(problem + describe_place(address));
   }
 }
 
@@ -136,18 +155,18 @@ extern "C" {
 
 void __asan_on_error() {
   if (!running.thread) return;
-  // After a segmentation fault ASan has no address to give, but its own report shows one.
   const auto address = reinterpret_cast<uintptr_t>(__asan_get_report_address());
-  const std::string place = address ? " at " + describe_place(address) : "";
-  std::fprintf(stderr, "invalid access%s, in %s\n", place.c_str(),
+  std::fprintf(stderr, "invalid access at %s, in %s\n",
+               describe_place(address ? address : latest_address).c_str(),
                describe_running_thread().c_str());
 }
 
-#define DEFINE_HOOK(name, bytes, is_write)   \
-  void __asan_##name(uintptr_t);             \
-  void metal_sim_##name(uintptr_t address) { \
-    check(address, bytes, is_write);         \
-    __asan_##name(address);                  \
+#define DEFINE_HOOK(name, bytes, is_write)                      \
+  void __asan_##name(uintptr_t);                                \
+  void metal_sim_##name(uintptr_t address) {                    \
+    if (address % bytes != 0) check_misaligned(address, bytes); \
+    check(address, bytes, is_write);                            \
+    __asan_##name(address);                                     \
   }
 
 #define DEFINE_HOOKS(bytes)              \
