@@ -241,7 +241,7 @@ class TestBarriers:
         assert y.tolist() == [64 + 2 * (i ^ partner) for i in range(64)]
         name = barrier.partition("(")[0]
         for barriers in [(barrier, ""), ("", barrier)]:
-            with faults(f"race.*no {name}"):
+            with faults(f"^forward schedule: race.*no {name}"):
                 run(self.SWAP.format(*barriers), a=partner)
 
     @pytest.mark.parametrize(

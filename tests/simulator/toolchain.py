@@ -102,8 +102,5 @@ def scheduler_library() -> Path:
 
 def driver_program() -> Path:
     """The child process. It carries the sanitizers' runtime, but only kernels are instrumented."""
-    uninstrumented = ["-mllvm", "-asan-instrument-reads=0", "-mllvm", "-asan-instrument-writes=0"]
-    uninstrumented += ["-mllvm", "-asan-stack=0", "-mllvm", "-asan-globals=0"]
-    return _build_native(
-        "driver", _DRIVER_SOURCES, "-fsanitize=address", *uninstrumented, "-rdynamic"
-    )
+    flags = ["-fsanitize=address", f"-fsanitize-ignorelist={NATIVE / 'uninstrumented.txt'}"]
+    return _build_native("driver", _DRIVER_SOURCES, *flags, "-rdynamic")
