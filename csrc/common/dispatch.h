@@ -6,6 +6,8 @@
 #include <c10/core/GradMode.h>
 #include <c10/util/ScopeExit.h>
 
+#include <algorithm>
+
 namespace metalq {
 
 inline bool needs_gradient(const c10::IValue& argument) {

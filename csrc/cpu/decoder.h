@@ -32,7 +32,8 @@ struct DecodedRun {
 
 // Bits `first` to `first + count - 1` of every byte.
 METALQ_INLINE Bytes bit_field(Words words, int first, int count) {
-  return Bytes(words >> first) & uint8_t((1 << count) - 1);
+  const uint8_t mask = (1 << count) - 1;
+  return Bytes(words >> first) & mask;
 }
 
 // The float16 in the low half of each word.

@@ -22,8 +22,7 @@ METALQ_INLINE void write_run(
     const auto* codes = reinterpret_cast<const int8_t*>(by_lane[lane]);
     int32_t wide_codes[kRunValues];
     std::copy_n(codes, kRunValues, wide_codes);
-    UNROLL
-    for (int i = 0; i < kRunValues; i += kLanes) {
+    UNROLL for (int i = 0; i < kRunValues; i += kLanes) {
       const int group = i / Run::kGroupValues;
       Floats values = simd::to_floats(simd::load<Ints>(wide_codes + i)) * run.scale[group][lane];
       // Adding an offset of zero would turn -0 into +0.
@@ -44,8 +43,7 @@ void decode_blocks(const uint8_t* row, int64_t width, void* out, FloatType type)
     Panel panel{row + first * kBytes, kBytes};
     if (lanes < kLanes) panel = pad_panel(panel, lanes, kBytes, zeros, kBytes);
     const Decoder block(panel);
-    UNROLL
-    for (int index = 0; index < kValues / kRunValues; ++index) {
+    UNROLL for (int index = 0; index < kValues / kRunValues; ++index) {
       void* target = element(out, type, first * kValues + index * kRunValues);
       write_run(block.run(index), lanes, target, type, kValues);
     }

@@ -11,7 +11,7 @@ namespace metalq {
 
 template <class Decoder>
 class FloatTile {
-  static constexpr int kStepValues = simd::kRegisters / 2;  // weights held in registers at a time
+  static constexpr int kStepValues = 8;  // one Quad
   static constexpr int kStepBytes = 2 * kStepValues;
   using Step = std::array<float, kStepValues>;
 
@@ -30,55 +30,64 @@ class FloatTile {
   // Threads may set different tokens at once.
   void set_token(int token, const float* values) {
     for (int64_t step = 0; step < whole_steps_; ++step) {
-      steps_[step * tokens_ + token] = simd::load<Step>(values + step * kStepValues);
+      copy_step(values + step * kStepValues, kStepValues, steps_[step * tokens_ + token]);
     }
     if (tail_values_) {
       Step& tail = steps_[whole_steps_ * tokens_ + token] = {};
-      std::copy_n(values + whole_steps_ * kStepValues, tail_values_, tail.begin());
+      copy_step(values + whole_steps_ * kStepValues, tail_values_, tail);
     }
   }
 
-  // Adds each token's product with the panel to sums[token].
-  void multiply(Panel panel, Floats* __restrict sums) const {
+  // Adds each token's product with `panel` and those below it to sums[token].
+  template <int kPanels>
+  void multiply(Panel panel, Floats (*__restrict sums)[kPanels]) const {
     const int tokens = tokens_;
     const Step* x = steps_.get();
-    Prefetcher prefetcher(panel);
-    for (int64_t steps = whole_steps_; steps > 0; --steps) {
-      prefetcher.advance<kStepBytes>();
+    Prefetcher<kPanels> prefetcher(panel);
+    for (int64_t left = whole_steps_; left > 0; --left) {
+      prefetcher.template advance<kStepBytes>();
       accumulate(panel, x, tokens, sums);
       panel = panel.from(kStepBytes);
       x += tokens;
     }
     if (tail_values_) {
-      uint8_t zeros[kLanes * kStepBytes] = {};
-      accumulate(pad_panel(panel, kLanes, 2 * tail_values_, zeros, kStepBytes), x, tokens, sums);
+      constexpr int kRows = kPanels * kLanes;
+      uint8_t zeros[kRows * kStepBytes] = {};
+      accumulate(pad_panel(panel, kRows, 2 * tail_values_, zeros, kStepBytes), x, tokens, sums);
     }
   }
 
  private:
+  // The zero turns an infinity into NaN, as rounding does for the quantised formats.
+  static METALQ_INLINE void copy_step(const float* __restrict values, int count, Step& step) {
+    for (int k = 0; k < count; ++k) step[k] = values[k] + 0 * values[k];
+  }
+
+  template <int kPanels>
   static METALQ_INLINE void accumulate(Panel panel,
                                        const Step* x,
                                        int tokens,
-                                       Floats* __restrict sums) {
-    Floats weights[kStepValues];
-    UNROLL
-    for (int first = 0; first < kStepValues; first += 8) {
-      const Quad pairs = panel.quad(2 * first);
-      UNROLL
-      for (int word = 0; word < 4; ++word) {
-        weights[first + 2 * word] = Decoder::first(pairs[word]);
-        weights[first + 2 * word + 1] = Decoder::second(pairs[word]);
+                                       Floats (*__restrict sums)[kPanels]) {
+    Floats weights[kPanels][kStepValues];
+    UNROLL for (int i = 0; i < kPanels; ++i) {
+      const Quad pairs = panel.below(i).quad(0);
+      UNROLL for (int word = 0; word < 4; ++word) {
+        weights[i][2 * word] = Decoder::first(pairs[word]);
+        weights[i][2 * word + 1] = Decoder::second(pairs[word]);
       }
     }
     for (int token = 0; token < tokens; ++token) {
-      // Two short chains, apart from the running sum, so that few instructions wait on each other.
-      Floats even = weights[0] * x[token][0], odd = weights[1] * x[token][1];
-      UNROLL
-      for (int i = 2; i < kStepValues; i += 2) {
-        even = simd::multiply_add(weights[i], simd::splat(x[token][i]), even);
-        odd = simd::multiply_add(weights[i + 1], simd::splat(x[token][i + 1]), odd);
+      // Apart from the running sums, so that one step need not wait for the one before.
+      Floats products[kPanels];
+      UNROLL for (int k = 0; k < kStepValues; ++k) {
+        const Floats value = simd::splat(x[token][k]);
+        UNROLL for (int i = 0; i < kPanels; ++i) {
+          products[i] =
+              k ? simd::multiply_add(weights[i][k], value, products[i]) : weights[i][k] * value;
+        }
       }
-      sums[token] += even + odd;
+      UNROLL for (int i = 0; i < kPanels; ++i)
+        sums[token][i] += products[i];
     }
   }
 

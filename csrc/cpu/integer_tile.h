@@ -4,8 +4,10 @@
 #include <atomic>
 #include <cmath>
 #include <memory>
+#include <utility>
 
 #include "decoder.h"
+#include "parallel.h"
 #include "rounding.h"
 
 namespace metalq {
@@ -46,27 +48,28 @@ class IntegerTile {
     }
   }
 
-  // Adds each token's product with the panel to sums[token]. A run of weights is decoded once, and
-  // stays in registers while every token meets it.
-  void multiply(Panel panel, Floats* __restrict sums) const {
+  // Adds each token's product with `panel` and those below it to sums[token]. A run of weights is
+  // decoded once, and stays in registers while every token meets it.
+  template <int kPanels>
+  void multiply(Panel panel, Floats (*__restrict sums)[kPanels]) const {
     constexpr int kBlockRuns = Decoder::kBlockValues / kRunValues;
     const int tokens = tokens_;
     const Rounded* rounded = rounded_.get();
     const ptrdiff_t to_correction = corrections_ - rounded;
     const std::atomic<TokenSet>* corrected = corrected_.get();
-    Prefetcher prefetcher(panel);
-    for (int64_t blocks = runs_ / kBlockRuns; blocks > 0; --blocks) {
-      const Decoder block(panel);
-      UNROLL
-      for (int index = 0; index < kBlockRuns; ++index) {
-        prefetcher.advance<(Decoder::kBlockBytes + kBlockRuns - 1) / kBlockRuns>();
-        const Run weights = shifted(block.run(index));
-        for (int token = 0; token < tokens; ++token) {
-          sums[token] = accumulate(weights, rounded[token], sums[token]);
-        }
+    Prefetcher<kPanels> prefetcher(panel);
+    for (int64_t left = runs_ / kBlockRuns; left > 0; --left) {
+      const auto blocks = open_blocks(panel, std::make_index_sequence<kPanels>());
+      UNROLL for (int index = 0; index < kBlockRuns; ++index) {
+        prefetcher.template advance<divide_up(Decoder::kBlockBytes, kBlockRuns)>();
+        Run weights[kPanels];
+        UNROLL for (int i = 0; i < kPanels; ++i)
+          weights[i] = shifted(blocks[i].run(index));
+        for (int token = 0; token < tokens; ++token)
+          accumulate(weights, rounded[token], sums[token]);
         for (TokenSet rest = corrected->load(std::memory_order_relaxed); rest; rest &= rest - 1) {
           const int token = __builtin_ctzll(rest);
-          sums[token] = accumulate(weights, rounded[to_correction + token], sums[token]);
+          accumulate(weights, rounded[to_correction + token], sums[token]);
         }
         rounded += tokens;
         ++corrected;
@@ -95,16 +98,20 @@ class IntegerTile {
     corrected_[run].fetch_or(TokenSet{1} << token, std::memory_order_relaxed);
   }
 
+  template <size_t... kIndex>
+  static METALQ_INLINE auto open_blocks(Panel panel, std::index_sequence<kIndex...>) {
+    return std::array<Decoder, sizeof...(kIndex)>{Decoder(panel.below(kIndex))...};
+  }
+
   static METALQ_INLINE Run shifted(Run weights) {
-    UNROLL
-    for (Bytes& codes : weights.codes) codes += uint8_t{kCodeShift};
+    UNROLL for (Bytes& codes : weights.codes)
+      codes += uint8_t{kCodeShift};
     return weights;
   }
 
-  static METALQ_INLINE Floats accumulate(const Run& weights, const Rounded& x, Floats sum) {
+  static METALQ_INLINE Floats add_product(const Run& weights, const Rounded& x, Floats sum) {
     constexpr int kGroupWords = Run::kGroupValues / 4;
-    UNROLL
-    for (int group = 0; group < Run::kGroups; ++group) {
+    UNROLL for (int group = 0; group < Run::kGroups; ++group) {
       const Ints start = kCodeShift ? simd::splat(x.start[group]) : Ints{};
       const Ints dot = simd::dot<kLargestCode, kGroupWords>(
           start, weights.codes + group * kGroupWords, x.codes + group * Run::kGroupValues);
@@ -117,6 +124,18 @@ class IntegerTile {
       sum = simd::multiply_add(product, simd::splat(x.scale), sum);
     }
     return sum;
+  }
+
+  // Storing only at the end lets the panels share their loads of x.
+  template <int kPanels>
+  static METALQ_INLINE void accumulate(const Run (&weights)[kPanels],
+                                       const Rounded& x,
+                                       Floats (&sums)[kPanels]) {
+    Floats updated[kPanels];
+    UNROLL for (int i = 0; i < kPanels; ++i)
+      updated[i] = add_product(weights[i], x, sums[i]);
+    UNROLL for (int i = 0; i < kPanels; ++i)
+      sums[i] = updated[i];
   }
 
   int64_t runs_;

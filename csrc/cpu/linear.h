@@ -36,27 +36,47 @@ void fill_tile(Tile& tile, const LinearArgs& args, int64_t begin, int64_t end) {
   }
 }
 
-template <class Tile>
-void multiply_panel(const Tile& tile, const LinearArgs& args, int64_t first_row) {
-  const PackedMatrix& weight = args.weight;
-  const int rows = std::min<int64_t>(kLanes, weight.rows - first_row);
-  Panel panel{weight.data + first_row * weight.row_stride, weight.row_stride};
-  std::vector<uint8_t> zeros;
-  if (rows < kLanes) {
-    const int64_t row_bytes = Tile::row_bytes(weight.width);
-    zeros.resize(kLanes * row_bytes);
-    panel = pad_panel(panel, rows, row_bytes, zeros.data(), row_bytes);
-  }
-
-  Floats sums[Tile::kMaxTokens];
-  std::fill_n(sums, args.tokens, Floats{});
+// Computes the outputs from `first_row` on. Each of the panels has `rows` real rows.
+template <int kPanels, class Tile>
+void multiply_panels(
+    const Tile& tile, const LinearArgs& args, Panel panel, int64_t first_row, int rows) {
+  Floats sums[Tile::kMaxTokens][kPanels];
+  std::memset(sums, 0, args.tokens * sizeof(sums[0]));
   tile.multiply(panel, sums);
 
-  const Floats bias =
-      args.bias ? load_floats(element(args.bias, args.type, first_row), args.type, rows) : Floats{};
-  for (int64_t token = 0; token < args.tokens; ++token) {
-    void* out = element(args.out, args.type, token * weight.rows + first_row);
-    store_floats(out, args.type, sums[token] + bias, rows);
+  const FloatType type = args.type;
+  for (int i = 0; i < kPanels; ++i) {
+    const int64_t row = first_row + i * kLanes;
+    const Floats bias =
+        args.bias ? load_floats(element(args.bias, type, row), type, rows) : Floats{};
+    for (int64_t token = 0; token < args.tokens; ++token) {
+      void* out = element(args.out, type, token * args.weight.rows + row);
+      store_floats(out, type, sums[token][i] + bias, rows);
+    }
+  }
+}
+
+template <class Tile>
+void multiply_rows(const Tile& tile, const LinearArgs& args, int64_t row, int64_t end) {
+  const PackedMatrix& weight = args.weight;
+  const auto panel_at = [&](int64_t row) {
+    return Panel{weight.data + row * weight.row_stride, weight.row_stride};
+  };
+  // Loading activations is what limits many tokens, and two panels share each load. A few tokens
+  // wait for memory instead, and do better with fewer rows in flight.
+  constexpr int kPanels = simd::kRegisters >= 32 ? 2 : 1, kFewTokens = 2;
+  if (args.tokens > kFewTokens) {
+    for (; row + kPanels * kLanes <= end; row += kPanels * kLanes) {
+      multiply_panels<kPanels>(tile, args, panel_at(row), row, kLanes);
+    }
+  }
+  for (; row + kLanes <= end; row += kLanes)
+    multiply_panels<1>(tile, args, panel_at(row), row, kLanes);
+  if (row < end) {
+    const int64_t row_bytes = Tile::row_bytes(weight.width);
+    std::vector<uint8_t> zeros(kLanes * row_bytes);
+    const Panel padded = pad_panel(panel_at(row), end - row, row_bytes, zeros.data(), row_bytes);
+    multiply_panels<1>(tile, args, padded, row, end - row);
   }
 }
 
@@ -67,12 +87,10 @@ void linear_tile(const LinearArgs& args, ThreadPool pool) {
   const int64_t token_cycles = 2 * width;
   parallel_for(pool, args.tokens, token_cycles,
                [&](int64_t begin, int64_t end) { fill_tile(tile, args, begin, end); });
-  const int64_t panel_cycles = width + width * args.tokens / 4;
-  parallel_for(pool, divide_up(args.weight.rows, kLanes), panel_cycles,
-               [&](int64_t begin, int64_t end) {
-                 for (int64_t panel = begin; panel < end; ++panel)
-                   multiply_panel(tile, args, panel * kLanes);
-               });
+  const int64_t rows = args.weight.rows, panel_cycles = width + width * args.tokens / 4;
+  parallel_for(pool, divide_up(rows, kLanes), panel_cycles, [&](int64_t begin, int64_t end) {
+    multiply_rows(tile, args, begin * kLanes, std::min(end * kLanes, rows));
+  });
 }
 
 template <class Tile>

@@ -6,7 +6,6 @@
 #include <torch/csrc/stable/c/shim.h>
 #include <torch/library.h>
 
-#include <algorithm>
 #include <optional>
 
 #include "../common/dispatch.h"
@@ -69,8 +68,9 @@ class PackedRows {
 };
 
 at::Tensor empty_rows(at::IntArrayRef leading_sizes, int64_t width, at::ScalarType dtype) {
-  at::DimVector sizes(leading_sizes.size() + 1, width);
-  std::copy(leading_sizes.begin(), leading_sizes.end(), sizes.begin());
+  at::DimVector sizes;
+  for (const int64_t size : leading_sizes) sizes.push_back(size);
+  sizes.push_back(width);
   return at::detail::empty_cpu(sizes, dtype);
 }
 

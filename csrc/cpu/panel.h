@@ -21,6 +21,7 @@ struct Panel {
   ptrdiff_t stride;
 
   METALQ_INLINE Panel from(ptrdiff_t offset) const { return {first + offset, stride}; }
+  METALQ_INLINE Panel below(int panels) const { return from(panels * kLanes * stride); }
 
   // Bytes `offset` to `offset + 15` of each row. Words that go unused cost nothing.
   METALQ_INLINE Quad quad(ptrdiff_t offset) const {
@@ -38,24 +39,25 @@ inline Panel pad_panel(
   return {zeros, padded_bytes};
 }
 
-// Hardware prefetchers do not follow many short rows at once, so while one panel is read across
-// its rows, what lies after it is fetched in address order at the same pace.
+// Hardware prefetchers do not follow many short rows at once, so while kPanels panels are read
+// across their rows, what lies after them is fetched in address order at the same pace.
+template <int kPanels>
 class Prefetcher {
  public:
   explicit Prefetcher(Panel panel)
       : next_(reinterpret_cast<uintptr_t>(panel.first) +
-              std::max(kLanes * panel.stride, kLeastLead)) {}
+              std::max(kRows * panel.stride, kLeastLead)) {}
 
   template <int kBytesPerRow>
   METALQ_INLINE void advance() {
-    UNROLL
-    for (int offset = 0; offset < kLanes * kBytesPerRow; offset += kCacheLine) {
+    UNROLL for (int offset = 0; offset < kRows * kBytesPerRow; offset += kCacheLine) {
       __builtin_prefetch(reinterpret_cast<const void*>(next_ + offset), 0, kSecondLevel);
     }
-    next_ += kLanes * kBytesPerRow;
+    next_ += kRows * kBytesPerRow;
   }
 
  private:
+  static constexpr int kRows = kPanels * kLanes;
   static constexpr int kCacheLine = 64;
   static constexpr int kSecondLevel = 2;
   static constexpr ptrdiff_t kLeastLead = 4096;  // covers the latency of memory

@@ -18,8 +18,7 @@ struct Q8_0 {
     Run run{};
     run.scale[0] = low_float16(block.quad(0)[0]);
     const Quad front = block.quad(2), back = block.quad(18);
-    UNROLL
-    for (int word = 0; word < 4; ++word) {
+    UNROLL for (int word = 0; word < 4; ++word) {
       run.codes[word] = Bytes(front[word]);
       run.codes[word + 4] = Bytes(back[word]);
     }

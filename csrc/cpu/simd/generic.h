@@ -10,8 +10,7 @@ constexpr int kRegisters = 16;
 
 METALQ_INLINE Quad load_quad(const uint8_t* first, ptrdiff_t stride) {
   Quad quad;
-  UNROLL
-  for (int word = 0; word < 4; ++word) {
+  UNROLL for (int word = 0; word < 4; ++word) {
     const uint8_t* source = first + 4 * word;
     quad[word] = Words{load<uint32_t>(source), load<uint32_t>(source + stride),
                        load<uint32_t>(source + 2 * stride), load<uint32_t>(source + 3 * stride)};
@@ -76,8 +75,7 @@ METALQ_INLINE Ints dot(Ints start, const Bytes* codes, const int8_t* x) {
   using UnsignedShorts = uint16_t __attribute__((vector_size(4 * kLanes)));
   const auto even = [](Bytes bytes) { return Shorts(UnsignedShorts(bytes) << 8) >> 8; };
   const auto odd = [](Bytes bytes) { return Shorts(bytes) >> 8; };
-  UNROLL
-  for (int word = 0; word < kWords; ++word) {
+  UNROLL for (int word = 0; word < kWords; ++word) {
     const Bytes four = Bytes(splat(load<int32_t>(x + 4 * word)));
     const Shorts pairs = even(codes[word]) * even(four) + odd(codes[word]) * odd(four);
     start += (Ints(Words(pairs) << 16) >> 16) + (Ints(pairs) >> 16);

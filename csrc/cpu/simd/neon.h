@@ -46,8 +46,7 @@ constexpr bool kUnsignedCodes = false;
 template <int kLargest, int kWords>
 METALQ_INLINE Ints dot(Ints start, const Bytes* codes, const int8_t* x) {
   int32x4_t sum = int32x4_t(start);
-  UNROLL
-  for (int word = 0; word < kWords; word += 4) {
+  UNROLL for (int word = 0; word < kWords; word += 4) {
     const int8x16_t sixteen = vld1q_s8(x + 4 * word);
     sum = vdotq_laneq_s32(sum, int8x16_t(codes[word]), sixteen, 0);
     sum = vdotq_laneq_s32(sum, int8x16_t(codes[word + 1]), sixteen, 1);
@@ -65,8 +64,7 @@ METALQ_INLINE Ints dot(Ints start, const Bytes* codes, const int8_t* x) {
   constexpr int kWordsThatFit = INT16_MAX / (kLargest * 127);
   int16x8_t low{}, high{};  // lanes 0 and 1, lanes 2 and 3
   int32x4_t wide_low{}, wide_high{};
-  UNROLL
-  for (int word = 0; word < kWords; ++word) {
+  UNROLL for (int word = 0; word < kWords; ++word) {
     const auto four = int8x16_t(splat(load<int32_t>(x + 4 * word)));
     low = vmlal_s8(low, vget_low_s8(int8x16_t(codes[word])), vget_low_s8(four));
     high = vmlal_high_s8(high, int8x16_t(codes[word]), four);

@@ -40,8 +40,7 @@ constexpr bool kUnsignedCodes = true;
 template <int kLargest, int kWords>
 METALQ_INLINE Ints dot(Ints start, const Bytes* codes, const int8_t* x) {
   __m512i sum = __m512i(start);
-  UNROLL
-  for (int word = 0; word < kWords; ++word) {
+  UNROLL for (int word = 0; word < kWords; ++word) {
     const Ints four = splat(load<int32_t>(x + 4 * word));
     sum = _mm512_dpbusd_epi32(sum, __m512i(codes[word]), __m512i(four));
   }
@@ -58,18 +57,15 @@ METALQ_INLINE Ints dot(Ints start, const Bytes* codes, const int8_t* x) {
   if constexpr (kWordsThatFit == 0) {
     // Even one pair could saturate, so take the codes a nibble at a time.
     Bytes low[kWords], high[kWords];
-    UNROLL
-    for (int word = 0; word < kWords; ++word) {
+    UNROLL for (int word = 0; word < kWords; ++word) {
       low[word] = codes[word] & 15;
       high[word] = Bytes(Words(codes[word]) >> 4) & 15;
     }
     return dot<15, kWords, 16>(dot<15, kWords>(start, low, x), high, x);
   } else {
-    UNROLL
-    for (int first = 0; first < kWords; first += kWordsThatFit) {
+    UNROLL for (int first = 0; first < kWords; first += kWordsThatFit) {
       x86::Register pairs{};
-      UNROLL
-      for (int word = first; word < first + kWordsThatFit; ++word) {
+      UNROLL for (int word = first; word < first + kWordsThatFit; ++word) {
         if (word >= kWords) break;
         const Ints four = splat(load<int32_t>(x + 4 * word));
         pairs = x86::add16(pairs, x86::multiply_pairs(codes[word], four));
