@@ -1,0 +1,80 @@
+// Runs the CPU kernels without torch. A request on standard input is the line
+//
+//   OP FORMAT TYPE THREADS ROWS ROW_STRIDE WIDTH COUNT
+//
+// and three buffers, each after a line with its size: the weights; x or the row ids; the bias.
+// The result's bytes go to standard output.
+#include <cstdio>
+#include <cstdlib>
+#include <thread>
+#include <vector>
+
+#include "instantiate.h"
+#include "kernels.h"
+#include "trial_decoders.h"
+
+namespace {
+
+using namespace metalq;
+
+constexpr FormatKernels kTrialFormats[] = {
+    quantized_kernels<trial::Q2_K>("q2_k"),
+    quantized_kernels<trial::Q6_K>("q6_k"),
+    quantized_kernels<trial::IQ4_NL>("iq4_nl"),
+};
+
+int thread_count = 1;
+
+void run_on_threads(int64_t count, int64_t, RangeBody body, void* context) {
+  const int64_t share = divide_up(count, thread_count);
+  std::vector<std::thread> threads;
+  for (int64_t begin = share; begin < count; begin += share) {
+    threads.emplace_back(body, begin, std::min(begin + share, count), context);
+  }
+  body(0, share, context);
+  for (std::thread& thread : threads) thread.join();
+}
+
+const FormatKernels& format_named(std::string_view name) {
+  if (const FormatKernels* shipped = find_format(name)) return *shipped;
+  for (const FormatKernels& format : kTrialFormats) {
+    if (format.name == name) return format;
+  }
+  std::abort();
+}
+
+// Exactly as large as its contents, so that a sanitizer sees any access beyond them.
+std::vector<uint8_t> read_buffer() {
+  size_t size;
+  if (std::scanf("%zu", &size) != 1 || std::getchar() != '\n') std::abort();
+  std::vector<uint8_t> buffer(size);
+  if (size && std::fread(buffer.data(), size, 1, stdin) != 1) std::abort();
+  return buffer;
+}
+
+}  // namespace
+
+int main() {
+  char op[16], name[16];
+  int type_index;
+  long long rows, row_stride, width, count;
+  while (std::scanf("%15s %15s %d %d %lld %lld %lld %lld", op, name, &type_index, &thread_count,
+                    &rows, &row_stride, &width, &count) == 8) {
+    const auto packed = read_buffer(), input = read_buffer(), bias = read_buffer();
+    const auto type = static_cast<FloatType>(type_index);
+    const PackedMatrix weight{packed.data(), rows, row_stride, width};
+    const bool is_linear = std::string_view(op) == "linear";
+    // All ones is a NaN in every type, so an output that is never written shows.
+    std::vector<uint8_t> out(count * (is_linear ? rows : width) * size_of(type), 0xFF);
+    if (is_linear) {
+      const void* bias_data = bias.empty() ? nullptr : bias.data();
+      format_named(name).linear({weight, count, type, input.data(), bias_data, out.data()},
+                                run_on_threads);
+    } else {
+      const auto* ids = input.empty() ? nullptr : reinterpret_cast<const int64_t*>(input.data());
+      format_named(name).dequantize({weight, ids, count, type, out.data()}, run_on_threads);
+    }
+    if (!out.empty()) std::fwrite(out.data(), out.size(), 1, stdout);
+    std::fflush(stdout);
+  }
+}

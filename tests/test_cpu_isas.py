@@ -1,0 +1,262 @@
+"""The CPU kernels on every instruction set, through a driver that needs no torch."""
+
+import itertools
+import math
+import platform
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+import torch
+
+from tests.tools import require_tool
+from torch_metalq._native import source_dir
+from torch_metalq._native.isa import compile_flags, supported_isas
+
+DTYPES = (torch.float32, torch.float16, torch.bfloat16)  # in the order of FloatType
+
+# The offsets of each format's float16 scales. The last three are the driver's trial decoders.
+QUANTISED = {"q4_0": [0], "q8_0": [0], "q2_k": [80, 82], "q6_k": [208], "iq4_nl": [0]}
+FORMATS = [*QUANTISED, "f16", "bf16"]
+
+
+@dataclass(frozen=True)
+class Target:
+    isa: str
+    compiler: str = "c++"
+    flags: tuple[str, ...] = ()
+    emulated_cpu: str | None = None
+
+
+def targets():
+    native = supported_isas()
+    found = {isa: Target(isa) for isa in native}
+    sanitize = ("-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
+    found["sanitized"] = Target(native[0], flags=sanitize)
+    if (sys.platform, platform.machine()) == ("linux", "x86_64"):
+        gcc = "aarch64-linux-gnu-g++"
+        # A Cortex-A53 has no dot-product instruction, so one that slips in is fatal.
+        found["neon"] = Target("neon", gcc, ("-static",), "cortex-a53")
+        found["neon_dotprod"] = Target("neon_dotprod", gcc, ("-static",), "cortex-a76")
+        # A Mac compiles with clang.
+        cross = ("-static", "--target=aarch64-linux-gnu")
+        found["neon_dotprod_clang"] = Target("neon_dotprod", "clang++-19", cross, "cortex-a76")
+    return found
+
+
+TARGETS = targets()
+
+
+def raw_bytes(tensor):
+    if tensor is None or tensor.numel() == 0:
+        return b""
+    return tensor.contiguous().view(torch.uint8).numpy().tobytes()
+
+
+@dataclass
+class Weight:
+    format: str
+    packed: torch.Tensor
+    values: torch.Tensor  # as the gguf package decodes them
+
+    @classmethod
+    def of(cls, format, packed):
+        with np.errstate(invalid="ignore"):
+            values = gguf.dequantize(packed.numpy(), ggml_type(format))
+        return cls(format, packed, torch.from_numpy(values))
+
+    def product(self, x, bias=None):
+        return x.double() @ self.values.double().T + (0 if bias is None else bias.double())
+
+
+class Driver:
+    def __init__(self, process):
+        self.process = process
+
+    def linear(self, x, weight, bias=None, threads=1, row_gap=0):
+        shape = (len(x), len(weight.packed))
+        return self._request("linear", weight, x, bias, shape, x.dtype, threads, row_gap)
+
+    def dequantize(self, weight, dtype, ids=None, threads=1, row_gap=0):
+        shape = (len(weight.packed if ids is None else ids), weight.values.shape[1])
+        return self._request("dequantize", weight, ids, None, shape, dtype, threads, row_gap)
+
+    def _request(self, op, weight, operand, bias, shape, dtype, threads, row_gap):
+        rows, width = weight.values.shape
+        spaced = torch.nn.functional.pad(weight.packed, (0, row_gap), value=0xFF)
+        fields = (op, weight.format, DTYPES.index(dtype), threads, rows, spaced.shape[1], width)
+        self.process.stdin.write(" ".join(map(str, (*fields, shape[0]))).encode() + b"\n")
+        without_last_gap = raw_bytes(spaced)[: spaced.numel() - row_gap]
+        for buffer in (without_last_gap, raw_bytes(operand), raw_bytes(bias)):
+            self.process.stdin.write(b"%d\n" % len(buffer) + buffer)
+        self.process.stdin.flush()
+        size = math.prod(shape) * dtype.itemsize
+        reply = self.process.stdout.read(size)
+        assert len(reply) == size, f"the driver ended with status {self.process.wait()}"
+        return torch.frombuffer(bytearray(reply), dtype=dtype).view(shape)
+
+
+@pytest.fixture(scope="module", params=TARGETS)
+def driver(request, tmp_path_factory):
+    target = TARGETS[request.param]
+    kernels = source_dir("csrc") / "cpu"
+    program = tmp_path_factory.mktemp("cpu_driver") / request.param
+    emulator = []
+    if target.emulated_cpu:
+        emulator = [require_tool("qemu-aarch64"), "-cpu", target.emulated_cpu]
+    codebook = ",".join(map(str, gguf.quants.IQ4_NL.kvalues))
+    subprocess.run(
+        [
+            require_tool(target.compiler),
+            *compile_flags(target.isa, sys.platform),
+            *target.flags,
+            *("-std=c++17", "-Werror", "-pthread", f"-DIQ4_NL_CODEBOOK={codebook}", f"-I{kernels}"),
+            *(kernels / "kernels.cpp", Path(__file__).parent / "cpu_driver" / "driver.cpp"),
+            *("-o", program),
+        ],
+        check=True,
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([*emulator, program], **pipes) as process:
+        yield Driver(process)
+    assert process.returncode == 0
+
+
+def ggml_type(format):
+    return gguf.GGMLQuantizationType[format.upper()]
+
+
+def random_weight(format, rows, width):
+    """Random bytes with moderate scales, in rows of at least `width` values."""
+    if format not in QUANTISED:
+        dtype = torch.float16 if format == "f16" else torch.bfloat16
+        return Weight.of(format, torch.randn(rows, width).to(dtype).view(torch.uint8))
+    block_values, block_bytes = gguf.GGML_QUANT_SIZES[ggml_type(format)]
+    blocks = torch.randint(256, (rows, -(-width // block_values), block_bytes), dtype=torch.uint8)
+    signs = torch.randint(2, (*blocks.shape[:2], 1)) * 2 - 1
+    scales = signs * (1 + torch.rand(signs.shape)) / 512
+    # Q2_K's second scale centres its codes, 0 to 3, on zero, as an encoder would.
+    for offset, factor in zip(QUANTISED[format], [1, 1.5], strict=False):
+        blocks[..., offset : offset + 2] = (factor * scales).half().view(torch.uint8)
+    return Weight.of(format, blocks.flatten(1))
+
+
+def random_tokens(count, weight):
+    return torch.randn(count, weight.values.shape[1])
+
+
+def relative_error(result, reference, dim=None):
+    return (result.double() - reference).norm(dim=dim) / reference.norm(dim=dim)
+
+
+def error_bound(format, dtype=torch.float32):
+    if format in QUANTISED:
+        return 1e-2
+    return 1e-5 if dtype == torch.float32 else torch.finfo(dtype).eps
+
+
+def assert_same_bits(result, expected):
+    """Tells the two zeros apart, but not one NaN from another."""
+    assert torch.equal(result.isnan(), expected.isnan())
+    numbers = ~expected.isnan()
+    assert raw_bytes(result[numbers]) == raw_bytes(expected[numbers])
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_decoding_equals_ggml(driver, format):
+    for (rows, width), dtype in itertools.product([(1, 1), (5, 99), (37, 576), (3, 4609)], DTYPES):
+        weight = random_weight(format, rows, width)
+        expected = weight.values.to(dtype)
+        assert_same_bits(driver.dequantize(weight, dtype, threads=2), expected)
+        ids = torch.randint(rows, (7,))
+        assert_same_bits(driver.dequantize(weight, dtype, ids, row_gap=3), expected[ids])
+
+
+@pytest.mark.parametrize("format", ["f16", "bf16", "q4_0"])
+def test_every_sixteen_bit_pattern_converts_exactly(driver, format):
+    """As weights and as scales: zeros, subnormals, ties, overflow, infinities and NaNs."""
+    packed = torch.arange(-(2**15), 2**15).short().view(torch.uint8).view(-1, 2)
+    if format == "q4_0":
+        codes = torch.randint(256, (len(packed), 16), dtype=torch.uint8)
+        packed = torch.cat([packed, codes], dim=1)
+    weight = Weight.of(format, packed.view(64, -1))
+    for dtype in DTYPES:
+        assert_same_bits(driver.dequantize(weight, dtype), weight.values.to(dtype))
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_ragged_products_meet_the_contract(driver, format):
+    shapes = [(1, 250, 1), (1, 61, 96), (2, 47, 7), (3, 65, 577), (65, 33, 100), (130, 3, 31)]
+    for index, ((tokens, rows, width), dtype) in enumerate(itertools.product(shapes, DTYPES)):
+        weight = random_weight(format, rows, width)
+        x = random_tokens(tokens, weight).to(dtype)
+        bias = torch.randn(rows).to(dtype) if index % 2 else None
+        result = driver.linear(x, weight, bias, threads=2, row_gap=index % 4)
+        error = relative_error(result, weight.product(x, bias))
+        assert error < error_bound(format, dtype), (tokens, rows, width, dtype)
+
+
+@pytest.mark.parametrize("format", QUANTISED)
+def test_integer_sums_are_exact_even_at_their_largest(driver, format):
+    """Activations that int8 holds exactly leave no error for a saturated sum to hide in."""
+    packed = random_weight(format, 40, 256).packed
+    block_bytes = gguf.GGML_QUANT_SIZES[ggml_type(format)][1]
+    not_scale = torch.ones(block_bytes, dtype=torch.bool)
+    for offset in QUANTISED[format]:
+        not_scale[offset : offset + 2] = False
+    for row, byte in enumerate([0x00, 0x7F, 0x80, 0xFF]):
+        packed[row].view(-1, block_bytes)[:, not_scale] = byte
+    weight = Weight.of(format, packed)
+    x = torch.randint(-127, 128, (4, 256)).float()
+    x[0], x[1], x[2:, ::32] = 127, -127, 127
+    assert relative_error(driver.linear(x, weight), weight.product(x), dim=1).max() < 1e-5
+
+
+@pytest.mark.parametrize("format", ["q4_0", "q8_0", "q2_k"])
+def test_outliers_do_not_drown_their_neighbours(driver, format):
+    weight = random_weight(format, 256, 1024)
+    x = random_tokens(6, weight)
+    # One scale for 32 values alone leaves an error of 1.2% in the first three.
+    x[0, ::32] = 60
+    x[1, 5::256] = -200
+    x[2] = x[2] * (torch.arange(1024) < 32) + 100 * (torch.arange(1024) == 9)
+    x[3:] = torch.distributions.StudentT(2.0).sample((3, 1024))
+    assert relative_error(driver.linear(x, weight), weight.product(x), dim=1).max() < 1e-2
+
+
+@pytest.mark.parametrize("format", ["q4_0", "q2_k", "f16"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_activations_keep_their_range(driver, format, dtype):
+    weight = random_weight(format, 128, 256)
+    magnitudes = torch.tensor([1e-37, 1e-25, 1e5, 1e25, 1e36, 0])
+    x = (random_tokens(len(magnitudes), weight) * magnitudes[:, None]).to(dtype)
+    result = driver.linear(x, weight)
+    errors = relative_error(result[:-1], weight.product(x[:-1]), dim=1)
+    assert errors.max() < error_bound(format, dtype)
+    assert not result[-1].any()
+
+
+@pytest.mark.parametrize("format", ["q4_0", "q2_k", "bf16"])
+def test_nan_and_infinity_stay_in_their_token(driver, format):
+    weight = random_weight(format, 37, 99)
+    for dtype, poison in itertools.product(DTYPES, [math.nan, math.inf, -math.inf]):
+        x = random_tokens(5, weight).to(dtype)
+        expected = driver.linear(x, weight)
+        x[1, 0] = x[3, -1] = poison
+        expected[[1, 3]] = math.nan
+        assert_same_bits(driver.linear(x, weight), expected)
+
+
+@pytest.mark.parametrize("format", ["q4_0", "q6_k", "bf16"])
+def test_bits_depend_on_neither_threads_nor_other_tokens(driver, format):
+    weight = random_weight(format, 150, 512)
+    x = torch.distributions.StudentT(3.0).sample((70, 512))
+    expected = driver.linear(x, weight)
+    for threads in (2, 3, 7):
+        assert_same_bits(driver.linear(x, weight, threads=threads), expected)
+    for tokens in (slice(0, 1), slice(33, 37), slice(6, 70)):
+        assert_same_bits(driver.linear(x[tokens], weight, threads=2), expected[tokens])
