@@ -220,7 +220,7 @@ def test_integer_sums_are_exact_even_at_their_largest(driver, format):
 def test_outliers_do_not_drown_their_neighbours(driver, format):
     weight = random_weight(format, 256, 1024)
     x = random_tokens(6, weight)
-    # One scale for 32 values alone leaves an error of 1.2% in the first three.
+    # One scale for 32 values alone leaves an error above 1% in the first three.
     x[0, ::32] = 60
     x[1, 5::256] = -200
     x[2] = x[2] * (torch.arange(1024) < 32) + 100 * (torch.arange(1024) == 9)

@@ -119,8 +119,7 @@ class IntegerTile {
       if constexpr (Run::kHasOffset) {
         product = simd::multiply_add(weights.offset[group], simd::splat(x.sum[group]), product);
       }
-      // The activations' scale goes last: it may be so large or small that only the result is in
-      // range.
+      // The activations' scale goes last: it may be so extreme that only the result is in range.
       sum = simd::multiply_add(product, simd::splat(x.scale), sum);
     }
     return sum;

@@ -51,8 +51,7 @@ METALQ_INLINE Halves to_float16(Floats values) {
   using namespace generic;
   const Words magnitude = Words(values) & 0x7FFFFFFF;
   const Words normal = (magnitude - kExponentGap + 0x0FFF + (magnitude >> 13 & 1)) >> 13;
-  // Floats just above one half are 2^-24 apart, like float16's subnormals, so the sum rounds for
-  // us.
+  // Floats just above one half are 2^-24 apart, like float16's subnormals, so this sum rounds.
   const Words subnormal = Words(Floats(magnitude) + 0.5f) - Words(splat(0.5f));
   Words result = select(Floats(magnitude) < 0x1p-14f, subnormal, normal);
   result = select(Floats(magnitude) >= 0x1p16f, Words{} + 0x7C00, result);

@@ -51,8 +51,7 @@ METALQ_INLINE Ints dot(Ints start, const Bytes* codes, const int8_t* x) {
 
 template <int kLargest, int kWords, int kFactor = 1>
 METALQ_INLINE Ints dot(Ints start, const Bytes* codes, const int8_t* x) {
-  // Products come added in pairs, in sixteen bits. Small codes leave room to add more before
-  // widening.
+  // Products come in pairs, added in sixteen bits. Small codes leave room to add several pairs.
   constexpr int kWordsThatFit = std::min(kWords, INT16_MAX / (2 * kLargest * 127));
   if constexpr (kWordsThatFit == 0) {
     // Even one pair could saturate, so take the codes a nibble at a time.
