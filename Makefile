@@ -1,0 +1,46 @@
+# Every target sets up what it needs, on Linux or macOS.
+BIN := .venv/bin
+TORCH := torch==2.13.0
+NATIVE_SOURCES = $(shell find csrc shaders tests -name '*.h' -o -name '*.cpp' -o -name '*.mm' -o -name '*.metal')
+
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PROMPT ?= Why is the sky blue?
+PYTEST_ARGS ?= -n auto --maxprocesses 4 --dist worksteal
+
+.PHONY: run test test-all lint format sanitize
+
+run: .venv/installed-run
+	$(BIN)/torch-metalq generate "$(MODEL)" "$(PROMPT)" --format q8_0
+
+test: lint
+	$(BIN)/pytest -q $(PYTEST_ARGS)
+
+# Every plan with every format and dtype, where `test` takes a pairwise sample.
+test-all: lint
+	TORCH_METALQ_TEST_ALL=1 $(BIN)/pytest -q $(PYTEST_ARGS)
+
+lint: .venv/installed-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	@$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
+
+format: .venv/installed-test
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	@$(BIN)/clang-format -i $(NATIVE_SOURCES)
+
+# Needs an NVIDIA GPU and the CUDA toolkit.
+sanitize: .venv/installed-test
+	PYTHON=$(BIN)/python scripts/sanitize.sh
+
+.venv/installed-run: pyproject.toml scripts/set-up.sh
+	scripts/set-up.sh run
+	$(BIN)/pip install -q $(TORCH) -e .
+	touch $@
+
+.venv/installed-test: pyproject.toml scripts/set-up.sh
+	scripts/set-up.sh test
+	$(BIN)/pip install -q $(TORCH) -e '.[dev]'
+	touch $@ .venv/installed-run

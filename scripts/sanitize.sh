@@ -1,0 +1,12 @@
+#!/usr/bin/env bash
+# Runs the kernel suite on an NVIDIA GPU under compute-sanitizer, natively and in portable mode.
+set -euo pipefail
+
+# Without torch's caching allocator, each tensor has bounds of its own.
+export PYTORCH_NO_CUDA_MEMORY_CACHING=1
+for tool in ${TOOLS:-memcheck racecheck}; do
+  compute-sanitizer --tool "$tool" --target-processes all --error-exitcode 1 \
+    --kernel-name 'regex=^(qmv|qmm|merge_splits|dequantize)_' \
+    "${PYTHON:-python3}" -m pytest -q -k cuda "$@" \
+    tests/test_linear_kernels.py tests/test_row_kernels.py tests/test_decoder_interface.py
+done

@@ -1,0 +1,18 @@
+// Names that every shader shares.
+#include <metal_stdlib>
+using namespace metal;
+
+#ifndef UNROLL
+#define UNROLL _Pragma("clang loop unroll(full)")
+#endif
+
+constant constexpr uint LANES = 32;
+
+// A row is cut into groups of 32 values, the unit that scales come in, and a group into runs.
+constant constexpr uint RUN_VALUES = 8;
+constant constexpr uint GROUP_RUNS = 4;
+constant constexpr uint GROUP_VALUES = GROUP_RUNS * RUN_VALUES;
+
+inline uint divide_up(uint count, uint step) {
+  return (count + step - 1) / step;
+}

@@ -1,0 +1,109 @@
+// The part of Metal's vocabulary that the shaders use, in CUDA C++. A simdgroup is a warp.
+#define device
+#define thread
+#define threadgroup
+#define constant const
+#define kernel __forceinline__
+#define UNROLL _Pragma("unroll")
+
+// CUDA has vector types of these names, without constructors or subscripts.
+#define uint4 metal_uint4
+#define ulong2 metal_ulong2
+
+using uchar = unsigned char;
+using ushort = unsigned short;
+using uint = unsigned int;
+using ulong = unsigned long;
+
+namespace metal {
+
+template <typename A, typename B>
+constexpr bool is_same_v = false;
+template <typename A>
+constexpr bool is_same_v<A, A> = true;
+
+template <typename To, typename From>
+inline To as_type(From from) {
+  static_assert(sizeof(To) == sizeof(From), "as_type keeps the size");
+  To to;
+  memcpy(&to, &from, sizeof(To));
+  return to;
+}
+
+struct half {
+  ushort bits;
+  half() = default;
+  explicit half(float value) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value)); }
+  explicit operator float() const {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+    return value;
+  }
+};
+
+struct bfloat {
+  ushort bits;
+  bfloat() = default;
+  // In integers, because the conversion instruction needs Ampere.
+  explicit bfloat(float value) {
+    const uint word = as_type<uint>(value);
+    bits = value != value ? 0x7FC0 : (word + 0x7FFF + (word >> 16 & 1)) >> 16;
+  }
+  explicit operator float() const { return as_type<float>(uint(bits) << 16); }
+};
+
+struct alignas(4) half2 {
+  half x, y;
+};
+
+struct alignas(16) uint4 {
+  uint words[4];
+  uint4() = default;
+  uint4(uint x, uint y, uint z, uint w) : words{x, y, z, w} {}
+  uint& operator[](uint i) { return words[i]; }
+  uint operator[](uint i) const { return words[i]; }
+};
+
+struct ulong2 {
+  ulong x, y;
+  ulong2(ulong x, ulong y) : x(x), y(y) {}
+};
+
+constexpr uint WHOLE_WARP = 0xFFFFFFFFu;
+
+inline float simd_sum(float value) {
+  UNROLL for (int distance = 16; distance > 0; distance /= 2) {
+    value += __shfl_xor_sync(WHOLE_WARP, value, distance);
+  }
+  return value;
+}
+
+enum class mem_flags { mem_threadgroup };
+
+inline void threadgroup_barrier(mem_flags) {
+  __syncthreads();
+}
+
+inline void simdgroup_barrier(mem_flags) {
+  __syncwarp();
+}
+
+// A generated entry point hands over its arguments in these, so it need not know their types.
+struct BoundBuffer {
+  void* address;
+  template <typename T>
+  operator T*() const {
+    return static_cast<T*>(address);
+  }
+};
+
+template <uint COUNT>
+struct BoundParams {
+  long values[COUNT];
+  template <typename Params>
+  operator Params() const {
+    return as_type<Params>(*this);
+  }
+};
+
+}  // namespace metal

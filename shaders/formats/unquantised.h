@@ -1,0 +1,13 @@
+// F16 and BF16: the values themselves, in rows of any width.
+#include "decoder.h"
+
+template <typename Stored>
+struct Unquantised {
+  using Codebook = NoCodebook;
+
+  template <bool WIDE>
+  static void decode(PackedRow<WIDE> row, uint group, uint run, thread float* values) {
+    const device Stored* stored = reinterpret_cast<const device Stored*>(row.bytes);
+    widen(read_run<WIDE>(stored, group * GROUP_VALUES + run * RUN_VALUES, row.width), values);
+  }
+};

@@ -1,0 +1,48 @@
+// One simdgroup's TOKENS x ROWS of float sums, on simdgroup matrices.
+#include <metal_simdgroup_matrix>
+
+#include "common.h"
+
+template <typename Element, uint TOKENS, uint ROWS>
+struct MatrixTile {
+  struct Sums {
+    simdgroup_matrix<float, 8, 8> parts[TOKENS / 8][ROWS / 8];
+  };
+
+  static void clear(thread Sums& sums) {
+    UNROLL for (uint t = 0; t < TOKENS / 8; ++t) {
+      UNROLL for (uint r = 0; r < ROWS / 8; ++r) {
+        sums.parts[t][r] = make_filled_simdgroup_matrix<float, 8>(0.0f);
+      }
+    }
+  }
+
+  // sums += x[TOKENS, DEPTH] * weights[ROWS, DEPTH]^T, each with STRIDE elements to a row.
+  template <uint DEPTH, uint STRIDE>
+  static void multiply_add(thread Sums& sums,
+                           const threadgroup Element* x,
+                           const threadgroup Element* weights,
+                           uint) {
+    UNROLL for (uint k = 0; k < DEPTH; k += 8) {
+      simdgroup_matrix<Element, 8, 8> left[TOKENS / 8];
+      UNROLL for (uint t = 0; t < TOKENS / 8; ++t) {
+        simdgroup_load(left[t], x + 8 * t * STRIDE + k, STRIDE, ulong2(0, 0), false);
+      }
+      UNROLL for (uint r = 0; r < ROWS / 8; ++r) {
+        simdgroup_matrix<Element, 8, 8> right;
+        simdgroup_load(right, weights + 8 * r * STRIDE + k, STRIDE, ulong2(0, 0), true);
+        UNROLL for (uint t = 0; t < TOKENS / 8; ++t) {
+          simdgroup_multiply_accumulate(sums.parts[t][r], left[t], right, sums.parts[t][r]);
+        }
+      }
+    }
+  }
+
+  // Writes the eight tokens from 8 * strip to out[8, ROWS], with STRIDE floats to a token.
+  template <uint STRIDE>
+  static void store_strip(thread Sums& sums, uint strip, threadgroup float* out, uint) {
+    UNROLL for (uint r = 0; r < ROWS / 8; ++r) {
+      simdgroup_store(sums.parts[strip][r], out + 8 * r, STRIDE, ulong2(0, 0), false);
+    }
+  }
+};

@@ -1,0 +1,34 @@
+// Conversions between codes and floats, in plain Metal.
+#include "common.h"
+
+// Two floats rounded to a 16-bit type, the first in the low half.
+template <typename T>
+inline uint round_pair(float low, float high) {
+  return uint(as_type<ushort>(static_cast<T>(low))) | uint(as_type<ushort>(static_cast<T>(high)))
+                                                          << 16;
+}
+
+// `(bits >> position & mask) - zero`, exactly, for a code within the low 16 bits.
+inline float centred_code(uint bits, uint mask, uint position, float zero) {
+  return fma(float(bits & (mask << position)), 1.0f / float(1u << position), -zero);
+}
+
+// A float proportional to `masked`, which is below 2^16. A target may return a tiny multiple;
+// the other factor is then multiplied by `Lift::gain` first, and `lower` undoes both.
+inline float masked_to_float(uint masked) {
+  return float(masked);
+}
+
+struct Lift {
+  float gain;
+  float unit;
+};
+
+template <typename T, uint COUNT>
+inline Lift choose_lift(const thread float*) {
+  return {1.0f, 1.0f};
+}
+
+inline float lower(float products, float) {
+  return products;
+}

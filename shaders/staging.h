@@ -1,0 +1,124 @@
+// The two operands of a tiled matmul on their way, DEPTH values of K a step, from device memory
+// through registers (`fetch`) into threadgroup memory (`store`).
+//
+// A step starts at a group of the row. Past the end of K, `fetch` reads the last group again, which
+// keeps branches out of it, and `store` writes zeros.
+#include "decoder.h"
+
+template <typename Element, uint DEPTH>
+struct StagedRows {
+  enum : uint {
+    RUN_WORDS = sizeof(Element) / 2,
+    // One spare word puts successive rows in different banks.
+    ROW_WORDS = DEPTH / RUN_VALUES * RUN_WORDS + 1,
+    STRIDE = ROW_WORDS * 16 / sizeof(Element),
+  };
+
+  static void store(threadgroup uint4* tile, uint row, uint run, Run<Element> values, bool inside) {
+    UNROLL for (uint i = 0; i < RUN_WORDS; ++i) {
+      if (DEPTH > GROUP_VALUES && !inside) values.words[i] = uint4(0u, 0u, 0u, 0u);
+      tile[row * ROW_WORDS + run * RUN_WORDS + i] = values.words[i];
+    }
+  }
+
+  static const threadgroup Element* row_at(const threadgroup uint4* tile, uint row) {
+    return reinterpret_cast<const threadgroup Element*>(tile + row * ROW_WORDS);
+  }
+};
+
+// A thread decodes the same two runs of one group, whose scales it reads once, from each of
+// PASSES rows. Two threads to a group keep a simdgroup's loads within few cache lines.
+template <typename Format, typename Element, uint ROWS, uint DEPTH, uint THREADS>
+struct WeightStage {
+  enum : uint {
+    RUNS = 2,
+    GROUP_THREADS = GROUP_RUNS / RUNS,
+    ROW_THREADS = DEPTH / GROUP_VALUES * GROUP_THREADS,
+    PASSES = ROWS * ROW_THREADS / THREADS,
+  };
+  static_assert(PASSES * THREADS == ROWS * ROW_THREADS, "the threads share the rows evenly");
+
+  Run<Element> runs[PASSES][RUNS];
+
+  static uint row_of(uint thread_index, uint pass) {
+    const uint row = thread_index / ROW_THREADS + pass * (THREADS / ROW_THREADS);
+    // Neighbouring threads store to rows two apart, whose runs fall in different banks.
+    return (row & ~3u) | (row & 1u) << 1 | (row & 2u) >> 1;
+  }
+  static uint group_of(uint thread_index) { return thread_index % ROW_THREADS / GROUP_THREADS; }
+  static uint run_of(uint thread_index, uint j) {
+    return thread_index % GROUP_THREADS + j * GROUP_THREADS;
+  }
+
+  // rows[pass] is row `row_of(thread_index, pass)` of the tile.
+  template <bool WIDE>
+  static WeightStage fetch(const thread PackedRow<WIDE>* rows, uint step, uint thread_index) {
+    const uint groups = divide_up(rows[0].width, GROUP_VALUES);
+    const uint group = min(step + group_of(thread_index), groups - 1);
+    WeightStage stage;
+    UNROLL for (uint pass = 0; pass < PASSES; ++pass) {
+      UNROLL for (uint j = 0; j < RUNS; ++j) {
+        float values[RUN_VALUES];
+        Format::decode(rows[pass], group, run_of(thread_index, j), values);
+        stage.runs[pass][j] = narrow<Element>(values);
+      }
+    }
+    return stage;
+  }
+
+  static void store(WeightStage stage,
+                    threadgroup uint4* tile,
+                    uint groups_left,
+                    uint thread_index) {
+    const uint group = group_of(thread_index);
+    UNROLL for (uint pass = 0; pass < PASSES; ++pass) {
+      UNROLL for (uint j = 0; j < RUNS; ++j) {
+        StagedRows<Element, DEPTH>::store(tile, row_of(thread_index, pass),
+                                          group * GROUP_RUNS + run_of(thread_index, j),
+                                          stage.runs[pass][j], group < groups_left);
+      }
+    }
+  }
+};
+
+// Neighbouring threads copy neighbouring runs of a token.
+template <typename T, typename Element, uint TOKENS, uint DEPTH, uint THREADS>
+struct TokenStage {
+  enum : uint {
+    TOKEN_RUNS = DEPTH / RUN_VALUES,
+    RUNS = (TOKENS * TOKEN_RUNS + THREADS - 1) / THREADS,
+  };
+
+  Run<T> runs[RUNS];
+
+  static uint token_of(uint thread_index, uint j) {
+    return (thread_index + j * THREADS) / TOKEN_RUNS;
+  }
+
+  // offsets[j] is where `token_of(thread_index, j)` starts in x.
+  template <bool WIDE>
+  static TokenStage fetch(
+      const device T* x, const thread ulong* offsets, uint width, uint step, uint thread_index) {
+    const uint run = thread_index % TOKEN_RUNS;
+    const uint group = min(step + run / GROUP_RUNS, divide_up(width, GROUP_VALUES) - 1);
+    const uint k = group * GROUP_VALUES + run % GROUP_RUNS * RUN_VALUES;
+    TokenStage stage;
+    UNROLL for (uint j = 0; j < RUNS; ++j) {
+      stage.runs[j] = read_run<WIDE>(x + offsets[j], k, width);
+    }
+    return stage;
+  }
+
+  static void store(TokenStage stage,
+                    threadgroup uint4* tile,
+                    uint groups_left,
+                    uint thread_index) {
+    const uint run = thread_index % TOKEN_RUNS;
+    UNROLL for (uint j = 0; j < RUNS; ++j) {
+      const uint token = token_of(thread_index, j);
+      if (TOKENS * TOKEN_RUNS % THREADS != 0 && token >= TOKENS) return;
+      StagedRows<Element, DEPTH>::store(tile, token, run, RunCast<Element, T>::of(stage.runs[j]),
+                                        run / GROUP_RUNS < groups_left);
+    }
+  }
+};

@@ -1,0 +1,36 @@
+"""Tiny random transformers models, and their float twins."""
+
+import copy
+
+import torch
+import transformers
+
+from tests.references import ggml_decode
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def tiny_model(kind="llama", **settings):
+    sizes = {
+        "vocab_size": 160,
+        "hidden_size": 64,
+        "intermediate_size": 96,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 16,
+        "tie_word_embeddings": True,
+    }
+    config = transformers.AutoConfig.for_model(kind, **sizes | settings)
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def decoded_twin(original, packed_model):
+    """A copy of the float model that holds what gguf decodes from the packed one."""
+    twin = copy.deepcopy(original)
+    for name, module in packed_model.named_modules():
+        if hasattr(module, "packed"):
+            with torch.no_grad():
+                decoded = ggml_decode(module.packed.cpu(), module.format)
+                twin.get_submodule(name).weight.copy_(decoded)
+    return twin

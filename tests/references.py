@@ -1,0 +1,74 @@
+"""Right answers, from code that is not ours: the gguf package and float64 torch."""
+
+import gguf
+import numpy as np
+import torch
+
+import torch_metalq as mq
+from torch_metalq._plan import Tiled
+
+MAT_VEC_BOUNDS = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
+TILED_BOUNDS = {torch.float32: 2e-3, torch.float16: 2e-3, torch.bfloat16: 1e-2}
+CPU_BOUND = 1e-2
+
+
+def ggml_type(format):
+    return gguf.GGMLQuantizationType[format.upper()]
+
+
+def ggml_encode(weight, format):
+    packed = gguf.quantize(weight.float().numpy(), ggml_type(format))
+    return torch.from_numpy(packed.view(np.uint8)).clone()
+
+
+def ggml_decode(packed, format):
+    with np.errstate(all="ignore"):
+        return torch.from_numpy(gguf.dequantize(packed.numpy().copy(), ggml_type(format)).copy())
+
+
+def random_weight(rows, width, format):
+    """Packed rows whose blocks differ in scale, so that a misplaced scale shows."""
+    scales = 0.02 * (1 + 3 * torch.rand(rows, -(-width // 32))).repeat_interleave(32, dim=1)
+    return ggml_encode(torch.randn(rows, width) * scales[:, :width], format)
+
+
+def random_bytes(rows, blocks, format):
+    """Arbitrary blocks, except that every value is finite."""
+    size = mq.FORMATS[format].block_bytes
+    packed = torch.randint(256, (rows * blocks, size), dtype=torch.uint8)
+    while (bad := ~ggml_decode(packed, format).isfinite().all(dim=1)).any():
+        packed[bad] = torch.randint(256, (int(bad.sum()), size), dtype=torch.uint8)
+    return packed.view(rows, blocks * size)
+
+
+def exact_linear(x, packed, format, bias=None):
+    y = x.double() @ ggml_decode(packed, format).double().T
+    return y if bias is None else y + bias.double()
+
+
+def relative_error(y, exact):
+    return ((y.double() - exact).norm() / exact.norm()).item()
+
+
+def bound(target, dtype, tokens, geometry=None):
+    """The numeric contract for this path."""
+    if target.name == "cpu":
+        return CPU_BOUND
+    if geometry is None:
+        tiled = target.profile is not None and tokens > target.profile.mat_vec_tokens
+    else:
+        tiled = isinstance(geometry, Tiled)
+    return (TILED_BOUNDS if tiled else MAT_VEC_BOUNDS)[dtype]
+
+
+def assert_linear_is_right(target, x, packed, format, bias=None, geometry=None):
+    y = target.linear(x, packed, format, bias, geometry)
+    exact = exact_linear(x, packed, format, bias)
+    assert (y.shape, y.dtype, y.is_contiguous()) == (exact.shape, x.dtype, True)
+    assert relative_error(y, exact) <= bound(target, x.dtype, x[..., 0].numel(), geometry)
+    return y
+
+
+def bits(tensor):
+    """For comparisons in which -0.0 differs from 0.0, and NaN equals itself."""
+    return tensor.contiguous().view({2: torch.int16, 4: torch.int32}[tensor.element_size()])

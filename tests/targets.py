@@ -1,0 +1,144 @@
+"""Everything that can run the ops here, behind one interface that takes and gives CPU tensors."""
+
+import os
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import combinations, product
+from random import Random
+
+import pytest
+import torch
+
+from tests import simulator
+from tests.tools import missing
+from torch_metalq._backends import backend_for
+from torch_metalq._backends.cuda import cuda_backend
+from torch_metalq._backends.reference import ReferenceBackend
+from torch_metalq._backends.shader import ShaderBackend
+from torch_metalq._formats import find_format
+from torch_metalq._plan import APPLE, NVIDIA, Profile, metal_source
+
+DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
+
+
+class SimulatorRuntime:
+    def __init__(self):
+        if tools := simulator.missing_tools():
+            missing(", ".join(tools))
+
+    @staticmethod
+    @cache
+    def _pipeline(kernel):
+        return simulator.compile_kernel(metal_source(kernel), kernel.name)
+
+    def launch(self, plan, operands):
+        for launch in plan.launches:
+            buffers = [operands[i] for i in launch.operands]
+            pipeline = self._pipeline(launch.kernel)
+            pipeline.run(launch.groups, launch.kernel.threads, buffers, launch.params)
+
+
+@dataclass(frozen=True)
+class Poisoning:
+    """Fills what a plan allocates with NaN, so that an element that is never written shows."""
+
+    runtime: object
+
+    def launch(self, plan, operands):
+        for made in operands[-len(plan.allocations) :]:
+            made.fill_(torch.nan)
+        self.runtime.launch(plan, operands)
+
+
+def move(tensor, device):
+    """The same view, strides and offset included, of a copy of its storage."""
+    if tensor is None or tensor.device.type == device:
+        return tensor
+    storage = torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage())
+    return storage.to(device).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    device: str
+    make_backend: object
+    profile: Profile | None = None
+
+    def __str__(self):
+        return self.name
+
+    @cache  # noqa: B019 (targets live as long as the process)
+    def backend(self, geometry=None):
+        if geometry is not None:
+            return replace(self.backend(), geometry=geometry)
+        backend = self.make_backend()
+        if isinstance(backend, ShaderBackend):
+            return replace(backend, runtime=Poisoning(backend.runtime))
+        return backend
+
+    def linear(self, x, packed, format, bias=None, geometry=None):
+        x, packed, bias = (move(t, self.device) for t in (x, packed, bias))
+        return self.backend(geometry).linear(x, packed, find_format(format), bias).cpu()
+
+    def dequantize(self, packed, format, dtype=torch.float32):
+        packed = move(packed, self.device)
+        return self.backend().dequantize(packed, find_format(format), dtype).cpu()
+
+    def embedding(self, ids, packed, format, dtype=torch.float32):
+        ids, packed = move(ids, self.device), move(packed, self.device)
+        return self.backend().embedding(ids, packed, find_format(format), dtype).cpu()
+
+
+SHADER_TARGETS = [
+    Target("simulator", "cpu", lambda: ShaderBackend("metal", SimulatorRuntime(), APPLE), APPLE)
+]
+if torch.cuda.is_available():
+    SHADER_TARGETS += [
+        Target("cuda", "cuda", lambda: cuda_backend(0), NVIDIA),
+        Target("cuda_portable", "cuda", lambda: cuda_backend(0, APPLE), APPLE),
+    ]
+CPU_TARGETS = [
+    Target("cpu", "cpu", lambda: backend_for(torch.device("cpu"))),
+    Target("reference", "cpu", ReferenceBackend),
+]
+TARGETS = SHADER_TARGETS + CPU_TARGETS
+
+
+def every_geometry(profile):
+    """Each geometry of the profile, and each way in which the planner splits K among them."""
+    shared = [(profile.one_token, 2), (profile.slim, 8), (profile.few_tokens[1], 4)]
+    return [
+        profile.one_token,
+        profile.slim,
+        profile.unquantised,
+        *profile.few_tokens,
+        *(replace(g, sharers=n, simdgroups=max(g.simdgroups, n)) for g, n in shared),
+        *profile.tiles,
+        *(replace(tile, splits=3) for tile in profile.tiles),
+    ]
+
+
+def sample(*axes):
+    """A seeded choice of cases in which every two values meet; all cases under `make test-all`."""
+    cases = list(product(*axes))
+    if os.environ.get("TORCH_METALQ_TEST_ALL"):
+        return cases
+    Random(0).shuffle(cases)
+    pairs = {case: set(combinations(enumerate(case), 2)) for case in cases}
+    unmet, chosen = set().union(*pairs.values()), []
+    while unmet:
+        chosen.append(max(cases, key=lambda case: len(pairs[case] & unmet)))
+        unmet -= pairs[chosen[-1]]
+    return chosen
+
+
+def label(value):
+    if hasattr(value, "simdgroups") or hasattr(value, "splits"):
+        return type(value).__name__ + "_".join(map(str, vars(value).values()))
+    return str(value).removeprefix("torch.")
+
+
+def parametrize(names, cases):
+    return pytest.mark.parametrize(names, cases, ids=label)

@@ -1,0 +1,148 @@
+import io
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoTokenizer
+
+from tests.models import SMOLLM2, tiny_model
+from torch_metalq._cli import main
+from torch_metalq._hf import Conversation, Sampling, load_quantized
+
+
+def save_tiny_model(folder, template=True):
+    tokenizer = AutoTokenizer.from_pretrained(SMOLLM2)
+    if not template:
+        tokenizer.chat_template = None
+    tokenizer.save_pretrained(folder)
+    tiny_model(vocab_size=len(tokenizer), max_position_embeddings=128).save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    return save_tiny_model(tmp_path_factory.mktemp("modèle à moi"))
+
+
+def run(capsys, *arguments):
+    try:
+        status = main(arguments)
+    except SystemExit as exit:
+        status = exit.code
+    return (status, *capsys.readouterr())
+
+
+def test_the_readmes_command():
+    command = [sys.executable, "-m", "torch_metalq", "generate", SMOLLM2, "Why is the sky blue?"]
+    flags = ["--format", "q8_0", "--max-new-tokens", "40"]
+    result = subprocess.run(command + flags, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert re.match(r"The sky (is|appears) blue.*(scatter|light)", result.stdout, re.DOTALL)
+    for line in (
+        "Quantising to q8_0: 100%",
+        "backend: (cpu|cuda|metal) ",
+        r"memory: +269\.0 MB -> 143\.0 MB",
+        r"prefill: [\d.]+ tokens/s \(36 tokens\)",
+        r"decode: +[\d.]+ tokens/s \(39 tokens\)",
+    ):
+        assert re.search(line, result.stderr), result.stderr
+
+
+def test_sampling_flags(tiny, capsys):
+    def answer(*flags):
+        status, out, _ = run(capsys, "generate", tiny, "Hi", "--max-new-tokens", "8", *flags)
+        assert status == 0
+        return out
+
+    greedy = answer()
+    assert answer("--temperature", "0", "--top-p", "0.5") == greedy == answer("--top-k", "1")
+    assert answer("--repetition-penalty", "9") != greedy
+    sampled = [answer("--temperature", "1", "--min-p", "0.01", "--seed", s) for s in "112"]
+    assert greedy != sampled[0] == sampled[1] != sampled[2]
+
+
+def test_dtype_and_report(tiny, capsys):
+    flags = ["--format", "Q4_0", "--dtype", "bf16", "--report", "--max-new-tokens", "1"]
+    status, _, err = run(capsys, "generate", tiny, "Hi", "--device", "cpu", *flags)
+    assert status == 0
+    assert "backend: cpu (cpu, q4_0 weights, bfloat16 activations)" in err
+    assert "model.layers.1.mlp.down_proj" in err
+    assert "decode:  not measured" in err
+
+
+def test_a_chat_outlives_a_message_that_is_too_long(tiny, capsys, monkeypatch):
+    lines = ["Hi", "", "word " * 200, "/clear", "Hi", "/exit", "unread"]
+    monkeypatch.setattr("sys.stdin", io.StringIO("\n".join(lines)))
+    status, out, err = run(capsys, "generate", tiny, "--max-new-tokens", "4")
+    assert (status, err.count("prefill:")) == (0, 2)
+    assert "context of 128; /clear starts again" in err
+    assert out[: len(out) // 2] == out[len(out) // 2 :]
+
+
+def test_a_chat_remembers_without_computing_old_turns_again():
+    loaded = load_quantized(SMOLLM2, "q8_0", torch.device("cpu"), None)
+    chat, pieces = Conversation(loaded.model, loaded.tokenizer, Sampling(24), None), []
+    first = chat.reply("My cat is called Pixel. Say OK.", pieces.append)
+    assert "".join(pieces) == first.text
+    second = chat.reply("What is my cat called?", pieces.append)
+    assert "Pixel" in second.text
+    assert second.prompt_tokens < first.prompt_tokens
+
+
+def test_a_model_without_a_chat_template_continues_the_text(tmp_path, capsys):
+    folder = save_tiny_model(tmp_path, template=False)
+    status, _, err = run(capsys, "generate", folder, "Once upon", "--max-new-tokens", "3")
+    assert status == 0
+    assert "no chat template" in err
+    assert re.search(r"prefill: .* \(2 tokens\)", err)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["generate", "m", "Hi", "--format", "q3"], "known formats are q4_0"),
+        (["generate", "m", "Hi", "--dtype", "int8"], "not float32, float16 or bfloat16"),
+        (["generate", "m", "Hi", "--device", "cuda:99"], "'cuda:99' is not available"),
+        (["generate", "m", "Hi", "--top-p", "2"], "a number from 0 to 1"),
+        (["generate", "m", "Hi", "--temperature", "nan"], "a number from 0 up"),
+        (["generate", "m", "Hi", "--max-new-tokens", "0"], "a whole number above 0"),
+        (["generate", "m", " "], "the prompt is empty"),
+        (["generate", "./nowhere", "Hi"], "there is no folder ./nowhere"),
+        (["generate", __file__, "Hi"], "is a file"),
+        (["generate", str(Path(__file__).parent), "Hi"], "config.json"),
+        (["bench", "linear", "--shape", "64"], "expected ROWSxK"),
+        (["bench", "linear", "--shape", "64x100"], "multiple of 32, got 100"),
+        ([], "COMMAND"),
+    ],
+)
+def test_bad_input_gets_one_clear_error(arguments, message, capsys):
+    status, out, err = run(capsys, *arguments)
+    assert (status != 0, out) == (True, "")
+    assert message in err
+
+
+def test_bench_linear(capsys):
+    command = ["bench", "linear", "--shape", "256x512", "--format", "q4_0", "--rotate-mb", "1"]
+    status, out, _ = run(capsys, *command, "--tokens", "1", "9", "--json")
+    report = json.loads(out)
+    assert status == 0
+    assert [(result["tokens"], result["kernel"]) for result in report["results"]] == [
+        (tokens, name) for tokens in (1, 9) for name in ("torch bf16", "torch int4", "metalq q4_0")
+    ]
+    baseline, _, ours = report["results"][:3]
+    microseconds, rate = ours["microseconds"], ours["gb_per_s"]
+    assert rate == pytest.approx(256 * 288 / microseconds / 1e3)
+    assert ours["share_of_read_rate"] == pytest.approx(rate / report["read_gb_per_s"])
+    assert ours["speedup_over_bf16"] == pytest.approx(baseline["microseconds"] / microseconds)
+    assert re.search(r"256x512 +1 +metalq q4_0", run(capsys, *command)[1])
+
+
+def test_the_example_runs(tiny):
+    example = Path(__file__).parent.parent / "examples" / "quantize_and_generate.py"
+    result = subprocess.run([sys.executable, example, tiny], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert "15 of 15 matrices packed" in result.stdout

@@ -1,0 +1,97 @@
+"""The shaders compile for NVIDIA GPUs. NVRTC needs no GPU, so this runs everywhere on Linux."""
+
+import sys
+
+import pytest
+import torch
+
+import torch_metalq as mq
+from tests.targets import DTYPES, every_geometry, parametrize, sample
+from tests.tools import missing
+from torch_metalq._backends import nvrtc
+from torch_metalq._backends.shader import ShaderBackend
+from torch_metalq._plan import APPLE, NVIDIA
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="NVRTC is tested on Linux")
+
+HOPPER, AMPERE, TURING = (9, 0), (8, 0), (7, 5)
+
+
+@pytest.fixture(autouse=True)
+def _nvrtc(tmp_path, monkeypatch):
+    try:
+        nvrtc.nvrtc_version()
+    except (ImportError, RuntimeError):
+        missing("NVRTC")
+    monkeypatch.setenv("TORCH_METALQ_CACHE", str(tmp_path))
+
+
+class CompileOnly:
+    def __init__(self, profile, capability):
+        self.profile, self.capability, self.binaries = profile, capability, []
+
+    def launch(self, plan, operands):
+        for launch in plan.launches:
+            source = nvrtc.cuda_source(launch.kernel, self.profile.primitives, len(launch.params))
+            self.binaries.append(nvrtc.compile_cubin(source, launch.kernel.name, self.capability))
+
+
+def compile_linear(profile, capability, geometry, format="q4_0", dtype=torch.float16, width=256):
+    runtime = CompileOnly(profile, capability)
+    x, packed = torch.zeros(1, width, dtype=dtype), mq.quantize(torch.ones(2, width), format)
+    ShaderBackend("cuda", runtime, profile, geometry).linear(x, packed, mq.FORMATS[format], None)
+    return runtime.binaries
+
+
+def are_binaries(binaries):
+    return bool(binaries) and all(binary.startswith(b"\x7fELF") for binary in binaries)
+
+
+@parametrize("geometry, format, dtype", sample(every_geometry(NVIDIA), mq.FORMATS, DTYPES))
+def test_every_plan_compiles(geometry, format, dtype):
+    assert are_binaries(compile_linear(NVIDIA, HOPPER, geometry, format, dtype))
+
+
+@parametrize("geometry", [NVIDIA.unquantised, NVIDIA.tiles[-1]])
+def test_ragged_rows_compile_for_the_oldest_gpu_with_these_primitives(geometry):
+    assert are_binaries(compile_linear(NVIDIA, AMPERE, geometry, "bf16", width=100))
+
+
+@parametrize("geometry", [APPLE.one_token, APPLE.few_tokens[0], *APPLE.tiles])
+@parametrize("dtype", DTYPES)
+def test_the_portable_text_compiles_for_older_gpus(geometry, dtype):
+    assert are_binaries(compile_linear(APPLE, TURING, geometry, dtype=dtype))
+
+
+@parametrize("format, dtype", sample(mq.FORMATS, DTYPES))
+def test_row_kernels_compile(format, dtype):
+    runtime = CompileOnly(NVIDIA, HOPPER)
+    backend = ShaderBackend("cuda", runtime, NVIDIA)
+    packed = mq.quantize(torch.ones(2, 256), format)
+    backend.dequantize(packed, mq.FORMATS[format], dtype)
+    backend.embedding(torch.tensor([0]), packed, mq.FORMATS[format], dtype)
+    assert are_binaries(runtime.binaries)
+
+
+def test_a_compile_error_carries_the_compilers_message():
+    with pytest.raises(RuntimeError, match=r'identifier "nonsense" is undefined'):
+        nvrtc.compile_cubin("__global__ void f() { nonsense; }", "f", HOPPER)
+
+
+def test_binaries_come_from_disk_unless_damaged(tmp_path, monkeypatch):
+    compiled, real_compile = [], nvrtc._compile
+    monkeypatch.setattr(nvrtc, "_compile", lambda *args: compiled.append(1) or real_compile(*args))
+    first = compile_linear(NVIDIA, HOPPER, NVIDIA.slim)
+    assert (compile_linear(NVIDIA, HOPPER, NVIDIA.slim), len(compiled)) == (first, 1)
+
+    (stored,) = (tmp_path / "cuda").iterdir()
+    stored.write_bytes(stored.read_bytes()[:-100])
+    assert (compile_linear(NVIDIA, HOPPER, NVIDIA.slim), len(compiled)) == (first, 2)
+    assert compile_linear(NVIDIA, AMPERE, NVIDIA.slim) != first
+
+
+def test_an_unwritable_cache_costs_only_a_warning(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("TORCH_METALQ_CACHE", str(tmp_path / "file"))
+    with pytest.warns(RuntimeWarning, match="cannot write to its cache"):
+        assert are_binaries(compile_linear(NVIDIA, HOPPER, NVIDIA.slim))

@@ -1,0 +1,85 @@
+"""Launches the shaders on torch's current CUDA stream."""
+
+import ctypes
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from .._plan import APPLE, NVIDIA, Kernel, Launch, Plan, Profile
+from .nvrtc import checked, compile_cubin, cuda_source, nvrtc_version
+from .shader import ShaderBackend
+
+_MOST_ARGUMENTS = 64
+# The NVIDIA primitives use tensor core instructions that came with Ampere.
+_AMPERE = (8, 0)
+
+
+class _Arguments(threading.local):
+    """A launch's buffer addresses and then its parameters, and the driver's pointers to them."""
+
+    def __init__(self) -> None:
+        self.values = (ctypes.c_int64 * _MOST_ARGUMENTS)()
+        start = ctypes.addressof(self.values)
+        self._pointers = (ctypes.c_void_p * _MOST_ARGUMENTS)(
+            *range(start, start + ctypes.sizeof(self.values), 8)
+        )
+        self.address = ctypes.addressof(self._pointers)
+
+
+class CudaRuntime:
+    def __init__(self, index: int, primitives: str) -> None:
+        from cuda.bindings import driver
+
+        self._driver = driver
+        self._index = index
+        self._primitives = primitives
+        self._capability = torch.cuda.get_device_capability(index)
+        self._context = checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(index))))
+        self._functions: dict[Kernel, Any] = {}
+        self._arguments = _Arguments()
+
+    def _function(self, launch: Launch) -> Any:
+        kernel = launch.kernel
+        function = self._functions.get(kernel)
+        if function is None:
+            source = cuda_source(kernel, self._primitives, len(launch.params))
+            binary = compile_cubin(source, kernel.name, self._capability)
+            module = checked(self._driver.cuModuleLoadData(binary))
+            function = checked(self._driver.cuModuleGetFunction(module, kernel.name.encode()))
+            self._functions[kernel] = function
+        return function
+
+    def launch(self, plan: Plan, operands: Sequence[torch.Tensor]) -> None:
+        driver, arguments = self._driver, self._arguments
+        stream = torch._C._cuda_getCurrentRawStream(self._index)
+        # This thread may have another device's context, or none yet.
+        checked(driver.cuCtxPushCurrent(self._context))
+        try:
+            for launch in plan.launches:
+                function = self._function(launch)
+                values: list[Any] = [
+                    *(operands[i].data_ptr() for i in launch.operands),
+                    *launch.params,
+                ]
+                arguments.values[: len(values)] = values
+                grid = (launch.groups, 1, 1, launch.kernel.threads, 1, 1)
+                checked(driver.cuLaunchKernel(function, *grid, 0, stream, arguments.address, 0))
+        finally:
+            checked(driver.cuCtxPopCurrent())
+
+
+def cuda_backend(index: int, profile: Profile | None = None) -> ShaderBackend:
+    """The backend for one GPU. With `profile=APPLE` it runs exactly the text that a Mac would."""
+    if torch.version.hip:
+        raise RuntimeError("this is a ROCm build of torch, and the shaders need NVRTC")
+    try:
+        nvrtc_version()
+    except (ImportError, RuntimeError) as error:
+        raise RuntimeError(
+            f"NVRTC cannot be loaded ({error}); `pip install cuda-bindings` provides it"
+        ) from error
+    if profile is None:
+        profile = NVIDIA if torch.cuda.get_device_capability(index) >= _AMPERE else APPLE
+    return ShaderBackend("cuda", CudaRuntime(index, profile.primitives), profile)

@@ -1,0 +1,116 @@
+"""The ops on any runtime that can launch the shaders."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import torch
+
+from .._formats import Format
+from .._plan import (
+    GROUP_VALUES,
+    Geometry,
+    LinearProblem,
+    Plan,
+    Profile,
+    RowsProblem,
+    plan_linear,
+    plan_rows,
+)
+
+_WIDE_LOAD_BYTES = 16
+_HALFWORD_BYTES = 2
+
+
+class Runtime(Protocol):
+    def launch(self, plan: Plan, operands: Sequence[torch.Tensor]) -> None:
+        """Compile what is new in the plan and enqueue its launches."""
+
+
+class _Rows(NamedTuple):
+    """A tensor read as `count` dense rows, `stride` elements apart."""
+
+    tensor: torch.Tensor
+    count: int  # type: ignore[assignment]
+    stride: int
+
+    def is_aligned(self, to_bytes: int) -> bool:
+        size = self.tensor.element_size()
+        # An MPS tensor has no address, but its buffer starts on a page.
+        base = 0 if self.tensor.is_mps else self.tensor.untyped_storage().data_ptr()
+        start = base + int(self.tensor.storage_offset()) * size
+        return start % to_bytes == 0 and self.stride * size % to_bytes == 0
+
+
+def _as_rows(tensor: torch.Tensor, alignment: int) -> _Rows:
+    """Read the tensor in place where one stride spans its rows, else from a copy."""
+    *outer, width = tensor.shape
+    count = math.prod(outer)
+    steps = [(size, step) for size, step in zip(outer, tensor.stride(), strict=False) if size > 1]
+    if (width == 1 or tensor.stride(-1) == 1) and all(
+        steps[i - 1][1] == size * step for i, (size, step) in enumerate(steps) if i
+    ):
+        rows = _Rows(tensor, count, steps[-1][1] if steps else 0)
+        if rows.is_aligned(alignment):
+            return rows
+    return _Rows(tensor.clone(memory_format=torch.contiguous_format), count, width)
+
+
+def _weight_rows(packed: torch.Tensor, format: Format) -> tuple[_Rows, int, bool]:
+    """The rows, their width in values, and whether kernels may use wide loads."""
+    weight = _as_rows(packed, _HALFWORD_BYTES)
+    width = format.row_width(packed.shape[-1])
+    wide = format.block_size > 1 or (
+        width % GROUP_VALUES == 0 and weight.is_aligned(_WIDE_LOAD_BYTES)
+    )
+    return weight, width, wide
+
+
+@dataclass(frozen=True)
+class ShaderBackend:
+    name: str
+    runtime: Runtime
+    profile: Profile
+    # Overrides the planner's choice for `linear`.
+    geometry: Geometry | None = None
+
+    def linear(
+        self, x: torch.Tensor, packed: torch.Tensor, format: Format, bias: torch.Tensor | None
+    ) -> torch.Tensor:
+        weight, width, wide = _weight_rows(packed, format)
+        tokens = _as_rows(x, _WIDE_LOAD_BYTES if wide else x.element_size())
+        problem = LinearProblem(
+            format=format,
+            dtype=x.dtype,
+            out_shape=(*x.shape[:-1], weight.count),
+            tokens=tokens.count,
+            rows=weight.count,
+            width=width,
+            x_stride=tokens.stride,
+            weight_stride=weight.stride,
+            has_bias=bias is not None,
+            wide=wide,
+        )
+        inputs = [tokens.tensor, weight.tensor, *([] if bias is None else [bias.contiguous()])]
+        return self._run(plan_linear(problem, self.profile, self.geometry), inputs)
+
+    def dequantize(self, packed: torch.Tensor, format: Format, dtype: torch.dtype) -> torch.Tensor:
+        weight, width, wide = _weight_rows(packed, format)
+        shape = (*packed.shape[:-1], width)
+        problem = RowsProblem(format, dtype, shape, weight.count, weight.stride, wide, None)
+        return self._run(plan_rows(problem), [weight.tensor])
+
+    def embedding(
+        self, ids: torch.Tensor, packed: torch.Tensor, format: Format, dtype: torch.dtype
+    ) -> torch.Tensor:
+        weight, width, wide = _weight_rows(packed, format)
+        shape = (*ids.shape, width)
+        problem = RowsProblem(format, dtype, shape, weight.count, weight.stride, wide, ids.dtype)
+        return self._run(plan_rows(problem), [ids.contiguous(), weight.tensor])
+
+    def _run(self, plan: Plan, inputs: list[torch.Tensor]) -> torch.Tensor:
+        made = [inputs[0].new_empty(a.shape, dtype=a.dtype) for a in plan.allocations]
+        if plan.launches:
+            self.runtime.launch(plan, inputs + made)
+        return made[0]

@@ -1,0 +1,146 @@
+"""`torch-metalq generate`. The reply goes to standard output, and all else to standard error."""
+
+import argparse
+import sys
+from contextlib import suppress
+from dataclasses import fields
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from .._backends import backend, present_device
+from .._formats import FORMATS
+from .._text import format_bytes
+from . import options
+
+if TYPE_CHECKING:
+    from .._hf import Conversation, Reply
+
+
+def add_parser(commands: Any) -> None:
+    parser = commands.add_parser(
+        "generate",
+        help="quantise a model, and answer a prompt or chat",
+        description="Load a causal language model, quantise it, and stream its answer.",
+    )
+    parser.set_defaults(run=_run)
+    parser.add_argument("model", help="a name on the Hugging Face Hub, or a folder")
+    parser.add_argument("prompt", nargs="?", help="leave it out to chat")
+    parser.add_argument(
+        "--format",
+        type=options.format_name,
+        default="q8_0",
+        help=f"{', '.join(FORMATS)} (default: %(default)s)",
+    )
+    options.add_device(parser)
+    parser.add_argument(
+        "--dtype",
+        type=options.float_dtype,
+        help="of activations: float32, float16 or bfloat16 "
+        "(default: float32 on the CPU, the checkpoint's on a GPU)",
+    )
+    parser.add_argument("--system", help="a system prompt")
+    parser.add_argument("--report", action="store_true", help="print what became of each layer")
+    parser.add_argument(
+        "--max-new-tokens", type=options.positive_int, default=256, help="default: %(default)s"
+    )
+
+    sampling = parser.add_argument_group("sampling (default: the model's generation config)")
+    fraction = options.number(float, "a number from 0 to 1", lambda value: 0 <= value <= 1)
+    sampling.add_argument(
+        "--temperature",
+        type=options.number(float, "a number from 0 up", lambda value: value >= 0),
+        help="0 always takes the likeliest token",
+    )
+    sampling.add_argument(
+        "--top-k",
+        type=options.number(int, "a whole number from 0 up", lambda value: value >= 0),
+        help="0 keeps every token",
+    )
+    sampling.add_argument("--top-p", type=fraction)
+    sampling.add_argument("--min-p", type=fraction)
+    sampling.add_argument(
+        "--repetition-penalty", type=options.number(float, "a number above 0", lambda v: v > 0)
+    )
+    sampling.add_argument("--seed", type=int, help="makes a sampled answer repeatable")
+
+
+def _note(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def _answer(conversation: "Conversation", prompt: str) -> "Reply":
+    reply = conversation.reply(prompt, lambda text: print(text, end="", flush=True))
+    print(flush=True)
+    if reply.was_cut:
+        _note(f"[cut after {reply.new_tokens} tokens; see --max-new-tokens]")
+    return reply
+
+
+def _speeds(reply: "Reply") -> list[str]:
+    steps = reply.new_tokens - 1
+    decode = f"{steps / reply.decode_seconds:.1f} tokens/s" if steps else "not measured"
+    return [
+        f"prefill: {reply.prompt_tokens / reply.prefill_seconds:.1f} tokens/s "
+        f"({reply.prompt_tokens} tokens)",
+        f"decode:  {decode} ({steps} tokens)",
+    ]
+
+
+def _chat(conversation: "Conversation") -> None:
+    at_terminal = sys.stdin.isatty() and sys.stdout.isatty()
+    if at_terminal:
+        with suppress(ImportError):
+            import readline  # noqa: F401 (importing it gives `input` line editing)
+    _note("Type a message. /clear forgets the conversation; /exit or Ctrl-D ends it.")
+    while True:
+        try:
+            prompt = input("\n> " if at_terminal else "").strip()
+        except EOFError:
+            return
+        if prompt in ("/exit", "/quit"):
+            return
+        if prompt == "/clear":
+            conversation.clear()
+        elif prompt:
+            try:
+                _note("   ".join(_speeds(_answer(conversation, prompt))))
+            except KeyboardInterrupt:
+                _note("\n[stopped]")
+            except ValueError as error:
+                _note(f"{error}; /clear starts again")
+
+
+def _run(arguments: argparse.Namespace) -> None:
+    if arguments.prompt is not None and not arguments.prompt.strip():
+        raise ValueError("the prompt is empty; leave it out to chat")
+    device = present_device(arguments.device)
+    _note(f"Loading {arguments.model}")
+    from .._hf import Conversation, Sampling, load_quantized
+
+    loaded = load_quantized(arguments.model, arguments.format, device, arguments.dtype)
+    report = loaded.report
+    if arguments.report:
+        _note(str(report))
+    sampling = Sampling(**{f.name: getattr(arguments, f.name) for f in fields(Sampling)})
+    conversation = Conversation(loaded.model, loaded.tokenizer, sampling, arguments.system)
+    if not conversation.has_template:
+        _note("This model has no chat template, so it will continue your text.")
+    dtype = str(loaded.model.dtype).removeprefix("torch.")
+    skipped = sum(layer.skipped is not None for layer in report.layers)
+    facts = [
+        f"backend: {backend(device)} ({device}, {arguments.format} weights, {dtype} activations)",
+        f"memory:  {format_bytes(report.bytes_before)} -> {format_bytes(report.bytes_after)} "
+        "of weights" + (f" ({skipped} matrices left in float; see --report)" if skipped else ""),
+    ]
+    conversation.warm_up(arguments.prompt)
+    if arguments.seed is not None:
+        torch.manual_seed(arguments.seed)
+
+    _note("")
+    if arguments.prompt is None:
+        _note("\n".join(facts))
+        _chat(conversation)
+    else:
+        reply = _answer(conversation, arguments.prompt)
+        _note("\n".join(["", *facts, *_speeds(reply)]))

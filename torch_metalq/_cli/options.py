@@ -1,0 +1,55 @@
+"""Argument types that the commands share."""
+
+import argparse
+import math
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+
+from .._formats import find_format
+
+_Number = TypeVar("_Number", int, float)
+
+_DTYPES = {
+    **dict.fromkeys(("float32", "fp32", "f32"), torch.float32),
+    **dict.fromkeys(("float16", "fp16", "f16"), torch.float16),
+    **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
+}
+
+
+def format_name(text: str) -> str:
+    try:
+        return find_format(text).name
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def float_dtype(text: str) -> torch.dtype:
+    if text.lower() not in _DTYPES:
+        raise argparse.ArgumentTypeError(f"{text!r} is not float32, float16 or bfloat16")
+    return _DTYPES[text.lower()]
+
+
+def number(
+    kind: type[_Number], expected: str, accepts: Callable[[_Number], bool]
+) -> Callable[[str], _Number]:
+    def parse(text: str) -> _Number:
+        try:
+            value = kind(text)
+            if math.isfinite(value) and accepts(value):
+                return value
+        except ValueError:
+            pass
+        raise argparse.ArgumentTypeError(f"expected {expected}, got {text!r}")
+
+    return parse
+
+
+positive_int = number(int, "a whole number above 0", lambda value: value > 0)
+
+
+def add_device(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--device", help="mps, cuda, cuda:1 or cpu (default: the best one on this machine)"
+    )

@@ -1,0 +1,42 @@
+"""Block encoders and decoders in plain PyTorch, on any device."""
+
+import torch
+
+
+def _scaled_block(scale: torch.Tensor, codes: torch.Tensor) -> torch.Tensor:
+    return torch.cat([scale.to(torch.float16).view(torch.uint8), codes], dim=1)
+
+
+def _scale_of(blocks: torch.Tensor) -> torch.Tensor:
+    scale = blocks[:, :2].clone(memory_format=torch.contiguous_format)
+    return scale.view(torch.float16).float()
+
+
+def _inverse(scale: torch.Tensor) -> torch.Tensor:
+    # A scale whose inverse overflows is stored as zero, so its codes are free.
+    return scale.reciprocal().nan_to_num_(posinf=0.0, neginf=0.0)
+
+
+def encode_q4_0(values: torch.Tensor) -> torch.Tensor:
+    # The codes reach -8 but only +7, so the scale's sign puts the extreme value at -8.
+    scale = values.gather(1, values.abs().max(dim=1, keepdim=True).indices) / -8
+    codes = (values * _inverse(scale)).add_(8.5).clamp_(max=15).to(torch.uint8)
+    return _scaled_block(scale, codes[:, :16] | (codes[:, 16:] << 4))
+
+
+def decode_q4_0(blocks: torch.Tensor) -> torch.Tensor:
+    codes = torch.cat([blocks[:, 2:] & 15, blocks[:, 2:] >> 4], dim=1)
+    return codes.float().sub_(8).mul_(_scale_of(blocks))
+
+
+def encode_q8_0(values: torch.Tensor) -> torch.Tensor:
+    # A tensor divisor: CUDA would multiply by a scalar's rounded inverse instead.
+    scale = values.abs().amax(dim=1, keepdim=True) / values.new_full((1,), 127)
+    scaled = values * _inverse(scale)
+    # ggml rounds halves away from zero, where torch.round goes to even.
+    codes = (2 * scaled).trunc_().sub_(scaled.trunc_())
+    return _scaled_block(scale, codes.to(torch.int8).view(torch.uint8))
+
+
+def decode_q8_0(blocks: torch.Tensor) -> torch.Tensor:
+    return blocks[:, 2:].view(torch.int8).float().mul_(_scale_of(blocks))

@@ -1,0 +1,154 @@
+"""Streams a model's replies, and times them."""
+
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+from transformers import TextStreamer
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """None leaves a setting as the model's generation config has it."""
+
+    max_new_tokens: int
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+
+    def generate_arguments(self) -> dict[str, Any]:
+        given = {name: value for name, value in asdict(self).items() if value is not None}
+        random = given.keys() & {"temperature", "top_k", "top_p", "min_p"}
+        if self.temperature == 0:
+            return {name: given[name] for name in given.keys() - random} | {"do_sample": False}
+        return given | {"do_sample": True} if random else given
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    # Those that were computed: a chat's earlier turns are already in the cache.
+    prompt_tokens: int
+    prefill_seconds: float
+    # The first new token comes with the prefill, so the decode time covers the others.
+    new_tokens: int
+    decode_seconds: float
+    was_cut: bool
+
+
+class _TimingStreamer(TextStreamer):
+    def __init__(self, tokenizer: Any, write: Callable[[str], None]) -> None:
+        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
+        self._write = write
+        # When the prompt, and then each new token, reached the host.
+        self.arrivals: list[float] = []
+
+    def put(self, value: Any) -> None:
+        self.arrivals.append(time.perf_counter())
+        super().put(value)  # type: ignore[no-untyped-call]
+
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        self._write(text)
+
+
+class Conversation:
+    """Without a chat template, each prompt is plain text that the model continues."""
+
+    def __init__(self, model: Any, tokenizer: Any, sampling: Sampling, system: str | None) -> None:
+        self._model, self._tokenizer, self._sampling = model, tokenizer, sampling
+        self.has_template = tokenizer.chat_template is not None
+        if system is not None and not self.has_template:
+            raise ValueError("this model has no chat template, so it cannot take a system prompt")
+        self._opening = [] if system is None else [{"role": "system", "content": system}]
+        self.clear()
+
+    def clear(self) -> None:
+        self._messages = list(self._opening)
+        # As an argument of `generate`, under the name that this transformers release gave it.
+        self._cache: dict[str, Any] = {}
+        self._cached_ids: list[int] = []
+
+    def warm_up(self, prompt: str | None) -> None:
+        """Compile kernels now, so that a reply's times do not include it."""
+        # The CPU's kernels do not depend on the token count, and its prefill is slow.
+        compiles = self._model.device.type != "cpu"
+        lengths = {1, len(self._encode(prompt or "Hello")) if compiles else 1}
+        with torch.inference_mode():
+            for length in lengths:
+                ids = torch.ones(1, length, dtype=torch.long, device=self._model.device)
+                self._model.generate(ids, **self._arguments(ids, max_new_tokens=2))
+
+    def _encode(self, prompt: str) -> list[int]:
+        if self.has_template:
+            messages = [*self._messages, {"role": "user", "content": prompt}]
+            encoded = self._tokenizer.apply_chat_template(messages, add_generation_prompt=True)
+        else:
+            encoded = self._tokenizer(prompt)
+        ids = list(encoded["input_ids"])
+        if not ids:
+            raise ValueError("the prompt has no tokens")
+        if self._room(len(ids)) < 1:
+            raise ValueError(
+                f"the conversation is {len(ids)} tokens long, which leaves no room for a reply "
+                f"in this model's context of {self._context()}"
+            )
+        return ids
+
+    def _context(self) -> int | None:
+        return getattr(self._model.config.get_text_config(), "max_position_embeddings", None)
+
+    def _room(self, used: int) -> int:
+        most, context = self._sampling.max_new_tokens, self._context()
+        return most if context is None else min(most, context - used)
+
+    def _arguments(self, ids: torch.Tensor, max_new_tokens: int) -> dict[str, Any]:
+        arguments = self._sampling.generate_arguments()
+        arguments |= {"attention_mask": torch.ones_like(ids), "max_new_tokens": max_new_tokens}
+        if self._model.generation_config.pad_token_id is None:
+            arguments["pad_token_id"] = self._tokenizer.eos_token_id
+        return arguments
+
+    def reply(self, prompt: str, write: Callable[[str], None]) -> Reply:
+        """Pass the reply to `write` piece by piece. If interrupted, the turn is forgotten."""
+        ids = self._encode(prompt)
+        # A template may rewrite earlier turns, and then the cache no longer matches.
+        known = len(self._cached_ids)
+        reuse = 0 < known < len(ids) and ids[:known] == self._cached_ids
+        cache = self._cache if reuse else {}
+        self._cache, self._cached_ids = {}, []
+
+        room = self._room(len(ids))
+        streamer = _TimingStreamer(self._tokenizer, write)
+        with torch.inference_mode():
+            batch = torch.tensor([ids], device=self._model.device)
+            output = self._model.generate(
+                batch,
+                streamer=streamer,
+                return_dict_in_generate=True,
+                **self._arguments(batch, room),
+                **cache,
+            )
+        sequence = output.sequences[0].tolist()
+        new_ids = sequence[len(ids) :]
+        text = self._tokenizer.decode(new_ids, skip_special_tokens=True)
+
+        if self.has_template:
+            self._messages.append({"role": "user", "content": prompt})
+            self._messages.append({"role": "assistant", "content": text})
+            # A cache that the generation config names is sized for one call.
+            if self._model.generation_config.cache_implementation is None:
+                self._cache = {k: v for k, v in output.items() if k in ("cache", "past_key_values")}
+                self._cached_ids = sequence[:-1] if self._cache else []
+        start, first, last = streamer.arrivals[0], streamer.arrivals[1], streamer.arrivals[-1]
+        return Reply(
+            text=text,
+            prompt_tokens=len(ids) - (known if reuse else 0),
+            prefill_seconds=first - start,
+            new_tokens=len(new_ids),
+            decode_seconds=last - first,
+            was_cut=len(new_ids) == room and new_ids[-1] not in self._tokenizer.all_special_ids,
+        )

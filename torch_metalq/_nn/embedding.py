@@ -1,0 +1,83 @@
+from functools import cache
+from typing import Any, Self
+
+import torch
+from torch import nn
+
+from .. import _ops
+from .._formats import quantize
+from .packed_module import PackedModule
+
+
+class QuantEmbedding(PackedModule, nn.Embedding):
+    """An `nn.Embedding` whose table stays packed. A new one is all zeros.
+
+    An id out of range raises IndexError on the CPU, and gives a row of NaN on a GPU.
+    """
+
+    # The subclass of nn.Embedding whose forward method this class keeps, if any.
+    _float_class: type[nn.Embedding] | None = None
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        *,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        format: str,
+    ) -> None:
+        # nn.Embedding's own would allocate the float table.
+        nn.Module.__init__(self)
+        self.num_embeddings = num_embeddings
+        self.embedding_dim = embedding_dim
+        self.padding_idx = padding_idx
+        self.max_norm, self.norm_type = None, 2.0
+        self.scale_grad_by_freq = self.sparse = False
+        self._hold_zeros(num_embeddings, embedding_dim, format, device, dtype)
+
+    @classmethod
+    def from_float(cls, embedding: nn.Embedding, format: str) -> Self:
+        """A packed copy of `embedding`, which is left as it was."""
+        if not isinstance(embedding, nn.Embedding):
+            raise TypeError(f"expected an nn.Embedding, got {type(embedding).__name__}")
+        if type(embedding).forward not in (nn.Embedding.forward, QuantEmbedding.forward):
+            raise TypeError(
+                f"{type(embedding).__name__} has a forward method of its own, which a copy would "
+                "lose; quantize_model keeps it"
+            )
+        if embedding.max_norm is not None:
+            raise ValueError("an embedding with max_norm rewrites its rows, so cannot be packed")
+        weight = embedding.weight
+        rows, width = weight.shape
+        layer = cls(
+            rows, width, embedding.padding_idx, device="meta", dtype=weight.dtype, format=format
+        )
+        layer.weight = quantize(weight, format)
+        return layer.train(embedding.training)
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        packed = self._parameters["weight"]
+        rows: torch.Tensor = _ops.embedding(input, packed, self.format, self._dtype)
+        return rows
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if self._float_class is None:
+            return super().__reduce_ex__(protocol)
+        # Pickle cannot import a class that was made at run time.
+        return QuantEmbedding._blank, (self._float_class,), self.__getstate__()  # type: ignore[no-untyped-call]
+
+    @classmethod
+    def _blank(cls, float_class: type) -> "QuantEmbedding":
+        """Named in pickles, so it must stay."""
+        return object.__new__(packed_embedding_class(float_class))
+
+
+@cache
+def packed_embedding_class(float_class: type) -> type[QuantEmbedding]:
+    """A class in which `float_class`'s own `super().forward` reaches the packed table."""
+    if float_class is nn.Embedding:
+        return QuantEmbedding
+    name = f"Quant{float_class.__name__}"
+    return type(name, (float_class, QuantEmbedding), {"_float_class": float_class})

@@ -1,0 +1,51 @@
+from typing import Self
+
+import torch
+from torch import nn
+
+from .. import _ops
+from .._formats import quantize
+from .packed_module import PackedModule
+
+
+class QuantLinear(PackedModule, nn.Linear):
+    """An `nn.Linear` whose weight stays packed. A new one is all zeros, ready for a state dict."""
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        format: str,
+    ) -> None:
+        # nn.Linear's own would allocate the float weight.
+        nn.Module.__init__(self)
+        self.in_features = in_features
+        self.out_features = out_features
+        self._hold_zeros(out_features, in_features, format, device, dtype)
+        zeros = torch.zeros(out_features, device=device, dtype=dtype)
+        self.register_parameter("bias", nn.Parameter(zeros) if bias else None)
+
+    @classmethod
+    def from_float(cls, linear: nn.Linear, format: str) -> Self:
+        """A packed copy of `linear`, which is left as it was."""
+        if not isinstance(linear, nn.Linear):
+            raise TypeError(f"expected an nn.Linear, got {type(linear).__name__}")
+        weight, bias = linear.weight, linear.bias
+        rows, width = weight.shape
+        layer = cls(width, rows, False, "meta", weight.dtype, format=format)
+        layer.weight = quantize(weight, format)
+        if bias is not None:
+            layer.bias = nn.Parameter(bias.detach().clone(), bias.requires_grad)
+        return layer.train(linear.training)
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        bias: torch.Tensor | None = self.bias
+        # Under autocast, activations arrive in another float type than the layer's.
+        if bias is not None and bias.dtype != input.dtype:
+            bias = bias.to(input.dtype)
+        y: torch.Tensor = _ops.linear(input, self._parameters["weight"], self.format, bias)
+        return y

@@ -1,0 +1,126 @@
+"""Finds a model's matrices, and decides which of them can be packed."""
+
+import re
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+
+import torch
+from torch import nn
+
+from .._formats import Format
+from .._ops import FLOAT_DTYPES
+from .packed_module import PackedModule
+
+_ROUTER_CLASS = re.compile(r"Router|Gating|Mo[Ee]Gate")
+_ROUTER_NAME = re.compile(r"(^|_)(gate|router)$")
+
+
+@dataclass(frozen=True)
+class Use:
+    """One name under which a module holds a matrix."""
+
+    module_name: str
+    module: nn.Module
+    parameter_name: str
+
+    @property
+    def name(self) -> str:
+        if self.parameter_name == "weight":
+            return self.module_name
+        return f"{self.module_name}.{self.parameter_name}".lstrip(".")
+
+    def matches(self, pattern: str) -> bool:
+        """Whether the glob matches some run of whole components of the name."""
+        return fnmatchcase(f".{self.module_name}.{self.parameter_name}.", f"*.{pattern}.*")
+
+
+@dataclass
+class Matrix:
+    """Refers to its parameter only through modules, so replacing it there frees it."""
+
+    uses: list[Use] = field(default_factory=list)
+
+    @property
+    def parameter(self) -> torch.Tensor:
+        first = self.uses[0]
+        return first.module._parameters[first.parameter_name]  # type: ignore[return-value]
+
+    def matches(self, pattern: str) -> bool:
+        return any(use.matches(pattern) for use in self.uses)
+
+
+def _identity(parameter: torch.Tensor) -> Hashable:
+    # Two parameters over the same memory are tied too.
+    if type(parameter) is not nn.Parameter or parameter.is_meta or parameter.numel() == 0:
+        return id(parameter)
+    layout = (parameter.shape, parameter.stride(), parameter.dtype)
+    return (parameter.device, parameter.data_ptr(), *layout)
+
+
+def parameter_bytes(model: nn.Module) -> int:
+    return sum({_identity(p): p.nbytes for p in model.parameters()}.values())
+
+
+def find_matrices(model: nn.Module) -> list[Matrix]:
+    matrices: dict[Hashable, Matrix] = {}
+    for module_name, module in model.named_modules(remove_duplicate=False):
+        for name, parameter in module._parameters.items():
+            if parameter is not None and parameter.dim() >= 2:
+                matrix = matrices.setdefault(_identity(parameter), Matrix())
+                matrix.uses.append(Use(module_name, module, name))
+    return list(matrices.values())
+
+
+def _is_router(model: nn.Module, use: Use) -> bool:
+    parent_name, _, name = use.module_name.rpartition(".")
+    parent = model.get_submodule(parent_name)
+    if any(_ROUTER_CLASS.search(type(module).__name__) for module in (use.module, parent)):
+        return True
+    return hasattr(parent, "experts") and _ROUTER_NAME.search(name) is not None
+
+
+def _is_token_table(model: nn.Module, matrix: Matrix) -> bool:
+    if any(type(use.module) is nn.Linear for use in matrix.uses):
+        return True
+    try:
+        tokens = model.get_input_embeddings()  # type: ignore[operator]
+    except (AttributeError, NotImplementedError):
+        return False
+    return any(use.module is tokens for use in matrix.uses)
+
+
+def _obstacle_in_use(model: nn.Module, matrix: Matrix, use: Use) -> str | None:
+    module = use.module
+    if isinstance(module, PackedModule):
+        return "already packed"
+    if _is_router(model, use):
+        return "a router, where a small error would change the choice of experts"
+    if isinstance(module, nn.Embedding) and module.max_norm is not None:
+        return "max_norm rewrites its rows"
+    # A subclass may do anything with its weight. Token tables, which only scale what they look
+    # up and are often a model's largest matrix, are the exception.
+    is_known = type(module) in (nn.Linear, nn.Embedding) or (
+        isinstance(module, nn.Embedding) and _is_token_table(model, matrix)
+    )
+    if not is_known or use.parameter_name != "weight":
+        return f"not the weight of a plain Linear or Embedding ({type(module).__name__})"
+    return None
+
+
+def find_obstacle(model: nn.Module, matrix: Matrix, format: Format) -> str | None:
+    """Why the matrix cannot be packed in this format, if it cannot."""
+    for use in matrix.uses:
+        if obstacle := _obstacle_in_use(model, matrix, use):
+            return obstacle if use is matrix.uses[0] else f"tied to {use.name}: {obstacle}"
+    weight = matrix.parameter
+    if type(weight) is not nn.Parameter:
+        return f"its weight is a {type(weight).__name__}, which another library manages"
+    if weight.is_meta:
+        return "its weight is on the meta device, so its values are not here"
+    if weight.dtype not in FLOAT_DTYPES:
+        return f"its weight is {weight.dtype}"
+    width = weight.shape[-1]
+    if width == 0 or width % format.block_size:
+        return f"its width, {width}, does not fill {format.name}'s blocks of {format.block_size}"
+    return None

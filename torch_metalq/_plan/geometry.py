@@ -1,0 +1,46 @@
+"""The ways to cut a product among threadgroups. Each is right at any shape; only speed differs."""
+
+from dataclasses import dataclass
+
+from .launch import LANES
+
+
+@dataclass(frozen=True)
+class MatVec:
+    """See qmv.metal."""
+
+    tokens: int
+    rows: int
+    simdgroups: int
+    sharers: int = 1
+    # Runs that a lane decodes at once, where the format's own dot is not used.
+    runs: int = 2
+
+    @property
+    def threads(self) -> int:
+        return self.simdgroups * LANES
+
+    @property
+    def group_rows(self) -> int:
+        return self.simdgroups // self.sharers * self.rows
+
+
+@dataclass(frozen=True)
+class Tiled:
+    """See qmm.metal."""
+
+    tokens: int
+    rows: int
+    depth: int
+    simd_tokens: int
+    simd_rows: int
+    splits: int = 1
+    # The planner splits K until there are about this many threadgroups.
+    busy_groups: int = 0
+
+    @property
+    def threads(self) -> int:
+        return (self.tokens // self.simd_tokens) * (self.rows // self.simd_rows) * LANES
+
+
+Geometry = MatVec | Tiled

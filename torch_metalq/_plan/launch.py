@@ -1,0 +1,77 @@
+"""What a plan is: allocations and kernel launches, as data that any GPU runtime can replay."""
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+
+LANES = 32
+GROUP_VALUES = 32
+RUN_VALUES = 8
+
+METAL_TYPES = {
+    torch.float32: "float",
+    torch.float16: "half",
+    torch.bfloat16: "bfloat",
+    torch.int32: "int",
+    torch.int64: "long",
+}
+
+
+def divide_up(count: int, step: int) -> int:
+    return -(-count // step)
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One instantiation of the template `family`, which stands in shaders/`family`.metal."""
+
+    family: str
+    arguments: tuple[str | int | bool, ...]
+    threads: int
+    headers: tuple[str, ...] = ()
+    # How many a thread may use, for compilers that can be told.
+    registers: int = 128
+
+    @cached_property
+    def instance(self) -> str:
+        words = (str(a).lower() if isinstance(a, bool) else str(a) for a in self.arguments)
+        return f"{self.family}<{', '.join(words)}>"
+
+    @cached_property
+    def name(self) -> str:
+        return re.sub(r"\W+", "_", self.instance).strip("_")
+
+
+@dataclass(frozen=True)
+class Launch:
+    """`groups` whole threadgroups in a row.
+
+    Buffer i is the plan's operand `operands[i]`, and the next buffer holds `params` as int64s.
+    """
+
+    kernel: Kernel
+    groups: int
+    operands: tuple[int, ...]
+    params: tuple[int, ...]
+
+    def __str__(self) -> str:
+        return f"{self.kernel.instance}: {self.groups} x {self.kernel.threads} threads"
+
+
+@dataclass(frozen=True)
+class Allocation:
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """The operands are the op's tensors, then these allocations. The first of them is returned."""
+
+    allocations: tuple[Allocation, ...]
+    launches: tuple[Launch, ...]
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.launches)) or "no launch"

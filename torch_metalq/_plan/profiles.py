@@ -1,0 +1,65 @@
+"""Every tile size, by kind of GPU."""
+
+from dataclasses import dataclass
+
+from .geometry import MatVec, Tiled
+
+
+@dataclass(frozen=True, eq=False)
+class Profile:
+    name: str
+    # The folder in shaders/ that `#include "target/..."` means.
+    primitives: str
+
+    one_token: MatVec
+    # For matrices of up to `few_rows` rows, which would leave most of the GPU idle.
+    slim: MatVec
+    few_rows: int
+    unquantised: MatVec
+    # By tokens a tile, from two up.
+    few_tokens: tuple[MatVec, ...]
+    # The most tokens that go to a mat-vec.
+    mat_vec_tokens: int
+    # K is shared among simdgroups until there are this many, but no share is shorter than
+    # `share_values`.
+    busy_simdgroups: int
+    share_values: int
+
+    # By rising tokens a tile.
+    tiles: tuple[Tiled, ...]
+
+
+# The shapes that MLX and ggml ship for Apple GPUs. No figure here was measured on one.
+APPLE = Profile(
+    name="apple",
+    primitives="portable",
+    one_token=MatVec(tokens=1, rows=4, simdgroups=2),
+    slim=MatVec(tokens=1, rows=2, simdgroups=1),
+    few_rows=256,
+    unquantised=MatVec(tokens=1, rows=2, simdgroups=4, sharers=4, runs=1),
+    few_tokens=tuple(MatVec(tokens=tokens, rows=4, simdgroups=2) for tokens in range(2, 6)),
+    mat_vec_tokens=8,
+    busy_simdgroups=2048,
+    share_values=4096,
+    tiles=(Tiled(tokens=32, rows=64, depth=32, simd_tokens=16, simd_rows=32, busy_groups=128),),
+)
+
+# Measured on an H200.
+NVIDIA = Profile(
+    name="nvidia",
+    primitives="nvidia",
+    one_token=MatVec(tokens=1, rows=8, simdgroups=4),
+    slim=MatVec(tokens=1, rows=2, simdgroups=1),
+    few_rows=1024,
+    unquantised=MatVec(tokens=1, rows=2, simdgroups=4, sharers=4, runs=1),
+    few_tokens=tuple(MatVec(tokens=tokens, rows=4, simdgroups=4) for tokens in range(2, 9)),
+    mat_vec_tokens=8,
+    busy_simdgroups=2048,
+    share_values=1024,
+    tiles=(
+        Tiled(tokens=16, rows=64, depth=128, simd_tokens=16, simd_rows=16, busy_groups=1024),
+        Tiled(tokens=32, rows=64, depth=128, simd_tokens=32, simd_rows=16, busy_groups=1024),
+        Tiled(tokens=64, rows=64, depth=128, simd_tokens=32, simd_rows=32, busy_groups=512),
+        Tiled(tokens=128, rows=128, depth=64, simd_tokens=64, simd_rows=64, busy_groups=264),
+    ),
+)

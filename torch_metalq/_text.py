@@ -1,0 +1,22 @@
+"""Figures and tables for people to read."""
+
+from collections.abc import Sequence
+
+_UNITS = (("GB", 10**9), ("MB", 10**6), ("kB", 10**3))
+
+
+def format_bytes(count: int) -> str:
+    unit, size = next(((unit, size) for unit, size in _UNITS if count >= size), ("B", 1))
+    return f"{count / size:.1f} {unit}" if size > 1 else f"{count} B"
+
+
+def format_table(rows: Sequence[Sequence[str]], alignments: str) -> str:
+    """Columns two spaces apart, each aligned by its `<` or `>`."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join(
+            f"{cell:{side}{width}}"
+            for cell, side, width in zip(row, alignments, widths, strict=True)
+        ).rstrip()
+        for row in rows
+    )
