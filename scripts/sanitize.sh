@@ -4,8 +4,10 @@ set -euo pipefail
 
 # Without torch's caching allocator, each tensor has bounds of its own.
 export PYTORCH_NO_CUDA_MEMORY_CACHING=1
+# cuda-bindings probes for functions that the driver may lack, which would count as API errors.
+# The backend checks the status of each call that it makes.
 for tool in ${TOOLS:-memcheck racecheck}; do
-  compute-sanitizer --tool "$tool" --target-processes all --error-exitcode 1 \
+  compute-sanitizer --tool "$tool" --target-processes all --error-exitcode 1 --report-api-errors no \
     --kernel-name 'regex=^(qmv|qmm|merge_splits|dequantize)_' \
     "${PYTHON:-python3}" -m pytest -q -k cuda "$@" \
     tests/test_linear_kernels.py tests/test_row_kernels.py tests/test_decoder_interface.py

@@ -16,7 +16,8 @@ from tests.targets import SHADER_TARGETS, parametrize
 def iq4_xs(tmp_path_factory):
     text = (Path(__file__).parent / "shaders" / "iq4_xs.h").read_text()
     header = tmp_path_factory.mktemp("format") / "iq4_xs.h"
-    header.write_text(text.replace("@LEVELS@", ", ".join(map(str, gguf.quants.IQ4_NL.kvalues))))
+    levels = ", ".join(map(str, gguf.quants.IQ4_NL.kvalues))
+    header.write_text(text.replace("LEVELS_FROM_GGUF", levels))
     layout = {"name": "iq4_xs", "block_size": 256, "block_bytes": 136}
     return replace(
         mq.FORMATS["q4_0"], **layout, _decoder="IQ4_XS", _header=str(header), _has_dot=False

@@ -2,7 +2,7 @@
 // codebook. A block is a half d, 16 high scale bits, four bytes of low ones, and 128 of codes.
 #include "decoder.h"
 
-constant int LEVELS[16] = {@LEVELS @};
+constant int LEVELS[16] = {LEVELS_FROM_GGUF};
 
 struct IQ4_XS {
   struct Codebook {
