@@ -1,0 +1,4 @@
+// Only torch's headers name this.
+#pragma once
+
+@class MPSCommandBuffer;

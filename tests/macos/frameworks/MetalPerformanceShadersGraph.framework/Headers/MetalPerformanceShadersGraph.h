@@ -1,0 +1,6 @@
+// Only torch's headers name these.
+#pragma once
+
+@class MPSGraph;
+@class MPSGraphCompilationDescriptor;
+@class MPSGraphExecutionDescriptor;
