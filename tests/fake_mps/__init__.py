@@ -1,0 +1,16 @@
+"""An "mps" device for CPU-only torch on Linux, on which the product's bridge runs unmodified.
+
+include/                   the few declarations of Apple's frameworks that the bridge needs
+metal/                     those frameworks and torch's stream; kernels run in the simulator
+aten/                      "mps" tensors, with the CPU behind every ATen op
+build, native              building and loading all that
+compiler, shader_library   compiling shaders, and torch.mps.compile_shader
+installation, probes       switching the device on, and watching it
+"""
+
+from .build import missing_tools
+from .compiler import inject
+from .installation import install
+from .probes import Counters, counters, kernels_off, peek
+
+__all__ = ["Counters", "counters", "inject", "install", "kernels_off", "missing_tools", "peek"]

@@ -1,0 +1,38 @@
+// The fake device as plain C++, which is all that the ATen side sees of it.
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <string>
+
+namespace fake_mps {
+
+// Reports a broken rule and aborts, as Metal does: an exception could be swallowed by a fallback.
+[[noreturn]] void breach(const std::string& rule);
+
+// In the order of the fields in probes.py.
+struct Counters {
+  std::atomic<int64_t> compiles, dispatches, executions, commits, waits, fallbacks, allocations,
+      encoders;
+};
+
+// Python reads and writes these two in place.
+extern "C" Counters fake_mps_counters;
+extern "C" std::atomic<bool> fake_mps_kernels_off;
+
+// A buffer is an id<MTLBuffer>. Once given back it can be taken again at once, even with work
+// pending on it, since the next owner's work runs later.
+void* take_buffer(size_t length);
+void give_back_buffer(void* buffer);
+void empty_buffer_pool();
+size_t taken_bytes();
+char* contents_of(void* buffer);
+
+// Runs all that has been encoded.
+void commit_and_wait();
+
+// Torch's own kernels leave the stream's encoder open for the next op.
+void leave_encoder_open();
+
+}  // namespace fake_mps
