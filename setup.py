@@ -1,6 +1,6 @@
-"""Builds the CPU kernels at install time, if torch is there (pip install --no-build-isolation).
+"""Builds the native code at install time, if torch is there (pip install --no-build-isolation).
 
-Otherwise the wheel is pure Python and they are built at first use. The rest of the package's
+Otherwise the wheel is pure Python and it is built at first use. The rest of the package's
 description is in pyproject.toml.
 """
 
@@ -23,6 +23,14 @@ def import_native(module):
     return importlib.import_module(f"_native.{module}")
 
 
+def cpu_library():
+    return import_native("cpu").cpu_library(import_native("isa").choose_isa())
+
+
+def mps_library():
+    return import_native("mps").mps_library()
+
+
 class BuildKernels(build_ext):
     """Uses the first-use builder, so that the binary carries the name that the loader looks for."""
 
@@ -31,13 +39,15 @@ class BuildKernels(build_ext):
         folder.mkdir(parents=True, exist_ok=True)
         for stale in folder.glob("metalq_*.so"):
             stale.unlink()
-        log = Path(self.build_temp).resolve() / "kernels.log"
-        log.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            library = import_native("cpu").cpu_library(import_native("isa").choose_isa())
-            import_native("compiler").compile_library(library, folder / library.file_name(), log)
-        except import_native("library").NativeBuildError as error:
-            self.warn(f"{error}; the kernels will be built at first use instead")
+        logs = Path(self.build_temp).resolve()
+        logs.mkdir(parents=True, exist_ok=True)
+        for describe in (cpu_library, *([mps_library] if sys.platform == "darwin" else [])):
+            try:
+                library = describe()
+                target, log = folder / library.file_name(), logs / f"{library.name}.log"
+                import_native("compiler").compile_library(library, target, log)
+            except import_native("library").NativeBuildError as error:
+                self.warn(f"{error}; it will be built at first use instead")
 
 
 if importlib.util.find_spec("torch"):

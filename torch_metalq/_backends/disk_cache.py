@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import shutil
 import uuid
 from pathlib import Path
 
@@ -23,6 +24,10 @@ def load(section: str, key: str) -> bytes | None:
         return None
     digest, value = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
     return value if hashlib.sha256(value).digest() == digest else None
+
+
+def clear(section: str) -> None:
+    shutil.rmtree(cache_dir() / section, ignore_errors=True)
 
 
 def store(section: str, key: str, value: bytes) -> None:

@@ -1,49 +1,57 @@
 """Which backend serves a device."""
 
-from functools import cache
-from typing import Protocol
+import threading
+from typing import NamedTuple
 
 import torch
 
-from .._formats import Format
-from .._native import NativeBuildError
 from .cpu import CpuBackend
 from .cuda import cuda_backend
 from .fallback import fall_back
+from .interface import Backend
+from .metal import metal_backend
 from .reference import ReferenceBackend
 
 
-class Backend(Protocol):
-    """The ops, on arguments that have already been checked."""
-
-    @property
-    def name(self) -> str: ...
-
-    def linear(
-        self, x: torch.Tensor, packed: torch.Tensor, format: Format, bias: torch.Tensor | None
-    ) -> torch.Tensor: ...
-
-    def dequantize(
-        self, packed: torch.Tensor, format: Format, dtype: torch.dtype
-    ) -> torch.Tensor: ...
-
-    def embedding(
-        self, ids: torch.Tensor, packed: torch.Tensor, format: Format, dtype: torch.dtype
-    ) -> torch.Tensor: ...
+class Selection(NamedTuple):
+    backend: Backend
+    # How it runs the ops, and why nothing better does.
+    reason: str
+    is_fallback: bool = False
 
 
-@cache
-def backend_for(device: torch.device) -> Backend:
+_selections: dict[torch.device, Selection] = {}
+_lock = threading.RLock()
+
+
+def _select(device: torch.device) -> Selection:
     try:
-        if device.type == "cpu":
-            return CpuBackend()
+        if device.type == "mps":
+            return Selection(*metal_backend())
         if device.type == "cuda":
-            return cuda_backend(device.index)
+            cuda = cuda_backend(device.index)
+            return Selection(cuda, f"the shaders through NVRTC, {cuda.profile.name} tile sizes")
+        if device.type == "cpu":
+            cpu = CpuBackend()
+            return Selection(cpu, f"C++ kernels for {cpu.instruction_set}")
         problem = f"it has no kernels for {device.type} devices"
-    except (NativeBuildError, RuntimeError) as error:
+    except RuntimeError as error:
         problem = f"its {device.type} kernels are not available: {error}"
     fall_back(problem, "the slow PyTorch decoder")
-    return ReferenceBackend()
+    return Selection(ReferenceBackend(), problem, is_fallback=True)
+
+
+def selection_for(device: torch.device) -> Selection:
+    if device not in _selections:
+        # Loading a backend registers kernels, which two threads must not do at once.
+        with _lock:
+            if device not in _selections:
+                _selections[device] = _select(device)
+    return _selections[device]
+
+
+def backend_for(device: torch.device) -> Backend:
+    return selection_for(device).backend
 
 
 def present_device(device: torch.device | str | None = None) -> torch.device:

@@ -1,7 +1,7 @@
 """The ops on any runtime that can launch the shaders."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -13,14 +13,16 @@ from .._plan import (
     Geometry,
     LinearProblem,
     Plan,
+    Problem,
     Profile,
     RowsProblem,
-    plan_linear,
-    plan_rows,
+    plan_for,
 )
+from .reference import ReferenceBackend
 
 _WIDE_LOAD_BYTES = 16
 _HALFWORD_BYTES = 2
+_LAST_RESORT = ReferenceBackend()
 
 
 class Runtime(Protocol):
@@ -72,8 +74,10 @@ class ShaderBackend:
     name: str
     runtime: Runtime
     profile: Profile
-    # Overrides the planner's choice for `linear`.
+    # Overrides the planner's choice for a product, and is not vetted.
     geometry: Geometry | None = None
+    # Gives a plan whose kernels are known to work on this GPU, or None if there is none.
+    vetted_plan: Callable[[Problem], Plan | None] | None = None
 
     def linear(
         self, x: torch.Tensor, packed: torch.Tensor, format: Format, bias: torch.Tensor | None
@@ -93,23 +97,35 @@ class ShaderBackend:
             wide=wide,
         )
         inputs = [tokens.tensor, weight.tensor, *([] if bias is None else [bias.contiguous()])]
-        return self._run(plan_linear(problem, self.profile, self.geometry), inputs)
+        y = self._run(problem, inputs)
+        return _LAST_RESORT.linear(x, packed, format, bias) if y is None else y
 
     def dequantize(self, packed: torch.Tensor, format: Format, dtype: torch.dtype) -> torch.Tensor:
         weight, width, wide = _weight_rows(packed, format)
         shape = (*packed.shape[:-1], width)
         problem = RowsProblem(format, dtype, shape, weight.count, weight.stride, wide, None)
-        return self._run(plan_rows(problem), [weight.tensor])
+        rows = self._run(problem, [weight.tensor])
+        return _LAST_RESORT.dequantize(packed, format, dtype) if rows is None else rows
 
     def embedding(
         self, ids: torch.Tensor, packed: torch.Tensor, format: Format, dtype: torch.dtype
     ) -> torch.Tensor:
         weight, width, wide = _weight_rows(packed, format)
         shape = (*ids.shape, width)
+        if weight.count == 0:
+            # An empty tensor has no buffer to bind, and every id is out of range.
+            return packed.new_full(shape, torch.nan, dtype=dtype)
         problem = RowsProblem(format, dtype, shape, weight.count, weight.stride, wide, ids.dtype)
-        return self._run(plan_rows(problem), [ids.contiguous(), weight.tensor])
+        rows = self._run(problem, [ids.contiguous(), weight.tensor])
+        return _LAST_RESORT.embedding(ids, packed, format, dtype) if rows is None else rows
 
-    def _run(self, plan: Plan, inputs: list[torch.Tensor]) -> torch.Tensor:
+    def _run(self, problem: Problem, inputs: list[torch.Tensor]) -> torch.Tensor | None:
+        if self.vetted_plan is None or self.geometry is not None:
+            plan = plan_for(problem, self.profile, self.geometry)
+        elif (vetted := self.vetted_plan(problem)) is not None:
+            plan = vetted
+        else:
+            return None
         made = [inputs[0].new_empty(a.shape, dtype=a.dtype) for a in plan.allocations]
         if plan.launches:
             self.runtime.launch(plan, inputs + made)

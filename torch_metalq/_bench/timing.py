@@ -1,12 +1,8 @@
 """Times calls on any device, with their data rotated past the cache."""
 
-import platform
 import statistics
-import subprocess
-import sys
 import time
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 import torch
 
@@ -16,19 +12,6 @@ _ROUNDS = 9
 _LEAST_ROUND_SECONDS = 0.005
 # Past this a slow contender gets fewer rounds.
 _MOST_SECONDS = 3.0
-
-
-def device_name(device: torch.device) -> str:
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    name = platform.machine()
-    if sys.platform == "darwin":
-        query = ["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]
-        name = subprocess.run(query, capture_output=True, text=True).stdout.strip() or name
-    elif (cpuinfo := Path("/proc/cpuinfo")).exists():
-        lines = (line for line in cpuinfo.read_text().splitlines() if "model name" in line)
-        name = next(lines, name).partition(": ")[2] or name
-    return f"{name}, {torch.get_num_threads()} threads" if device.type == "cpu" else name
 
 
 def _as_one_call(calls: Sequence[Call], device: torch.device) -> Call:

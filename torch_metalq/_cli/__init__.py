@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from .. import __version__
-from . import bench, generate
+from . import bench, doctor, generate
 
 _INTERRUPTED = 130
 _BROKEN_PIPE = 141
@@ -24,6 +24,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     generate.add_parser(commands)
     bench.add_parser(commands)
+    doctor.add_parser(commands)
     return parser
 
 

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
-from .._backends import backend, present_device
-from .._bench import LinearResult, bench_linear, device_name, int4_takes, read_rate
+from .._backends import backend, device_name, present_device
+from .._bench import LinearResult, bench_linear, int4_takes, read_rate
 from .._formats import FORMATS
 from .._text import format_table
 from . import options

@@ -5,6 +5,7 @@ setup.py loads this package on its own, so it imports nothing else from torch_me
 
 from .cpu import load_cpu_kernels
 from .library import NativeBuildError
+from .mps import load_mps_bridge
 from .paths import cache_dir, source_dir
 
-__all__ = ["NativeBuildError", "cache_dir", "load_cpu_kernels", "source_dir"]
+__all__ = ["NativeBuildError", "cache_dir", "load_cpu_kernels", "load_mps_bridge", "source_dir"]

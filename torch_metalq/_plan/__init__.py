@@ -1,28 +1,33 @@
 """From shapes, a format and a kind of GPU to launches. A plan never depends on tensor contents."""
 
-from .geometry import Geometry, MatVec, Tiled
-from .launch import GROUP_VALUES, Kernel, Launch, Plan
+from .geometry import PLAINEST_MAT_VEC, Geometry, MatVec, Tiled
+from .launch import GROUP_VALUES, LANES, Kernel, Launch, Plan
 from .linear import LinearProblem, choose_geometry, plan_linear
+from .planner import Problem, geometries_for, plan_for
 from .profiles import APPLE, NVIDIA, Profile
-from .rows import RowsProblem, plan_rows
+from .rows import RowsProblem
 from .source import inline_includes, metal_source
 
 __all__ = [
     "APPLE",
     "GROUP_VALUES",
+    "LANES",
     "NVIDIA",
+    "PLAINEST_MAT_VEC",
     "Geometry",
     "Kernel",
     "Launch",
     "LinearProblem",
     "MatVec",
     "Plan",
+    "Problem",
     "Profile",
     "RowsProblem",
     "Tiled",
     "choose_geometry",
+    "geometries_for",
     "inline_includes",
     "metal_source",
+    "plan_for",
     "plan_linear",
-    "plan_rows",
 ]

@@ -44,3 +44,6 @@ class Tiled:
 
 
 Geometry = MatVec | Tiled
+
+# One simdgroup, few registers, no barrier, and no format's own `dot`.
+PLAINEST_MAT_VEC = MatVec(tokens=2, rows=2, simdgroups=1, runs=1)

@@ -73,5 +73,9 @@ class Plan:
     allocations: tuple[Allocation, ...]
     launches: tuple[Launch, ...]
 
+    @cached_property
+    def kernels(self) -> tuple[Kernel, ...]:
+        return tuple(dict.fromkeys(launch.kernel for launch in self.launches))
+
     def __str__(self) -> str:
         return "\n".join(map(str, self.launches)) or "no launch"

@@ -6,7 +6,7 @@ from functools import lru_cache
 import torch
 
 from .._formats import Format
-from .geometry import Geometry, MatVec, Tiled
+from .geometry import PLAINEST_MAT_VEC, Geometry, MatVec, Tiled
 from .launch import GROUP_VALUES, LANES, METAL_TYPES, Allocation, Kernel, Launch, Plan, divide_up
 from .profiles import Profile
 
@@ -63,6 +63,14 @@ def choose_geometry(problem: LinearProblem, profile: Profile) -> Geometry:
     if problem.tokens <= profile.mat_vec_tokens:
         return _mat_vec_for(problem, profile)
     return _tile_for(problem, profile)
+
+
+def linear_geometries(problem: LinearProblem, profile: Profile) -> list[Geometry]:
+    """The best one, then others that each do without something that it relies on."""
+    best = choose_geometry(problem, profile)
+    if isinstance(best, Tiled):
+        return [best, replace(best, splits=1), profile.few_tokens[-1], PLAINEST_MAT_VEC]
+    return [best, PLAINEST_MAT_VEC, profile.tiles[0]]
 
 
 def _launch(problem: LinearProblem, kernel: Kernel, groups: int, splits: int = 1) -> Launch:

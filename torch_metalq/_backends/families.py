@@ -1,0 +1,31 @@
+"""A probe for each kernel family, as `torch-metalq doctor` runs them."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from .._formats import Format
+from .._plan import Geometry, Profile
+from .probes import Probe, linear_probe, rows_probe
+
+
+class FamilyCase(NamedTuple):
+    family: str
+    geometry: Geometry | None
+    probe: Probe
+
+
+def family_cases(profile: Profile, format: Format, dtype: torch.dtype) -> Iterator[FamilyCase]:
+    one_token = profile.unquantised if format.block_size == 1 else profile.one_token
+    products: dict[str, Geometry] = {
+        "mat-vec": one_token,
+        "few-token": replace(profile.few_tokens[1], sharers=2),
+        "tiled": profile.tiles[-1],
+        "split-K": replace(profile.tiles[0], splits=3),
+    }
+    for family, geometry in products.items():
+        yield FamilyCase(family, geometry, linear_probe(format, dtype, geometry, wide=True))
+    yield FamilyCase("decode", None, rows_probe(format, dtype, None, wide=True))
+    yield FamilyCase("gather", None, rows_probe(format, dtype, torch.int64, wide=True))

@@ -1,0 +1,126 @@
+"""Tiny cases with known answers, for the self-test and for `torch-metalq doctor`.
+
+The answers come from the PyTorch decoder on the CPU, in float64. Each case crosses its kernel's
+tile edges, and leaves the caller's random numbers alone.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from .._formats import Format, encode
+from .._plan import GROUP_VALUES, Geometry, Kernel, LinearProblem, MatVec, Plan, Problem, Tiled
+from .interface import Backend
+from .reference import ReferenceBackend
+from .shader import Runtime, ShaderBackend
+
+_CPU = torch.device("cpu")
+# The numeric contract.
+_MAT_VEC_BOUNDS = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
+_TILED_BOUNDS = {torch.float32: 2e-3, torch.float16: 2e-3, torch.bfloat16: 1e-2}
+_CPU_BOUND = 1e-2
+
+
+@dataclass(frozen=True)
+class Probe:
+    # The name of a backend's method.
+    op: str
+    arguments: tuple[object, ...]
+    expected: torch.Tensor
+    bound: float
+    cpu_bound: float
+
+
+@dataclass(frozen=True)
+class Outcome:
+    error: float
+    bound: float
+    kernels: tuple[Kernel, ...]
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.bound
+
+    def __str__(self) -> str:
+        return f"a relative error of {self.error:.2g}, where {self.bound:g} is allowed"
+
+
+class _Data:
+    def __init__(self) -> None:
+        self._generator = torch.Generator(_CPU).manual_seed(0)
+
+    def normal(self, *shape: int) -> torch.Tensor:
+        return torch.randn(shape, generator=self._generator, dtype=torch.float32, device=_CPU)
+
+    def weight(self, format: Format, *shape: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """Packed rows of about unit length, and their exact values."""
+        packed = encode(self.normal(*shape) / math.sqrt(shape[-1]), format)
+        return packed, ReferenceBackend().dequantize(packed, format, torch.float32).double()
+
+
+def _width(groups: int, format: Format, wide: bool) -> int:
+    step = max(format.block_size, GROUP_VALUES)
+    return math.ceil(groups * GROUP_VALUES / step) * step - (0 if wide else 3)
+
+
+def _bound(geometry: Geometry, dtype: torch.dtype) -> float:
+    return (_TILED_BOUNDS if isinstance(geometry, Tiled) else _MAT_VEC_BOUNDS)[dtype]
+
+
+def linear_probe(format: Format, dtype: torch.dtype, geometry: Geometry, wide: bool) -> Probe:
+    data = _Data()
+    rows = max(61, geometry.rows + 3)
+    # Every simdgroup that shares K has work, and the first has a ragged second round.
+    width = _width(16 * (geometry.sharers if isinstance(geometry, MatVec) else 1) + 5, format, wide)
+    packed, values = data.weight(format, rows, width)
+    x, bias = data.normal(geometry.tokens + 1, width).to(dtype), data.normal(rows).to(dtype)
+    expected = x.double() @ values.T + bias.double()
+    arguments = (x, packed, format, bias)
+    return Probe("linear", arguments, expected, _bound(geometry, dtype), _CPU_BOUND)
+
+
+def rows_probe(
+    format: Format, dtype: torch.dtype, id_dtype: torch.dtype | None, wide: bool
+) -> Probe:
+    packed, values = _Data().weight(format, 7, _width(35, format, wide))
+    values = values.to(dtype).double()
+    if id_dtype is None:
+        return Probe("dequantize", (packed, format, dtype), values, 0.0, 0.0)
+    ids = torch.tensor([6, 0, 3, 3, 1], dtype=id_dtype, device=_CPU)
+    return Probe("embedding", (ids, packed, format, dtype), values[ids], 0.0, 0.0)
+
+
+def probe_for(problem: Problem, geometry: Geometry | None) -> Probe:
+    """A case that, under `geometry`, runs the same kernels as `problem`."""
+    if isinstance(problem, LinearProblem):
+        assert geometry is not None
+        return linear_probe(problem.format, problem.dtype, geometry, problem.wide)
+    return rows_probe(problem.format, problem.dtype, problem.id_dtype, problem.wide)
+
+
+@dataclass
+class _Watched:
+    """Notes what is launched, and makes an output that is never written show as NaN."""
+
+    runtime: Runtime
+    kernels: tuple[Kernel, ...] = ()
+
+    def launch(self, plan: Plan, operands: Sequence[torch.Tensor]) -> None:
+        self.kernels += plan.kernels
+        for made in operands[-len(plan.allocations) :]:
+            made.fill_(torch.nan if made.is_floating_point() else 0)
+        self.runtime.launch(plan, operands)
+
+
+def run_probe(probe: Probe, backend: Backend, device: torch.device) -> Outcome:
+    watched = None
+    if isinstance(backend, ShaderBackend):
+        watched = _Watched(backend.runtime)
+        backend = replace(backend, runtime=watched, vetted_plan=None)
+    arguments = [a.to(device) if isinstance(a, torch.Tensor) else a for a in probe.arguments]
+    result = getattr(backend, probe.op)(*arguments).cpu().double()
+    error = ((result - probe.expected).norm() / probe.expected.norm()).item()
+    bound = probe.cpu_bound if backend.name == "cpu" else probe.bound
+    return Outcome(error, bound, watched.kernels if watched else ())
