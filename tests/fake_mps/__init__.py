@@ -1,4 +1,4 @@
-"""An "mps" device for CPU-only torch on Linux, on which the product's bridge runs unmodified.
+"""An "mps" device for torch on Linux, on which the product's bridge runs unmodified.
 
 include/                   the few declarations of Apple's frameworks that the bridge needs
 metal/                     those frameworks and torch's stream; kernels run in the simulator
@@ -6,11 +6,23 @@ aten/                      "mps" tensors, with the CPU behind every ATen op
 build, native              building and loading all that
 compiler, shader_library   compiling shaders, and torch.mps.compile_shader
 installation, probes       switching the device on, and watching it
+child                      a process in which tests can do so
 """
 
 from .build import missing_tools
+from .child import abort_message, on_fake_device
 from .compiler import inject
 from .installation import install
 from .probes import Counters, counters, kernels_off, peek
 
-__all__ = ["Counters", "counters", "inject", "install", "kernels_off", "missing_tools", "peek"]
+__all__ = [
+    "Counters",
+    "abort_message",
+    "counters",
+    "inject",
+    "install",
+    "kernels_off",
+    "missing_tools",
+    "on_fake_device",
+    "peek",
+]

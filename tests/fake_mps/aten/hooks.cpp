@@ -1,5 +1,6 @@
-// Makes a CPU-only torch believe in one MPS device.
+// Makes torch believe in one MPS device, and no other accelerator.
 #include <ATen/CPUGeneratorImpl.h>
+#include <ATen/detail/CUDAHooksInterface.h>
 #include <ATen/detail/MPSHooksInterface.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
@@ -60,6 +61,8 @@ C10_REGISTER_GUARD_IMPL(MPS, DeviceGuard)
 [[gnu::constructor]] void replace_hooks() {
   static_assert(sizeof(Hooks) == sizeof(at::MPSHooksInterface));
   new (const_cast<at::MPSHooksInterface*>(&at::detail::getMPSHooks())) Hooks;
+  // Torch allows one kind of accelerator, and pip's usual build for Linux has CUDA.
+  new (const_cast<at::CUDAHooksInterface*>(&at::detail::getCUDAHooks())) at::CUDAHooksInterface;
 }
 
 }  // namespace
