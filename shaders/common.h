@@ -13,6 +13,9 @@ constant constexpr uint RUN_VALUES = 8;
 constant constexpr uint GROUP_RUNS = 4;
 constant constexpr uint GROUP_VALUES = GROUP_RUNS * RUN_VALUES;
 
+// A tile that is partly empty skips its tokens this many at a time.
+constant constexpr uint LIVE_STEP = 16;
+
 inline uint divide_up(uint count, uint step) {
   return (count + step - 1) / step;
 }

@@ -1,12 +1,9 @@
-// Tiled matmul for prefill. A threadgroup decodes a tile of weights into threadgroup memory, puts
-// a tile of activations beside it, and its simdgroups multiply them on the matrix units.
+// Tiled matmul for prefill.
 #include "linear_params.h"
-#include "staging.h"
-#include "target/matrix_tile.h"
+#include "tiled.h"
 
-// A threadgroup sums TOKENS x ROWS outputs, DEPTH values of K a step, and each of its simdgroups
-// SIMD_TOKENS x SIMD_ROWS of them. With params.splits above one, Out is float and y is
-// [splits, tokens, rows], for `merge_splits` to add up.
+// With params.splits above one, Out is float and y is [splits, tokens, rows], for `merge_splits` to
+// add up.
 template <typename Format,
           typename T,
           bool WIDE,
@@ -25,24 +22,15 @@ kernel void qmm(const device T* x [[buffer(0)]],
                 uint tile [[threadgroup_position_in_grid]],
                 uint simdgroup [[simdgroup_index_in_threadgroup]],
                 uint lane [[thread_index_in_simdgroup]]) {
-  constexpr uint SIMDGROUPS = (TOKENS / SIMD_TOKENS) * (ROWS / SIMD_ROWS);
-  constexpr uint THREADS = SIMDGROUPS * LANES;
-  using Weights = WeightStage<Format, Element, ROWS, DEPTH, THREADS>;
-  using Tokens = TokenStage<T, Element, TOKENS, DEPTH, THREADS>;
-  using Staged = StagedRows<Element, DEPTH>;
-  using Tile = MatrixTile<Element, SIMD_TOKENS, SIMD_ROWS>;
-  constexpr uint STEP_GROUPS = DEPTH / GROUP_VALUES;
-  constexpr uint STAGING_WORDS = (ROWS + TOKENS) * Staged::ROW_WORDS;
-  constexpr uint STRIP_STRIDE = SIMD_ROWS + 8;
-  static_assert(SIMDGROUPS * 8 * STRIP_STRIDE <= 4 * STAGING_WORDS,
-                "the results leave through the operands' memory");
+  using Tiled = TiledProduct<Format, T, WIDE, Element, TOKENS, ROWS, DEPTH, SIMD_TOKENS, SIMD_ROWS>;
+  using Weights = typename Tiled::Weights;
+  using Tokens = typename Tiled::Tokens;
+  constexpr uint STEP_GROUPS = Tiled::STEP_GROUPS;
 
   threadgroup uint codebook[Format::Codebook::WORDS + 1];
-  threadgroup uint4 staging[STAGING_WORDS];
-  threadgroup uint4* weight_tile = staging;
-  threadgroup uint4* token_tile = staging + ROWS * Staged::ROW_WORDS;
+  threadgroup uint4 staging[Tiled::STAGING_WORDS];
   const uint thread_index = simdgroup * LANES + lane;
-  stage_codebook<typename Format::Codebook, THREADS>(codebook, thread_index);
+  stage_codebook<typename Format::Codebook, Tiled::THREADS>(codebook, thread_index);
 
   const uint token_count = uint(params.tokens);
   const uint row_count = uint(params.rows);
@@ -70,41 +58,22 @@ kernel void qmm(const device T* x [[buffer(0)]],
     const uint token = min(first_token + Tokens::token_of(thread_index, j), token_count - 1);
     x_offsets[j] = token * ulong(params.x_stride);
   }
-  const uint simd_token = simdgroup / (ROWS / SIMD_ROWS) * SIMD_TOKENS;
-  const uint simd_row = simdgroup % (ROWS / SIMD_ROWS) * SIMD_ROWS;
 
-  typename Tile::Sums sums;
-  Tile::clear(sums);
-  Weights weights = Weights::fetch(rows, first_group, thread_index);
-  Tokens tokens = Tokens::template fetch<WIDE>(x, x_offsets, width, first_group, thread_index);
-  for (uint step = first_group; step < end_group; step += STEP_GROUPS) {
-    Weights::store(weights, weight_tile, groups - step, thread_index);
-    Tokens::store(tokens, token_tile, groups - step, thread_index);
-    threadgroup_barrier(mem_flags::mem_threadgroup);
-    // The next step's loads are in flight while this one multiplies.
-    weights = Weights::fetch(rows, step + STEP_GROUPS, thread_index);
-    tokens = Tokens::template fetch<WIDE>(x, x_offsets, width, step + STEP_GROUPS, thread_index);
-    Tile::template multiply_add<DEPTH, Staged::STRIDE>(sums, Staged::row_at(token_tile, simd_token),
-                                                       Staged::row_at(weight_tile, simd_row), lane);
-    threadgroup_barrier(mem_flags::mem_threadgroup);
-  }
+  typename Tiled::Sums sums;
+  Tiled::multiply(sums, rows, x, x_offsets, TOKENS, first_group, end_group, staging, simdgroup,
+                  lane);
 
-  // Which lane holds which sum is unspecified, so they pass through memory, eight tokens at a time.
-  threadgroup float* strip =
-      reinterpret_cast<threadgroup float*>(weight_tile) + simdgroup * 8 * STRIP_STRIDE;
   device Out* split_y = y + ulong(split) * token_count * row_count;
   UNROLL for (uint s = 0; s < SIMD_TOKENS / 8; ++s) {
-    Tile::template store_strip<STRIP_STRIDE>(sums, s, strip, lane);
-    simdgroup_barrier(mem_flags::mem_threadgroup);
+    const threadgroup float* strip = Tiled::strip(sums, s, staging, simdgroup, lane);
     for (uint i = lane; i < 8 * SIMD_ROWS; i += LANES) {
-      const uint token = first_token + simd_token + 8 * s + i / SIMD_ROWS;
-      const uint out_row = first_row + simd_row + i % SIMD_ROWS;
+      const uint token = first_token + Tiled::first_token(simdgroup) + 8 * s + i / SIMD_ROWS;
+      const uint out_row = first_row + Tiled::first_row(simdgroup) + i % SIMD_ROWS;
       if (token < token_count && out_row < row_count) {
-        const float sum = strip[i / SIMD_ROWS * STRIP_STRIDE + i % SIMD_ROWS];
+        const float sum = strip[i / SIMD_ROWS * Tiled::STRIP_STRIDE + i % SIMD_ROWS];
         split_y[ulong(token) * row_count + out_row] =
             static_cast<Out>(sum + (split == 0 ? bias_at(bias, out_row, params) : 0.0f));
       }
     }
-    simdgroup_barrier(mem_flags::mem_threadgroup);
   }
 }

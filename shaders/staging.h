@@ -95,29 +95,38 @@ struct TokenStage {
     return (thread_index + j * THREADS) / TOKEN_RUNS;
   }
 
+  static bool is_live(uint thread_index, uint j, uint live) {
+    // The first test is for the compiler, which does not know the range of a thread's index.
+    return (j + 1) * THREADS <= live * TOKEN_RUNS || token_of(thread_index, j) < live;
+  }
+
   // offsets[j] is where `token_of(thread_index, j)` starts in x.
   template <bool WIDE>
-  static TokenStage fetch(
-      const device T* x, const thread ulong* offsets, uint width, uint step, uint thread_index) {
+  static void fetch(thread TokenStage& stage,
+                    const device T* x,
+                    const thread ulong* offsets,
+                    uint live,
+                    uint width,
+                    uint step,
+                    uint thread_index) {
     const uint run = thread_index % TOKEN_RUNS;
     const uint group = min(step + run / GROUP_RUNS, divide_up(width, GROUP_VALUES) - 1);
     const uint k = group * GROUP_VALUES + run % GROUP_RUNS * RUN_VALUES;
-    TokenStage stage;
     UNROLL for (uint j = 0; j < RUNS; ++j) {
-      stage.runs[j] = read_run<WIDE>(x + offsets[j], k, width);
+      if (is_live(thread_index, j, live)) stage.runs[j] = read_run<WIDE>(x + offsets[j], k, width);
     }
-    return stage;
   }
 
-  static void store(TokenStage stage,
+  static void store(const thread TokenStage& stage,
                     threadgroup uint4* tile,
+                    uint live,
                     uint groups_left,
                     uint thread_index) {
     const uint run = thread_index % TOKEN_RUNS;
     UNROLL for (uint j = 0; j < RUNS; ++j) {
-      const uint token = token_of(thread_index, j);
-      if (TOKENS * TOKEN_RUNS % THREADS != 0 && token >= TOKENS) return;
-      StagedRows<Element, DEPTH>::store(tile, token, run, RunCast<Element, T>::of(stage.runs[j]),
+      if (!is_live(thread_index, j, live)) return;
+      StagedRows<Element, DEPTH>::store(tile, token_of(thread_index, j), run,
+                                        RunCast<Element, T>::of(stage.runs[j]),
                                         run / GROUP_RUNS < groups_left);
     }
   }

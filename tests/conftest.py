@@ -7,6 +7,12 @@ from hypothesis import HealthCheck, settings
 # A fallback would let a broken backend pass on the PyTorch decoder's results.
 os.environ["TORCH_METALQ_STRICT"] = "1"
 
+# test_on_fake_mps.py starts a second pytest with this set, because the fake cannot be removed.
+if os.environ.get("TORCH_METALQ_FAKE_MPS"):
+    from tests import fake_mps
+
+    fake_mps.install()
+
 settings.register_profile(
     "seeded",
     derandomize=True,

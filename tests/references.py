@@ -5,6 +5,7 @@ import numpy as np
 import torch
 
 import torch_metalq as mq
+from tests.targets import ON_APPLE_GPU
 from torch_metalq._plan import Tiled
 
 MAT_VEC_BOUNDS = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
@@ -32,11 +33,17 @@ def random_weight(rows, width, format):
     return ggml_encode(torch.randn(rows, width) * scales[:, :width], format)
 
 
+def _is_ordinary(values):
+    # Apple's GPUs flush subnormal float32 and bfloat16 values to zero.
+    least = torch.finfo(torch.float32).tiny if ON_APPLE_GPU else 0
+    return values.isfinite() & ((values == 0) | (values.abs() >= least))
+
+
 def random_bytes(rows, blocks, format):
     """Arbitrary blocks, except that every value is finite."""
     size = mq.FORMATS[format].block_bytes
     packed = torch.randint(256, (rows * blocks, size), dtype=torch.uint8)
-    while (bad := ~ggml_decode(packed, format).isfinite().all(dim=1)).any():
+    while (bad := ~_is_ordinary(ggml_decode(packed, format)).all(dim=1)).any():
         packed[bad] = torch.randint(256, (int(bad.sum()), size), dtype=torch.uint8)
     return packed.view(rows, blocks * size)
 

@@ -1,6 +1,7 @@
 """Everything that can run the ops here, behind one interface that takes and gives CPU tensors."""
 
 import os
+import sys
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import combinations, product
@@ -8,18 +9,22 @@ from random import Random
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map_only
 
 from tests import simulator
 from tests.tools import missing
-from torch_metalq._backends import backend_for
+from torch_metalq._backends import backend_for, present_device
 from torch_metalq._backends.cuda import cuda_backend
+from torch_metalq._backends.metal_runtimes import CompileShaderRuntime
 from torch_metalq._backends.reference import ReferenceBackend
 from torch_metalq._backends.shader import ShaderBackend
 from torch_metalq._formats import find_format
-from torch_metalq._plan import APPLE, NVIDIA, Profile, metal_source
+from torch_metalq._plan import APPLE, NVIDIA, PLAINEST_MAT_VEC, Profile, metal_source
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
+_PRESENT = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
+DEVICES = ["cpu", *(gpu for gpu, is_present in _PRESENT.items() if is_present)]
+ON_APPLE_GPU = "mps" in DEVICES and sys.platform == "darwin"
 
 
 class SimulatorRuntime:
@@ -41,13 +46,13 @@ class SimulatorRuntime:
 
 @dataclass(frozen=True)
 class Poisoning:
-    """Fills what a plan allocates with NaN, so that an element that is never written shows."""
+    """Fills what a plan allocates with nonsense, so that an element that is never written shows."""
 
     runtime: object
 
     def launch(self, plan, operands):
         for made in operands[-len(plan.allocations) :]:
-            made.fill_(torch.nan)
+            made.fill_(torch.nan if made.is_floating_point() else 2**30)
         self.runtime.launch(plan, operands)
 
 
@@ -90,10 +95,35 @@ class Target:
         ids, packed = move(ids, self.device), move(packed, self.device)
         return self.backend().embedding(ids, packed, find_format(format), dtype).cpu()
 
+    def grouped_linear(self, x, ids, packed, format, bias=None, geometry=None):
+        x, ids, packed, bias = (move(t, self.device) for t in (x, ids, packed, bias))
+        backend = self.backend(geometry)
+        return backend.grouped_linear(x, ids, packed, find_format(format), bias).cpu()
 
-SHADER_TARGETS = [
-    Target("simulator", "cpu", lambda: ShaderBackend("metal", SimulatorRuntime(), APPLE), APPLE)
-]
+    def moe(self, x, ids, weights, experts, geometry=None):
+        x, ids, weights, experts = tree_map_only(
+            torch.Tensor, lambda tensor: move(tensor, self.device), (x, ids, weights, experts)
+        )
+        return self.backend(geometry).moe(x, ids, weights, experts).cpu()
+
+
+SHADER_TARGETS = []
+# The simulator needs Linux. A Mac has the real thing.
+if sys.platform == "linux":
+    SHADER_TARGETS += [
+        Target("simulator", "cpu", lambda: ShaderBackend("metal", SimulatorRuntime(), APPLE), APPLE)
+    ]
+if "mps" in DEVICES:
+    SHADER_TARGETS += [Target("mps", "mps", lambda: backend_for(present_device("mps")), APPLE)]
+if ON_APPLE_GPU:
+    SHADER_TARGETS += [
+        Target(
+            "mps_compile_shader",
+            "mps",
+            lambda: ShaderBackend("metal", CompileShaderRuntime(), APPLE),
+            APPLE,
+        )
+    ]
 if torch.cuda.is_available():
     SHADER_TARGETS += [
         Target("cuda", "cuda", lambda: cuda_backend(0), NVIDIA),
@@ -114,10 +144,16 @@ def every_geometry(profile):
         profile.slim,
         profile.unquantised,
         *profile.few_tokens,
+        PLAINEST_MAT_VEC,
         *(replace(g, sharers=n, simdgroups=max(g.simdgroups, n)) for g, n in shared),
         *profile.tiles,
         *(replace(tile, splits=3) for tile in profile.tiles),
     ]
+
+
+def every_expert_geometry(profile):
+    shared = replace(profile.expert_mat_vec, sharers=4, simdgroups=4)
+    return [profile.expert_mat_vec, shared, PLAINEST_MAT_VEC, *profile.expert_tiles]
 
 
 def sample(*axes):

@@ -50,6 +50,47 @@ struct FormatKernels {
   void (*dequantize)(const DequantizeArgs&, ThreadPool);
 };
 
+// An entry is one of a token's `top_k` choices of expert. An id that names none drops its entry.
+struct Choices {
+  const int64_t* ids;  // [tokens, top_k]
+  int64_t tokens;
+  int64_t top_k;
+  int64_t experts;
+};
+
+struct ExpertMatrices {
+  const FormatKernels* format;
+  PackedMatrix first;
+  int64_t stride;  // from one expert to the next, in bytes
+};
+
+struct GroupedArgs {
+  Choices choices;
+  ExpertMatrices weight;
+  FloatType type;     // of x, bias and out
+  const void* x;      // a row for every `x_entries` entries
+  int64_t x_entries;  // 1, or top_k
+  const void* bias;   // [experts, rows], or null
+  void* out;          // [tokens, top_k, rows]
+};
+
+enum class Activation { kSilu, kGelu, kGeluTanh };
+
+struct MoeArgs {
+  Choices choices;
+  ExpertMatrices gate_up;
+  ExpertMatrices down;
+  Activation activation;
+  FloatType type;        // of x and out
+  const void* x;         // [tokens, hidden]
+  const float* weights;  // [tokens, top_k]
+  void* out;             // [tokens, hidden]
+};
+
+// `threads` is the size of the pool.
+void grouped_linear(const GroupedArgs& args, ThreadPool pool, int threads);
+void moe(const MoeArgs& args, ThreadPool pool, int threads);
+
 // Ignores case. Null for an unknown name.
 const FormatKernels* find_format(std::string_view name);
 

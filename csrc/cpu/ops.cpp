@@ -1,97 +1,25 @@
 // Registers the CPU kernels with torch. The schemas and the wording of errors are in Python.
 #define TORCH_ASSERT_ONLY_METHOD_OPERATORS
 
-#include <ATen/EmptyTensor.h>
-#include <ATen/core/Tensor.h>
-#include <torch/csrc/stable/c/shim.h>
 #include <torch/library.h>
 
-#include <optional>
-
 #include "../common/dispatch.h"
-#include "kernels.h"
+#include "expert_ops.h"
+#include "tensors.h"
 
 namespace metalq {
 namespace {
-
-using Arguments = c10::ArrayRef<c10::IValue>;
-
-// This is at::parallel_for as compiled into libtorch. The inline one would need OpenMP flags here,
-// and with another compiler than torch's it would start a second pool of threads.
-void torch_threads(int64_t count, int64_t grain, RangeBody body, void* context) {
-  TORCH_CHECK(torch_parallel_for(0, count, grain, body, context) == AOTI_TORCH_SUCCESS,
-              "a torch-metalq CPU kernel could not allocate its scratch memory");
-}
-
-std::optional<FloatType> float_type(at::ScalarType dtype) {
-  if (dtype == at::kFloat) return FloatType::kFloat32;
-  if (dtype == at::kHalf) return FloatType::kFloat16;
-  if (dtype == at::kBFloat16) return FloatType::kBFloat16;
-  return std::nullopt;
-}
-
-bool is_dense_cpu(const at::Tensor& tensor) {
-  return tensor.defined() && tensor.is_cpu() && tensor.layout() == at::kStrided &&
-         !tensor.is_nested();
-}
-
-// The named format, if `packed` holds rows of it.
-const FormatKernels* format_of(const at::Tensor& packed, const c10::IValue& name) {
-  const FormatKernels* format = find_format(name.toStringRef());
-  const bool fits = format && is_dense_cpu(packed) && packed.scalar_type() == at::kByte &&
-                    packed.dim() >= 1 && packed.size(-1) > 0 &&
-                    packed.size(-1) % format->block_bytes == 0;
-  return fits ? format : nullptr;
-}
-
-int64_t width_of(const at::Tensor& packed, const FormatKernels& format) {
-  return packed.size(-1) / format.block_bytes * format.block_values;
-}
-
-// The rows of a packed tensor, copied only if their own bytes are not adjacent.
-class PackedRows {
- public:
-  PackedRows(const at::Tensor& packed, const FormatKernels& format)
-      : width_(width_of(packed, format)),
-        rows_(packed.dim() == 2 ? packed : packed.reshape({-1, packed.size(-1)})) {
-    if (rows_.stride(1) != 1) rows_ = rows_.contiguous();
-  }
-
-  PackedMatrix matrix() const {
-    return {static_cast<const uint8_t*>(rows_.const_data_ptr()), rows_.size(0), rows_.stride(0),
-            width_};
-  }
-
- private:
-  int64_t width_;
-  at::Tensor rows_;
-};
-
-at::Tensor empty_rows(at::IntArrayRef leading_sizes, int64_t width, at::ScalarType dtype) {
-  at::DimVector sizes;
-  for (const int64_t size : leading_sizes) sizes.push_back(size);
-  sizes.push_back(width);
-  return at::detail::empty_cpu(sizes, dtype);
-}
-
-at::IntArrayRef leading_sizes(const at::Tensor& tensor) {
-  return tensor.sizes().slice(0, tensor.dim() - 1);
-}
 
 at::Tensor linear(Arguments arguments) {
   const at::Tensor& x = arguments[0].toTensor();
   const at::Tensor& packed = arguments[1].toTensor();
   const FormatKernels* format = format_of(packed, arguments[2]);
-  at::Tensor bias = arguments[3].isNone() ? at::Tensor() : arguments[3].toTensor();
   if (!format || packed.dim() != 2 || !is_dense_cpu(x)) return {};
   const auto type = float_type(x.scalar_type());
   const int64_t rows = packed.size(0), width = width_of(packed, *format);
   if (!type || x.dim() == 0 || x.size(-1) != width) return {};
-  if (bias.defined()) {
-    if (!is_dense_cpu(bias) || bias.scalar_type() != x.scalar_type()) return {};
-    if (bias.dim() != 1 || bias.size(0) != rows) return {};
-    bias = bias.contiguous();
-  }
+  at::Tensor bias;
+  if (!take_bias(arguments[3], x, {rows}, bias)) return {};
 
   const PackedRows weight(packed, *format);
   const auto tokens = x.expect_contiguous();
@@ -122,13 +50,11 @@ at::Tensor embedding(Arguments arguments) {
   const FormatKernels* format = format_of(packed, arguments[2]);
   const at::ScalarType dtype = arguments[3].toScalarType();
   const auto type = float_type(dtype);
-  if (!format || packed.dim() != 2 || !type || !is_dense_cpu(ids)) return {};
-  if (ids.scalar_type() != at::kLong && ids.scalar_type() != at::kInt) return {};
+  if (!format || packed.dim() != 2 || !type || !are_ids(ids)) return {};
 
   const PackedRows rows(packed, *format);
   const PackedMatrix table = rows.matrix();
-  const at::Tensor long_ids =
-      (ids.scalar_type() == at::kLong ? ids : ids.to(at::kLong)).contiguous();
+  const at::Tensor long_ids = dense_as(ids, at::kLong);
   const c10::ArrayRef<int64_t> row_ids(static_cast<const int64_t*>(long_ids.const_data_ptr()),
                                        ids.numel());
   for (const int64_t id : row_ids) {
@@ -148,10 +74,13 @@ TORCH_LIBRARY_IMPL(metalq, CPU, library) {
   library.impl("dequantize",
                torch::CppFunction::makeFromBoxedFunction<run_or_refuse<dequantize>>());
   library.impl("embedding", torch::CppFunction::makeFromBoxedFunction<run_or_refuse<embedding>>());
+  library.impl("grouped_linear",
+               torch::CppFunction::makeFromBoxedFunction<run_or_refuse<grouped_linear_op>>());
+  library.impl("moe", torch::CppFunction::makeFromBoxedFunction<run_or_refuse<moe_op>>());
 }
 
 TORCH_LIBRARY_IMPL(metalq, AutogradCPU, library) {
-  for (const char* op : {"linear", "dequantize", "embedding"}) {
+  for (const char* op : {"linear", "dequantize", "embedding", "grouped_linear", "moe"}) {
     library.impl(op, torch::CppFunction::makeFromBoxedFunction<autograd_if_needed>());
   }
 }

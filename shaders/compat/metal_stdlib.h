@@ -71,6 +71,11 @@ struct ulong2 {
 
 constexpr uint WHOLE_WARP = 0xFFFFFFFFu;
 
+template <typename T>
+inline T simd_shuffle_xor(T value, ushort mask) {
+  return __shfl_xor_sync(WHOLE_WARP, value, mask);
+}
+
 inline float simd_sum(float value) {
   UNROLL for (int distance = 16; distance > 0; distance /= 2) {
     value += __shfl_xor_sync(WHOLE_WARP, value, distance);

@@ -40,7 +40,9 @@ struct MatrixTile {
   static void clear(Sums& sums) { sums = {}; }
 
   template <uint DEPTH, uint STRIDE>
-  static void multiply_add(Sums& sums, const Element* x, const Element* weights, uint lane) {
+  static void multiply_add(
+      Sums& sums, const Element* x, const Element* weights, uint live, uint lane) {
+    if (live == 0) return;
     constexpr uint BLOCK = 16 / sizeof(Element);
     x += lane % 16 * STRIDE + lane / 16 * BLOCK;
     weights += (lane % 8 + lane / 16 * 8) * STRIDE + lane / 8 % 2 * BLOCK;
@@ -50,6 +52,7 @@ struct MatrixTile {
         load_blocks(right[r], weights + 16 * r * STRIDE + k);
       }
       UNROLL for (uint t = 0; t < TOKENS / 16; ++t) {
+        if (t > 0 && 16 * t >= live) continue;
         uint left[4];
         load_blocks(left, x + 16 * t * STRIDE + k);
         UNROLL for (uint r = 0; r < ROWS / 8; ++r) {

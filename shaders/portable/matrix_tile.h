@@ -17,21 +17,26 @@ struct MatrixTile {
     }
   }
 
-  // sums += x[TOKENS, DEPTH] * weights[ROWS, DEPTH]^T, each with STRIDE elements to a row.
+  // sums += x[TOKENS, DEPTH] * weights[ROWS, DEPTH]^T, each with STRIDE elements to a row, for
+  // the first `live` tokens.
   template <uint DEPTH, uint STRIDE>
   static void multiply_add(thread Sums& sums,
                            const threadgroup Element* x,
                            const threadgroup Element* weights,
+                           uint live,
                            uint) {
+    if (live == 0) return;
     UNROLL for (uint k = 0; k < DEPTH; k += 8) {
       simdgroup_matrix<Element, 8, 8> left[TOKENS / 8];
       UNROLL for (uint t = 0; t < TOKENS / 8; ++t) {
+        if (t >= LIVE_STEP / 8 && 8 * t >= live) continue;
         simdgroup_load(left[t], x + 8 * t * STRIDE + k, STRIDE, ulong2(0, 0), false);
       }
       UNROLL for (uint r = 0; r < ROWS / 8; ++r) {
         simdgroup_matrix<Element, 8, 8> right;
         simdgroup_load(right, weights + 8 * r * STRIDE + k, STRIDE, ulong2(0, 0), true);
         UNROLL for (uint t = 0; t < TOKENS / 8; ++t) {
+          if (t >= LIVE_STEP / 8 && 8 * t >= live) continue;
           simdgroup_multiply_accumulate(sums.parts[t][r], left[t], right, sums.parts[t][r]);
         }
       }

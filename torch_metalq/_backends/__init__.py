@@ -1,7 +1,19 @@
 """What runs an op on each kind of device."""
 
 from .fallback import warn_once
+from .interface import Experts
 from .machine import device_name
+from .reference import ACTIVATIONS, apply_gate, entries_by_expert
 from .selection import backend, backend_for, present_device
 
-__all__ = ["backend", "backend_for", "device_name", "present_device", "warn_once"]
+__all__ = [
+    "ACTIVATIONS",
+    "Experts",
+    "apply_gate",
+    "backend",
+    "backend_for",
+    "device_name",
+    "entries_by_expert",
+    "present_device",
+    "warn_once",
+]

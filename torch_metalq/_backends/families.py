@@ -8,7 +8,7 @@ import torch
 
 from .._formats import Format
 from .._plan import Geometry, Profile
-from .probes import Probe, linear_probe, rows_probe
+from .probes import Probe, grouped_probe, linear_probe, moe_probe, rows_probe
 
 
 class FamilyCase(NamedTuple):
@@ -27,5 +27,11 @@ def family_cases(profile: Profile, format: Format, dtype: torch.dtype) -> Iterat
     }
     for family, geometry in products.items():
         yield FamilyCase(family, geometry, linear_probe(format, dtype, geometry, wide=True))
+    dtypes, tile = (dtype, torch.int64, dtype), profile.expert_tiles[-1]
+    products = {"MoE few": profile.expert_mat_vec, "MoE tiled": tile}
+    for family, geometry in products.items():
+        yield FamilyCase(family, geometry, moe_probe((format, format), dtypes, "silu", geometry))
+    tile = profile.expert_tiles[0]
+    yield FamilyCase("grouped", tile, grouped_probe(format, dtype, torch.int64, tile, wide=True))
     yield FamilyCase("decode", None, rows_probe(format, dtype, None, wide=True))
     yield FamilyCase("gather", None, rows_probe(format, dtype, torch.int64, wide=True))

@@ -1,10 +1,21 @@
 """What every backend offers."""
 
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
+from torch import Tensor
 
 from .._formats import Format
+
+
+class Experts(NamedTuple):
+    """A gated layer's packed `[E, 2I, H]` and `[E, H, I]`."""
+
+    gate_up: Tensor
+    gate_up_format: Format
+    down: Tensor
+    down_format: Format
+    activation: str
 
 
 class Backend(Protocol):
@@ -13,14 +24,16 @@ class Backend(Protocol):
     @property
     def name(self) -> str: ...
 
-    def linear(
-        self, x: torch.Tensor, packed: torch.Tensor, format: Format, bias: torch.Tensor | None
-    ) -> torch.Tensor: ...
+    def linear(self, x: Tensor, packed: Tensor, format: Format, bias: Tensor | None) -> Tensor: ...
 
-    def dequantize(
-        self, packed: torch.Tensor, format: Format, dtype: torch.dtype
-    ) -> torch.Tensor: ...
+    def dequantize(self, packed: Tensor, format: Format, dtype: torch.dtype) -> Tensor: ...
 
     def embedding(
-        self, ids: torch.Tensor, packed: torch.Tensor, format: Format, dtype: torch.dtype
-    ) -> torch.Tensor: ...
+        self, ids: Tensor, packed: Tensor, format: Format, dtype: torch.dtype
+    ) -> Tensor: ...
+
+    def grouped_linear(
+        self, x: Tensor, ids: Tensor, packed: Tensor, format: Format, bias: Tensor | None
+    ) -> Tensor: ...
+
+    def moe(self, x: Tensor, ids: Tensor, weights: Tensor, experts: Experts) -> Tensor: ...

@@ -1,12 +1,37 @@
 """The ops in plain PyTorch: slow, but they run on any device. Also the last resort."""
 
+from collections.abc import Callable, Iterator
+from functools import partial
+
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from .._formats import Format, row_chunks
+from .interface import Experts
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+}
 
 
-def _decode(rows: torch.Tensor, format: Format) -> torch.Tensor:
+def apply_gate(gate_up: Tensor, activation: str) -> Tensor:
+    gate, up = gate_up.chunk(2, dim=-1)
+    return ACTIVATIONS[activation](gate) * up
+
+
+def entries_by_expert(ids: Tensor, experts: int) -> Iterator[tuple[int, Tensor, Tensor]]:
+    """Each expert in use, with the row and column of every id that names it. Waits for a GPU."""
+    on_host = ids.cpu()
+    for expert in on_host.unique().tolist():
+        if 0 <= expert < experts:
+            token, choice = (on_host == expert).nonzero().to(ids.device).unbind(1)
+            yield expert, token, choice
+
+
+def _decode(rows: Tensor, format: Format) -> Tensor:
     # A copy, because a view of another dtype needs an aligned start.
     blocks = rows.clone(memory_format=torch.contiguous_format).view(-1, format.block_bytes)
     return format._decode(blocks).view(len(rows), format.row_width(rows.shape[1]))
@@ -15,9 +40,7 @@ def _decode(rows: torch.Tensor, format: Format) -> torch.Tensor:
 class ReferenceBackend:
     name = "reference"
 
-    def linear(
-        self, x: torch.Tensor, packed: torch.Tensor, format: Format, bias: torch.Tensor | None
-    ) -> torch.Tensor:
+    def linear(self, x: Tensor, packed: Tensor, format: Format, bias: Tensor | None) -> Tensor:
         y = x.new_empty(*x.shape[:-1], len(packed))
         x = x.float()
         with torch.autocast(x.device.type, enabled=False):
@@ -26,7 +49,7 @@ class ReferenceBackend:
                 y[..., chunk] = F.linear(x, _decode(packed[chunk], format), chunk_bias)
         return y
 
-    def dequantize(self, packed: torch.Tensor, format: Format, dtype: torch.dtype) -> torch.Tensor:
+    def dequantize(self, packed: Tensor, format: Format, dtype: torch.dtype) -> Tensor:
         width = format.row_width(packed.shape[-1])
         out = packed.new_empty(*packed.shape[:-1], width, dtype=dtype)
         rows = packed.reshape(-1, packed.shape[-1])
@@ -34,9 +57,7 @@ class ReferenceBackend:
             out.view(-1, width)[chunk] = _decode(rows[chunk], format)
         return out
 
-    def embedding(
-        self, ids: torch.Tensor, packed: torch.Tensor, format: Format, dtype: torch.dtype
-    ) -> torch.Tensor:
+    def embedding(self, ids: Tensor, packed: Tensor, format: Format, dtype: torch.dtype) -> Tensor:
         unknown = (ids < 0) | (ids >= len(packed))
         # A GPU would have to be waited for, so there a bad id gives NaN instead.
         if ids.is_cpu and unknown.any():
@@ -45,3 +66,24 @@ class ReferenceBackend:
             )
         out = self.dequantize(packed[ids.masked_fill(unknown, 0)], format, dtype)
         return out.masked_fill_(unknown.unsqueeze(-1), torch.nan)
+
+    def grouped_linear(
+        self, x: Tensor, ids: Tensor, packed: Tensor, format: Format, bias: Tensor | None
+    ) -> Tensor:
+        y = x.new_zeros(*ids.shape, packed.shape[1])
+        for expert, token, choice in entries_by_expert(ids, len(packed)):
+            rows = x[token] if x.dim() == 2 else x[token, choice]
+            own_bias = None if bias is None else bias[expert]
+            y[token, choice] = self.linear(rows, packed[expert], format, own_bias)
+        return y
+
+    def moe(self, x: Tensor, ids: Tensor, weights: Tensor, experts: Experts) -> Tensor:
+        gate_up, gate_up_format, down, down_format, activation = experts
+        total = torch.zeros_like(x, dtype=torch.float32, memory_format=torch.contiguous_format)
+        # One choice at a time, so that no token is added to twice at once.
+        for chosen, weight in zip(ids.unbind(1), weights.unbind(1), strict=True):
+            for expert, token, _ in entries_by_expert(chosen[:, None], len(down)):
+                both = self.linear(x[token].float(), gate_up[expert], gate_up_format, None)
+                result = self.linear(apply_gate(both, activation), down[expert], down_format, None)
+                total[token] += weight[token, None] * result
+        return total.to(x.dtype)

@@ -1,5 +1,6 @@
 """No kernel serves a caller on an Apple GPU before it has got a tiny case right on that GPU."""
 
+import os
 import platform
 from functools import lru_cache
 
@@ -55,8 +56,9 @@ class SelfTest:
             return str(error)
 
         system = (platform.platform(), platform.version(), str(torch.__version__))
+        route = (self._runtime.route, os.environ.get("PYTORCH_MPS_FAST_MATH"))
         sources = [metal_source(kernel) for kernel in plan.kernels]
-        key = repr((self._runtime.chip, self._runtime.route, system, sources))
+        key = repr((self._runtime.chip, route, system, sources))
         if (verdict := disk_cache.load(_SECTION, key)) is not None:
             return verdict.decode()
 

@@ -6,18 +6,24 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import torch
+from torch import Tensor
 
 from .._formats import Format
 from .._plan import (
     GROUP_VALUES,
+    Choices,
+    ExpertMatrix,
     Geometry,
+    GroupedProblem,
     LinearProblem,
+    MoeProblem,
     Plan,
     Problem,
     Profile,
     RowsProblem,
     plan_for,
 )
+from .interface import Experts
 from .reference import ReferenceBackend
 
 _WIDE_LOAD_BYTES = 16
@@ -26,14 +32,14 @@ _LAST_RESORT = ReferenceBackend()
 
 
 class Runtime(Protocol):
-    def launch(self, plan: Plan, operands: Sequence[torch.Tensor]) -> None:
+    def launch(self, plan: Plan, operands: Sequence[Tensor]) -> None:
         """Compile what is new in the plan and enqueue its launches."""
 
 
 class _Rows(NamedTuple):
     """A tensor read as `count` dense rows, `stride` elements apart."""
 
-    tensor: torch.Tensor
+    tensor: Tensor
     count: int  # type: ignore[assignment]
     stride: int
 
@@ -45,7 +51,7 @@ class _Rows(NamedTuple):
         return start % to_bytes == 0 and self.stride * size % to_bytes == 0
 
 
-def _as_rows(tensor: torch.Tensor, alignment: int) -> _Rows:
+def _as_rows(tensor: Tensor, alignment: int) -> _Rows:
     """Read the tensor in place where one stride spans its rows, else from a copy."""
     *outer, width = tensor.shape
     count = math.prod(outer)
@@ -59,7 +65,7 @@ def _as_rows(tensor: torch.Tensor, alignment: int) -> _Rows:
     return _Rows(tensor.clone(memory_format=torch.contiguous_format), count, width)
 
 
-def _weight_rows(packed: torch.Tensor, format: Format) -> tuple[_Rows, int, bool]:
+def _weight_rows(packed: Tensor, format: Format) -> tuple[_Rows, int, bool]:
     """The rows, their width in values, and whether kernels may use wide loads."""
     weight = _as_rows(packed, _HALFWORD_BYTES)
     width = format.row_width(packed.shape[-1])
@@ -67,6 +73,22 @@ def _weight_rows(packed: torch.Tensor, format: Format) -> tuple[_Rows, int, bool
         width % GROUP_VALUES == 0 and weight.is_aligned(_WIDE_LOAD_BYTES)
     )
     return weight, width, wide
+
+
+def _activation_rows(x: Tensor, wide: bool) -> _Rows:
+    return _as_rows(x, _WIDE_LOAD_BYTES if wide else x.element_size())
+
+
+def _expert_matrix(
+    packed: Tensor, format: Format, activation: str | None = None
+) -> tuple[Tensor, ExpertMatrix]:
+    weight, width, wide = _weight_rows(packed, format)
+    outputs = packed.shape[1] // (2 if activation else 1)
+    return weight.tensor, ExpertMatrix(format, outputs, width, weight.stride, wide, activation)
+
+
+def _choices(ids: Tensor, packed: Tensor) -> Choices:
+    return Choices(ids.shape[0], ids.shape[1], experts=len(packed), dtype=ids.dtype)
 
 
 @dataclass(frozen=True)
@@ -79,11 +101,9 @@ class ShaderBackend:
     # Gives a plan whose kernels are known to work on this GPU, or None if there is none.
     vetted_plan: Callable[[Problem], Plan | None] | None = None
 
-    def linear(
-        self, x: torch.Tensor, packed: torch.Tensor, format: Format, bias: torch.Tensor | None
-    ) -> torch.Tensor:
+    def linear(self, x: Tensor, packed: Tensor, format: Format, bias: Tensor | None) -> Tensor:
         weight, width, wide = _weight_rows(packed, format)
-        tokens = _as_rows(x, _WIDE_LOAD_BYTES if wide else x.element_size())
+        tokens = _activation_rows(x, wide)
         problem = LinearProblem(
             format=format,
             dtype=x.dtype,
@@ -100,16 +120,14 @@ class ShaderBackend:
         y = self._run(problem, inputs)
         return _LAST_RESORT.linear(x, packed, format, bias) if y is None else y
 
-    def dequantize(self, packed: torch.Tensor, format: Format, dtype: torch.dtype) -> torch.Tensor:
+    def dequantize(self, packed: Tensor, format: Format, dtype: torch.dtype) -> Tensor:
         weight, width, wide = _weight_rows(packed, format)
         shape = (*packed.shape[:-1], width)
         problem = RowsProblem(format, dtype, shape, weight.count, weight.stride, wide, None)
         rows = self._run(problem, [weight.tensor])
         return _LAST_RESORT.dequantize(packed, format, dtype) if rows is None else rows
 
-    def embedding(
-        self, ids: torch.Tensor, packed: torch.Tensor, format: Format, dtype: torch.dtype
-    ) -> torch.Tensor:
+    def embedding(self, ids: Tensor, packed: Tensor, format: Format, dtype: torch.dtype) -> Tensor:
         weight, width, wide = _weight_rows(packed, format)
         shape = (*ids.shape, width)
         if weight.count == 0:
@@ -119,7 +137,38 @@ class ShaderBackend:
         rows = self._run(problem, [ids.contiguous(), weight.tensor])
         return _LAST_RESORT.embedding(ids, packed, format, dtype) if rows is None else rows
 
-    def _run(self, problem: Problem, inputs: list[torch.Tensor]) -> torch.Tensor | None:
+    def grouped_linear(
+        self, x: Tensor, ids: Tensor, packed: Tensor, format: Format, bias: Tensor | None
+    ) -> Tensor:
+        if ids.numel() == 0 or packed.shape[1] == 0:
+            return x.new_empty(*ids.shape, packed.shape[1])
+        weight, matrix = _expert_matrix(packed, format)
+        rows = _activation_rows(x, matrix.wide)
+        problem = GroupedProblem(
+            choices=_choices(ids, packed),
+            dtype=x.dtype,
+            x_stride=rows.stride,
+            x_entries=ids.shape[1] if x.dim() == 2 else 1,
+            matrix=matrix,
+            has_bias=bias is not None,
+        )
+        inputs = [rows.tensor, ids.contiguous(), weight]
+        y = self._run(problem, inputs if bias is None else [*inputs, bias.contiguous()])
+        return _LAST_RESORT.grouped_linear(x, ids, packed, format, bias) if y is None else y
+
+    def moe(self, x: Tensor, ids: Tensor, weights: Tensor, experts: Experts) -> Tensor:
+        if ids.numel() == 0:
+            return x.new_zeros(x.shape)
+        gate_up, first = _expert_matrix(experts.gate_up, experts.gate_up_format, experts.activation)
+        down, second = _expert_matrix(experts.down, experts.down_format)
+        rows = _activation_rows(x, first.wide)
+        problem = MoeProblem(
+            _choices(ids, down), x.dtype, rows.stride, weights.dtype, first, second
+        )
+        y = self._run(problem, [rows.tensor, ids.contiguous(), weights.contiguous(), gate_up, down])
+        return _LAST_RESORT.moe(x, ids, weights, experts) if y is None else y
+
+    def _run(self, problem: Problem, inputs: list[Tensor]) -> Tensor | None:
         if self.vetted_plan is None or self.geometry is not None:
             plan = plan_for(problem, self.profile, self.geometry)
         elif (vetted := self.vetted_plan(problem)) is not None:

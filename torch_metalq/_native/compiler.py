@@ -60,11 +60,19 @@ def _build_environment() -> dict[str, str]:
     if not shutil.which(compiler, path=path):
         remedy = "run `xcode-select --install`" if sys.platform == "darwin" else "install g++"
         raise NativeBuildError(f"no C++ compiler: {compiler!r} was not found; {remedy} or set CXX")
+    # Without the command line tools, macOS has a `c++` that only offers to install them.
+    if sys.platform == "darwin" and "CXX" not in os.environ and not _has_command_line_tools(path):
+        raise NativeBuildError("no C++ compiler; run `xcode-select --install` or set CXX")
     if not shutil.which("ninja", path=path):
         raise NativeBuildError("ninja was not found; run `pip install ninja`")
     # The child must import the same torch as this process.
     imports = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
     return {**os.environ, "PATH": path, "PYTHONPATH": imports}
+
+
+def _has_command_line_tools(path: str) -> bool:
+    program = shutil.which("xcode-select", path=path)
+    return not program or subprocess.run([program, "-p"], capture_output=True).returncode == 0
 
 
 def _first_error(log: Path) -> str | None:

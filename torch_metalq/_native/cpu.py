@@ -16,7 +16,7 @@ def cpu_library(isa: str, system: str = sys.platform) -> NativeLibrary:
     return NativeLibrary(
         name=f"metalq_cpu_{isa}",
         root=source_dir("csrc"),
-        sources=("cpu/ops.cpp", "cpu/kernels.cpp"),
+        sources=("cpu/ops.cpp", "cpu/kernels.cpp", "cpu/experts.cpp"),
         folders=("cpu", "common"),
         compile_flags=compile_flags(isa, system),
     )

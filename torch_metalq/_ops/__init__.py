@@ -1,6 +1,25 @@
 """The operators. Importing this registers them as `torch.ops.metalq`."""
 
-from .checks import FLOAT_DTYPES, check_float_dtype
-from .library import dequantize, embedding, linear
+from .checks import (
+    FLOAT_DTYPES,
+    MOST_EXPERTS,
+    check_activation,
+    check_expert_count,
+    check_expert_shapes,
+    check_float_dtype,
+)
+from .library import dequantize, embedding, grouped_linear, linear, moe
 
-__all__ = ["FLOAT_DTYPES", "check_float_dtype", "dequantize", "embedding", "linear"]
+__all__ = [
+    "FLOAT_DTYPES",
+    "MOST_EXPERTS",
+    "check_activation",
+    "check_expert_count",
+    "check_expert_shapes",
+    "check_float_dtype",
+    "dequantize",
+    "embedding",
+    "grouped_linear",
+    "linear",
+    "moe",
+]

@@ -1,5 +1,6 @@
 """From shapes, a format and a kind of GPU to launches. A plan never depends on tensor contents."""
 
+from .experts import GATES, Choices, ExpertMatrix, GroupedProblem, MoeProblem
 from .geometry import PLAINEST_MAT_VEC, Geometry, MatVec, Tiled
 from .launch import GROUP_VALUES, LANES, Kernel, Launch, Plan
 from .linear import LinearProblem, choose_geometry, plan_linear
@@ -10,15 +11,20 @@ from .source import inline_includes, metal_source
 
 __all__ = [
     "APPLE",
+    "GATES",
     "GROUP_VALUES",
     "LANES",
     "NVIDIA",
     "PLAINEST_MAT_VEC",
+    "Choices",
+    "ExpertMatrix",
     "Geometry",
+    "GroupedProblem",
     "Kernel",
     "Launch",
     "LinearProblem",
     "MatVec",
+    "MoeProblem",
     "Plan",
     "Problem",
     "Profile",

@@ -6,11 +6,11 @@ from functools import lru_cache
 import torch
 
 from .._formats import Format
+from .bodies import mat_vec_product, share_k, tiled_kernel
 from .geometry import PLAINEST_MAT_VEC, Geometry, MatVec, Tiled
-from .launch import GROUP_VALUES, LANES, METAL_TYPES, Allocation, Kernel, Launch, Plan, divide_up
+from .launch import METAL_TYPES, Allocation, Kernel, Launch, Plan, divide_up
 from .profiles import Profile
 
-_MOST_SHARERS = 8
 _MERGE_THREADS = 256
 # A shorter share of K would not repay the merge's launch.
 _LEAST_SPLIT_VALUES = 512
@@ -42,14 +42,7 @@ def _mat_vec_for(problem: LinearProblem, profile: Profile) -> MatVec:
         geometry = profile.slim if problem.rows <= profile.few_rows else profile.one_token
 
     simdgroups = divide_up(problem.rows, geometry.rows) * token_tiles
-    sharers = 1
-    while (
-        sharers < _MOST_SHARERS
-        and simdgroups * sharers < profile.busy_simdgroups
-        and problem.width >= 2 * sharers * profile.share_values
-    ):
-        sharers *= 2
-    return replace(geometry, sharers=sharers, simdgroups=max(geometry.simdgroups, sharers))
+    return share_k(geometry, simdgroups, problem.width, profile)
 
 
 def _tile_for(problem: LinearProblem, profile: Profile) -> Tiled:
@@ -90,12 +83,8 @@ def _launch(problem: LinearProblem, kernel: Kernel, groups: int, splits: int = 1
 
 def _plan_mat_vec(problem: LinearProblem, geometry: MatVec) -> Plan:
     format = problem.format
-    if geometry.tokens == 1 and format._has_dot:
-        product = f"CodeProduct<{format._decoder}>"
-    else:
-        product = f"DecodedProduct<{format._decoder}, {geometry.runs}>"
     arguments = (
-        *(product, METAL_TYPES[problem.dtype], problem.wide),
+        *(mat_vec_product(format, geometry), METAL_TYPES[problem.dtype], problem.wide),
         *(geometry.tokens, geometry.rows, geometry.simdgroups, geometry.sharers),
     )
     kernel = Kernel("qmv", arguments, geometry.threads, (format._header,))
@@ -105,20 +94,9 @@ def _plan_mat_vec(problem: LinearProblem, geometry: MatVec) -> Plan:
 
 
 def _plan_tiled(problem: LinearProblem, tile: Tiled) -> Plan:
-    format, dtype = problem.format, problem.dtype
-    # The matrix units take both operands in one type, which must hold either's range.
-    element = torch.float32 if dtype == torch.float16 and not format._fits_half else dtype
-    # Float tiles are half as deep, so that they take the same threadgroup memory.
-    depth = max(GROUP_VALUES, tile.depth * 2 // element.itemsize)
-    out = dtype if tile.splits == 1 else torch.float32
-    arguments = (
-        *(format._decoder, METAL_TYPES[dtype], problem.wide),
-        *(METAL_TYPES[element], METAL_TYPES[out]),
-        *(tile.tokens, tile.rows, depth, tile.simd_tokens, tile.simd_rows),
-    )
-    # A lane's sums take half of its registers at most.
-    registers = max(Kernel.registers, 2 * tile.simd_tokens * tile.simd_rows // LANES)
-    kernel = Kernel("qmm", arguments, tile.threads, (format._header,), registers)
+    dtype = problem.dtype
+    out = METAL_TYPES[dtype if tile.splits == 1 else torch.float32]
+    kernel = tiled_kernel("qmm", problem.format, dtype, problem.wide, out, tile)
     groups = divide_up(problem.tokens, tile.tokens) * divide_up(problem.rows, tile.rows)
     launch = _launch(problem, kernel, groups * tile.splits, tile.splits)
     y = Allocation(problem.out_shape, dtype)

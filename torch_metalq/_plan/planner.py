@@ -1,18 +1,21 @@
 """One door to the planner, for every kind of problem."""
 
+from .experts import ExpertsProblem, expert_geometries, plan_experts
 from .geometry import Geometry
 from .launch import Plan
 from .linear import LinearProblem, linear_geometries, plan_linear
 from .profiles import Profile
 from .rows import RowsProblem, plan_rows
 
-Problem = LinearProblem | RowsProblem
+Problem = LinearProblem | RowsProblem | ExpertsProblem
 
 
 def plan_for(problem: Problem, profile: Profile, geometry: Geometry | None = None) -> Plan:
     """Plan with the given geometry, or with the one that suits the problem."""
     if isinstance(problem, LinearProblem):
         return plan_linear(problem, profile, geometry)
+    if isinstance(problem, ExpertsProblem):
+        return plan_experts(problem, profile, geometry)
     return plan_rows(problem)
 
 
@@ -20,4 +23,6 @@ def geometries_for(problem: Problem, profile: Profile) -> list[Geometry | None]:
     """The one that suits the problem, then those to try if a GPU gets its kernels wrong."""
     if isinstance(problem, LinearProblem):
         return list(dict.fromkeys(linear_geometries(problem, profile)))
+    if isinstance(problem, ExpertsProblem):
+        return list(dict.fromkeys(expert_geometries(problem, profile)))
     return [None]

@@ -28,6 +28,11 @@ class Profile:
     # By rising tokens a tile.
     tiles: tuple[Tiled, ...]
 
+    expert_mat_vec: MatVec
+    # From this many entries an expert, they are sorted into tiles.
+    sorted_entries: float
+    expert_tiles: tuple[Tiled, ...]
+
 
 # The shapes that MLX and ggml ship for Apple GPUs. No figure here was measured on one.
 APPLE = Profile(
@@ -42,6 +47,12 @@ APPLE = Profile(
     busy_simdgroups=2048,
     share_values=4096,
     tiles=(Tiled(tokens=32, rows=64, depth=32, simd_tokens=16, simd_rows=32, busy_groups=128),),
+    expert_mat_vec=MatVec(tokens=1, rows=4, simdgroups=2),
+    sorted_entries=4,
+    expert_tiles=(
+        Tiled(tokens=16, rows=32, depth=32, simd_tokens=16, simd_rows=16),
+        Tiled(tokens=32, rows=64, depth=32, simd_tokens=16, simd_rows=32),
+    ),
 )
 
 # Measured on an H200.
@@ -61,5 +72,12 @@ NVIDIA = Profile(
         Tiled(tokens=32, rows=64, depth=128, simd_tokens=32, simd_rows=16, busy_groups=1024),
         Tiled(tokens=64, rows=64, depth=128, simd_tokens=32, simd_rows=32, busy_groups=512),
         Tiled(tokens=128, rows=128, depth=64, simd_tokens=64, simd_rows=64, busy_groups=264),
+    ),
+    expert_mat_vec=MatVec(tokens=1, rows=8, simdgroups=4),
+    sorted_entries=2,
+    expert_tiles=(
+        Tiled(tokens=16, rows=64, depth=128, simd_tokens=16, simd_rows=16),
+        Tiled(tokens=64, rows=128, depth=64, simd_tokens=64, simd_rows=32),
+        Tiled(tokens=128, rows=128, depth=64, simd_tokens=128, simd_rows=32),
     ),
 )

@@ -26,6 +26,11 @@ metal_sim::Require<METAL_SIM_IS_REAL(T), T> fma(T a, T b, T c) {
 }
 
 template <typename T>
+metal_sim::Require<METAL_SIM_IS(T, float), T> exp(T value) {
+  return __builtin_expf(value);
+}
+
+template <typename T>
 metal_sim::Require<METAL_SIM_IS_REAL(T), T> fabs(T value) {
   return __builtin_elementwise_abs(value);
 }

@@ -1,0 +1,131 @@
+// Routed experts: each run of entries is gathered, and goes through its format's `linear`. So a
+// token's bits depend neither on the thread count nor on the other tokens.
+#include <memory>
+
+#include "float_io.h"
+#include "gate.h"
+#include "kernels.h"
+#include "routing.h"
+
+namespace metalq {
+namespace {
+
+constexpr FloatType kFloat = FloatType::kFloat32;
+// Bounds the results that wait to be combined.
+constexpr int64_t kMostChunkValues = 8 << 20;
+
+PackedMatrix matrix_of(const ExpertMatrices& matrices, int64_t expert) {
+  PackedMatrix matrix = matrices.first;
+  matrix.data += expert * matrices.stride;
+  return matrix;
+}
+
+float* at_least(std::vector<float>& scratch, int64_t values) {
+  if (static_cast<int64_t>(scratch.size()) < values) scratch.resize(values);
+  return scratch.data();
+}
+
+void gather(
+    const Run& run, const void* x, FloatType type, int64_t x_entries, int64_t width, float* rows) {
+  for (int64_t i = 0; i < run.count; ++i) {
+    convert(element(x, type, run.entries[i] / x_entries * width), type, rows + i * width, kFloat,
+            width);
+  }
+}
+
+void scatter(const Run& run, const float* rows, int64_t width, void* out, FloatType type) {
+  for (int64_t i = 0; i < run.count; ++i) {
+    convert(rows + i * width, kFloat, element(out, type, run.entries[i] * width), type, width);
+  }
+}
+
+void multiply(const ExpertMatrices& weight,
+              const Run& run,
+              const float* x,
+              const float* bias,
+              float* out,
+              ThreadPool pool) {
+  weight.format->linear({matrix_of(weight, run.expert), run.count, kFloat, x, bias, out}, pool);
+}
+
+struct GroupedWorker {
+  const GroupedArgs& args;
+  std::vector<float> scratch = {};
+
+  void operator()(const Run& run, ThreadPool pool) {
+    const int64_t width = args.weight.first.width, rows = args.weight.first.rows;
+    float* bias = at_least(scratch, rows + run.count * (width + rows));
+    float *x = bias + rows, *y = x + run.count * width;
+    if (args.bias) {
+      convert(element(args.bias, args.type, run.expert * rows), args.type, bias, kFloat, rows);
+    }
+    gather(run, args.x, args.type, args.x_entries, width, x);
+    multiply(args.weight, run, x, args.bias ? bias : nullptr, y, pool);
+    scatter(run, y, rows, args.out, args.type);
+  }
+};
+
+struct MoeWorker {
+  const MoeArgs& args;
+  float* results;
+  std::vector<float> scratch = {};
+
+  void operator()(const Run& run, ThreadPool pool) {
+    const int64_t hidden = args.gate_up.first.width, inner = args.down.first.width;
+    float* rows = at_least(scratch, run.count * (hidden + 3 * inner));
+    float *gate_up = rows + run.count * hidden, *gated = gate_up + run.count * 2 * inner;
+    gather(run, args.x, args.type, args.choices.top_k, hidden, rows);
+    multiply(args.gate_up, run, rows, nullptr, gate_up, pool);
+    for (int64_t i = 0; i < run.count; ++i) {
+      apply_gate(gate_up + i * 2 * inner, args.activation, gated + i * inner, inner);
+    }
+    multiply(args.down, run, gated, nullptr, rows, pool);
+    scatter(run, rows, hidden, results, kFloat);
+  }
+};
+
+void combine(const MoeArgs& args, const float* results, int64_t token) {
+  const int64_t hidden = args.gate_up.first.width, top_k = args.choices.top_k;
+  for (int64_t i = 0; i < hidden; i += kLanes) {
+    const int lanes = std::min<int64_t>(kLanes, hidden - i);
+    Floats sum = {};
+    for (int64_t entry = token * top_k; entry < (token + 1) * top_k; ++entry) {
+      if (!is_kept(args.choices.ids[entry], args.choices)) continue;
+      sum += args.weights[entry] * load_floats(results + entry * hidden + i, kFloat, lanes);
+    }
+    store_floats(element(args.out, args.type, token * hidden + i), args.type, sum, lanes);
+  }
+}
+
+}  // namespace
+
+void grouped_linear(const GroupedArgs& args, ThreadPool pool, int threads) {
+  const int64_t rows = args.weight.first.rows;
+  if (rows == 0) return;
+  for (int64_t entry = 0; entry < args.choices.tokens * args.choices.top_k; ++entry) {
+    if (is_kept(args.choices.ids[entry], args.choices)) continue;
+    std::memset(element(args.out, args.type, entry * rows), 0, rows * size_of(args.type));
+  }
+  for_each_run(Routing(args.choices), pool, threads, GroupedWorker{args});
+}
+
+void moe(const MoeArgs& args, ThreadPool pool, int threads) {
+  const int64_t tokens = args.choices.tokens, top_k = args.choices.top_k;
+  const int64_t hidden = args.gate_up.first.width, token_values = top_k * hidden;
+  const int64_t step = std::min(tokens, kMostChunkValues / (token_values + 1) + 1);
+  const std::unique_ptr<float[]> results(new float[step * token_values]);
+  for (int64_t first = 0; first < tokens; first += step) {
+    MoeArgs chunk = args;
+    chunk.choices.tokens = std::min(step, tokens - first);
+    chunk.choices.ids += first * top_k;
+    chunk.weights += first * top_k;
+    chunk.x = element(args.x, args.type, first * hidden);
+    chunk.out = element(args.out, args.type, first * hidden);
+    for_each_run(Routing(chunk.choices), pool, threads, MoeWorker{chunk, results.get()});
+    parallel_for(pool, chunk.choices.tokens, token_values / 4, [&](int64_t begin, int64_t end) {
+      for (int64_t token = begin; token < end; ++token) combine(chunk, results.get(), token);
+    });
+  }
+}
+
+}  // namespace metalq

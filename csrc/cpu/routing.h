@@ -1,0 +1,79 @@
+// Sorts entries by expert, and shares the experts' work among threads.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <vector>
+
+#include "kernels.h"
+#include "parallel.h"
+
+namespace metalq {
+
+inline bool is_kept(int64_t id, const Choices& choices) {
+  return id >= 0 && id < choices.experts;
+}
+
+// Entries that chose one expert, few enough to be multiplied as one tile.
+struct Run {
+  static constexpr int64_t kMostEntries = 64;
+
+  int64_t expert;
+  const int64_t* entries;
+  int64_t count;
+};
+
+// The entries that are kept, in (expert, entry) order.
+class Routing {
+ public:
+  explicit Routing(const Choices& choices) {
+    const int64_t entries = choices.tokens * choices.top_k;
+    std::vector<int64_t> next(choices.experts + 1);
+    for (int64_t entry = 0; entry < entries; ++entry) {
+      if (is_kept(choices.ids[entry], choices)) ++next[choices.ids[entry] + 1];
+    }
+    for (int64_t expert = 0; expert < choices.experts; ++expert) next[expert + 1] += next[expert];
+    order_.resize(next.back());
+    for (int64_t expert = 0; expert < choices.experts; ++expert) {
+      add_runs(expert, next[expert], next[expert + 1]);
+    }
+    for (int64_t entry = 0; entry < entries; ++entry) {
+      if (is_kept(choices.ids[entry], choices)) order_[next[choices.ids[entry]]++] = entry;
+    }
+  }
+  Routing(const Routing&) = delete;
+
+  const std::vector<Run>& runs() const { return runs_; }
+
+ private:
+  void add_runs(int64_t expert, int64_t begin, int64_t end) {
+    for (int64_t left = divide_up(end - begin, Run::kMostEntries); left > 0; --left) {
+      runs_.push_back({expert, order_.data() + begin, divide_up(end - begin, left)});
+      begin += runs_.back().count;
+    }
+  }
+
+  std::vector<int64_t> order_;
+  std::vector<Run> runs_;
+};
+
+// Calls worker(run, pool) for every run, with one copy of `worker` for each thread. While there are
+// runs to go round, a thread takes whole ones; the threads share each of the last few.
+template <class Worker>
+void for_each_run(const Routing& routing, ThreadPool pool, int threads, Worker worker) {
+  const std::vector<Run>& runs = routing.runs();
+  const size_t whole = runs.size() / threads * threads;
+  std::atomic<size_t> next{0};
+  const ThreadPool this_thread = [](int64_t count, int64_t, RangeBody body, void* context) {
+    body(0, count, context);
+  };
+  if (whole > 0) {
+    parallel_for(pool, threads, kCyclesWorthAThread, [&](int64_t, int64_t) {
+      Worker own = worker;
+      for (size_t i = next++; i < whole; i = next++) own(runs[i], this_thread);
+    });
+  }
+  for (size_t i = whole; i < runs.size(); ++i) worker(runs[i], pool);
+}
+
+}  // namespace metalq

@@ -1,0 +1,100 @@
+// From torch's arguments to the kernels'.
+#pragma once
+
+#include <ATen/EmptyTensor.h>
+#include <ATen/core/Tensor.h>
+#include <ATen/core/ivalue.h>
+#include <torch/csrc/stable/c/shim.h>
+
+#include <optional>
+
+#include "kernels.h"
+
+namespace metalq {
+
+using Arguments = c10::ArrayRef<c10::IValue>;
+
+// This is at::parallel_for as compiled into libtorch. The inline one would need OpenMP flags here,
+// and with another compiler than torch's it would start a second pool of threads.
+inline void torch_threads(int64_t count, int64_t grain, RangeBody body, void* context) {
+  TORCH_CHECK(torch_parallel_for(0, count, grain, body, context) == AOTI_TORCH_SUCCESS,
+              "a torch-metalq CPU kernel could not allocate its scratch memory");
+}
+
+inline std::optional<FloatType> float_type(at::ScalarType dtype) {
+  if (dtype == at::kFloat) return FloatType::kFloat32;
+  if (dtype == at::kHalf) return FloatType::kFloat16;
+  if (dtype == at::kBFloat16) return FloatType::kBFloat16;
+  return std::nullopt;
+}
+
+inline bool is_dense_cpu(const at::Tensor& tensor) {
+  return tensor.defined() && tensor.is_cpu() && tensor.layout() == at::kStrided &&
+         !tensor.is_nested();
+}
+
+// The named format, if `packed` holds rows of it.
+inline const FormatKernels* format_of(const at::Tensor& packed, const c10::IValue& name) {
+  const FormatKernels* format = find_format(name.toStringRef());
+  const bool fits = format && is_dense_cpu(packed) && packed.scalar_type() == at::kByte &&
+                    packed.dim() >= 1 && packed.size(-1) > 0 &&
+                    packed.size(-1) % format->block_bytes == 0;
+  return fits ? format : nullptr;
+}
+
+inline int64_t width_of(const at::Tensor& packed, const FormatKernels& format) {
+  return packed.size(-1) / format.block_bytes * format.block_values;
+}
+
+// The rows of a packed tensor, copied only if their own bytes are not adjacent.
+class PackedRows {
+ public:
+  PackedRows(const at::Tensor& packed, const FormatKernels& format)
+      : width_(width_of(packed, format)),
+        rows_(packed.dim() == 2 ? packed : packed.reshape({-1, packed.size(-1)})) {
+    if (rows_.stride(1) != 1) rows_ = rows_.contiguous();
+  }
+
+  PackedMatrix matrix() const {
+    return {static_cast<const uint8_t*>(rows_.const_data_ptr()), rows_.size(0), rows_.stride(0),
+            width_};
+  }
+
+ private:
+  int64_t width_;
+  at::Tensor rows_;
+};
+
+inline at::Tensor empty_rows(at::IntArrayRef leading_sizes, int64_t width, at::ScalarType dtype) {
+  at::DimVector sizes;
+  for (const int64_t size : leading_sizes) sizes.push_back(size);
+  sizes.push_back(width);
+  return at::detail::empty_cpu(sizes, dtype);
+}
+
+inline at::IntArrayRef leading_sizes(const at::Tensor& tensor) {
+  return tensor.sizes().slice(0, tensor.dim() - 1);
+}
+
+inline bool are_ids(const at::Tensor& ids) {
+  return is_dense_cpu(ids) && (ids.scalar_type() == at::kLong || ids.scalar_type() == at::kInt);
+}
+
+inline at::Tensor dense_as(const at::Tensor& tensor, at::ScalarType dtype) {
+  return (tensor.scalar_type() == dtype ? tensor : tensor.to(dtype)).contiguous();
+}
+
+// Makes an optional bias dense. False if it does not have x's dtype and this shape.
+inline bool take_bias(const c10::IValue& argument,
+                      const at::Tensor& x,
+                      at::IntArrayRef shape,
+                      at::Tensor& bias) {
+  if (argument.isNone() || !argument.toTensor().defined()) return true;
+  bias = argument.toTensor();
+  if (!is_dense_cpu(bias) || bias.scalar_type() != x.scalar_type() || bias.sizes() != shape)
+    return false;
+  bias = bias.contiguous();
+  return true;
+}
+
+}  // namespace metalq

@@ -1,0 +1,42 @@
+// y[entry] = gate(x[entry / x_entries] * weight[expert of entry]^T) + bias[expert of entry], where
+// an entry is one of a token's choices of expert, counted from the start of a chunk of tokens.
+#include "gate.h"
+
+struct ExpertParams {
+  long entries;
+  long first_entry;  // the chunk's, among all the ids
+  long experts;
+  long outputs;  // an entry's. An expert has this many rows for each part of the gate.
+  long width;
+  long x_entries;      // how many entries share a row of x
+  long x_stride;       // in values
+  long x_start;        // the chunk's, in values
+  long y_start;        // likewise
+  long weight_stride;  // in bytes
+  long has_bias;
+};
+
+inline ulong x_offset_of(uint entry, constant ExpertParams& params) {
+  return ulong(params.x_start) + entry / uint(params.x_entries) * ulong(params.x_stride);
+}
+
+// Kernels number an expert's rows with each output's parts side by side, so that one simdgroup
+// holds them. Past the edge the last output is read again, which keeps branches out of the loop.
+template <typename Gate>
+inline ulong weight_offset_of(uint expert, uint row, constant ExpertParams& params) {
+  const uint output = min(row / Gate::PARTS, uint(params.outputs) - 1);
+  const ulong part = expert * Gate::PARTS + row % Gate::PARTS;
+  return (part * ulong(params.outputs) + output) * ulong(params.weight_stride);
+}
+
+inline ulong y_offset_of(uint entry, uint output, constant ExpertParams& params) {
+  return ulong(params.y_start) + entry * ulong(params.outputs) + output;
+}
+
+template <typename T>
+inline float bias_at(const device T* bias,
+                     uint expert,
+                     uint output,
+                     constant ExpertParams& params) {
+  return params.has_bias != 0 ? float(bias[expert * ulong(params.outputs) + output]) : 0.0f;
+}

@@ -1,0 +1,47 @@
+"""Template arguments for the two bodies, mat_vec.h and tiled.h, that every product shares."""
+
+from dataclasses import replace
+
+import torch
+
+from .._formats import Format
+from .geometry import MatVec, Tiled
+from .launch import GROUP_VALUES, LANES, METAL_TYPES, Kernel
+from .profiles import Profile
+
+_MOST_SHARERS = 8
+
+
+def share_k(geometry: MatVec, simdgroups: int, width: int, profile: Profile) -> MatVec:
+    """Split K among simdgroups while `simdgroups` alone would leave the GPU idle."""
+    sharers = 1
+    while (
+        sharers < _MOST_SHARERS
+        and simdgroups * sharers < profile.busy_simdgroups
+        and width >= 2 * sharers * profile.share_values
+    ):
+        sharers *= 2
+    return replace(geometry, sharers=sharers, simdgroups=max(geometry.simdgroups, sharers))
+
+
+def mat_vec_product(format: Format, geometry: MatVec) -> str:
+    if geometry.tokens == 1 and format._has_dot:
+        return f"CodeProduct<{format._decoder}>"
+    return f"DecodedProduct<{format._decoder}, {geometry.runs}>"
+
+
+def tiled_kernel(
+    family: str, format: Format, dtype: torch.dtype, wide: bool, epilogue: str, tile: Tiled
+) -> Kernel:
+    """`epilogue` is the family's own template argument."""
+    # The matrix units take both operands in one type, which must hold either's range.
+    element = torch.float32 if dtype == torch.float16 and not format._fits_half else dtype
+    # Float tiles are half as deep, so that they take the same threadgroup memory.
+    depth = max(GROUP_VALUES, tile.depth * 2 // element.itemsize)
+    arguments = (
+        *(format._decoder, METAL_TYPES[dtype], wide, METAL_TYPES[element], epilogue),
+        *(tile.tokens, tile.rows, depth, tile.simd_tokens, tile.simd_rows),
+    )
+    # A lane's sums take half of its registers at most.
+    registers = max(Kernel.registers, 2 * tile.simd_tokens * tile.simd_rows // LANES)
+    return Kernel(family, arguments, tile.threads, (format._header,), registers)
