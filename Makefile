@@ -7,7 +7,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Why is the sky blue?
 PYTEST_ARGS ?= -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: run test test-all lint format sanitize
+.PHONY: run test test-all lint format metal sanitize
 
 run: .venv/installed-run
 	$(BIN)/torch-metalq generate "$(MODEL)" "$(PROMPT)" --format q8_0
@@ -30,6 +30,14 @@ format: .venv/installed-test
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 	@$(BIN)/clang-format -i $(NATIVE_SOURCES)
+
+# Needs a Mac with Xcode. Apple's compiler reads each shader in two versions of the language.
+metal: .venv/installed-run
+	$(BIN)/python scripts/write_shaders.py build/metal
+	for version in 3.1 3.2; do \
+	  find build/metal -name '*.metal' -print0 | \
+	    xargs -0 -n 1 -P 4 xcrun metal -std=metal$$version -fno-fast-math -c -o /dev/null || exit; \
+	done
 
 # Needs an NVIDIA GPU and the CUDA toolkit.
 sanitize: .venv/installed-test

@@ -41,10 +41,8 @@ elif command -v apt-get >/dev/null; then
     packages+=("$(basename "$python")-venv" "$(basename "$python")-dev")
   fi
   if [ "$needs" = test ]; then
-    # The simulator, the NEON kernels, and the text on which quality is measured.
-    packages+=(clang-19 libclang-rt-19-dev qemu-user golang-src)
-    # The bridge: linked for macOS, and run against a fake Metal device.
-    packages+=(lld-19 gobjc++ libgnustep-base-dev libblocksruntime-dev)
+    # The simulator, the macOS link, the NEON kernels, and the text on which quality is measured.
+    packages+=(clang-19 libclang-rt-19-dev lld-19 qemu-user golang-src)
     [ "$(uname -m)" = aarch64 ] || packages+=(g++-aarch64-linux-gnu)
   fi
   install_with_apt "${packages[@]}"

@@ -40,12 +40,20 @@ struct WeightStage {
 
   Run<Element> runs[PASSES][RUNS];
 
+  // Eight neighbouring threads store at once. Two groups from each of two rows that are two apart
+  // fall in different banks, so where a row has more, the threads are renumbered.
+  static uint place_of(uint thread_index) {
+    if (ROW_THREADS <= 4) return thread_index;
+    const uint within = thread_index % (2 * ROW_THREADS);
+    return thread_index - within + within / 4 % 2 * ROW_THREADS + within / 8 * 4 + within % 4;
+  }
   static uint row_of(uint thread_index, uint pass) {
-    const uint row = thread_index / ROW_THREADS + pass * (THREADS / ROW_THREADS);
-    // Neighbouring threads store to rows two apart, whose runs fall in different banks.
+    const uint row = place_of(thread_index) / ROW_THREADS + pass * (THREADS / ROW_THREADS);
     return (row & ~3u) | (row & 1u) << 1 | (row & 2u) >> 1;
   }
-  static uint group_of(uint thread_index) { return thread_index % ROW_THREADS / GROUP_THREADS; }
+  static uint group_of(uint thread_index) {
+    return place_of(thread_index) % ROW_THREADS / GROUP_THREADS;
+  }
   static uint run_of(uint thread_index, uint j) {
     return thread_index % GROUP_THREADS + j * GROUP_THREADS;
   }

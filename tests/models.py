@@ -8,6 +8,7 @@ import transformers
 from tests.references import ggml_decode
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
 def tiny_model(kind="llama", **settings):
@@ -29,8 +30,11 @@ def decoded_twin(original, packed_model):
     """A copy of the float model that holds what gguf decodes from the packed one."""
     twin = copy.deepcopy(original)
     for name, module in packed_model.named_modules():
-        if hasattr(module, "packed"):
+        formats = {"weight": module.format} if hasattr(module, "packed") else {}
+        for parameter, format in getattr(module, "formats", formats).items():
+            decoded = ggml_decode(module.state_dict()[parameter].cpu(), format)
+            is_transposed = getattr(module, "is_transposed", False)
             with torch.no_grad():
-                decoded = ggml_decode(module.packed.cpu(), module.format)
-                twin.get_submodule(name).weight.copy_(decoded)
+                target = getattr(twin.get_submodule(name), parameter)
+                target.copy_(decoded.mT if is_transposed else decoded)
     return twin

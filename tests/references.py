@@ -54,7 +54,8 @@ def exact_linear(x, packed, format, bias=None):
 
 
 def relative_error(y, exact):
-    return ((y.double() - exact).norm() / exact.norm()).item()
+    y, exact = y.cpu().double(), exact.cpu().double()
+    return ((y - exact).norm() / exact.norm()).item()
 
 
 def bound(target, dtype, tokens, geometry=None):
@@ -74,6 +75,15 @@ def assert_linear_is_right(target, x, packed, format, bias=None, geometry=None):
     assert (y.shape, y.dtype, y.is_contiguous()) == (exact.shape, x.dtype, True)
     assert relative_error(y, exact) <= bound(target, x.dtype, x[..., 0].numel(), geometry)
     return y
+
+
+def assert_opcheck_passes(op, arguments):
+    checks = ["test_schema", "test_faketensor", "test_aot_dispatch_dynamic"]
+    # torch has not implemented this one for MPS.
+    if not arguments[0].is_mps:
+        checks.append("test_autograd_registration")
+    results = torch.library.opcheck(op, arguments, test_utils=checks)
+    assert results == dict.fromkeys(checks, "SUCCESS")
 
 
 def bits(tensor):

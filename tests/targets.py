@@ -25,6 +25,12 @@ DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _PRESENT = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
 DEVICES = ["cpu", *(gpu for gpu, is_present in _PRESENT.items() if is_present)]
 ON_APPLE_GPU = "mps" in DEVICES and sys.platform == "darwin"
+BACKEND_NAMES = {"cpu": "cpu", "cuda": "cuda", "mps": "metal"}
+
+
+def compiler_for(device):
+    """Inductor's own Metal code is beyond the fake device."""
+    return "aot_eager" if device == "mps" and not ON_APPLE_GPU else "inductor"
 
 
 class SimulatorRuntime:
@@ -171,6 +177,8 @@ def sample(*axes):
 
 
 def label(value):
+    if isinstance(value, Profile):
+        return value.name
     if hasattr(value, "simdgroups") or hasattr(value, "splits"):
         return type(value).__name__ + "_".join(map(str, vars(value).values()))
     return str(value).removeprefix("torch.")

@@ -141,6 +141,19 @@ def test_bench_linear(capsys):
     assert re.search(r"256x512 +1 +metalq q4_0", run(capsys, *command)[1])
 
 
+def test_bench_moe(capsys):
+    command = ["bench", "moe", "--experts", "4", "--hidden", "64", "--intermediate", "32"]
+    command += ["--device", "cpu", "--rotate-mb", "1", "--tokens", "5"]
+    status, out, _ = run(capsys, *command, "--top-k", "4", "--json")
+    theirs, bare, ours = json.loads(out)["results"]
+    assert (status, bare["kernel"], ours["kernel"]) == (0, "_grouped_mm alone", "metalq q4_0")
+    microseconds = ours["microseconds"]
+    assert ours["gb_per_s"] == pytest.approx(4 * 3 * 64 * 18 / microseconds / 1e3)
+    assert ours["speedup_over_transformers"] == pytest.approx(theirs["microseconds"] / microseconds)
+    assert re.search(r"5 +transformers bf16", run(capsys, *command, "--top-k", "2")[1])
+    assert "there are only 4 experts" in run(capsys, *command)[2]
+
+
 def test_the_example_runs(tiny):
     example = Path(__file__).parent.parent / "examples" / "quantize_and_generate.py"
     result = subprocess.run([sys.executable, example, tiny], capture_output=True, text=True)

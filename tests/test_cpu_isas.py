@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 
+from tests.expert_cases import float_moe, random_experts, random_routing
 from tests.tools import require_tool
 from torch_metalq._native import source_dir
 from torch_metalq._native.isa import compile_flags, supported_isas
@@ -89,9 +90,20 @@ class Driver:
         rows, width = weight.values.shape
         spaced = torch.nn.functional.pad(weight.packed, (0, row_gap), value=0xFF)
         fields = (op, weight.format, DTYPES.index(dtype), threads, rows, spaced.shape[1], width)
-        self.process.stdin.write(" ".join(map(str, (*fields, shape[0]))).encode() + b"\n")
         without_last_gap = raw_bytes(spaced)[: spaced.numel() - row_gap]
-        for buffer in (without_last_gap, raw_bytes(operand), raw_bytes(bias)):
+        buffers = (without_last_gap, raw_bytes(operand), raw_bytes(bias))
+        return self._exchange(fields, buffers, shape, dtype)
+
+    def moe(self, x, ids, weights, experts, threads):
+        gate_up, format, down, _, activation = experts
+        sizes = (len(down), gate_up.shape[1] // 2, x.shape[1])
+        fields = (activation, format.name, DTYPES.index(x.dtype), threads, *sizes)
+        buffers = map(raw_bytes, (gate_up, x, down, ids, weights))
+        return self._exchange(fields, buffers, x.shape, x.dtype)
+
+    def _exchange(self, fields, buffers, shape, dtype):
+        self.process.stdin.write(" ".join(map(str, (*fields, shape[0]))).encode() + b"\n")
+        for buffer in buffers:
             self.process.stdin.write(b"%d\n" % len(buffer) + buffer)
         self.process.stdin.flush()
         size = math.prod(shape) * dtype.itemsize
@@ -115,7 +127,8 @@ def driver(request, tmp_path_factory):
             *compile_flags(target.isa, sys.platform),
             *target.flags,
             *("-std=c++17", "-Werror", "-pthread", f"-DIQ4_NL_CODEBOOK={codebook}", f"-I{kernels}"),
-            *(kernels / "kernels.cpp", Path(__file__).parent / "cpu_driver" / "driver.cpp"),
+            *(kernels / "kernels.cpp", kernels / "experts.cpp"),
+            Path(__file__).parent / "cpu_driver" / "driver.cpp",
             *("-o", program),
         ],
         check=True,
@@ -260,3 +273,19 @@ def test_bits_depend_on_neither_threads_nor_other_tokens(driver, format):
         assert_same_bits(driver.linear(x, weight, threads=threads), expected)
     for tokens in (slice(0, 1), slice(33, 37), slice(6, 70)):
         assert_same_bits(driver.linear(x[tokens], weight, threads=2), expected[tokens])
+
+
+@pytest.mark.parametrize(
+    ("format", "inner", "activation", "dtype", "bound"),
+    [
+        ("q4_0", 96, "silu", torch.bfloat16, 2e-2),
+        ("f16", 21, "gelu", torch.float32, 2e-5),
+        ("f16", 37, "gelu_tanh", torch.float32, 2e-5),
+    ],
+)
+def test_a_layer_of_experts(driver, format, inner, activation, dtype, bound):
+    experts = random_experts(4, 64, inner, (format, format), activation)
+    # A fifth of the ids name no expert, and each expert gets more than one run.
+    x, (ids, weights) = (5 * torch.randn(130, 64)).to(dtype), random_routing(130, 3, 5)
+    y, exact = driver.moe(x, ids, weights, experts, threads=3), float_moe(x, ids, weights, experts)
+    assert (y - exact).norm() <= bound * exact.norm()

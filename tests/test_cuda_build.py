@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import torch_metalq as mq
-from tests.targets import DTYPES, every_geometry, parametrize, sample
+from tests.expert_cases import random_experts, random_routing
+from tests.targets import DTYPES, every_expert_geometry, every_geometry, parametrize, sample
 from tests.tools import missing
 from torch_metalq._backends import nvrtc
 from torch_metalq._backends.shader import ShaderBackend
@@ -70,6 +71,24 @@ def test_row_kernels_compile(format, dtype):
     packed = mq.quantize(torch.ones(2, 256), format)
     backend.dequantize(packed, mq.FORMATS[format], dtype)
     backend.embedding(torch.tensor([0]), packed, mq.FORMATS[format], dtype)
+    assert are_binaries(runtime.binaries)
+
+
+@parametrize(
+    "profile, geometry, format, dtype",
+    [
+        (profile, *case)
+        for profile, formats in ((NVIDIA, ["q4_0", "bf16"]), (APPLE, ["q8_0"]))
+        for case in sample(every_expert_geometry(profile), formats, [torch.float16])
+    ],
+)
+def test_expert_kernels_compile(profile, geometry, format, dtype):
+    runtime = CompileOnly(profile, HOPPER if profile is NVIDIA else TURING)
+    backend = ShaderBackend("cuda", runtime, profile, geometry)
+    experts = random_experts(4, 64, 32, (format, format), "gelu")
+    x, (ids, weights) = torch.zeros(3, 64, dtype=dtype), random_routing(3, 2, 4)
+    backend.moe(x, ids, weights, experts)
+    backend.grouped_linear(x, ids, experts.gate_up, experts.gate_up_format, None)
     assert are_binaries(runtime.binaries)
 
 

@@ -32,7 +32,7 @@ def test_linear_from_float(device, format, bias):
     assert f"format={format}" in repr(layer)
     x = torch.randn(2, 3, 256, device=device)
     decoded = ggml_decode(layer.packed.cpu(), format).to(device)
-    assert relative_error(layer(x), F.linear(x, decoded, linear.bias).double()) <= 1e-2
+    assert relative_error(layer(x), F.linear(x, decoded, linear.bias)) <= 1e-2
     layer.half()
     torch.testing.assert_close(linear.state_dict(), before, rtol=0, atol=0)
 

@@ -20,6 +20,7 @@ import torch
 import torch_metalq as mq
 from tests.tools import require_tool
 from torch_metalq._native import NativeBuildError, cache_dir, isa, load_cpu_kernels, loader
+from torch_metalq._native.compiler import compile_library
 from torch_metalq._native.cpu import cpu_library
 from torch_metalq._native.library import NativeLibrary
 
@@ -324,3 +325,14 @@ def test_the_kernels_run_on_torchs_own_threads():
         torch.ones(1 << 20).sin()
         assert threads() == before + 1, "torch started a pool of its own"
     """)
+
+
+def test_a_mac_without_the_command_line_tools_is_told_how_to_get_them(tmp_path, monkeypatch):
+    for stub in ("c++", "xcode-select"):
+        (tmp_path / stub).write_text("#!/bin/sh\nexit 2\n")
+        (tmp_path / stub).chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CXX", raising=False)
+    monkeypatch.setattr(sys, "platform", "darwin")
+    with pytest.raises(NativeBuildError, match="run `xcode-select --install`"):
+        compile_library(cpu_library("generic"), tmp_path / "library.so", tmp_path / "log")

@@ -6,8 +6,14 @@ import pytest
 import torch
 
 import torch_metalq as mq
-from tests.references import exact_linear, ggml_decode, random_weight, relative_error
-from tests.targets import DEVICES, DTYPES, parametrize, sample
+from tests.references import (
+    assert_opcheck_passes,
+    exact_linear,
+    ggml_decode,
+    random_weight,
+    relative_error,
+)
+from tests.targets import BACKEND_NAMES, DEVICES, DTYPES, parametrize, sample
 from torch_metalq._ops import gradients
 
 ops = torch.ops.metalq
@@ -21,21 +27,19 @@ def test_opcheck_linear(device, format, dtype, has_bias):
     packed = random_weight(24, 64, format).to(device)
     x = torch.randn(2, 3, 64, dtype=dtype, device=device, requires_grad=True)
     bias = torch.randn(24, dtype=dtype, device=device, requires_grad=True) if has_bias else None
-    results = torch.library.opcheck(ops.linear, (x, packed, format, bias))
-    assert set(results.values()) == {"SUCCESS"}
+    assert_opcheck_passes(ops.linear, (x, packed, format, bias))
 
 
 @each_device
 def test_opcheck_row_ops(device):
     packed, ids = random_weight(24, 64, "q8_0").to(device), torch.tensor([[3, 1]], device=device)
     for op, arguments in [(ops.dequantize, ()), (ops.embedding, (ids,))]:
-        results = torch.library.opcheck(op, (*arguments, packed, "q8_0", torch.bfloat16))
-        assert set(results.values()) == {"SUCCESS"}
+        assert_opcheck_passes(op, (*arguments, packed, "q8_0", torch.bfloat16))
 
 
 @each_device
 def test_each_device_has_its_own_kernels(device):
-    assert mq.backend(device) == device
+    assert mq.backend(device) == BACKEND_NAMES[device]
     x, packed = torch.randn(3, 64), random_weight(24, 64, "q4_0")
     y = ops.linear(x.to(device), packed.to(device), "Q4_0")
     assert relative_error(y.cpu(), exact_linear(x, packed, "q4_0")) <= 1e-2
@@ -62,7 +66,7 @@ def bad_calls(device):
     return [
         (ops.linear, (x[:, :32], packed, "q4_0"), ValueError, r"\[2, 32\].*K = 64"),
         (ops.linear, (x[0, 0], packed, "q4_0"), ValueError, r"x has shape \[\]"),
-        (ops.linear, (x.double(), packed, "q4_0"), TypeError, "x must be float32.*float64"),
+        (ops.linear, (x.long(), packed, "q4_0"), TypeError, "x must be float32.*int64"),
         (ops.linear, (x.byte(), packed, "q4_0"), TypeError, "x must be float32.*uint8"),
         (ops.linear, (x, packed.float(), "q4_0"), TypeError, "must be uint8.*quantize"),
         (ops.linear, (x, packed[:, :35], "q4_0"), ValueError, "multiple of 18 bytes long, got 35"),

@@ -1,5 +1,7 @@
 import math
+import runpy
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 from hypothesis import given, settings
@@ -7,14 +9,19 @@ from hypothesis import strategies as st
 
 import torch_metalq as mq
 from tests.targets import DTYPES, every_geometry, parametrize
+from torch_metalq._native import source_dir
 from torch_metalq._plan import (
     APPLE,
     NVIDIA,
+    Choices,
+    ExpertMatrix,
     LinearProblem,
     MatVec,
+    MoeProblem,
     Tiled,
     choose_geometry,
     metal_source,
+    plan_for,
     plan_linear,
 )
 
@@ -80,3 +87,48 @@ def test_metal_source_needs_no_file_and_no_nvidia_text():
         assert source.isascii()
         assert '#include "' not in source
         assert "asm" not in source
+
+
+def moe_problem(tokens, experts, top_k, hidden, inner, dtype=torch.float16):
+    format = mq.FORMATS["q4_0"]
+    gate_up = ExpertMatrix(format, inner, hidden, format.row_bytes(hidden), True, "silu")
+    down = ExpertMatrix(format, hidden, inner, format.row_bytes(inner), True)
+    choices = Choices(tokens, top_k, experts, torch.int64)
+    return MoeProblem(choices, dtype, hidden, dtype, gate_up, down)
+
+
+@each_profile
+@settings(max_examples=200)
+@given(
+    tokens=st.integers(1, 20) | st.integers(1, 262144),
+    experts=st.integers(1, 1024),
+    top_k=st.integers(1, 16),
+    sizes=st.tuples(st.integers(1, 256), st.integers(1, 512)),
+    dtype=st.sampled_from(DTYPES),
+)
+def test_moe_plans_have_bounded_scratch_and_grids(profile, tokens, experts, top_k, sizes, dtype):
+    plan = plan_for(moe_problem(tokens, experts, top_k, *(32 * n for n in sizes), dtype), profile)
+    for launch in plan.launches:
+        assert launch.kernel.threads <= 256
+        assert 0 < launch.groups * launch.kernel.threads < 2**32
+    scratch = sum(math.prod(a.shape) * a.dtype.itemsize for a in plan.allocations[1:])
+    assert scratch <= 129 << 20
+
+
+@each_profile
+@parametrize("experts, top_k", [(8, 2), (32, 8), (128, 8)])
+def test_a_few_tokens_take_three_launches_and_no_sort(profile, experts, top_k):
+    def families(tokens):
+        plan = plan_for(moe_problem(tokens, experts, top_k, 2048, 768), profile)
+        return [launch.kernel.family for launch in plan.launches]
+
+    for tokens in (1, 2, 8):
+        assert families(tokens) == ["gather_qmv", "gather_qmv", "moe_combine"]
+    assert families(512) == ["moe_count", "moe_place", "gather_qmm", "gather_qmm", "moe_combine"]
+
+
+def test_apples_compiler_is_given_every_kernel_family(tmp_path):
+    runpy.run_path(Path(__file__).parent.parent / "scripts" / "write_shaders.py")["main"](tmp_path)
+    written = [path.name for path in tmp_path.iterdir()]
+    for family in source_dir("shaders").glob("*.metal"):
+        assert any(name.startswith(f"{family.stem}_") for name in written), family

@@ -10,7 +10,7 @@ from torch import nn
 import torch_metalq as mq
 from tests.models import decoded_twin, tiny_model
 from tests.references import relative_error
-from tests.targets import DEVICES, parametrize
+from tests.targets import DEVICES, compiler_for, parametrize
 from torch_metalq._nn import patch
 
 IDS = torch.tensor(
@@ -28,7 +28,7 @@ def assert_matches_twin(model, original, **inputs):
         name: value.to(model.device) for name, value in (inputs or {"input_ids": IDS}).items()
     }
     with torch.no_grad():
-        assert relative_error(model(**inputs).logits, twin(**inputs).logits.double()) <= 2e-2
+        assert relative_error(model(**inputs).logits, twin(**inputs).logits) <= 2e-2
 
 
 @parametrize("device", DEVICES)
@@ -42,7 +42,7 @@ def test_every_matrix_is_packed_and_the_model_matches_its_decoded_twin(device, k
     assert list(model.state_dict()) == list(original.state_dict())
     assert model.dtype == torch.float32
     assert_matches_twin(model, original)
-    assert_matches_twin(pickle.loads(pickle.dumps(model)), original)
+    assert_matches_twin(pickle.loads(pickle.dumps(model.cpu())).to(device), original)
 
 
 @parametrize("device", DEVICES)
@@ -190,12 +190,15 @@ def test_the_patched_model_compiles_whole(device):
     for kind in ("llama", "gemma3_text"):
         model = tiny_model(kind, num_hidden_layers=1).to(device)
         mq.quantize_model(model, "q4_0")
-        compiled, ids = torch.compile(model, fullgraph=True, backend="inductor"), IDS.to(device)
+        compiled, ids = (
+            torch.compile(model, fullgraph=True, backend=compiler_for(device)),
+            IDS.to(device),
+        )
         with torch.no_grad():
             compiled(ids)
             with torch.profiler.profile() as profile:
                 logits = compiled(ids).logits
-            assert relative_error(logits, model(ids).logits.double()) <= 1e-2
+            assert relative_error(logits, model(ids).logits) <= 1e-2
         called = {event.name for event in profile.events()}
         assert "metalq::linear" in called
         assert "metalq::dequantize" not in called

@@ -2,6 +2,7 @@
 
 import ctypes
 import shutil
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -19,6 +20,8 @@ SIMD_BARRIER = "simdgroup_barrier(mem_flags::mem_threadgroup);"
 
 @pytest.fixture(autouse=True)
 def _require_tools():
+    if sys.platform != "linux":
+        pytest.skip("the simulator needs Linux")
     if absent := simulator.missing_tools():
         missing(" and ".join(absent))
 

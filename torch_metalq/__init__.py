@@ -2,7 +2,14 @@
 
 from ._backends import backend
 from ._formats import FORMATS, Format, quantize
-from ._nn import LayerReport, QuantEmbedding, QuantizationReport, QuantLinear, quantize_model
+from ._nn import (
+    LayerReport,
+    QuantEmbedding,
+    QuantizationReport,
+    QuantLinear,
+    QuantMoE,
+    quantize_model,
+)
 from ._ops import dequantize
 
 __version__ = "0.1.0"
@@ -13,6 +20,7 @@ __all__ = [
     "LayerReport",
     "QuantEmbedding",
     "QuantLinear",
+    "QuantMoE",
     "QuantizationReport",
     "backend",
     "dequantize",
@@ -21,5 +29,5 @@ __all__ = [
 ]
 
 # A pickle names a class by its module, and must not name a private one that may move.
-for _class in (LayerReport, QuantEmbedding, QuantizationReport, QuantLinear):
+for _class in (LayerReport, QuantEmbedding, QuantizationReport, QuantLinear, QuantMoE):
     _class.__module__ = __name__

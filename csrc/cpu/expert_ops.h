@@ -39,13 +39,6 @@ inline Choices choices_of(const at::Tensor& long_ids, int64_t experts) {
           long_ids.size(1), experts};
 }
 
-inline std::optional<Activation> activation_named(std::string_view name) {
-  if (name == "silu") return Activation::kSilu;
-  if (name == "gelu") return Activation::kGelu;
-  if (name == "gelu_tanh") return Activation::kGeluTanh;
-  return std::nullopt;
-}
-
 inline at::Tensor grouped_linear_op(Arguments arguments) {
   const at::Tensor& x = arguments[0].toTensor();
   const at::Tensor& ids = arguments[1].toTensor();

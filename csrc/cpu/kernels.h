@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <string_view>
 
 namespace metalq {
@@ -75,6 +76,13 @@ struct GroupedArgs {
 };
 
 enum class Activation { kSilu, kGelu, kGeluTanh };
+
+inline std::optional<Activation> activation_named(std::string_view name) {
+  if (name == "silu") return Activation::kSilu;
+  if (name == "gelu") return Activation::kGelu;
+  if (name == "gelu_tanh") return Activation::kGeluTanh;
+  return std::nullopt;
+}
 
 struct MoeArgs {
   Choices choices;

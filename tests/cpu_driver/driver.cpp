@@ -3,6 +3,8 @@
 //   OP FORMAT TYPE THREADS ROWS ROW_STRIDE WIDTH COUNT
 //
 // and three buffers, each after a line with its size: the weights; x or the row ids; the bias.
+// OP may also be an activation, for a layer of ROWS experts whose inner width is ROW_STRIDE. Its
+// buffers are gate_up, x, down, the ids and their weights.
 // The result's bytes go to standard output.
 #include <cstdio>
 #include <cstdlib>
@@ -52,6 +54,15 @@ std::vector<uint8_t> read_buffer() {
   return buffer;
 }
 
+ExpertMatrices stack_of(const std::vector<uint8_t>& packed,
+                        const char* format,
+                        int64_t experts,
+                        int64_t rows,
+                        int64_t width) {
+  const int64_t stride = packed.size() / experts;
+  return {&format_named(format), {packed.data(), rows, stride / rows, width}, stride};
+}
+
 }  // namespace
 
 int main() {
@@ -66,7 +77,19 @@ int main() {
     const bool is_linear = std::string_view(op) == "linear";
     // All ones is a NaN in every type, so an output that is never written shows.
     std::vector<uint8_t> out(count * (is_linear ? rows : width) * size_of(type), 0xFF);
-    if (is_linear) {
+    if (const auto activation = activation_named(op)) {
+      const auto ids = read_buffer(), weights = read_buffer();
+      const int64_t top_k = weights.size() / sizeof(float) / count;
+      moe({{reinterpret_cast<const int64_t*>(ids.data()), count, top_k, rows},
+           stack_of(packed, name, rows, 2 * row_stride, width),
+           stack_of(bias, name, rows, width, row_stride),
+           *activation,
+           type,
+           input.data(),
+           reinterpret_cast<const float*>(weights.data()),
+           out.data()},
+          run_on_threads, thread_count);
+    } else if (is_linear) {
       const void* bias_data = bias.empty() ? nullptr : bias.data();
       format_named(name).linear({weight, count, type, input.data(), bias_data, out.data()},
                                 run_on_threads);

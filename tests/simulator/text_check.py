@@ -19,7 +19,7 @@ _FORBIDDEN = {
     r"\blong\s+long\b|\b\d\w*(?:ll|LL)[uU]?\b": "Metal has no long long",
     r"\bgoto\b": "Metal has no goto",
     r"\b(?:vertex|fragment|bfloat16)\b": "'{}' is a reserved word",
-    r"\bkernel\b(?!\s+void\b|\s*\]\])": "'{}' is a reserved word",
+    r"\bkernel\b(?!\s+(?:void|decltype)\b|\s*\]\])": "'{}' is a reserved word",
     r"\b(?:__(?!attribute__\b|restrict\b)|metal_sim|METAL_SIM)\w*": "'{}' is not part of Metal",
 }
 

@@ -27,7 +27,7 @@ _INDICES = (
 
 _KERNEL = re.compile(r"(\bkernel\b|\[\[kernel\]\])\s+void\s+(\w+)\s*\(")
 _INSTANTIATION = re.compile(
-    r'\btemplate\s*(\[\[host_name\(((?:\s*"[^"]*")+)\s*\)\]\]\s*\[\[kernel\]\])'
+    r'\btemplate\s*(\[\[host_name\(((?:\s*"[^"]*")+)\s*\)\]\]\s*(?:\[\[kernel\]\]|kernel\b))'
     r"\s*decltype\s*\([^;]*?\)\s*((\w+)\s*<[^;]*>)\s*;"
 )
 _ATTRIBUTE = re.compile(r"\[\[\s*(\w+)\s*(?:\(\s*(\d+)\s*\))?\s*\]\]")

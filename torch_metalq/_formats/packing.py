@@ -39,17 +39,25 @@ def check_encodable(weight: torch.Tensor, format: Format, name: str = "the weigh
         )
 
 
+def _encode_into(packed: torch.Tensor, weight: torch.Tensor, format: Format) -> None:
+    if weight.dim() > 2 and not weight.is_contiguous():
+        # Flattening it would copy the whole stack.
+        for target, part in zip(packed, weight, strict=True):
+            _encode_into(target, part, format)
+        return
+    rows, out = weight.reshape(-1, weight.shape[-1]), packed.view(-1, packed.shape[-1])
+    for chunk in row_chunks(len(rows), rows.shape[1], weight.device):
+        values = rows[chunk].float().contiguous().view(-1, format.block_size)
+        out[chunk] = format._encode(values).view(-1, out.shape[1])
+
+
 def encode(weight: torch.Tensor, format: Format) -> torch.Tensor:
     """Pack a weight that has passed `check_encodable`."""
-    width = weight.shape[-1]
-    row_bytes = format.row_bytes(width)
-    rows = weight.detach().reshape(-1, width)
-    packed = torch.empty(len(rows), row_bytes, dtype=torch.uint8, device=weight.device)
+    row_bytes = format.row_bytes(weight.shape[-1])
+    packed = torch.empty(*weight.shape[:-1], row_bytes, dtype=torch.uint8, device=weight.device)
     if not weight.is_meta:
-        for chunk in row_chunks(len(rows), width, weight.device):
-            values = rows[chunk].float().contiguous().view(-1, format.block_size)
-            packed[chunk] = format._encode(values).view(-1, row_bytes)
-    return packed.view(*weight.shape[:-1], row_bytes)
+        _encode_into(packed, weight.detach(), format)
+    return packed
 
 
 def quantize(weight: torch.Tensor, format: str) -> torch.Tensor:

@@ -6,10 +6,10 @@ from torch import nn
 
 from .. import _ops
 from .._formats import quantize
-from .packed_module import PackedModule
+from .packed_module import PackedMatrixModule
 
 
-class QuantEmbedding(PackedModule, nn.Embedding):
+class QuantEmbedding(PackedMatrixModule, nn.Embedding):
     """An `nn.Embedding` whose table stays packed. A new one is all zeros.
 
     An id out of range raises IndexError on the CPU, and gives a row of NaN on a GPU.
@@ -35,7 +35,7 @@ class QuantEmbedding(PackedModule, nn.Embedding):
         self.padding_idx = padding_idx
         self.max_norm, self.norm_type = None, 2.0
         self.scale_grad_by_freq = self.sparse = False
-        self._hold_zeros(num_embeddings, embedding_dim, format, device, dtype)
+        self._hold_zeros("weight", (num_embeddings, embedding_dim), format, device, dtype)
 
     @classmethod
     def from_float(cls, embedding: nn.Embedding, format: str) -> Self:
@@ -59,7 +59,7 @@ class QuantEmbedding(PackedModule, nn.Embedding):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         packed = self._parameters["weight"]
-        rows: torch.Tensor = _ops.embedding(input, packed, self.format, self._dtype)
+        rows: torch.Tensor = _ops.embedding(input, packed, self._formats["weight"], self._dtype)
         return rows
 
     def __reduce_ex__(self, protocol: Any) -> Any:

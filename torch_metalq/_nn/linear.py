@@ -5,10 +5,10 @@ from torch import nn
 
 from .. import _ops
 from .._formats import quantize
-from .packed_module import PackedModule
+from .packed_module import PackedMatrixModule
 
 
-class QuantLinear(PackedModule, nn.Linear):
+class QuantLinear(PackedMatrixModule, nn.Linear):
     """An `nn.Linear` whose weight stays packed. A new one is all zeros, ready for a state dict."""
 
     def __init__(
@@ -25,7 +25,7 @@ class QuantLinear(PackedModule, nn.Linear):
         nn.Module.__init__(self)
         self.in_features = in_features
         self.out_features = out_features
-        self._hold_zeros(out_features, in_features, format, device, dtype)
+        self._hold_zeros("weight", (out_features, in_features), format, device, dtype)
         zeros = torch.zeros(out_features, device=device, dtype=dtype)
         self.register_parameter("bias", nn.Parameter(zeros) if bias else None)
 
@@ -47,5 +47,7 @@ class QuantLinear(PackedModule, nn.Linear):
         # Under autocast, activations arrive in another float type than the layer's.
         if bias is not None and bias.dtype != input.dtype:
             bias = bias.to(input.dtype)
-        y: torch.Tensor = _ops.linear(input, self._parameters["weight"], self.format, bias)
+        y: torch.Tensor = _ops.linear(
+            input, self._parameters["weight"], self._formats["weight"], bias
+        )
         return y

@@ -1,4 +1,4 @@
-"""What the layers with one packed matrix share."""
+"""What the layers with packed weights share."""
 
 from collections.abc import Callable
 from typing import Any, Self
@@ -12,67 +12,67 @@ from .weight_view import WeightView, weight_view
 
 
 class PackedModule(nn.Module):
-    """Its parameter `weight` is uint8 GGML blocks; the attribute is a float view of them."""
+    """Its packed parameters are uint8 GGML blocks; their attributes are float views of them."""
 
-    format: str
+    # By parameter name.
+    _formats: dict[str, str]
     # The dtype that the float layer would have now.
     _dtype: torch.dtype
 
-    def _hold(self, packed: nn.Parameter, format: Format, dtype: torch.dtype) -> None:
+    def _hold(self, name: str, packed: nn.Parameter, format: Format, dtype: torch.dtype) -> None:
         check_float_dtype(dtype, "a packed layer's dtype")
-        self._parameters["weight"] = packed
-        self.format = format.name
+        self._parameters[name] = packed
+        self._formats = {**self.__dict__.get("_formats", {}), name: format.name}
         self._dtype = dtype
 
-    def _hold_zeros(self, rows: int, width: int, format: str, device: Any, dtype: Any) -> None:
+    def _hold_zeros(
+        self, name: str, shape: tuple[int, ...], format: str, device: Any, dtype: Any
+    ) -> None:
         found = find_format(format)
-        zeros = torch.zeros(rows, found.row_bytes(width), dtype=torch.uint8, device=device)
-        self._hold(frozen(zeros), found, dtype or torch.get_default_dtype())
+        zeros = torch.zeros(
+            *shape[:-1], found.row_bytes(shape[-1]), dtype=torch.uint8, device=device
+        )
+        self._hold(name, frozen(zeros), found, dtype or torch.get_default_dtype())
 
-    @property
-    def packed(self) -> torch.Tensor:
-        """The weight's bytes: uint8 `[rows, row_bytes]`."""
-        return self._parameters["weight"]  # type: ignore[return-value]
+    def _packed(self, name: str) -> nn.Parameter:
+        return self._parameters[name]  # type: ignore[return-value]
 
-    @property
-    def weight(self) -> torch.Tensor:
-        return weight_view(self._parameters["weight"], self.format, self._dtype)  # type: ignore[arg-type]
-
-    @weight.setter
-    def weight(self, value: torch.Tensor) -> None:
-        if isinstance(value, WeightView) and value.format == self.format:
-            value = value.packed
-        if problem := self._misfit(value):
-            raise ValueError(problem)
-        self._parameters["weight"] = value if isinstance(value, nn.Parameter) else frozen(value)
+    def _view(self, name: str, transposed: bool = False) -> torch.Tensor:
+        return weight_view(self._packed(name), self._formats[name], self._dtype, transposed)
 
     def reset_parameters(self) -> None:
         """A packed weight is not trained, so it has no initialisation."""
 
     def __setattr__(self, name: str, value: Any) -> None:
-        # nn.Module's own would register any Parameter without consulting the property.
-        assign = object.__setattr__ if name == "weight" else nn.Module.__setattr__
-        assign(self, name, value)
+        if name not in self.__dict__.get("_formats", ()):
+            super().__setattr__(name, value)
+            return
+        if isinstance(value, WeightView) and value.format == self._formats[name]:
+            value = value.packed
+        if problem := self._misfit(name, value):
+            raise ValueError(problem)
+        self._parameters[name] = value if isinstance(value, nn.Parameter) else frozen(value)
 
-    def _misfit(self, value: Any) -> str | None:
+    def _misfit(self, name: str, value: Any) -> str | None:
+        shape = self._packed(name).shape
         if not isinstance(value, torch.Tensor):
             found = repr(value)
-        elif value.dtype != torch.uint8 or value.shape != self.packed.shape:
+        elif value.dtype != torch.uint8 or value.shape != shape:
             found = f"{value.dtype} {list(value.shape)}"
         else:
             return None
         return (
-            f"this layer's weight is {self.format} blocks, torch.uint8 "
-            f"{list(self.packed.shape)}, and cannot take {found}"
+            f"this layer's {name} is {self._formats[name]} blocks, torch.uint8 {list(shape)}, "
+            f"and cannot take {found}"
         )
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
-        packed = self.packed
-        moved = fn(packed.new_empty(0, dtype=self._dtype))
+        packed = [self._packed(name) for name in self._formats]
+        moved = fn(packed[0].new_empty(0, dtype=self._dtype))
         # `Module.type` casts integer parameters too, which would scramble the blocks.
-        casts_bytes = fn(packed.new_empty(0)).dtype != torch.uint8
+        spared = packed if fn(packed[0].new_empty(0)).dtype != torch.uint8 else []
         super()._apply(  # type: ignore[no-untyped-call]
-            lambda t: t.to(moved.device) if casts_bytes and t is packed else fn(t), recurse
+            lambda t: t.to(moved.device) if any(t is p for p in spared) else fn(t), recurse
         )
         self._dtype = moved.dtype
         return self
@@ -81,18 +81,43 @@ class PackedModule(nn.Module):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         # Two formats can have rows of the same length.
         if hasattr(destination, "_metadata"):
-            destination._metadata[prefix[:-1]]["format"] = self.format
+            destination._metadata[prefix[:-1]]["formats"] = dict(self._formats)
 
     def _load_from_state_dict(
         self, state: Any, prefix: str, metadata: Any, strict: bool, *lists: list[str]
     ) -> None:
-        key, errors = f"{prefix}weight", lists[-1]
-        if metadata.get("format", self.format) != self.format:
-            errors.append(f"{key}: saved as {metadata['format']}, but this layer is {self.format}")
-        elif key in state and (problem := self._misfit(state[key])):
-            errors.append(f"{key}: {problem}")
+        problems = []
+        for name, format in self._formats.items():
+            key, saved = prefix + name, metadata.get("formats", {}).get(name, format)
+            if saved != format:
+                problems.append(f"{key}: saved as {saved}, but this layer is {format}")
+            elif key in state and (problem := self._misfit(name, state[key])):
+                problems.append(f"{key}: {problem}")
+        if problems:
+            lists[-1].extend(problems)
         else:
             super()._load_from_state_dict(state, prefix, metadata, strict, *lists)
+
+
+class PackedMatrixModule(PackedModule):
+    """A layer whose one packed parameter is `weight`."""
+
+    @property
+    def format(self) -> str:
+        return self._formats["weight"]
+
+    @property
+    def packed(self) -> torch.Tensor:
+        """The weight's bytes: uint8 `[rows, row_bytes]`."""
+        return self._packed("weight")
+
+    @property
+    def weight(self) -> torch.Tensor:
+        return self._view("weight")
+
+    @weight.setter
+    def weight(self, value: torch.Tensor) -> None:
+        self.__setattr__("weight", value)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, format={self.format}"

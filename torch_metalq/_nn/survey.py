@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 from .._formats import Format
-from .._ops import FLOAT_DTYPES
+from .._ops import FLOAT_DTYPES, MOST_EXPERTS
+from .float_experts import FloatExperts, float_experts
 from .packed_module import PackedModule
 
 _ROUTER_CLASS = re.compile(r"Router|Gating|Mo[Ee]Gate")
@@ -30,6 +31,13 @@ class Use:
             return self.module_name
         return f"{self.module_name}.{self.parameter_name}".lstrip(".")
 
+    @property
+    def format(self) -> str | None:
+        """None while it is in float."""
+        if isinstance(self.module, PackedModule):
+            return self.module._formats.get(self.parameter_name)
+        return None
+
     def matches(self, pattern: str) -> bool:
         """Whether the glob matches some run of whole components of the name."""
         return fnmatchcase(f".{self.module_name}.{self.parameter_name}.", f"*.{pattern}.*")
@@ -45,6 +53,19 @@ class Matrix:
     def parameter(self) -> torch.Tensor:
         first = self.uses[0]
         return first.module._parameters[first.parameter_name]  # type: ignore[return-value]
+
+    @property
+    def experts(self) -> FloatExperts | None:
+        """The experts module that this is one of the two matrices of."""
+        first = self.uses[0]
+        experts = float_experts(first.module)
+        return experts if experts and first.parameter_name in experts.names else None
+
+    @property
+    def rows(self) -> torch.Tensor:
+        """The parameter, with K last."""
+        experts = self.experts
+        return experts.matrix(self.uses[0].parameter_name) if experts else self.parameter
 
     def matches(self, pattern: str) -> bool:
         return any(use.matches(pattern) for use in self.uses)
@@ -66,7 +87,7 @@ def find_matrices(model: nn.Module) -> list[Matrix]:
     matrices: dict[Hashable, Matrix] = {}
     for module_name, module in model.named_modules(remove_duplicate=False):
         for name, parameter in module._parameters.items():
-            if parameter is not None and parameter.dim() >= 2:
+            if parameter is not None and parameter.dim() >= 2 and not name.endswith("bias"):
                 matrix = matrices.setdefault(_identity(parameter), Matrix())
                 matrix.uses.append(Use(module_name, module, name))
     return list(matrices.values())
@@ -92,8 +113,13 @@ def _is_token_table(model: nn.Module, matrix: Matrix) -> bool:
 
 def _obstacle_in_use(model: nn.Module, matrix: Matrix, use: Use) -> str | None:
     module = use.module
-    if isinstance(module, PackedModule):
+    if use.format is not None:
         return "already packed"
+    if experts := matrix.experts:
+        if module is not experts.module or use.parameter_name != matrix.uses[0].parameter_name:
+            return "experts that share a weight with another layer"
+        count = len(matrix.parameter)
+        return None if 1 <= count <= MOST_EXPERTS else f"over {MOST_EXPERTS} experts"
     if _is_router(model, use):
         return "a router, where a small error would change the choice of experts"
     if isinstance(module, nn.Embedding) and module.max_norm is not None:
@@ -104,7 +130,7 @@ def _obstacle_in_use(model: nn.Module, matrix: Matrix, use: Use) -> str | None:
         isinstance(module, nn.Embedding) and _is_token_table(model, matrix)
     )
     if not is_known or use.parameter_name != "weight":
-        return f"not the weight of a plain Linear or Embedding ({type(module).__name__})"
+        return f"not the weight of a plain Linear, Embedding or MoE ({type(module).__name__})"
     return None
 
 
@@ -120,7 +146,7 @@ def find_obstacle(model: nn.Module, matrix: Matrix, format: Format) -> str | Non
         return "its weight is on the meta device, so its values are not here"
     if weight.dtype not in FLOAT_DTYPES:
         return f"its weight is {weight.dtype}"
-    width = weight.shape[-1]
+    width = matrix.rows.shape[-1]
     if width == 0 or width % format.block_size:
         return f"its width, {width}, does not fill {format.name}'s blocks of {format.block_size}"
     return None

@@ -23,23 +23,35 @@ _READ_ONLY = (
 
 
 def _linear(input: Any, weight: Any, bias: Any = None) -> Any:
-    if not isinstance(weight, WeightView):
+    if not isinstance(weight, WeightView) or weight.dim() != 2:
         return NotImplemented
     return _ops.linear(input, weight.packed, weight.format, bias)
 
 
+def _decode(
+    packed: torch.Tensor, format: str, dtype: torch.dtype, transposed: bool
+) -> torch.Tensor:
+    values = _ops.dequantize(packed, format, dtype)
+    return values.mT.contiguous() if transposed else values
+
+
 class WeightView(torch.Tensor):
-    """A read-only `[rows, K]` float tensor that holds no values of its own."""
+    """A read-only `[..., rows, K]` float tensor, or its transpose, that holds no values."""
 
     packed: nn.Parameter
     format: str
+    transposed: bool
     # Passes for a Parameter, so `get_parameter` finds it and transformers can tie it.
     _is_param = True
 
-    def __new__(cls, packed: nn.Parameter, format: str, dtype: torch.dtype) -> "WeightView":
+    def __new__(
+        cls, packed: nn.Parameter, format: str, dtype: torch.dtype, transposed: bool
+    ) -> "WeightView":
         shape = (*packed.shape[:-1], find_format(format).row_width(packed.shape[-1]))
+        if transposed:
+            shape = (*shape[:-2], shape[-1], shape[-2])
         view = cls._make_wrapper_subclass(cls, shape, dtype=dtype, device=packed.device)
-        view.packed, view.format = packed, format
+        view.packed, view.format, view.transposed = packed, format, transposed
         return view
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
@@ -50,7 +62,7 @@ class WeightView(torch.Tensor):
             "a packed layer's .weight was used as a tensor, so each such use decodes a float copy "
             "of it. If that is slow, name the layer in quantize_model's `skip`."
         )
-        return _ops.dequantize(self.packed, self.format, self.dtype)
+        return _decode(self.packed, self.format, self.dtype, self.transposed)
 
     @classmethod
     def __torch_function__(
@@ -72,7 +84,7 @@ class WeightView(torch.Tensor):
     ) -> Any:
         kwargs = kwargs or {}
         if func is torch.ops.aten.detach.default:
-            return WeightView(args[0].packed, args[0].format, args[0].dtype)
+            return WeightView(args[0].packed, args[0].format, args[0].dtype, args[0].transposed)
         for i, argument in enumerate(func._schema.arguments):
             value = args[i] if i < len(args) else kwargs.get(argument.name)
             if argument.is_write and isinstance(value, WeightView):
@@ -97,12 +109,14 @@ _NEED_STORAGE = (torch.Tensor.tolist, torch.Tensor.numpy)
 _views: WeakValueDictionary[tuple[object, ...], WeightView] = WeakValueDictionary()
 
 
-def weight_view(packed: nn.Parameter, format: str, dtype: torch.dtype) -> torch.Tensor:
+def weight_view(
+    packed: nn.Parameter, format: str, dtype: torch.dtype, transposed: bool
+) -> torch.Tensor:
     if torch.compiler.is_compiling():
         # The compiler drops this when only its dtype, shape or device is read.
-        return _ops.dequantize(packed, format, dtype)
-    key = (id(packed), packed.device, format, dtype)
+        return _decode(packed, format, dtype, transposed)
+    key = (id(packed), packed.device, format, dtype, transposed)
     view = _views.get(key)
     if view is None:
-        view = _views[key] = WeightView(packed, format, dtype)
+        view = _views[key] = WeightView(packed, format, dtype, transposed)
     return view

@@ -7,6 +7,7 @@ from .checks import (
     check_expert_count,
     check_expert_shapes,
     check_float_dtype,
+    check_routing_weights,
 )
 from .library import dequantize, embedding, grouped_linear, linear, moe
 
@@ -17,6 +18,7 @@ __all__ = [
     "check_expert_count",
     "check_expert_shapes",
     "check_float_dtype",
+    "check_routing_weights",
     "dequantize",
     "embedding",
     "grouped_linear",

@@ -156,15 +156,19 @@ def check_moe(
             f"x must have shape [{ids.shape[0]}, {hidden}], to match expert_ids and gate_up; "
             f"got {list(x.shape)}"
         )
-    check_float_dtype(weights.dtype, "expert_weights")
     _check_device(weights, "expert_weights", gate_up)
+    check_routing_weights(weights, ids)
+    check_activation(activation)
+    return Experts(gate_up, first, down, second, activation)
+
+
+def check_routing_weights(weights: torch.Tensor, ids: torch.Tensor) -> None:
+    check_float_dtype(weights.dtype, "expert_weights")
     if weights.shape != ids.shape:
         raise ValueError(
             f"expert_weights must have expert_ids' shape, {list(ids.shape)}, "
             f"got {list(weights.shape)}"
         )
-    check_activation(activation)
-    return Experts(gate_up, first, down, second, activation)
 
 
 def check_expert_shapes(gate_up: Sequence[int], down: Sequence[int]) -> None:

@@ -42,6 +42,7 @@ def tiled_kernel(
         *(format._decoder, METAL_TYPES[dtype], wide, METAL_TYPES[element], epilogue),
         *(tile.tokens, tile.rows, depth, tile.simd_tokens, tile.simd_rows),
     )
-    # A lane's sums take half of its registers at most.
-    registers = max(Kernel.registers, 2 * tile.simd_tokens * tile.simd_rows // LANES)
+    # Room for a lane's sums beside the two stages; any fewer and they spill.
+    sums = tile.simd_tokens * tile.simd_rows // LANES
+    registers = 128 if sums < 64 else 168 if sums < 128 else 256
     return Kernel(family, arguments, tile.threads, (format._header,), registers)

@@ -21,6 +21,8 @@ def plan_for(problem: Problem, profile: Profile, geometry: Geometry | None = Non
 
 def geometries_for(problem: Problem, profile: Profile) -> list[Geometry | None]:
     """The one that suits the problem, then those to try if a GPU gets its kernels wrong."""
+    if not plan_for(problem, profile).launches:
+        return [None]
     if isinstance(problem, LinearProblem):
         return list(dict.fromkeys(linear_geometries(problem, profile)))
     if isinstance(problem, ExpertsProblem):

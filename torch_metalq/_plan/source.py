@@ -46,6 +46,6 @@ def metal_source(kernel: Kernel) -> str:
     """The text that Apple's compiler gets, in which the kernel is called `kernel.name`."""
     return (
         f"{inline_includes(kernel, 'portable')}\n"
-        f'template [[host_name("{kernel.name}")]] [[kernel]] '
+        f'template [[host_name("{kernel.name}")]] kernel '
         f"decltype({kernel.instance}) {kernel.instance};\n"
     )

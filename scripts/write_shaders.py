@@ -1,0 +1,38 @@
+"""Writes the assembled text of each kernel that `torch-metalq doctor` checks on an Apple GPU.
+
+python scripts/write_shaders.py FOLDER
+"""
+
+import sys
+from collections.abc import Sequence
+from itertools import product
+from pathlib import Path
+
+import torch
+
+from torch_metalq import FORMATS
+from torch_metalq._backends.families import family_cases
+from torch_metalq._backends.shader import ShaderBackend
+from torch_metalq._ops import FLOAT_DTYPES
+from torch_metalq._plan import APPLE, Plan, metal_source
+
+
+class Writer:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def launch(self, plan: Plan, operands: Sequence[torch.Tensor]) -> None:
+        for kernel in plan.kernels:
+            (self.folder / f"{kernel.name}.metal").write_text(metal_source(kernel))
+
+
+def main(folder: str) -> None:
+    writer = Writer(Path(folder))
+    writer.folder.mkdir(parents=True, exist_ok=True)
+    for format, dtype in product(FORMATS.values(), FLOAT_DTYPES):
+        for _, geometry, probe in family_cases(APPLE, format, dtype):
+            getattr(ShaderBackend("metal", writer, APPLE, geometry), probe.op)(*probe.arguments)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,97 @@
+"""The self-test's tiny cases, and `torch-metalq doctor`, which runs them too."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import torch_metalq as mq
+from tests.targets import DEVICES, DTYPES, parametrize
+from torch_metalq._backends import selection
+from torch_metalq._backends.probes import probe_for, run_probe
+from torch_metalq._backends.reference import ReferenceBackend
+from torch_metalq._backends.shader import ShaderBackend
+from torch_metalq._cli import main
+from torch_metalq._plan import (
+    APPLE,
+    GATES,
+    Choices,
+    ExpertMatrix,
+    GroupedProblem,
+    LinearProblem,
+    MoeProblem,
+    RowsProblem,
+    geometries_for,
+    plan_for,
+)
+
+CPU = torch.device("cpu")
+
+
+@st.composite
+def problems(draw):
+    def pick(*choices):
+        return draw(st.sampled_from(choices))
+
+    def matrix(activation=None):
+        format = pick(*mq.FORMATS.values())
+        wide, width = format.block_size > 1 or pick(True, False), pick(256, 4096, 32768)
+        return ExpertMatrix(
+            format, pick(64, 4096), width, format.row_bytes(width), wide, activation
+        )
+
+    dtype, id_dtype = pick(*DTYPES), pick(torch.int32, torch.int64)
+    tokens, m = pick(1, 2, 5, 8, 9, 64, 9000), matrix()
+    choices, shape = Choices(tokens, pick(1, 8), pick(8, 128), id_dtype), (tokens, m.outputs)
+    return pick(
+        LinearProblem(m.format, dtype, shape, *shape, m.width, m.width, m.stride, False, m.wide),
+        RowsProblem(m.format, dtype, (tokens, m.width), 9, m.stride, m.wide, pick(None, id_dtype)),
+        GroupedProblem(choices, dtype, m.width, 1, m, False),
+        MoeProblem(choices, dtype, m.width, pick(*DTYPES), matrix(pick(*GATES)), m),
+    )
+
+
+class Idle:
+    def launch(self, plan, operands):
+        pass
+
+
+@settings(max_examples=120)
+@given(problems())
+def test_a_probe_runs_the_kernels_it_vouches_for_and_can_tell_right_from_idle(problem):
+    for geometry in geometries_for(problem, APPLE):
+        probe = probe_for(problem, geometry)
+        idle = run_probe(probe, ShaderBackend("metal", Idle(), APPLE, geometry), CPU)
+        assert idle.kernels == plan_for(problem, APPLE, geometry).kernels
+        assert not idle.passed
+        assert run_probe(probe, ReferenceBackend(), CPU).passed
+
+
+@parametrize("device", DEVICES)
+def test_doctor_checks_each_family_format_and_dtype(device, capsys):
+    formats = ["q8_0"] if device == "mps" else list(mq.FORMATS)
+    assert main(["doctor", "--device", device, "--format", *formats]) == 0
+    lines = capsys.readouterr().out.splitlines()
+    assert ["torch", torch.__version__] in [line.split() for line in lines]
+    rows = [line.split() for line in lines if line.split(" ")[0] in formats]
+    assert len(rows) == len(formats) * len(DTYPES)
+    assert all(len(row) == 11 and row[-2:] == ["exact", "exact"] for row in rows)
+    assert lines[-1] == "Every check passed."
+
+
+class SlightlyOff(ReferenceBackend):
+    def moe(self, *arguments):
+        return super().moe(*arguments) * 1.001
+
+
+@pytest.mark.parametrize(
+    ("chosen", "failure"),
+    [
+        (selection.Selection(SlightlyOff(), "a test"), "cpu, MoE few, q4_0, float32: a relative"),
+        (selection.Selection(ReferenceBackend(), "no compiler", True), "cpu: no compiler"),
+    ],
+)
+def test_doctor_fails_on_a_wrong_result_or_a_fallback(chosen, failure, capsys, monkeypatch):
+    monkeypatch.setitem(selection._selections, CPU, chosen)
+    assert main(["doctor", "--device", "cpu", "--format", "q4_0"]) == 1
+    assert f"Failures:\n{failure}" in capsys.readouterr().out

@@ -1,0 +1,182 @@
+from collections.abc import Mapping
+from functools import cache
+from types import MappingProxyType
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from .. import _ops
+from .._formats import quantize
+from .packed_module import PackedModule
+
+# Bounds the temporaries of a layer that is not fused.
+_MOST_CHUNK_VALUES = 1 << 25
+
+
+def _float_view(name: str) -> Any:
+    def view(self: "QuantMoE") -> Tensor:
+        if name not in self._formats:
+            raise AttributeError(name)
+        return self._view(name, self.is_transposed)
+
+    return property(view)
+
+
+class QuantMoE(PackedModule):
+    """Routed, gated experts whose weights stay packed. A new one is all zeros.
+
+    `quantize_model` also turns a transformers experts module into one, which then keeps that
+    module's parameter names, flags, biases and gate.
+    """
+
+    gate_up_proj = _float_view("gate_up_proj")
+    up_proj = _float_view("up_proj")
+    down_proj = _float_view("down_proj")
+
+    # The flags of transformers' experts interface. Only a converted module has other values.
+    has_gate = True
+    has_bias = False
+    has_post_expert_norm = False
+    is_transposed = False
+
+    # None where the module's own gate runs between two grouped products.
+    _fused_activation: str | None
+    _float_class: type | None = None
+
+    def __init__(
+        self,
+        num_experts: int,
+        hidden_size: int,
+        intermediate_size: int,
+        *,
+        format: str,
+        down_format: str | None = None,
+        activation: str = "silu",
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        nn.Module.__init__(self)
+        _ops.check_expert_count(num_experts)
+        _ops.check_activation(activation)
+        self.num_experts = num_experts
+        self._fused_activation = activation
+        gate_up = (num_experts, 2 * intermediate_size, hidden_size)
+        down = (num_experts, hidden_size, intermediate_size)
+        self._hold_zeros("gate_up_proj", gate_up, format, device, dtype)
+        self._hold_zeros("down_proj", down, down_format or format, device, dtype)
+
+    @classmethod
+    def from_float(
+        cls,
+        gate_up: Tensor,
+        down: Tensor,
+        format: str,
+        *,
+        down_format: str | None = None,
+        activation: str = "silu",
+    ) -> Self:
+        """A packed copy of `gate_up`, `[E, 2I, H]` with the gate first, and `down`, `[E, H, I]`."""
+        _ops.check_expert_shapes(gate_up.shape, down.shape)
+        settings: dict[str, Any] = {"down_format": down_format, "activation": activation}
+        layer = cls(*down.shape, format=format, device="meta", dtype=gate_up.dtype, **settings)
+        layer.gate_up_proj = quantize(gate_up, format)
+        layer.down_proj = quantize(down, down_format or format)
+        return layer
+
+    @property
+    def formats(self) -> Mapping[str, str]:
+        """The format of each packed parameter, by its name."""
+        return MappingProxyType(self._formats)
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        """`[T, H]`, `[T, k]`, `[T, k]` -> `[T, H]`. An id that names no expert adds nothing."""
+        return self._route(hidden_states, top_k_index, top_k_weights)
+
+    def _route(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        if x.dim() > 2 and ids.shape[:-1] == x.shape[:-1]:
+            return self._route(*(t.flatten(0, -2) for t in (x, ids, weights))).view(x.shape)
+        if self._fused_activation is None:
+            return self._unfused_in_chunks(x, ids, weights)
+        packed, formats = self._parameters, self._formats
+        y: Tensor = _ops.moe(
+            *(x, ids, weights),
+            *(packed["gate_up_proj"], formats["gate_up_proj"]),
+            *(packed["down_proj"], formats["down_proj"]),
+            self._fused_activation,
+        )
+        return y
+
+    def _unfused_in_chunks(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        _ops.check_routing_weights(weights, ids)
+        entry_values = sum(self._packed(name).shape[1] for name in self._formats)
+        step = max(1, _MOST_CHUNK_VALUES // max(1, entry_values * ids.shape[-1]))
+        if x.shape[0] <= step or x.shape[0] != ids.shape[0]:
+            return self._unfused(x, ids, weights)
+        chunks = zip(x.split(step), ids.split(step), weights.split(step), strict=True)
+        return torch.cat([self._unfused(*chunk) for chunk in chunks])
+
+    def _unfused(self: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        if self.has_gate:
+            hidden = self._apply_gate(self._grouped("gate_up_proj", x, ids))
+        else:
+            hidden = self.act_fn(self._grouped("up_proj", x, ids))
+        results = self._grouped("down_proj", hidden.to(x.dtype).unflatten(0, ids.shape), ids)
+        dropped = (ids < 0) | (ids >= self._packed("down_proj").shape[0])
+        if self.has_post_expert_norm:
+            results = self._apply_post_expert_norm(results, ids.masked_fill(dropped, 0).flatten())
+        weights = weights.masked_fill(dropped, 0).float()
+        y: Tensor = (results.unflatten(0, ids.shape) * weights[..., None]).sum(1)
+        return y.to(x.dtype)
+
+    def _grouped(self, name: str, x: Tensor, ids: Tensor) -> Tensor:
+        """A row for each entry."""
+        bias = getattr(self, f"{name}_bias").to(x.dtype) if self.has_bias else None
+        y: Tensor = _ops.grouped_linear(x, ids, self._packed(name), self._formats[name], bias)
+        return y.flatten(0, 1)
+
+    def extra_repr(self) -> str:
+        parts = [f"{name}={format}" for name, format in self._formats.items()]
+        experts = self._packed("down_proj").shape[0]
+        return ", ".join([f"experts={experts}", *parts, f"gate={self._fused_activation or 'own'}"])
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if self._float_class is None:
+            return super().__reduce_ex__(protocol)
+        # Pickle cannot import a class that was made at run time.
+        return QuantMoE._blank, (self._float_class,), self.__getstate__()  # type: ignore[no-untyped-call]
+
+    @classmethod
+    def _blank(cls, float_class: type) -> "QuantMoE":
+        """Named in pickles, so it must stay."""
+        return object.__new__(packed_experts_class(float_class))
+
+
+class _EveryTokenMoE(QuantMoE):
+    """Llama 4's experts, which get a copy of every token for each expert, zero where unchosen."""
+
+    is_transposed = True
+
+    def forward(self, hidden_states: Tensor) -> Tensor:  # type: ignore[override]
+        experts = self._packed("down_proj").shape[0]
+        rows = hidden_states.reshape(experts, -1, hidden_states.shape[-1])
+        own = torch.arange(experts, device=rows.device)[:, None]
+        # A row of zeros would give zeros, so it need not be multiplied.
+        ids = torch.where(rows.any(dim=-1), own, -1).view(-1, 1)
+        return self._route(rows.flatten(0, 1), ids, torch.ones_like(ids, dtype=rows.dtype))
+
+    def _apply_gate(self: Any, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.chunk(2, dim=-1)
+        gated: Tensor = self.act_fn(gate) * up
+        return gated
+
+
+def takes_every_token(float_class: type) -> bool:
+    return float_class.__name__ == "Llama4TextExperts"
+
+
+@cache
+def packed_experts_class(float_class: type) -> type[QuantMoE]:
+    """A class with QuantMoE's forward method, and `float_class`'s gate and norm."""
+    base = _EveryTokenMoE if takes_every_token(float_class) else QuantMoE
+    return type(f"Quant{float_class.__name__}", (base, float_class), {"_float_class": float_class})
