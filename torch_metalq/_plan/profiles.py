@@ -77,7 +77,7 @@ NVIDIA = Profile(
     sorted_entries=2.5,
     expert_tiles=(
         Tiled(tokens=16, rows=64, depth=128, simd_tokens=16, simd_rows=16),
-        Tiled(tokens=32, rows=128, depth=64, simd_tokens=32, simd_rows=32),
+        Tiled(tokens=32, rows=64, depth=128, simd_tokens=32, simd_rows=16),
         Tiled(tokens=64, rows=128, depth=64, simd_tokens=64, simd_rows=32),
     ),
 )
