@@ -42,7 +42,12 @@ class Reply:
 
 class _TimingStreamer(TextStreamer):
     def __init__(self, tokenizer: Any, write: Callable[[str], None]) -> None:
-        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
+        super().__init__(
+            tokenizer,
+            skip_prompt=True,
+            skip_special_tokens=True,
+            clean_up_tokenization_spaces=False,
+        )
         self._write = write
         # When the prompt, and then each new token, reached the host.
         self.arrivals: list[float] = []
@@ -134,7 +139,9 @@ class Conversation:
             )
         sequence = output.sequences[0].tolist()
         new_ids = sequence[len(ids) :]
-        text = self._tokenizer.decode(new_ids, skip_special_tokens=True)
+        text = self._tokenizer.decode(
+            new_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
 
         if self.has_template:
             self._messages.append({"role": "user", "content": prompt})
