@@ -22,8 +22,18 @@ def ggml_encode(weight, format):
     return torch.from_numpy(packed.view(np.uint8)).clone()
 
 
+def _decode_q2_0(packed):
+    # The gguf package lacks it. test_formats.py holds this to bytes recorded from ggml.
+    blocks = packed.numpy().reshape(-1, 18)
+    codes = blocks[:, 2 + np.arange(64) // 4] >> 2 * (np.arange(64) % 4) & 3
+    values = (codes - 1).astype(np.float32) * blocks[:, :2].copy().view(np.float16)
+    return torch.from_numpy(values).reshape(*packed.shape[:-1], packed.shape[-1] // 18 * 64)
+
+
 def ggml_decode(packed, format):
     with np.errstate(all="ignore"):
+        if format == "q2_0":
+            return _decode_q2_0(packed)
         return torch.from_numpy(gguf.dequantize(packed.numpy().copy(), ggml_type(format)).copy())
 
 

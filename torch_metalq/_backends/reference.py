@@ -1,4 +1,4 @@
-"""The ops in plain PyTorch: slow, but they run on any device. Also the last resort."""
+"""The ops without our kernels: slow, but they run on any device. Also the last resort."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._formats import Format, row_chunks
+from .._formats import Format, decode, row_chunks
 from .interface import Experts
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -31,12 +31,6 @@ def entries_by_expert(ids: Tensor, experts: int) -> Iterator[tuple[int, Tensor, 
             yield expert, token, choice
 
 
-def _decode(rows: Tensor, format: Format) -> Tensor:
-    # A copy, because a view of another dtype needs an aligned start.
-    blocks = rows.clone(memory_format=torch.contiguous_format).view(-1, format.block_bytes)
-    return format._decode(blocks).view(len(rows), format.row_width(rows.shape[1]))
-
-
 class ReferenceBackend:
     name = "reference"
 
@@ -46,7 +40,7 @@ class ReferenceBackend:
         with torch.autocast(x.device.type, enabled=False):
             for chunk in row_chunks(len(packed), x.shape[-1], x.device):
                 chunk_bias = None if bias is None else bias[chunk].float()
-                y[..., chunk] = F.linear(x, _decode(packed[chunk], format), chunk_bias)
+                y[..., chunk] = F.linear(x, decode(packed[chunk], format), chunk_bias)
         return y
 
     def dequantize(self, packed: Tensor, format: Format, dtype: torch.dtype) -> Tensor:
@@ -54,7 +48,7 @@ class ReferenceBackend:
         out = packed.new_empty(*packed.shape[:-1], width, dtype=dtype)
         rows = packed.reshape(-1, packed.shape[-1])
         for chunk in row_chunks(len(rows), width, packed.device):
-            out.view(-1, width)[chunk] = _decode(rows[chunk], format)
+            out.view(-1, width)[chunk] = decode(rows[chunk], format)
         return out
 
     def embedding(self, ids: Tensor, packed: Tensor, format: Format, dtype: torch.dtype) -> Tensor:

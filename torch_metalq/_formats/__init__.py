@@ -1,12 +1,17 @@
 """The format table, and packing float weights into it."""
 
+from .codebooks import CODEBOOK_NAMES, codebook
+from .decoding import decode
 from .packing import check_encodable, encode, quantize, row_chunks
 from .table import FORMATS, Format, find_format
 
 __all__ = [
+    "CODEBOOK_NAMES",
     "FORMATS",
     "Format",
     "check_encodable",
+    "codebook",
+    "decode",
     "encode",
     "find_format",
     "quantize",

@@ -1,15 +1,12 @@
-"""Block encoders and decoders in plain PyTorch, on any device."""
+"""Block encoders in plain PyTorch, on any device."""
+
+from collections.abc import Callable
 
 import torch
 
 
 def _scaled_block(scale: torch.Tensor, codes: torch.Tensor) -> torch.Tensor:
     return torch.cat([scale.to(torch.float16).view(torch.uint8), codes], dim=1)
-
-
-def _scale_of(blocks: torch.Tensor) -> torch.Tensor:
-    scale = blocks[:, :2].clone(memory_format=torch.contiguous_format)
-    return scale.view(torch.float16).float()
 
 
 def _inverse(scale: torch.Tensor) -> torch.Tensor:
@@ -24,11 +21,6 @@ def encode_q4_0(values: torch.Tensor) -> torch.Tensor:
     return _scaled_block(scale, codes[:, :16] | (codes[:, 16:] << 4))
 
 
-def decode_q4_0(blocks: torch.Tensor) -> torch.Tensor:
-    codes = torch.cat([blocks[:, 2:] & 15, blocks[:, 2:] >> 4], dim=1)
-    return codes.float().sub_(8).mul_(_scale_of(blocks))
-
-
 def encode_q8_0(values: torch.Tensor) -> torch.Tensor:
     # A tensor divisor: CUDA would multiply by a scalar's rounded inverse instead.
     scale = values.abs().amax(dim=1, keepdim=True) / values.new_full((1,), 127)
@@ -38,5 +30,10 @@ def encode_q8_0(values: torch.Tensor) -> torch.Tensor:
     return _scaled_block(scale, codes.to(torch.int8).view(torch.uint8))
 
 
-def decode_q8_0(blocks: torch.Tensor) -> torch.Tensor:
-    return blocks[:, 2:].view(torch.int8).float().mul_(_scale_of(blocks))
+# float32 [blocks, block_size] -> uint8 [blocks, block_bytes]
+ENCODERS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "q4_0": encode_q4_0,
+    "q8_0": encode_q8_0,
+    "f16": lambda values: values.to(torch.float16).view(torch.uint8),
+    "bf16": lambda values: values.to(torch.bfloat16).view(torch.uint8),
+}

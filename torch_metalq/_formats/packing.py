@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
+from .codecs import ENCODERS
 from .table import Format, find_format
 
 # A chunk's temporaries stay in the CPU's cache; a GPU wants fewer, larger launches.
@@ -48,7 +49,7 @@ def _encode_into(packed: torch.Tensor, weight: torch.Tensor, format: Format) -> 
     rows, out = weight.reshape(-1, weight.shape[-1]), packed.view(-1, packed.shape[-1])
     for chunk in row_chunks(len(rows), rows.shape[1], weight.device):
         values = rows[chunk].float().contiguous().view(-1, format.block_size)
-        out[chunk] = format._encode(values).view(-1, out.shape[1])
+        out[chunk] = ENCODERS[format.name](values).view(-1, out.shape[1])
 
 
 def encode(weight: torch.Tensor, format: Format) -> torch.Tensor:

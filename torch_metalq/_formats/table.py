@@ -1,12 +1,10 @@
 """The weight formats, one row each."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from types import MappingProxyType
 
 import torch
-
-from . import codecs
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,16 +15,13 @@ class Format:
     ggml_type: int
     block_size: int
     block_bytes: int
-    # float32 [blocks, block_size] <-> uint8 [blocks, block_bytes]
-    _encode: Callable[[torch.Tensor], torch.Tensor] = field(repr=False)
-    _decode: Callable[[torch.Tensor], torch.Tensor] = field(repr=False)
     # The largest magnitude that encodes to a finite value.
     _largest: float = field(repr=False)
-    # The struct that decodes it, and the file in shaders/ that holds the struct.
+    # The struct that decodes it, and the file in shaders/formats/ that holds the struct.
     _decoder: str = field(repr=False)
     _header: str = field(repr=False)
-    # Whether that struct has the `prepare` and `dot` pair for one token.
-    _has_dot: bool = field(default=False, repr=False)
+    # The format to use where a row does not fill this one's blocks.
+    _narrow: str | None = field(default=None, repr=False)
     # Whether float16 holds its values about as precisely as the format does.
     _fits_half: bool = field(default=True, repr=False)
 
@@ -53,56 +48,31 @@ class Format:
         return row_bytes // self.block_bytes * self.block_size
 
 
-_HALF_MAX = torch.finfo(torch.float16).max
+_HALF = torch.finfo(torch.float16).max
+_BFLOAT = torch.finfo(torch.bfloat16).max
 
 _ROWS = (
-    Format(
-        "q4_0",
-        ggml_type=2,
-        block_size=32,
-        block_bytes=18,
-        _encode=codecs.encode_q4_0,
-        _decode=codecs.decode_q4_0,
-        _largest=8 * _HALF_MAX,
-        _decoder="Q4_0",
-        _header="formats/q4_0.h",
-        _has_dot=True,
-    ),
-    Format(
-        "q8_0",
-        ggml_type=8,
-        block_size=32,
-        block_bytes=34,
-        _encode=codecs.encode_q8_0,
-        _decode=codecs.decode_q8_0,
-        _largest=127 * _HALF_MAX,
-        _decoder="Q8_0",
-        _header="formats/q8_0.h",
-        _has_dot=True,
-    ),
-    Format(
-        "f16",
-        ggml_type=1,
-        block_size=1,
-        block_bytes=2,
-        _encode=lambda values: values.to(torch.float16).view(torch.uint8),
-        _decode=lambda blocks: blocks.view(torch.float16).float(),
-        _largest=_HALF_MAX,
-        _decoder="Unquantised<half>",
-        _header="formats/unquantised.h",
-    ),
-    Format(
-        "bf16",
-        ggml_type=30,
-        block_size=1,
-        block_bytes=2,
-        _encode=lambda values: values.to(torch.bfloat16).view(torch.uint8),
-        _decode=lambda blocks: blocks.view(torch.bfloat16).float(),
-        _largest=torch.finfo(torch.bfloat16).max,
-        _decoder="Unquantised<bfloat>",
-        _header="formats/unquantised.h",
-        _fits_half=False,
-    ),
+    Format("q4_0", 2, 32, 18, 8 * _HALF, "Q4_0", "q4_0.h"),
+    Format("q4_1", 3, 32, 20, _HALF, "Q4_1", "q4_1.h"),
+    Format("q5_0", 6, 32, 22, 16 * _HALF, "Q5_0", "q5_0.h"),
+    Format("q5_1", 7, 32, 24, _HALF, "Q5_1", "q5_1.h"),
+    Format("q8_0", 8, 32, 34, 127 * _HALF, "Q8_0", "q8_0.h"),
+    Format("q2_k", 10, 256, 84, 15 * _HALF, "Q2_K", "q2_k.h", "iq4_nl"),
+    Format("q3_k", 11, 256, 110, 4 * 32 * _HALF, "Q3_K", "q3_k.h", "iq4_nl"),
+    Format("q4_k", 12, 256, 144, 63 * _HALF, "Q4_K", "q4_k.h", "q5_0"),
+    Format("q5_k", 13, 256, 176, 63 * _HALF, "Q5_K", "q5_k.h", "q5_1"),
+    Format("q6_k", 14, 256, 210, 32 * 128 * _HALF, "Q6_K", "q6_k.h", "q8_0"),
+    Format("iq4_nl", 20, 32, 18, 127 * _HALF, "IQ4_NL", "iq4_nl.h"),
+    Format("iq4_xs", 23, 256, 136, 127 * 32 * _HALF, "IQ4_XS", "iq4_xs.h", "iq4_nl"),
+    Format("iq3_xxs", 18, 256, 98, 62 * 31 / 4 * _HALF, "IQ3_XXS", "iq3_xxs.h", "iq4_nl"),
+    Format("iq3_s", 21, 256, 110, 15 * 31 * _HALF, "IQ3_S", "iq3_s.h", "iq4_nl"),
+    Format("iq2_xxs", 16, 256, 66, 43 * 31 / 8 * _HALF, "IQ2_XXS", "iq2_xxs.h", "iq4_nl"),
+    Format("iq2_xs", 17, 256, 74, 43 * 31 / 8 * _HALF, "IQ2_XS", "iq2_xs.h", "iq4_nl"),
+    Format("iq2_s", 22, 256, 82, 43 * 31 / 8 * _HALF, "IQ2_S", "iq2_s.h", "iq4_nl"),
+    Format("q2_0", 42, 64, 18, _HALF, "Q2_0", "q2_0.h", "q4_0"),
+    Format("mxfp4", 39, 32, 17, 6 * 2.0**125, "MXFP4", "mxfp4.h", _fits_half=False),
+    Format("f16", 1, 1, 2, _HALF, "Unquantised<half>", "unquantised.h"),
+    Format("bf16", 30, 1, 2, _BFLOAT, "Unquantised<bfloat>", "unquantised.h", _fits_half=False),
 )
 
 

@@ -25,7 +25,7 @@ def share_k(geometry: MatVec, simdgroups: int, width: int, profile: Profile) -> 
 
 
 def mat_vec_product(format: Format, geometry: MatVec) -> str:
-    if geometry.tokens == 1 and format._has_dot:
+    if geometry.tokens == 1 and format.block_size > 1:
         return f"CodeProduct<{format._decoder}>"
     return f"DecodedProduct<{format._decoder}, {geometry.runs}>"
 

@@ -39,7 +39,8 @@ def inline_includes(
             return expand(name)
         return expand(system_headers[name]) if name in system_headers else include[0]
 
-    return "".join(map(expand, ("common.h", *kernel.headers, f"{kernel.family}.metal")))
+    headers = (f"formats/{header}" for header in kernel.headers)
+    return "".join(map(expand, ("common.h", *headers, f"{kernel.family}.metal")))
 
 
 def metal_source(kernel: Kernel) -> str:
