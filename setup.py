@@ -27,6 +27,10 @@ def cpu_library():
     return import_native("cpu").cpu_library(import_native("isa").choose_isa())
 
 
+def encoder_library():
+    return import_native("encoders").encoder_library(import_native("isa").choose_isa())
+
+
 def mps_library():
     return import_native("mps").mps_library()
 
@@ -41,7 +45,8 @@ class BuildKernels(build_ext):
             stale.unlink()
         logs = Path(self.build_temp).resolve()
         logs.mkdir(parents=True, exist_ok=True)
-        for describe in (cpu_library, *([mps_library] if sys.platform == "darwin" else [])):
+        bridges = [mps_library] if sys.platform == "darwin" else []
+        for describe in (cpu_library, encoder_library, *bridges):
             try:
                 library = describe()
                 target, log = folder / library.file_name(), logs / f"{library.name}.log"

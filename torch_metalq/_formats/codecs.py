@@ -1,4 +1,4 @@
-"""Block encoders in plain PyTorch, on any device."""
+"""Encoders in plain PyTorch, on any device: the casts, and what serves without a compiler."""
 
 from collections.abc import Callable
 
@@ -31,9 +31,10 @@ def encode_q8_0(values: torch.Tensor) -> torch.Tensor:
 
 
 # float32 [blocks, block_size] -> uint8 [blocks, block_bytes]
-ENCODERS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
-    "q4_0": encode_q4_0,
-    "q8_0": encode_q8_0,
+Codec = Callable[[torch.Tensor], torch.Tensor]
+
+CASTS: dict[str, Codec] = {
     "f16": lambda values: values.to(torch.float16).view(torch.uint8),
     "bf16": lambda values: values.to(torch.bfloat16).view(torch.uint8),
 }
+ROUND_TO_NEAREST: dict[str, Codec] = {"q4_0": encode_q4_0, "q8_0": encode_q8_0}

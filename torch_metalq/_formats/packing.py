@@ -1,15 +1,24 @@
 """Float weights to packed bytes, in bounded memory."""
 
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
+from torch import Tensor
 
-from .codecs import ENCODERS
+from .._native import NativeBuildError, fall_back
+from .codecs import CASTS, ROUND_TO_NEAREST, Codec
+from .importance import check_importance, relative_importance, wants_importance
+from .native_encoder import NativeEncoder
 from .table import Format, find_format
 
 # A chunk's temporaries stay in the CPU's cache; a GPU wants fewer, larger launches.
 _CPU_CHUNK_VALUES = 1 << 18
 _GPU_CHUNK_VALUES = 1 << 24
+
+# Fills uint8 [rows, row_bytes] from float [rows, K], given the importance of each column or None.
+_RowEncoder = Callable[[Tensor, Tensor, Tensor | None], None]
 
 
 def row_chunks(rows: int, width: int, device: torch.device) -> Iterator[slice]:
@@ -19,7 +28,7 @@ def row_chunks(rows: int, width: int, device: torch.device) -> Iterator[slice]:
     return (slice(start, start + step) for start in range(0, rows, step))
 
 
-def check_encodable(weight: torch.Tensor, format: Format, name: str = "the weight") -> None:
+def check_encodable(weight: Tensor, format: Format, name: str = "the weight") -> None:
     """Raise unless `format` can hold every value of `weight`."""
     if not weight.is_floating_point():
         raise TypeError(f"{name} must be a float tensor, got {weight.dtype}")
@@ -40,29 +49,67 @@ def check_encodable(weight: torch.Tensor, format: Format, name: str = "the weigh
         )
 
 
-def _encode_into(packed: torch.Tensor, weight: torch.Tensor, format: Format) -> None:
-    if weight.dim() > 2 and not weight.is_contiguous():
+def _encode_with_codec(
+    codec: Codec, format: Format, out: Tensor, rows: Tensor, _: Tensor | None
+) -> None:
+    for chunk in row_chunks(len(rows), rows.shape[1], rows.device):
+        values = rows[chunk].float().contiguous().view(-1, format.block_size)
+        out[chunk] = codec(values).view(-1, out.shape[1])
+
+
+def _row_encoder(format: Format) -> _RowEncoder:
+    if format.name in CASTS:
+        return partial(_encode_with_codec, CASTS[format.name], format)
+    try:
+        return NativeEncoder(format)
+    except NativeBuildError as error:
+        if format.name not in ROUND_TO_NEAREST:
+            raise NativeBuildError(f"encoding {format.name} needs native code: {error}") from error
+        fall_back(
+            f"its native encoders are unavailable: {error}",
+            "plain rounding to encode q4_0 and q8_0 (less accurate, and blind to importance)",
+        )
+        return partial(_encode_with_codec, ROUND_TO_NEAREST[format.name], format)
+
+
+def _encode_into(
+    packed: Tensor, weight: Tensor, importance: Tensor | None, encoder: _RowEncoder
+) -> None:
+    if importance is not None and importance.dim() > 1:
+        for target, part, its_importance in zip(packed, weight, importance, strict=True):
+            _encode_into(target, part, its_importance, encoder)
+    elif weight.dim() > 2 and not weight.is_contiguous():
         # Flattening it would copy the whole stack.
         for target, part in zip(packed, weight, strict=True):
-            _encode_into(target, part, format)
-        return
-    rows, out = weight.reshape(-1, weight.shape[-1]), packed.view(-1, packed.shape[-1])
-    for chunk in row_chunks(len(rows), rows.shape[1], weight.device):
-        values = rows[chunk].float().contiguous().view(-1, format.block_size)
-        out[chunk] = ENCODERS[format.name](values).view(-1, out.shape[1])
+            _encode_into(target, part, importance, encoder)
+    else:
+        encoder(packed.view(-1, packed.shape[-1]), weight.reshape(-1, weight.shape[-1]), importance)
 
 
-def encode(weight: torch.Tensor, format: Format) -> torch.Tensor:
+def encode(weight: Tensor, format: Format, importance: Tensor | None = None) -> Tensor:
     """Pack a weight that has passed `check_encodable`."""
     row_bytes = format.row_bytes(weight.shape[-1])
+    if importance is not None:
+        check_importance(importance, weight)
     packed = torch.empty(*weight.shape[:-1], row_bytes, dtype=torch.uint8, device=weight.device)
-    if not weight.is_meta:
-        _encode_into(packed, weight.detach(), format)
+    if not weight.is_meta and weight.numel() > 0:
+        relative = None if importance is None else relative_importance(importance)
+        _encode_into(packed, weight.detach(), relative, _row_encoder(format))
     return packed
 
 
-def quantize(weight: torch.Tensor, format: str) -> torch.Tensor:
-    """Pack a float `[..., rows, K]` weight into GGML blocks: uint8 `[..., rows, row_bytes]`."""
+def quantize(weight: Tensor, format: str, importance: Tensor | None = None) -> Tensor:
+    """Pack a float `[..., rows, K]` weight into GGML blocks: uint8 `[..., rows, row_bytes]`.
+
+    `importance` is the mean squared activation of each column, as `[K]`, or as `[..., K]` with a
+    row for each matrix of a stack. The encoder spends its precision where that is large.
+    """
     found = find_format(format)
     check_encodable(weight, found)
-    return encode(weight, found)
+    if importance is None and wants_importance(found) and not weight.is_meta:
+        warnings.warn(
+            f"{found.name} loses much of a model's quality without importance; pass the mean "
+            "squared activation of each column as `importance`",
+            stacklevel=2,
+        )
+    return encode(weight, found, importance)

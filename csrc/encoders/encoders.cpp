@@ -1,0 +1,101 @@
+// The library's one entry point. Python calls it through ctypes, which spares torch's C++ headers.
+#include <string_view>
+
+#include "formats/grids.h"
+#include "formats/integer_blocks.h"
+#include "formats/k_quants.h"
+#include "formats/level_tables.h"
+#include "panel.h"
+
+// Last, because simd.h must be the first to include the intrinsics, whose warnings it quiets.
+#include <torch/csrc/stable/c/shim.h>
+
+namespace metalq::encoders {
+namespace {
+
+constexpr int64_t kValuesWorthAThread = 8192;
+
+struct Request {
+  Matrix matrix;
+  const int8_t* codebook;
+  int64_t codebook_size;
+  uint8_t* packed;
+  int64_t packed_size;
+};
+
+template <class Encoder>
+struct Job {
+  const Request& request;
+  int64_t blocks;
+  Encoder encoder;
+
+  static void encode_panels(int64_t begin, int64_t end, void* context) {
+    const auto& [request, blocks, encoder] = *static_cast<const Job*>(context);
+    for (int64_t first = begin * kLanes; first < end * kLanes; first += kLanes) {
+      const int lanes = std::min<int64_t>(kLanes, blocks - first);
+      const Panel<Encoder::kValues> panel(request.matrix, first, lanes);
+      typename Encoder::Writer out;
+      encoder.encode(panel.run(), out);
+      out.store(request.packed + first * Encoder::kBytes, lanes);
+    }
+  }
+};
+
+template <class Encoder>
+Encoder make_encoder([[maybe_unused]] const int8_t* codebook) {
+  if constexpr (Encoder::kCodebookSize > 0) {
+    return Encoder(codebook);
+  } else {
+    return Encoder();
+  }
+}
+
+template <class Encoder>
+bool encode(const Request& request) {
+  const Matrix& matrix = request.matrix;
+  const int64_t blocks = matrix.rows * matrix.width / Encoder::kValues;
+  if (matrix.width % Encoder::kValues != 0 || request.packed_size != blocks * Encoder::kBytes ||
+      request.codebook_size != Encoder::kCodebookSize) {
+    return false;
+  }
+  Job<Encoder> job = {request, blocks, make_encoder<Encoder>(request.codebook)};
+  const int64_t panels = (blocks + kLanes - 1) / kLanes;
+  const int64_t grain = kValuesWorthAThread / (kLanes * Encoder::kValues);
+  return torch_parallel_for(0, panels, grain, Job<Encoder>::encode_panels, &job) ==
+         AOTI_TORCH_SUCCESS;
+}
+
+constexpr struct {
+  std::string_view name;
+  bool (*encode)(const Request&);
+} kEncoders[] = {
+    {"q2_0", encode<Q2_0>},     {"q4_0", encode<Q4_0>},       {"q4_1", encode<Q4_1>},
+    {"q5_0", encode<Q5_0>},     {"q5_1", encode<Q5_1>},       {"q8_0", encode<Q8_0>},
+    {"q2_k", encode<Q2_K>},     {"q3_k", encode<Q3_K>},       {"q4_k", encode<Q4_K>},
+    {"q5_k", encode<Q5_K>},     {"q6_k", encode<Q6_K>},       {"iq4_nl", encode<IQ4_NL>},
+    {"iq4_xs", encode<IQ4_XS>}, {"mxfp4", encode<MXFP4>},     {"iq3_xxs", encode<IQ3_XXS>},
+    {"iq3_s", encode<IQ3_S>},   {"iq2_xxs", encode<IQ2_XXS>}, {"iq2_xs", encode<IQ2_XS>},
+    {"iq2_s", encode<IQ2_S>},
+};
+
+}  // namespace
+
+// Packs contiguous float32 rows. False if the format is unknown, or a size is not the format's.
+extern "C" __attribute__((visibility("default"))) bool metalq_encode(const char* format,
+                                                                     const float* values,
+                                                                     int64_t rows,
+                                                                     int64_t width,
+                                                                     const float* importance,
+                                                                     const int8_t* codebook,
+                                                                     int64_t codebook_size,
+                                                                     uint8_t* packed,
+                                                                     int64_t packed_size) {
+  const Request request = {
+      {values, rows, width, importance}, codebook, codebook_size, packed, packed_size};
+  for (const auto& encoder : kEncoders) {
+    if (encoder.name == format) return encoder.encode(request);
+  }
+  return false;
+}
+
+}  // namespace metalq::encoders

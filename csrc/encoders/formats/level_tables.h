@@ -1,0 +1,73 @@
+// Four-bit codes that index sixteen uneven levels.
+#pragma once
+
+#include "../two_level.h"
+#include "integer_blocks.h"
+
+namespace metalq::encoders {
+
+template <int kValues, int kBytes>
+struct TableFormat : Format<kValues, kBytes> {
+  static constexpr int kCodebookSize = LevelTable::kSize;
+  LevelTable levels;
+
+  explicit TableFormat(const int8_t* codebook) : levels(codebook) {}
+};
+
+// Around each end of the IQ4 levels.
+constexpr Sweep kIq4Low = {-127, -5, 4}, kIq4BelowLow = {-121.25f, 5.75f, 4};
+constexpr Sweep kIq4High = {101, 6, 6};
+
+struct IQ4_NL : TableFormat<32, 18> {
+  using TableFormat::TableFormat;
+
+  void encode(Run block, Writer& out) const {
+    Ints codes[kValues];
+    encode_scaled(block, levels, {kIq4Low, kIq4BelowLow, kIq4High}, out, codes);
+    out.put_plane<4, 16>(2, codes, kValues);
+  }
+};
+
+struct IQ4_XS : TableFormat<kSuperBlock, 136> {
+  using TableFormat::TableFormat;
+
+  void encode(Run block, Writer& out) const {
+    const ScaledParts fit =
+        fit_scaled_parts(block, 32, levels, {kIq4Low, kIq4BelowLow, kIq4High}, Integers(-32, 31));
+    out.put_half(0, fit.half);
+    out.put_plane<2, 1>(2, fit.multipliers, 8, 4);
+    out.put_plane<4, 1>(4, fit.multipliers, 8);
+    out.put_plane<4, 16>(8, fit.codes, kValues);
+  }
+};
+
+// The scale is 2^(exponent - 128), and the levels reach 12.
+struct MXFP4 : TableFormat<32, 17> {
+  using TableFormat::TableFormat;
+
+  void encode(Run block, Writer& out) const {
+    // This puts the peak in [8, 16). The floor keeps every trial's scale a normal float.
+    const Ints usual = max((Ints(abs(block.extreme())) >> 23) - 2, splat(3));
+    const Floats per_scale = Floats((255 - usual) << 23);
+    Floats values[kValues];
+    for (int i = 0; i < kValues; ++i) values[i] = block.values[i] * per_scale;
+    const Run scaled = {values, block.weights, kValues};
+
+    Ints best{};
+    Floats least = splat(kInfinity);
+    for (const int change : {0, 1, -1}) {
+      const Floats error = levels.residuals(scaled, power_of_two(splat(change))).rr;
+      best = error < least ? splat(change) : best;
+      least = min(error, least);
+    }
+    Ints codes[kValues];
+    levels.assign(scaled, power_of_two(best), codes);
+    out.put(0, 0, 8, usual + best);
+    out.put_plane<4, 16>(1, codes, kValues);
+  }
+
+ private:
+  static Floats power_of_two(Ints exponent) { return Floats((exponent + 127) << 23); }
+};
+
+}  // namespace metalq::encoders

@@ -1,0 +1,134 @@
+// Super-blocks, in which each part's scale is a small multiplier times one float16 unit.
+//
+// Each part first finds the scale that it would like. Those scales are then a run of their own,
+// weighted by stiffness, and the same search finds their unit. Last, each part tries the
+// multipliers next to its wish, since a different scale brings different codes.
+#pragma once
+
+#include "affine_search.h"
+#include "scale_search.h"
+
+namespace metalq::encoders {
+
+constexpr float kNeighbours[] = {0, -1, 1};
+
+// The multiplier of the largest magnitude.
+inline float farthest(Integers multipliers) {
+  return -multipliers.low > multipliers.high ? multipliers.low : multipliers.high;
+}
+
+inline float farthest(OddIntegers multipliers) {
+  return multipliers.high;
+}
+
+// `unit_factor` is what the format multiplies its float16 by.
+template <class Multipliers>
+Floats fit_unit(Run wishes, Multipliers multipliers, float unit_factor = 1) {
+  const float last = farthest(multipliers);
+  const float inwards = (last < 0 ? 1 : -1) * Multipliers::kStep;
+  const auto storable = [=](Floats unit) { return half_scale(unit / unit_factor) * unit_factor; };
+  return fit_scale(wishes, multipliers, {{last, inwards / 4, 13}, {last, -inwards / 4, 3}},
+                   storable)
+      .scale;
+}
+
+struct ScaledParts {
+  Floats half;
+  Ints multipliers[kMostParts];
+  Ints codes[kSuperBlock];
+};
+
+template <class Levels, class Multipliers>
+ScaledParts fit_scaled_parts(Run block,
+                             int part_size,
+                             const Levels& levels,
+                             Sweeps sweeps,
+                             Multipliers multipliers,
+                             float unit_factor = 1) {
+  const int parts = block.size / part_size;
+  const float limit = __builtin_fabsf(farthest(multipliers)) * unit_factor * kLargestHalf;
+  const float floor = farthest(multipliers) < 0 ? -limit : 0;
+  const auto bounded = [=](Floats scale) { return clamp(scale, floor, limit); };
+  Floats wishes[kMostParts], stiffness[kMostParts];
+  for (int p = 0; p < parts; ++p) {
+    const ScaleFit fit = fit_scale(block.part(p, part_size), levels, sweeps, bounded);
+    wishes[p] = fit.scale;
+    stiffness[p] = fit.stiffness;
+  }
+  const Floats unit = fit_unit({wishes, stiffness, parts}, multipliers, unit_factor);
+
+  ScaledParts result;
+  result.half = unit / unit_factor;
+  for (int p = 0; p < parts; ++p) {
+    const Run part = block.part(p, part_size);
+    const Floats nearest = multipliers.nearest(divide(wishes[p], unit));
+    Floats best = nearest, least = splat(kInfinity);
+    for (const float away : kNeighbours) {
+      const Floats trial = multipliers.nearest(nearest + away * Multipliers::kStep);
+      const Floats error = levels.residuals(part, trial * unit).rr;
+      best = error < least ? trial : best;
+      least = min(error, least);
+    }
+    result.multipliers[p] = multipliers.code(best);
+    levels.assign(part, best * unit, result.codes + p * part_size);
+  }
+  return result;
+}
+
+// decoded = scale_unit * scales[part] * code - minimum_unit * minimums[part]
+struct AffineParts {
+  Floats scale_unit, minimum_unit;
+  Ints scales[kMostParts], minimums[kMostParts];
+  Ints codes[kSuperBlock];
+};
+
+inline AffineParts fit_affine_parts(Run block,
+                                    int part_size,
+                                    Integers codes,
+                                    Integers multipliers) {
+  const int parts = block.size / part_size;
+  Floats scales[kMostParts], minimums[kMostParts];
+  Floats spreads[kMostParts], totals[kMostParts], mean_codes[kMostParts];
+  for (int p = 0; p < parts; ++p) {
+    const Run part = block.part(p, part_size);
+    const Affine wish = fit_affine(part, codes, BoundedAffine{multipliers.high * kLargestHalf});
+    const AffineResiduals sums = affine_residuals(part, codes, wish);
+    scales[p] = wish.scale;
+    minimums[p] = -wish.offset;
+    // An offset of zero cannot rise to follow the scale.
+    spreads[p] = wish.offset < 0 ? sums.code_spread() : sums.qq;
+    totals[p] = sums.total;
+    mean_codes[p] = sums.mean_code();
+  }
+
+  AffineParts result;
+  const Floats scale_unit = result.scale_unit = fit_unit({scales, spreads, parts}, multipliers);
+  const Floats minimum_unit = result.minimum_unit =
+      fit_unit({minimums, totals, parts}, multipliers);
+  for (int p = 0; p < parts; ++p) {
+    const Run part = block.part(p, part_size);
+    const Floats nearest = multipliers.nearest(divide(scales[p], scale_unit));
+    Floats best_scale{}, best_minimum{}, least = splat(kInfinity);
+    for (const float away : kNeighbours) {
+      const Floats scale = multipliers.nearest(nearest + away);
+      // The minimum that keeps the part's mean where it was.
+      const Floats wanted =
+          divide(minimums[p] + (scale * scale_unit - scales[p]) * mean_codes[p], minimum_unit);
+      const Floats below = multipliers.nearest(wanted - 0.5f);
+      for (const Floats minimum : {below, multipliers.nearest(below + 1)}) {
+        const Affine trial = {scale * scale_unit, -minimum * minimum_unit};
+        const Floats error = affine_residuals(part, codes, trial).rr;
+        best_scale = error < least ? scale : best_scale;
+        best_minimum = error < least ? minimum : best_minimum;
+        least = min(error, least);
+      }
+    }
+    result.scales[p] = to_ints(best_scale);
+    result.minimums[p] = to_ints(best_minimum);
+    const Affine best = {best_scale * scale_unit, -best_minimum * minimum_unit};
+    assign_affine(part, codes, best, result.codes + p * part_size);
+  }
+  return result;
+}
+
+}  // namespace metalq::encoders
