@@ -8,21 +8,33 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-import gguf
-import numpy as np
 import pytest
 import torch
 
+import torch_metalq as mq
 from tests.expert_cases import float_moe, random_experts, random_routing
+from tests.references import ggml_decode
 from tests.tools import require_tool
+from torch_metalq._formats import CODEBOOK_NAMES, codebook
 from torch_metalq._native import source_dir
 from torch_metalq._native.isa import compile_flags, supported_isas
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)  # in the order of FloatType
 
-# The offsets of each format's float16 scales. The last three are the driver's trial decoders.
-QUANTISED = {"q4_0": [0], "q8_0": [0], "q2_k": [80, 82], "q6_k": [208], "iq4_nl": [0]}
-FORMATS = [*QUANTISED, "f16", "bf16"]
+FORMATS = list(mq.FORMATS)
+QUANTISED = [format for format in FORMATS if mq.FORMATS[format].block_size > 1]
+
+# Where a block has its float16 factors, if not one at its start, and their relative sizes. A second
+# factor centres the codes on zero, as an encoder would.
+FACTORS = {
+    "q4_1": {0: 1, 2: -7.5},
+    "q5_1": {0: 1, 2: -15.5},
+    "q2_k": {80: 1, 82: 1.5},
+    "q3_k": {108: 1},
+    "q4_k": {0: 1, 2: 7.5},
+    "q5_k": {0: 1, 2: 15.5},
+    "q6_k": {208: 1},
+}
 
 
 @dataclass(frozen=True)
@@ -66,9 +78,7 @@ class Weight:
 
     @classmethod
     def of(cls, format, packed):
-        with np.errstate(invalid="ignore"):
-            values = gguf.dequantize(packed.numpy(), ggml_type(format))
-        return cls(format, packed, torch.from_numpy(values))
+        return cls(format, packed, ggml_decode(packed, format))
 
     def product(self, x, bias=None):
         return x.double() @ self.values.double().T + (0 if bias is None else bias.double())
@@ -77,6 +87,8 @@ class Weight:
 class Driver:
     def __init__(self, process):
         self.process = process
+        tables = [(name.encode(), raw_bytes(codebook(name))) for name in CODEBOOK_NAMES]
+        self._send([len(tables)], itertools.chain(*tables))
 
     def linear(self, x, weight, bias=None, threads=1, row_gap=0):
         shape = (len(x), len(weight.packed))
@@ -101,11 +113,14 @@ class Driver:
         buffers = map(raw_bytes, (gate_up, x, down, ids, weights))
         return self._exchange(fields, buffers, x.shape, x.dtype)
 
-    def _exchange(self, fields, buffers, shape, dtype):
-        self.process.stdin.write(" ".join(map(str, (*fields, shape[0]))).encode() + b"\n")
+    def _send(self, fields, buffers):
+        self.process.stdin.write(" ".join(map(str, fields)).encode() + b"\n")
         for buffer in buffers:
             self.process.stdin.write(b"%d\n" % len(buffer) + buffer)
         self.process.stdin.flush()
+
+    def _exchange(self, fields, buffers, shape, dtype):
+        self._send((*fields, shape[0]), buffers)
         size = math.prod(shape) * dtype.itemsize
         reply = self.process.stdout.read(size)
         assert len(reply) == size, f"the driver ended with status {self.process.wait()}"
@@ -120,13 +135,12 @@ def driver(request, tmp_path_factory):
     emulator = []
     if target.emulated_cpu:
         emulator = [require_tool("qemu-aarch64"), "-cpu", target.emulated_cpu]
-    codebook = ",".join(map(str, gguf.quants.IQ4_NL.kvalues))
     subprocess.run(
         [
             require_tool(target.compiler),
             *compile_flags(target.isa, sys.platform),
             *target.flags,
-            *("-std=c++17", "-Werror", "-pthread", f"-DIQ4_NL_CODEBOOK={codebook}", f"-I{kernels}"),
+            *("-std=c++17", "-Werror", "-pthread", f"-I{kernels}"),
             *(kernels / "kernels.cpp", kernels / "experts.cpp"),
             Path(__file__).parent / "cpu_driver" / "driver.cpp",
             *("-o", program),
@@ -139,23 +153,29 @@ def driver(request, tmp_path_factory):
     assert process.returncode == 0
 
 
-def ggml_type(format):
-    return gguf.GGMLQuantizationType[format.upper()]
+def random_blocks(format, rows, width):
+    layout = mq.FORMATS[format]
+    shape = (rows, -(-width // layout.block_size), layout.block_bytes)
+    return torch.randint(256, shape, dtype=torch.uint8)
+
+
+def with_moderate_scales(format, blocks):
+    if format == "mxfp4":
+        blocks[..., 0] = torch.randint(119, 122, blocks.shape[:2])
+    else:
+        signs = torch.randint(2, (*blocks.shape[:2], 1)) * 2 - 1
+        scales = signs * (1 + torch.rand(signs.shape)) / 512
+        for offset, size in FACTORS.get(format, {0: 1}).items():
+            blocks[..., offset : offset + 2] = (size * scales).half().view(torch.uint8)
+    return Weight.of(format, blocks.flatten(1))
 
 
 def random_weight(format, rows, width):
     """Random bytes with moderate scales, in rows of at least `width` values."""
-    if format not in QUANTISED:
-        dtype = torch.float16 if format == "f16" else torch.bfloat16
-        return Weight.of(format, torch.randn(rows, width).to(dtype).view(torch.uint8))
-    block_values, block_bytes = gguf.GGML_QUANT_SIZES[ggml_type(format)]
-    blocks = torch.randint(256, (rows, -(-width // block_values), block_bytes), dtype=torch.uint8)
-    signs = torch.randint(2, (*blocks.shape[:2], 1)) * 2 - 1
-    scales = signs * (1 + torch.rand(signs.shape)) / 512
-    # Q2_K's second scale centres its codes, 0 to 3, on zero, as an encoder would.
-    for offset, factor in zip(QUANTISED[format], [1, 1.5], strict=False):
-        blocks[..., offset : offset + 2] = (factor * scales).half().view(torch.uint8)
-    return Weight.of(format, blocks.flatten(1))
+    if format in QUANTISED:
+        return with_moderate_scales(format, random_blocks(format, rows, width))
+    dtype = torch.float16 if format == "f16" else torch.bfloat16
+    return Weight.of(format, torch.randn(rows, width).to(dtype).view(torch.uint8))
 
 
 def random_tokens(count, weight):
@@ -189,6 +209,28 @@ def test_decoding_equals_ggml(driver, format):
         assert_same_bits(driver.dequantize(weight, dtype, ids, row_gap=3), expected[ids])
 
 
+@pytest.mark.parametrize("format", QUANTISED)
+def test_any_bytes_decode_as_in_ggml(driver, format):
+    """Every entry of a grid, and scales that are zero, subnormal, huge, infinite or NaN."""
+    blocks = random_blocks(format, 16, 64 * mq.FORMATS[format].block_size)
+    for offset in FACTORS.get(format, [0]):
+        for row, factor in enumerate([0.0, -0.0, 2**-24]):
+            blocks[row, :, offset : offset + 2] = torch.tensor([factor]).half().view(torch.uint8)
+    blocks[-4:, :, 0] = torch.arange(256).view(4, 64)  # MXFP4's exponent
+    weight = Weight.of(format, blocks.flatten(1))
+    assert_same_bits(driver.dequantize(weight, torch.float32), weight.values)
+
+
+@pytest.mark.parametrize("format", QUANTISED)
+def test_whole_panels_end_with_their_tensor(driver, format):
+    """Partial panels are copied, so only whole ones show the sanitizer a read beyond a block."""
+    weight = random_weight(format, 32, 1)
+    x = random_tokens(3, weight)
+    result = driver.linear(x, weight)
+    assert relative_error(result, weight.product(x)) < error_bound(format)
+    assert_same_bits(driver.linear(x[:1], weight), result[:1])
+
+
 @pytest.mark.parametrize("format", ["f16", "bf16", "q4_0"])
 def test_every_sixteen_bit_pattern_converts_exactly(driver, format):
     """As weights and as scales: zeros, subnormals, ties, overflow, infinities and NaNs."""
@@ -216,14 +258,10 @@ def test_ragged_products_meet_the_contract(driver, format):
 @pytest.mark.parametrize("format", QUANTISED)
 def test_integer_sums_are_exact_even_at_their_largest(driver, format):
     """Activations that int8 holds exactly leave no error for a saturated sum to hide in."""
-    packed = random_weight(format, 40, 256).packed
-    block_bytes = gguf.GGML_QUANT_SIZES[ggml_type(format)][1]
-    not_scale = torch.ones(block_bytes, dtype=torch.bool)
-    for offset in QUANTISED[format]:
-        not_scale[offset : offset + 2] = False
-    for row, byte in enumerate([0x00, 0x7F, 0x80, 0xFF]):
-        packed[row].view(-1, block_bytes)[:, not_scale] = byte
-    weight = Weight.of(format, packed)
+    blocks = random_blocks(format, 40, 256)
+    for row, byte in enumerate([0x00, 0x77, 0x7F, 0x80, 0xFF]):
+        blocks[row] = byte
+    weight = with_moderate_scales(format, blocks)
     x = torch.randint(-127, 128, (4, 256)).float()
     x[0], x[1], x[2:, ::32] = 127, -127, 127
     assert relative_error(driver.linear(x, weight), weight.product(x), dim=1).max() < 1e-5
@@ -241,7 +279,7 @@ def test_outliers_do_not_drown_their_neighbours(driver, format):
     assert relative_error(driver.linear(x, weight), weight.product(x), dim=1).max() < 1e-2
 
 
-@pytest.mark.parametrize("format", ["q4_0", "q2_k", "f16"])
+@pytest.mark.parametrize("format", ["q4_0", "q2_k", "mxfp4", "f16"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_activations_keep_their_range(driver, format, dtype):
     weight = random_weight(format, 128, 256)
@@ -251,6 +289,18 @@ def test_activations_keep_their_range(driver, format, dtype):
     errors = relative_error(result[:-1], weight.product(x[:-1]), dim=1)
     assert errors.max() < error_bound(format, dtype)
     assert not result[-1].any()
+
+
+@pytest.mark.parametrize(
+    ("exponent", "magnitude"), [(0, 1e30), (1, 1e3), (250, 1e-3), (250, 1e-30)]
+)
+def test_mxfp4_weights_keep_their_range(driver, exponent, magnitude):
+    blocks = random_blocks("mxfp4", 128, 256)
+    blocks[..., 0] = exponent
+    weight = Weight.of("mxfp4", blocks.flatten(1))
+    for tokens in (1, 3):
+        x = magnitude * random_tokens(tokens, weight)
+        assert relative_error(driver.linear(x, weight), weight.product(x)) < 1e-2
 
 
 @pytest.mark.parametrize("format", ["q4_0", "q2_k", "bf16"])
@@ -264,7 +314,7 @@ def test_nan_and_infinity_stay_in_their_token(driver, format):
         assert_same_bits(driver.linear(x, weight), expected)
 
 
-@pytest.mark.parametrize("format", ["q4_0", "q6_k", "bf16"])
+@pytest.mark.parametrize("format", ["q4_0", "q4_k", "q6_k", "iq2_xs", "mxfp4", "bf16"])
 def test_bits_depend_on_neither_threads_nor_other_tokens(driver, format):
     weight = random_weight(format, 150, 512)
     x = torch.distributions.StudentT(3.0).sample((70, 512))

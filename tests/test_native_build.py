@@ -19,7 +19,7 @@ import torch
 
 import torch_metalq as mq
 from tests.tools import require_tool
-from torch_metalq._native import NativeBuildError, cache_dir, isa, load_cpu_kernels, loader
+from torch_metalq._native import NativeBuildError, cache_dir, isa, loader
 from torch_metalq._native.compiler import compile_library
 from torch_metalq._native.cpu import cpu_library
 from torch_metalq._native.library import NativeLibrary
@@ -271,7 +271,7 @@ def test_with_torch_the_wheel_needs_no_compiler(tmp_path):
     wheel, _ = build_wheel(tmp_path)
     assert not wheel.endswith("-any.whl")
     environment = {**os.environ, "CXX": "no-such-compiler", "TORCH_METALQ_CACHE": str(tmp_path)}
-    code = "from torch_metalq import _native; _native.load_cpu_kernels(); print(_native.__file__)"
+    code = "import torch_metalq as mq; assert mq.backend('cpu') == 'cpu'; print(mq.__file__)"
     done = run_python(code, cwd=tmp_path / "installed", env=environment)
     assert "installed" in Path(done.stdout.strip()).parts
 
@@ -286,8 +286,37 @@ def python_files_entered(call):
     return {Path(file).name for file in entered} - {Path(__file__).name}
 
 
+def test_no_kernel_is_registered_until_every_codebook_fits():
+    assert mq.backend("cpu") == "cpu"
+    run_python("""
+        import pytest, torch
+        from torch_metalq._formats import CODEBOOK_NAMES, codebook
+        from torch_metalq._native import NativeBuildError, load_cpu_kernels
+
+        def is_registered():
+            return torch._C._dispatch_has_kernel_for_dispatch_key("metalq::linear", "CPU")
+
+        right = {name: codebook(name) for name in CODEBOOK_NAMES}
+        faults = [
+            ("iq4_nl", right["iq4_nl"][:-1]),
+            ("iq2_s", right["iq2_xs"]),
+            ("mxfp4", right["iq4_nl"]),  # levels beyond its range
+            ("iq3_s", right["iq3_s"] - 1),  # a magnitude of zero
+            ("iq2_xs", right["iq3_s"].repeat(1, 2)),  # too many magnitudes
+        ]
+        cases = [(name, {**right, name: table}) for name, table in faults]
+        cases += [(name, {key: right[key] for key in right if key != name}) for name in right]
+        for name, codebooks in cases:
+            with pytest.raises(NativeBuildError, match=f"codebook of {name} is missing or"):
+                load_cpu_kernels(codebooks)
+            assert not is_registered()
+        load_cpu_kernels(right)
+        assert is_registered()
+    """)
+
+
 def test_python_is_entered_only_to_record_a_gradient():
-    load_cpu_kernels()
+    assert mq.backend("cpu") == "cpu"
     packed = mq.quantize(torch.randn(4, 32), "q8_0")
     x, leaf = torch.randn(1, 32), torch.randn(1, 32, requires_grad=True)
     linear = torch.ops.metalq.linear.default
@@ -299,7 +328,7 @@ def test_python_is_entered_only_to_record_a_gradient():
 
 
 def test_arguments_that_only_python_accepts_do_not_recurse(monkeypatch):
-    load_cpu_kernels()
+    assert mq.backend("cpu") == "cpu"
     packed = mq.quantize(torch.randn(4, 32), "q8_0")
     with monkeypatch.context() as patch:
         patch.setattr("torch_metalq._ops.checks.FLOAT_DTYPES", (torch.float64,))
@@ -311,7 +340,7 @@ def test_arguments_that_only_python_accepts_do_not_recurse(monkeypatch):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
 def test_the_kernels_run_on_torchs_own_threads():
-    load_cpu_kernels()
+    assert mq.backend("cpu") == "cpu"
     run_python("""
         import os, numpy, torch, torch_metalq
         threads = lambda: len(os.listdir("/proc/self/task"))

@@ -5,6 +5,7 @@
 //   Run                          a DecodedRun
 //   Decoder(Panel block)         reads what the runs of a block share, such as packed scales
 //   Run run(int index) const     the index-th run of the block
+//   codebook                     if it has one: a static Levels or Grid (formats/levels.h, grid.h)
 //
 // It decodes one block of every row in a panel at once, and reads only inside the block. Loops
 // over a block's runs are unrolled, so `index` is a constant to the compiler.
@@ -18,22 +19,61 @@ constexpr int kRunValues = 32;
 constexpr int kRunWords = kRunValues / 4;
 
 // A value is scale * code, or scale * code + offset. A group of 16 or 32 values shares both.
-template <int kValuesPerScale, bool kWithOffset>
+// A scale is extreme if it may lie anywhere in float32's range.
+template <int kValuesPerScale, bool kWithOffset, bool kWithExtremeScale = false>
 struct DecodedRun {
   static_assert(kValuesPerScale == 16 || kValuesPerScale == 32);
   static constexpr int kGroupValues = kValuesPerScale;
   static constexpr int kGroups = kRunValues / kGroupValues;
   static constexpr bool kHasOffset = kWithOffset;
+  static constexpr bool kHasExtremeScale = kWithExtremeScale;
 
   Bytes codes[kRunWords];  // in two's complement; value i is byte i % 4 of codes[i / 4]
   Floats scale[kGroups];
   Floats offset[kGroups];  // read only if kHasOffset
 };
 
-// Bits `first` to `first + count - 1` of every byte.
-METALQ_INLINE Bytes bit_field(Words words, int first, int count) {
-  const uint8_t mask = (1 << count) - 1;
-  return Bytes(words >> first) & mask;
+// A vector at a time: assigning the whole struct would go through memory.
+template <class Run>
+METALQ_INLINE void copy_run(const Run& source, Run& target) {
+  UNROLL for (int word = 0; word < kRunWords; ++word)
+    target.codes[word] = source.codes[word];
+  UNROLL for (int group = 0; group < Run::kGroups; ++group) {
+    target.scale[group] = source.scale[group];
+    if constexpr (Run::kHasOffset) target.offset[group] = source.offset[group];
+  }
+}
+
+// Bits `first` to `first + count - 1` of every byte, moved to start at bit `to`.
+METALQ_INLINE Bytes bit_field(Words words, int first, int count, int to = 0) {
+  const uint32_t mask = ((1u << count) - 1) << to;
+  return Bytes((first >= to ? words >> (first - to) : words << (to - first)) & mask * 0x01010101);
+}
+
+// Bits `first` to `first + count - 1` of every word.
+METALQ_INLINE Ints word_field(Words words, int first, int count) {
+  return Ints(words >> first & ((1u << count) - 1));
+}
+
+// Byte `index` of every word, with its sign.
+METALQ_INLINE Ints signed_byte(Words words, int index) {
+  return Ints(words << (24 - 8 * index)) >> 24;
+}
+
+// Adds `step` to each byte of `codes` whose byte of `flags` has this bit.
+METALQ_INLINE Bytes add_by_bit(Bytes codes, uint8_t step, Words flags, int bit) {
+  return simd::add_where_set(codes, step, Bytes(flags), Bytes{} + uint8_t(1 << bit));
+}
+
+// Adds `step` to byte i of each word of `codes` if bit i of that nibble of `flags` is set.
+METALQ_INLINE Bytes add_by_nibble(Bytes codes, uint8_t step, Words flags, int nibble) {
+  const Words bits = Words{} + (0x08040201u << 4 * (nibble % 2));
+  return simd::add_where_set(codes, step, simd::repeat_byte(flags, nibble / 2), Bytes(bits));
+}
+
+// A word of a run whose values 0 to 15 are the low nibbles of sixteen bytes, and the rest the high.
+METALQ_INLINE Bytes split_nibbles(const Quad& bytes, int word) {
+  return bit_field(bytes[word % 4], 4 * (word / 4), 4);
 }
 
 // The float16 in the low half of each word.

@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "decoder.h"
+#include "decode_runs.h"
 #include "float_io.h"
 #include "kernels.h"
 #include "parallel.h"
@@ -12,11 +12,13 @@ namespace metalq {
 
 // Writes the run of each of the first `lanes` lanes, `lane_stride` values after the one before.
 template <class Run>
-METALQ_INLINE void write_run(
-    const Run& run, int lanes, void* out, FloatType type, int64_t lane_stride) {
+METALQ_OUTLINE void write_run(
+    const Run& run, uint8_t code_shift, int lanes, void* out, FloatType type, int64_t lane_stride) {
   uint32_t by_lane[kLanes][kRunWords];
+  Words words[kRunWords];
+  for (int word = 0; word < kRunWords; ++word) words[word] = Words(run.codes[word] - code_shift);
   for (int lane = 0; lane < kLanes; ++lane) {
-    for (int word = 0; word < kRunWords; ++word) by_lane[lane][word] = Words(run.codes[word])[lane];
+    for (int word = 0; word < kRunWords; ++word) by_lane[lane][word] = words[word][lane];
   }
   for (int lane = 0; lane < lanes; ++lane) {
     const auto* codes = reinterpret_cast<const int8_t*>(by_lane[lane]);
@@ -38,14 +40,16 @@ void decode_blocks(const uint8_t* row, int64_t width, void* out, FloatType type)
   constexpr int kValues = Decoder::kBlockValues, kBytes = Decoder::kBlockBytes;
   const int64_t blocks = width / kValues;
   uint8_t zeros[kLanes * kBytes] = {};
+  Prefetcher prefetcher({row, kBytes}, 1);
   for (int64_t first = 0; first < blocks; first += kLanes) {
     const int lanes = std::min<int64_t>(kLanes, blocks - first);
     Panel panel{row + first * kBytes, kBytes};
     if (lanes < kLanes) panel = pad_panel(panel, lanes, kBytes, zeros, kBytes);
-    const Decoder block(panel);
-    UNROLL for (int index = 0; index < kValues / kRunValues; ++index) {
+    typename Decoder::Run runs[kBlockRuns<Decoder>];
+    decode_runs<Decoder>(panel, 1, prefetcher, runs);
+    for (int index = 0; index < kBlockRuns<Decoder>; ++index) {
       void* target = element(out, type, first * kValues + index * kRunValues);
-      write_run(block.run(index), lanes, target, type, kValues);
+      write_run(runs[index], kCodeShift<Decoder>, lanes, target, type, kValues);
     }
   }
 }

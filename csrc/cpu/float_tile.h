@@ -6,18 +6,17 @@
 
 #include "panel.h"
 #include "parallel.h"
+#include "tile.h"
 
 namespace metalq {
 
 template <class Decoder>
-class FloatTile {
+class FloatTile final : public Tile {
   static constexpr int kStepValues = 8;  // one Quad
   static constexpr int kStepBytes = 2 * kStepValues;
   using Step = std::array<float, kStepValues>;
 
  public:
-  static constexpr int kMaxTokens = 64;
-
   static int64_t row_bytes(int64_t width) { return 2 * width; }
   static int64_t token_bytes(int64_t width) { return width * sizeof(float); }
 
@@ -27,8 +26,7 @@ class FloatTile {
         tokens_(tokens),
         steps_(new Step[divide_up(width, kStepValues) * tokens]) {}
 
-  // Threads may set different tokens at once.
-  void set_token(int token, const float* values) {
+  void set_token(int token, const float* values) override {
     for (int64_t step = 0; step < whole_steps_; ++step) {
       copy_step(values + step * kStepValues, kStepValues, steps_[step * tokens_ + token]);
     }
@@ -38,26 +36,31 @@ class FloatTile {
     }
   }
 
-  // Adds each token's product with `panel` and those below it to sums[token].
+  void multiply(Panel panel, int panels, Floats* sums) const override {
+    if (panels == 1) return multiply<1>(panel, sums);
+    multiply<kMaxPanels>(panel, sums);
+  }
+
+ private:
   template <int kPanels>
-  void multiply(Panel panel, Floats (*__restrict sums)[kPanels]) const {
+  void multiply(Panel panel, Floats* __restrict sums) const {
     const int tokens = tokens_;
     const Step* x = steps_.get();
-    Prefetcher<kPanels> prefetcher(panel);
+    Prefetcher prefetcher(panel, kPanels);
     for (int64_t left = whole_steps_; left > 0; --left) {
-      prefetcher.template advance<kStepBytes>();
-      accumulate(panel, x, tokens, sums);
+      prefetcher.advance<kPanels * kStepBytes>();
+      accumulate<kPanels>(panel, x, tokens, sums);
       panel = panel.from(kStepBytes);
       x += tokens;
     }
     if (tail_values_) {
       constexpr int kRows = kPanels * kLanes;
       uint8_t zeros[kRows * kStepBytes] = {};
-      accumulate(pad_panel(panel, kRows, 2 * tail_values_, zeros, kStepBytes), x, tokens, sums);
+      accumulate<kPanels>(pad_panel(panel, kRows, 2 * tail_values_, zeros, kStepBytes), x, tokens,
+                          sums);
     }
   }
 
- private:
   // The zero turns an infinity into NaN, as rounding does for the quantised formats.
   static METALQ_INLINE void copy_step(const float* __restrict values, int count, Step& step) {
     for (int k = 0; k < count; ++k) step[k] = values[k] + 0 * values[k];
@@ -67,7 +70,7 @@ class FloatTile {
   static METALQ_INLINE void accumulate(Panel panel,
                                        const Step* x,
                                        int tokens,
-                                       Floats (*__restrict sums)[kPanels]) {
+                                       Floats* __restrict sums) {
     Floats weights[kPanels][kStepValues];
     UNROLL for (int i = 0; i < kPanels; ++i) {
       const Quad pairs = panel.below(i).quad(0);
@@ -87,7 +90,7 @@ class FloatTile {
         }
       }
       UNROLL for (int i = 0; i < kPanels; ++i)
-        sums[token][i] += products[i];
+        sums[token * kPanels + i] += products[i];
     }
   }
 

@@ -49,7 +49,20 @@ struct FormatKernels {
   int64_t block_bytes;
   void (*linear)(const LinearArgs&, ThreadPool);
   void (*dequantize)(const DequantizeArgs&, ThreadPool);
+  // Null unless the format has a codebook of its own. False if the values do not fit it.
+  bool (*set_codebook)(const int8_t* values, int64_t count) = nullptr;
 };
+
+// The table that a format's codes index. _native/cpu.py repeats this layout.
+struct Codebook {
+  const char* format;
+  const int8_t* values;
+  int64_t count;
+};
+
+// Copies the tables, which must happen before any kernel runs. Returns null, or a format whose
+// table is missing or does not fit it.
+const FormatKernels* set_codebooks(const Codebook* codebooks, int64_t count);
 
 // An entry is one of a token's `top_k` choices of expert. An id that names none drops its entry.
 struct Choices {

@@ -9,21 +9,19 @@
 #include "kernels.h"
 #include "panel.h"
 #include "parallel.h"
+#include "tile.h"
 
 namespace metalq {
 
 // Every panel reads the whole tile, so it should fit the second-level cache; but it needs enough
 // tokens to repay decoding the weights.
-template <class Tile>
-int64_t tokens_per_tile(int64_t tokens, int64_t width) {
+inline int64_t tokens_per_tile(int64_t tokens, int64_t token_bytes) {
   constexpr int64_t kTileBytes = 512 * 1024, kMinTokens = 24;
-  const int64_t most =
-      std::clamp<int64_t>(kTileBytes / Tile::token_bytes(width), kMinTokens, Tile::kMaxTokens);
+  const int64_t most = std::clamp<int64_t>(kTileBytes / token_bytes, kMinTokens, Tile::kMaxTokens);
   return divide_up(tokens, divide_up(tokens, most));
 }
 
-template <class Tile>
-void fill_tile(Tile& tile, const LinearArgs& args, int64_t begin, int64_t end) {
+inline void fill_tile(Tile& tile, const LinearArgs& args, int64_t begin, int64_t end) {
   const int64_t width = args.weight.width;
   std::vector<float> widened(args.type == FloatType::kFloat32 ? 0 : width);
   for (int64_t token = begin; token < end; ++token) {
@@ -37,72 +35,74 @@ void fill_tile(Tile& tile, const LinearArgs& args, int64_t begin, int64_t end) {
 }
 
 // Computes the outputs from `first_row` on. Each of the panels has `rows` real rows.
-template <int kPanels, class Tile>
-void multiply_panels(
-    const Tile& tile, const LinearArgs& args, Panel panel, int64_t first_row, int rows) {
-  Floats sums[Tile::kMaxTokens][kPanels];
-  std::memset(sums, 0, args.tokens * sizeof(sums[0]));
-  tile.multiply(panel, sums);
+inline void multiply_panels(const Tile& tile,
+                            const LinearArgs& args,
+                            Panel panel,
+                            int panels,
+                            int64_t first_row,
+                            int rows) {
+  Floats sums[Tile::kMaxTokens * Tile::kMaxPanels];
+  std::memset(sums, 0, args.tokens * panels * sizeof(Floats));
+  tile.multiply(panel, panels, sums);
 
   const FloatType type = args.type;
-  for (int i = 0; i < kPanels; ++i) {
+  for (int i = 0; i < panels; ++i) {
     const int64_t row = first_row + i * kLanes;
     const Floats bias =
         args.bias ? load_floats(element(args.bias, type, row), type, rows) : Floats{};
     for (int64_t token = 0; token < args.tokens; ++token) {
       void* out = element(args.out, type, token * args.weight.rows + row);
-      store_floats(out, type, sums[token][i] + bias, rows);
+      store_floats(out, type, sums[token * panels + i] + bias, rows);
     }
   }
 }
 
-template <class Tile>
-void multiply_rows(const Tile& tile, const LinearArgs& args, int64_t row, int64_t end) {
+inline void multiply_rows(
+    const Tile& tile, const LinearArgs& args, int64_t row_bytes, int64_t row, int64_t end) {
   const PackedMatrix& weight = args.weight;
   const auto panel_at = [&](int64_t row) {
     return Panel{weight.data + row * weight.row_stride, weight.row_stride};
   };
-  // Loading activations is what limits many tokens, and two panels share each load. A few tokens
-  // wait for memory instead, and do better with fewer rows in flight.
-  constexpr int kPanels = simd::kRegisters >= 32 ? 2 : 1, kFewTokens = 2;
-  if (args.tokens > kFewTokens) {
-    for (; row + kPanels * kLanes <= end; row += kPanels * kLanes) {
-      multiply_panels<kPanels>(tile, args, panel_at(row), row, kLanes);
-    }
+  // A few tokens wait for memory, and do better with fewer rows in flight.
+  constexpr int kFewTokens = 2;
+  while (row + kLanes <= end) {
+    const bool takes_most = args.tokens > kFewTokens && row + Tile::kMaxPanels * kLanes <= end;
+    const int panels = takes_most ? Tile::kMaxPanels : 1;
+    multiply_panels(tile, args, panel_at(row), panels, row, kLanes);
+    row += panels * kLanes;
   }
-  for (; row + kLanes <= end; row += kLanes)
-    multiply_panels<1>(tile, args, panel_at(row), row, kLanes);
   if (row < end) {
-    const int64_t row_bytes = Tile::row_bytes(weight.width);
     std::vector<uint8_t> zeros(kLanes * row_bytes);
     const Panel padded = pad_panel(panel_at(row), end - row, row_bytes, zeros.data(), row_bytes);
-    multiply_panels<1>(tile, args, padded, row, end - row);
+    multiply_panels(tile, args, padded, 1, row, end - row);
   }
 }
 
-template <class Tile>
-void linear_tile(const LinearArgs& args, ThreadPool pool) {
-  const int64_t width = args.weight.width;
-  Tile tile(width, args.tokens);
-  const int64_t token_cycles = 2 * width;
+METALQ_OUTLINE inline void linear_tile(Tile& tile,
+                                       const LinearArgs& args,
+                                       int64_t row_bytes,
+                                       ThreadPool pool) {
+  const int64_t width = args.weight.width, token_cycles = 2 * width;
   parallel_for(pool, args.tokens, token_cycles,
                [&](int64_t begin, int64_t end) { fill_tile(tile, args, begin, end); });
   const int64_t rows = args.weight.rows, panel_cycles = width + width * args.tokens / 4;
   parallel_for(pool, divide_up(rows, kLanes), panel_cycles, [&](int64_t begin, int64_t end) {
-    multiply_rows(tile, args, begin * kLanes, std::min(end * kLanes, rows));
+    multiply_rows(tile, args, row_bytes, begin * kLanes, std::min(end * kLanes, rows));
   });
 }
 
-template <class Tile>
+template <class FormatTile>
 void linear(const LinearArgs& args, ThreadPool pool) {
   if (args.tokens == 0 || args.weight.rows == 0) return;
-  const int64_t step = tokens_per_tile<Tile>(args.tokens, args.weight.width);
+  const int64_t width = args.weight.width;
+  const int64_t step = tokens_per_tile(args.tokens, FormatTile::token_bytes(width));
   for (int64_t first = 0; first < args.tokens; first += step) {
     LinearArgs part = args;
     part.tokens = std::min(step, args.tokens - first);
-    part.x = element(args.x, args.type, first * args.weight.width);
+    part.x = element(args.x, args.type, first * width);
     part.out = element(args.out, args.type, first * args.weight.rows);
-    linear_tile<Tile>(part, pool);
+    FormatTile tile(width, part.tokens);
+    linear_tile(tile, part, FormatTile::row_bytes(width), pool);
   }
 }
 

@@ -67,22 +67,40 @@ at::Tensor embedding(Arguments arguments) {
   return out;
 }
 
-}  // namespace
-
-TORCH_LIBRARY_IMPL(metalq, CPU, library) {
-  library.impl("linear", torch::CppFunction::makeFromBoxedFunction<run_or_refuse<linear>>());
-  library.impl("dequantize",
-               torch::CppFunction::makeFromBoxedFunction<run_or_refuse<dequantize>>());
-  library.impl("embedding", torch::CppFunction::makeFromBoxedFunction<run_or_refuse<embedding>>());
-  library.impl("grouped_linear",
-               torch::CppFunction::makeFromBoxedFunction<run_or_refuse<grouped_linear_op>>());
-  library.impl("moe", torch::CppFunction::makeFromBoxedFunction<run_or_refuse<moe_op>>());
+template <NativeKernel kernel>
+void register_kernel(const char* op, torch::Library& cpu, torch::Library& autograd) {
+  cpu.impl(op, torch::CppFunction::makeFromBoxedFunction<run_or_refuse<kernel>>());
+  autograd.impl(op, torch::CppFunction::makeFromBoxedFunction<autograd_if_needed>());
 }
 
-TORCH_LIBRARY_IMPL(metalq, AutogradCPU, library) {
-  for (const char* op : {"linear", "dequantize", "embedding", "grouped_linear", "moe"}) {
-    library.impl(op, torch::CppFunction::makeFromBoxedFunction<autograd_if_needed>());
+void register_kernels() {
+  static auto cpu = MAKE_TORCH_LIBRARY_IMPL(metalq, CPU);
+  static auto autograd = MAKE_TORCH_LIBRARY_IMPL(metalq, AutogradCPU);
+  register_kernel<linear>("linear", cpu, autograd);
+  register_kernel<dequantize>("dequantize", cpu, autograd);
+  register_kernel<embedding>("embedding", cpu, autograd);
+  register_kernel<grouped_linear_op>("grouped_linear", cpu, autograd);
+  register_kernel<moe_op>("moe", cpu, autograd);
+}
+
+}  // namespace
+
+// Loading the library registers nothing, so no thread can reach a kernel before its codebook is
+// set. Returns null, or what went wrong. It is not called again once it has succeeded.
+extern "C" __attribute__((visibility("default"))) const char* metalq_start_cpu_kernels(
+    const Codebook* codebooks, int64_t count) {
+  static std::string problem;
+  try {
+    const FormatKernels* refused = set_codebooks(codebooks, count);
+    if (!refused) {
+      register_kernels();
+      return nullptr;
+    }
+    problem = "the codebook of " + std::string(refused->name) + " is missing or does not fit it";
+  } catch (const std::exception& error) {
+    problem = error.what();
   }
+  return problem.c_str();
 }
 
 }  // namespace metalq

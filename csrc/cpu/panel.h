@@ -39,25 +39,24 @@ inline Panel pad_panel(
   return {zeros, padded_bytes};
 }
 
-// Hardware prefetchers do not follow many short rows at once, so while kPanels panels are read
-// across their rows, what lies after them is fetched in address order at the same pace.
-template <int kPanels>
+// Hardware prefetchers do not follow many short rows at once, so while some panels are read across
+// their rows, what lies after them is fetched in address order at the same pace.
 class Prefetcher {
  public:
-  explicit Prefetcher(Panel panel)
-      : next_(reinterpret_cast<uintptr_t>(panel.first) +
-              std::max(kRows * panel.stride, kLeastLead)) {}
+  Prefetcher(Panel first, int panels)
+      : next_(reinterpret_cast<uintptr_t>(first.first) +
+              std::max(panels * kLanes * first.stride, kLeastLead)) {}
 
+  // Keeps up with this many bytes of each row of one panel.
   template <int kBytesPerRow>
   METALQ_INLINE void advance() {
-    UNROLL for (int offset = 0; offset < kRows * kBytesPerRow; offset += kCacheLine) {
+    UNROLL for (int offset = 0; offset < kLanes * kBytesPerRow; offset += kCacheLine) {
       __builtin_prefetch(reinterpret_cast<const void*>(next_ + offset), 0, kSecondLevel);
     }
-    next_ += kRows * kBytesPerRow;
+    next_ += kLanes * kBytesPerRow;
   }
 
  private:
-  static constexpr int kRows = kPanels * kLanes;
   static constexpr int kCacheLine = 64;
   static constexpr int kSecondLevel = 2;
   static constexpr ptrdiff_t kLeastLead = 4096;  // covers the latency of memory

@@ -1,4 +1,5 @@
-// Runs the CPU kernels without torch. A request on standard input is the line
+// Runs the CPU kernels without torch. Standard input starts with the number of codebooks, and for
+// each a buffer with its format's name and one with its values. A request is then the line
 //
 //   OP FORMAT TYPE THREADS ROWS ROW_STRIDE WIDTH COUNT
 //
@@ -6,24 +7,19 @@
 // OP may also be an activation, for a layer of ROWS experts whose inner width is ROW_STRIDE. Its
 // buffers are gate_up, x, down, the ids and their weights.
 // The result's bytes go to standard output.
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
+#include <string>
 #include <thread>
 #include <vector>
 
-#include "instantiate.h"
 #include "kernels.h"
-#include "trial_decoders.h"
+#include "parallel.h"
 
 namespace {
 
 using namespace metalq;
-
-constexpr FormatKernels kTrialFormats[] = {
-    quantized_kernels<trial::Q2_K>("q2_k"),
-    quantized_kernels<trial::Q6_K>("q6_k"),
-    quantized_kernels<trial::IQ4_NL>("iq4_nl"),
-};
 
 int thread_count = 1;
 
@@ -38,11 +34,9 @@ void run_on_threads(int64_t count, int64_t, RangeBody body, void* context) {
 }
 
 const FormatKernels& format_named(std::string_view name) {
-  if (const FormatKernels* shipped = find_format(name)) return *shipped;
-  for (const FormatKernels& format : kTrialFormats) {
-    if (format.name == name) return format;
-  }
-  std::abort();
+  const FormatKernels* format = find_format(name);
+  if (!format) std::abort();
+  return *format;
 }
 
 // Exactly as large as its contents, so that a sanitizer sees any access beyond them.
@@ -52,6 +46,21 @@ std::vector<uint8_t> read_buffer() {
   std::vector<uint8_t> buffer(size);
   if (size && std::fread(buffer.data(), size, 1, stdin) != 1) std::abort();
   return buffer;
+}
+
+void read_codebooks() {
+  size_t count;
+  if (std::scanf("%zu", &count) != 1) std::abort();
+  std::vector<std::string> names(count);
+  std::vector<std::vector<uint8_t>> values(count);
+  std::vector<Codebook> codebooks;
+  for (size_t i = 0; i < count; ++i) {
+    for (const uint8_t letter : read_buffer()) names[i] += letter;
+    values[i] = read_buffer();
+    codebooks.push_back({names[i].c_str(), reinterpret_cast<const int8_t*>(values[i].data()),
+                         static_cast<int64_t>(values[i].size())});
+  }
+  if (set_codebooks(codebooks.data(), count)) std::abort();
 }
 
 ExpertMatrices stack_of(const std::vector<uint8_t>& packed,
@@ -66,6 +75,7 @@ ExpertMatrices stack_of(const std::vector<uint8_t>& packed,
 }  // namespace
 
 int main() {
+  read_codebooks();
   char op[16], name[16];
   int type_index;
   long long rows, row_stride, width, count;

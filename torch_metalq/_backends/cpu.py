@@ -6,7 +6,7 @@ Loading them registers them with the dispatcher, so only the call that loads the
 import torch
 from torch import Tensor
 
-from .._formats import Format
+from .._formats import CODEBOOK_NAMES, Format, codebook
 from .._native import load_cpu_kernels
 from .interface import Experts
 
@@ -15,7 +15,7 @@ class CpuBackend:
     name = "cpu"
 
     def __init__(self) -> None:
-        self.instruction_set = load_cpu_kernels()
+        self.instruction_set = load_cpu_kernels({name: codebook(name) for name in CODEBOOK_NAMES})
 
     def linear(self, x: Tensor, packed: Tensor, format: Format, bias: Tensor | None) -> Tensor:
         y: Tensor = torch.ops.metalq.linear(x, packed, format.name, bias)

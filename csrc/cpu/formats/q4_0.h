@@ -19,9 +19,8 @@ struct Q4_0 {
     Run run{};
     run.scale[0] = low_float16(block.quad(0)[0]);
     const Quad nibbles = block.quad(2);
-    UNROLL for (int word = 0; word < 4; ++word) {
-      run.codes[word] = bit_field(nibbles[word], 0, 4) - 8;
-      run.codes[word + 4] = bit_field(nibbles[word], 4, 4) - 8;
+    UNROLL for (int word = 0; word < kRunWords; ++word) {
+      run.codes[word] = split_nibbles(nibbles, word) - 8;
     }
     return run;
   }

@@ -2,6 +2,7 @@
 #pragma once
 
 #define METALQ_VECTOR_BYTES 32
+#include "scalar_lookup.h"
 #include "vectors.h"
 
 namespace metalq::simd {
@@ -28,6 +29,14 @@ METALQ_INLINE Halves to_float16(Floats values) {
 METALQ_INLINE Bytes lookup(const int8_t (&table)[16], Bytes indices) {
   const __m256i repeated = _mm256_broadcastsi128_si256(load<__m128i>(table));
   return Bytes(_mm256_shuffle_epi8(repeated, __m256i(indices)));
+}
+
+METALQ_INLINE Bytes repeat_byte(Words words, int index) {
+  return Bytes(_mm256_shuffle_epi8(__m256i(words), __m256i(own_byte_positions(index))));
+}
+
+METALQ_INLINE Bytes add_where_set(Bytes base, uint8_t step, Bytes bytes, Bytes bits) {
+  return base + (Bytes((bytes & bits) == bits) & step);
 }
 
 namespace x86 {

@@ -29,6 +29,36 @@ METALQ_INLINE Bytes lookup(const int8_t (&table)[16], Bytes indices) {
   return Bytes(_mm512_shuffle_epi8(repeated, __m512i(indices)));
 }
 
+METALQ_INLINE Bytes repeat_byte(Words words, int index) {
+  return Bytes(_mm512_shuffle_epi8(__m512i(words), __m512i(own_byte_positions(index))));
+}
+
+METALQ_INLINE Bytes add_where_set(Bytes base, uint8_t step, Bytes bytes, Bytes bits) {
+  const __mmask64 is_set = _mm512_test_epi8_mask(__m512i(bytes), __m512i(bits));
+  return Bytes(_mm512_mask_add_epi8(__m512i(base), is_set, __m512i(base), _mm512_set1_epi8(step)));
+}
+
+// One permute covers 64 entries, and the index's higher bits choose among several. That is far
+// quicker than a gather.
+template <int kEntries>
+METALQ_INLINE __m512i look_up_halves(const uint16_t* table, __m512i indices) {
+  if constexpr (kEntries == 64) {
+    return _mm512_permutex2var_epi16(load<__m512i>(table), indices, load<__m512i>(table + 32));
+  } else {
+    constexpr int kHalf = kEntries / 2;
+    return _mm512_mask_blend_epi16(_mm512_test_epi16_mask(indices, _mm512_set1_epi16(kHalf)),
+                                   look_up_halves<kHalf>(table, indices),
+                                   look_up_halves<kHalf>(table + kHalf, indices));
+  }
+}
+
+template <int kEntries>
+METALQ_OUTLINE void look_up_pairs(const uint16_t* __restrict table, Words* pairs, int count) {
+  for (int i = 0; i < count; ++i) {
+    pairs[i] = Words(look_up_halves<kEntries>(table, __m512i(pairs[i])));
+  }
+}
+
 namespace x86 {
 
 using Register = __m512i;

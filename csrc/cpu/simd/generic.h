@@ -2,6 +2,7 @@
 #pragma once
 
 #define METALQ_VECTOR_BYTES 16
+#include "scalar_lookup.h"
 #include "vectors.h"
 
 namespace metalq::simd {
@@ -59,10 +60,20 @@ METALQ_INLINE Halves to_float16(Floats values) {
   return low_halves(result | (Words(values) >> 16 & 0x8000));
 }
 
-METALQ_INLINE Bytes lookup(const int8_t (&table)[16], Bytes indices) {
+// Sixteen scalar loads in every caller would be slow to compile.
+METALQ_OUTLINE inline Bytes lookup(const int8_t (&table)[16], Bytes indices) {
   Bytes values{};
   for (int i = 0; i < 4 * kLanes; ++i) values[i] = table[indices[i]];
   return values;
+}
+
+METALQ_INLINE Bytes repeat_byte(Words words, int index) {
+  const Words once = words >> 8 * index & 0xFF, twice = once | once << 8;
+  return Bytes(twice | twice << 16);
+}
+
+METALQ_INLINE Bytes add_where_set(Bytes base, uint8_t step, Bytes bytes, Bytes bits) {
+  return base + (Bytes((bytes & bits) == bits) & step);
 }
 
 constexpr bool kUnsignedCodes = false;

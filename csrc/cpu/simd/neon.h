@@ -4,6 +4,7 @@
 #include <arm_neon.h>
 
 #define METALQ_VECTOR_BYTES 16
+#include "scalar_lookup.h"
 #include "vectors.h"
 
 namespace metalq::simd {
@@ -37,6 +38,14 @@ METALQ_INLINE Halves to_float16(Floats values) {
 
 METALQ_INLINE Bytes lookup(const int8_t (&table)[16], Bytes indices) {
   return Bytes(vqtbl1q_s8(vld1q_s8(table), uint8x16_t(indices)));
+}
+
+METALQ_INLINE Bytes repeat_byte(Words words, int index) {
+  return Bytes(vqtbl1q_u8(uint8x16_t(words), uint8x16_t(own_byte_positions(index))));
+}
+
+METALQ_INLINE Bytes add_where_set(Bytes base, uint8_t step, Bytes bytes, Bytes bits) {
+  return base + (Bytes(vtstq_u8(uint8x16_t(bytes), uint8x16_t(bits))) & step);
 }
 
 constexpr bool kUnsignedCodes = false;

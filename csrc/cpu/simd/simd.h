@@ -6,6 +6,11 @@
 //   low_halves(words)            the low sixteen bits of each lane
 //   from_float16, to_float16     conversions, rounding to nearest even
 //   lookup(table, indices)       table[index] for each byte, from a table of sixteen
+//   repeat_byte(words, index)    that byte of each lane, in all four of the lane's bytes
+//   add_where_set(base, step, bytes, bits)
+//       base + step in each byte where `bytes` has the one bit of `bits`, and base elsewhere
+//   look_up_pairs<kEntries>(table, pairs, count)
+//       replaces both halves of every lane of `count` vectors with table[half]
 //   kUnsignedCodes               whether dot reads its codes as unsigned or as signed bytes
 //   dot<kLargest, kWords>(start, codes, x)
 //       start + the sum of byte b of codes[w] times x[4w + b], exactly, for each lane. No code

@@ -9,6 +9,8 @@
 
 // Vectors stay in registers only when the helpers are inlined and the loops over them unrolled.
 #define METALQ_INLINE inline __attribute__((always_inline))
+#define METALQ_INLINE_LAMBDA __attribute__((always_inline))
+#define METALQ_OUTLINE __attribute__((noinline))
 #define UNROLL _Pragma("GCC unroll 16")
 
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "GGML's blocks are little-endian");
@@ -48,6 +50,14 @@ METALQ_INLINE Ints splat(int32_t value) {
 
 METALQ_INLINE Floats to_floats(Ints values) {
   return __builtin_convertvector(values, Floats);
+}
+
+// For a byte shuffle within 128 bits: where each lane finds its own byte `index`, four times.
+METALQ_INLINE Words own_byte_positions(int index) {
+  Words positions{};
+  UNROLL for (int lane = 0; lane < kLanes; ++lane)
+    positions[lane] = lane % 4 * 0x04040404;
+  return positions + index * 0x01010101;
 }
 
 }  // namespace metalq::simd

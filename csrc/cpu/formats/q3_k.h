@@ -1,0 +1,40 @@
+// Q3_K: one-bit planes of third bits; two-bit planes of low bits; twelve bytes with a six-bit scale
+// for every sixteen values; then their float16 factor. Codes are stored plus four, and scales plus
+// 32.
+#pragma once
+
+#include "k_family.h"
+
+namespace metalq {
+
+struct Q3_K {
+  static constexpr int kBlockValues = 256, kBlockBytes = 110;
+  static constexpr int kMinCode = -4, kMaxCode = 3;
+  using Run = DecodedRun<16, false>;
+
+  Panel block;
+  Floats factor;
+  Quad scales;
+
+  METALQ_INLINE explicit Q3_K(Panel block)
+      : block(block), factor(last_float16(block, kBlockBytes)) {
+    // Words 1 and 2 hold the scales' low nibbles, and word 3 their high pairs.
+    const Quad packed = block.quad(92);
+    UNROLL for (int word = 0; word < 4; ++word) {
+      const Bytes low = bit_field(packed[1 + word % 2], 4 * (word / 2), 4);
+      scales[word] = Words((low | bit_field(packed[3], 2 * word, 2, 4)) - 32);
+    }
+  }
+
+  METALQ_INLINE Run run(int index) const {
+    Run run{};
+    set_signed_scales(run, factor, scales, index);
+    const RunBytes low = plane<2>(block.from(32), index), high = run_bytes(block);
+    UNROLL for (int word = 0; word < kRunWords; ++word) {
+      run.codes[word] = add_by_bit(low[word], 4, Words(high[word]), index) - 4;
+    }
+    return run;
+  }
+};
+
+}  // namespace metalq

@@ -1,0 +1,27 @@
+// Q4_K: sixteen bytes of scales and minima, then four-bit planes of codes.
+#pragma once
+
+#include "k_family.h"
+
+namespace metalq {
+
+struct Q4_K {
+  static constexpr int kBlockValues = 256, kBlockBytes = 144;
+  static constexpr int kMinCode = 0, kMaxCode = 15;
+  using Run = DecodedRun<32, true>;
+
+  Panel block;
+  ScalesAndMinima header;
+
+  METALQ_INLINE explicit Q4_K(Panel block) : block(block), header(block.quad(0)) {}
+
+  METALQ_INLINE Run run(int index) const {
+    Run run = header.run(index);
+    const RunBytes codes = plane<4>(block.from(16), index);
+    UNROLL for (int word = 0; word < kRunWords; ++word)
+      run.codes[word] = codes[word];
+    return run;
+  }
+};
+
+}  // namespace metalq

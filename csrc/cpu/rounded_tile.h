@@ -1,0 +1,96 @@
+// A tile of tokens rounded to int8, for weights with kGroups scales in a run.
+#pragma once
+
+#include <atomic>
+#include <cmath>
+#include <memory>
+
+#include "rounding.h"
+#include "tile.h"
+
+namespace metalq {
+
+using TokenSet = uint64_t;  // a bit for each
+static_assert(Tile::kMaxTokens <= 8 * sizeof(TokenSet));
+
+// A tile's activations from some run on.
+template <int kGroups>
+struct RoundedRuns {
+  const RoundedRun<kGroups>* rounded;      // [runs, tokens], the order in which products read
+  const RoundedRun<kGroups>* corrections;  // alike, but written only where `corrected` says
+  const std::atomic<TokenSet>* corrected;  // [runs]
+  int tokens;
+
+  METALQ_INLINE TokenSet corrected_tokens() const {
+    return corrected->load(std::memory_order_relaxed);
+  }
+
+  METALQ_INLINE void advance(int runs) {
+    rounded += runs * tokens;
+    corrections += runs * tokens;
+    corrected += runs;
+  }
+};
+
+template <int kGroups>
+class RoundedTile : public Tile {
+  using Rounded = RoundedRun<kGroups>;
+
+ public:
+  static int64_t token_bytes(int64_t width) { return width / kRunValues * sizeof(Rounded); }
+
+  void set_token(int token, const float* values) final {
+    float remainders[kRunValues];
+    double squares = 0;
+    for (int64_t run = 0; run < runs_; ++run) {
+      squares += round_run(values + run * kRunValues, code_shift_, rounded_[run * tokens_ + token],
+                           remainders);
+    }
+    const double root_mean_square = std::sqrt(squares / (runs_ * kRunValues));
+    const double coarsest_scale = kOutlierRatio * root_mean_square / kLargestActivation;
+    for (int64_t run = 0; run < runs_; ++run) {
+      if (rounded_[run * tokens_ + token].scale > coarsest_scale) correct(run, token, values);
+    }
+  }
+
+ protected:
+  // The weights' codes will have been raised by `code_shift`.
+  METALQ_OUTLINE RoundedTile(int64_t width, int tokens, int code_shift)
+      : runs_(width / kRunValues),
+        tokens_(tokens),
+        code_shift_(code_shift),
+        rounded_(new Rounded[2 * runs_ * tokens]),
+        corrections_(&rounded_[runs_ * tokens]),
+        corrected_(new std::atomic<TokenSet>[runs_]()) {}
+  ~RoundedTile() = default;
+
+  int64_t runs() const { return runs_; }
+  RoundedRuns<kGroups> activations() const {
+    return {rounded_.get(), corrections_, corrected_.get(), tokens_};
+  }
+
+ private:
+  // Rounding leaves a root-mean-square error of peak / (127 * sqrt(12)) in a run. A run whose peak
+  // is further than this above the token's root mean square gets its remainders rounded as a second
+  // run, which holds the token's error near 0.8% at worst, however heavy its tails.
+  static constexpr double kOutlierRatio = 3.5;
+
+  void correct(int64_t run, int token, const float* values) {
+    Rounded coarse;
+    float remainders[kRunValues], unused[kRunValues];
+    round_run(values + run * kRunValues, code_shift_, coarse, remainders);
+    Rounded& correction = corrections_[run * tokens_ + token];
+    round_run(remainders, code_shift_, correction, unused);
+    correction.scale *= coarse.scale;
+    corrected_[run].fetch_or(TokenSet{1} << token, std::memory_order_relaxed);
+  }
+
+  int64_t runs_;
+  int tokens_;
+  int code_shift_;
+  std::unique_ptr<Rounded[]> rounded_;
+  Rounded* corrections_;
+  std::unique_ptr<std::atomic<TokenSet>[]> corrected_;
+};
+
+}  // namespace metalq
