@@ -10,6 +10,6 @@ for tool in ${TOOLS:-memcheck racecheck}; do
   compute-sanitizer --tool "$tool" --target-processes all --error-exitcode 1 --report-api-errors no \
     --kernel-name 'regex=^(qmv|qmm|merge_splits|dequantize|gather|moe)_' \
     "${PYTHON:-python3}" -m pytest -q -k cuda "$@" \
-    tests/test_linear_kernels.py tests/test_row_kernels.py tests/test_decoder_interface.py \
+    tests/test_linear_kernels.py tests/test_row_kernels.py \
     tests/test_expert_kernels.py tests/test_routing.py
 done

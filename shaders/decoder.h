@@ -1,21 +1,24 @@
 // What kernels ask of a format. A decoder is a struct in formats/ with:
 //
 //   using Codebook = ...;
-//       A struct with WORDS and `static uint word(uint index)`. Kernels copy those words into
-//       threadgroup memory, where they are found at `row.codebook`.
+//       NoCodebook or a CodebookOf. Kernels copy its WORDS words into threadgroup memory, where
+//       they are found at `row.codebook`.
 //
 //   template <bool WIDE>
 //   static void decode(PackedRow<WIDE> row, uint group, uint run, thread float* values);
 //       The eight values from k = 32 * group + 8 * run, equal to ggml's bit for bit. Kernels ask
 //       for several runs of one group together, so the compiler reads the group's scales once.
 //
-// and, where one token can be multiplied faster than by decoding (`_has_dot` in the table):
+// and, for a block format, whose one token is multiplied faster than by decoding:
 //
 //   enum { SLICE_VALUES = ... };
 //       A row is cut into slices, in whatever order suits its bytes. A lane takes one at a time.
 //   using Activations = ...;
-//   template <typename T> static Activations prepare(const device T* x, uint slice);
+//   template <typename T>
+//   static Activations prepare(PackedRow<true> any_row, const device T* x, uint slice);
 //   static float dot(PackedRow<true> row, uint slice, const thread Activations& x);
+//
+// codes.h makes all of this from a description of the block.
 #include "run.h"
 
 template <bool WIDE>
@@ -30,20 +33,27 @@ struct NoCodebook {
   static uint word(uint) { return 0; }
 };
 
+// A Table comes from `#include "codebooks/NAME.h"`, which _plan/source.py writes. One that is too
+// large to copy is read where it is.
+template <typename Table>
+struct CodebookOf {
+  enum : uint {
+    ENTRIES = Table::ENTRIES,
+    LARGEST = Table::LARGEST,
+    WORDS = Table::WORDS <= MOST_CODEBOOK_WORDS ? uint(Table::WORDS) : 0u,
+  };
+  static uint word(uint index) { return Table::word(index); }
+
+  template <bool WIDE>
+  static uint look_up(PackedRow<WIDE> row, uint index) {
+    return WORDS == 0 ? word(index) : uint(row.codebook[index]);
+  }
+};
+
 // Every thread of the threadgroup must call this before it decodes.
 template <typename Codebook, uint THREADS>
 inline void stage_codebook(threadgroup uint* codebook, uint thread_index) {
   if (Codebook::WORDS == 0) return;
   for (uint i = thread_index; i < Codebook::WORDS; i += THREADS) codebook[i] = Codebook::word(i);
   threadgroup_barrier(mem_flags::mem_threadgroup);
-}
-
-// Blocks are only two-byte aligned, so they are read as halfwords.
-template <uint BLOCK_BYTES, bool WIDE>
-inline const device ushort* block_at(PackedRow<WIDE> row, uint block) {
-  return reinterpret_cast<const device ushort*>(row.bytes + block * BLOCK_BYTES);
-}
-
-inline float half_bits_to_float(ushort bits) {
-  return float(as_type<half>(bits));
 }

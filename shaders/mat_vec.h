@@ -16,7 +16,8 @@ struct CodeProduct {
                   uint slice,
                   thread float* sums) {
     static_assert(TOKENS == 1, "a few tokens are cheaper through DecodedProduct");
-    const typename Format::Activations activations = Format::prepare(x + x_offsets[0], slice);
+    const typename Format::Activations activations =
+        Format::prepare(rows[0], x + x_offsets[0], slice);
     UNROLL for (uint r = 0; r < ROWS; ++r) { sums[r] += Format::dot(rows[r], slice, activations); }
   }
 };

@@ -1,30 +1,26 @@
-// Activations prepared for multiplying by codes that are masked in place and never shifted.
+// The runs of a row that one lane multiplies at a time: PARTS stretches of SPAN runs, DISTANCE runs
+// apart. A format picks the runs whose codes share bytes, or that share a scale.
+#include "index.h"
 #include "run.h"
 
-template <uint COUNT>
-struct Slice {
-  // Each divided by the place value of its code, and lifted for `masked_to_float`.
-  float values[COUNT];
-  // Their sum, in the unit of those products: a block's offset costs one multiply.
-  float sum;
-  // Takes a sum of products back to the true scale, through `lower`.
-  float unit;
+template <uint SPAN, uint PARTS = 1, uint DISTANCE = SPAN>
+struct SliceShape {
+  enum : uint { RUNS = SPAN * PARTS, INTERLEAVED = DISTANCE / SPAN };
+
+  static constexpr uint step(uint j) { return j / SPAN * DISTANCE + j % SPAN; }
+
+  static uint first_run(uint slice) {
+    return slice / INTERLEAVED * (DISTANCE * PARTS) + slice % INTERLEAVED * SPAN;
+  }
+
+  // The slice's run j, counted from the start of the row.
+  static Index run(uint slice, uint j) { return {first_run(slice), step(j)}; }
 };
 
-// Reads two runs, `distance` apart. Layout::position(i) is the bit at which value i's code starts.
-template <typename Layout, typename T>
-inline Slice<2 * RUN_VALUES> prepare_two_runs(const device T* x, uint k, uint distance) {
-  constexpr uint COUNT = 2 * RUN_VALUES;
-  Slice<COUNT> slice;
-  widen(read_run<true>(x, k, 0), slice.values);
-  widen(read_run<true>(x, k + distance, 0), slice.values + RUN_VALUES);
-  const Lift lift = choose_lift<T, COUNT>(slice.values);
-  float sum = 0.0f;
-  UNROLL for (uint i = 0; i < COUNT; ++i) {
-    sum += slice.values[i];
-    slice.values[i] *= lift.gain * (1.0f / float(1u << Layout::position(i)));
+template <typename Shape, typename T>
+inline void read_slice(const device T* x, uint slice, thread float* values) {
+  UNROLL for (uint j = 0; j < Shape::RUNS; ++j) {
+    const device T* first = x + Shape::first_run(slice) * RUN_VALUES;
+    widen(read_run<true>(first, Shape::step(j) * RUN_VALUES, 0), values + j * RUN_VALUES);
   }
-  slice.sum = sum * (lift.gain * masked_to_float(1));
-  slice.unit = lift.unit;
-  return slice;
 }

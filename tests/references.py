@@ -6,6 +6,7 @@ import torch
 
 import torch_metalq as mq
 from tests.targets import ON_APPLE_GPU
+from torch_metalq._formats.samples import random_packed
 from torch_metalq._plan import Tiled
 
 MAT_VEC_BOUNDS = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
@@ -37,8 +38,22 @@ def ggml_decode(packed, format):
         return torch.from_numpy(gguf.dequantize(packed.numpy().copy(), ggml_type(format)).copy())
 
 
+def width_of(groups, format):
+    """At least this many groups of 32 values, in whole blocks."""
+    block = mq.FORMATS[format].block_size
+    return -(-32 * groups // block) * block
+
+
+def long_width(geometry, format):
+    """Long enough that every sharer of K has work, and the first has a ragged second round."""
+    round_groups = 32 if mq.FORMATS[format].block_size > 32 else 16
+    return width_of(round_groups * getattr(geometry, "sharers", 1) + 5, format)
+
+
 def random_weight(rows, width, format):
     """Packed rows whose blocks differ in scale, so that a misplaced scale shows."""
+    if format not in ("q4_0", "q8_0", "f16", "bf16"):
+        return random_packed(mq.FORMATS[format], (rows, width))
     scales = 0.02 * (1 + 3 * torch.rand(rows, -(-width // 32))).repeat_interleave(32, dim=1)
     return ggml_encode(torch.randn(rows, width) * scales[:, :width], format)
 

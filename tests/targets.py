@@ -18,10 +18,12 @@ from torch_metalq._backends.cuda import cuda_backend
 from torch_metalq._backends.metal_runtimes import CompileShaderRuntime
 from torch_metalq._backends.reference import ReferenceBackend
 from torch_metalq._backends.shader import ShaderBackend
-from torch_metalq._formats import find_format
+from torch_metalq._formats import FORMATS, find_format
 from torch_metalq._plan import APPLE, NVIDIA, PLAINEST_MAT_VEC, Profile, metal_source
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+# Small blocks; large ones with a codebook; none.
+UNLIKE_FORMATS = ["q4_0", "iq3_s", "bf16"]
 _PRESENT = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
 DEVICES = ["cpu", *(gpu for gpu, is_present in _PRESENT.items() if is_present)]
 ON_APPLE_GPU = "mps" in DEVICES and sys.platform == "darwin"
@@ -174,6 +176,25 @@ def sample(*axes):
         chosen.append(max(cases, key=lambda case: len(pairs[case] & unmet)))
         unmet -= pairs[chosen[-1]]
     return chosen
+
+
+def plans(geometries, main_geometries, *axes):
+    """(geometry, format, *axes): each geometry on unlike formats, each format on the main ones."""
+    if os.environ.get("TORCH_METALQ_TEST_ALL"):
+        return sample(geometries, FORMATS, *axes)
+    others = [format for format in FORMATS if format not in UNLIKE_FORMATS]
+    # Shifted for each format, so that a geometry meets every value of the other axes.
+    rest = [
+        (geometry, format, *(axis[(i + j) % len(axis)] for axis in axes))
+        for i, format in enumerate(others)
+        for j, geometry in enumerate(main_geometries)
+    ]
+    return sample(geometries, UNLIKE_FORMATS, *axes) + rest
+
+
+def linear_plans(profile):
+    main = [profile.one_token, profile.few_tokens[0], profile.tiles[0]]
+    return plans(every_geometry(profile), main, DTYPES)
 
 
 def label(value):

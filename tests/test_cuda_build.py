@@ -7,7 +7,15 @@ import torch
 
 import torch_metalq as mq
 from tests.expert_cases import random_experts, random_routing
-from tests.targets import DTYPES, every_expert_geometry, every_geometry, parametrize, sample
+from tests.references import random_weight
+from tests.targets import (
+    DTYPES,
+    UNLIKE_FORMATS,
+    every_expert_geometry,
+    linear_plans,
+    parametrize,
+    sample,
+)
 from tests.tools import missing
 from torch_metalq._backends import nvrtc
 from torch_metalq._backends.shader import ShaderBackend
@@ -39,7 +47,7 @@ class CompileOnly:
 
 def compile_linear(profile, capability, geometry, format="q4_0", dtype=torch.float16, width=256):
     runtime = CompileOnly(profile, capability)
-    x, packed = torch.zeros(1, width, dtype=dtype), mq.quantize(torch.ones(2, width), format)
+    x, packed = torch.zeros(1, width, dtype=dtype), random_weight(2, width, format)
     ShaderBackend("cuda", runtime, profile, geometry).linear(x, packed, mq.FORMATS[format], None)
     return runtime.binaries
 
@@ -48,7 +56,7 @@ def are_binaries(binaries):
     return bool(binaries) and all(binary.startswith(b"\x7fELF") for binary in binaries)
 
 
-@parametrize("geometry, format, dtype", sample(every_geometry(NVIDIA), mq.FORMATS, DTYPES))
+@parametrize("geometry, format, dtype", linear_plans(NVIDIA))
 def test_every_plan_compiles(geometry, format, dtype):
     assert are_binaries(compile_linear(NVIDIA, HOPPER, geometry, format, dtype))
 
@@ -64,11 +72,11 @@ def test_the_portable_text_compiles_for_older_gpus(geometry, dtype):
     assert are_binaries(compile_linear(APPLE, TURING, geometry, dtype=dtype))
 
 
-@parametrize("format, dtype", sample(mq.FORMATS, DTYPES))
+@parametrize("format, dtype", sample(UNLIKE_FORMATS, DTYPES))
 def test_row_kernels_compile(format, dtype):
     runtime = CompileOnly(NVIDIA, HOPPER)
     backend = ShaderBackend("cuda", runtime, NVIDIA)
-    packed = mq.quantize(torch.ones(2, 256), format)
+    packed = random_weight(2, 256, format)
     backend.dequantize(packed, mq.FORMATS[format], dtype)
     backend.embedding(torch.tensor([0]), packed, mq.FORMATS[format], dtype)
     assert are_binaries(runtime.binaries)

@@ -15,15 +15,14 @@ from tests.expert_cases import (
     random_routing,
     random_stack,
 )
-from tests.references import bits, relative_error
+from tests.references import bits, long_width, relative_error, width_of
 from tests.targets import (
     CPU_TARGETS,
     DTYPES,
-    SHADER_TARGETS,
     TARGETS,
     every_expert_geometry,
     parametrize,
-    sample,
+    plans,
 )
 from torch_metalq._backends import Experts
 
@@ -31,22 +30,21 @@ FORMATS = list(mq.FORMATS)
 ID_DTYPES = [torch.int64, torch.int32]
 
 
-def on_every_plan(names, *axes):
-    plans = [(t, every_expert_geometry(t.profile)) for t in SHADER_TARGETS]
-    plans += [(t, [None]) for t in CPU_TARGETS]
-    cases = [(t, *case) for t, geometries in plans for case in sample(geometries, *axes)]
-    return parametrize(f"target, geometry, {names}", cases)
+def on_every_plan(names, *axes, every_format):
+    cases = []
+    for target in TARGETS:
+        profile = target.profile
+        geometries = every_expert_geometry(profile) if profile else [None]
+        main = [profile.expert_mat_vec, profile.expert_tiles[0]] if profile else [None]
+        cases += [(target, *case) for case in plans(geometries, main * every_format, *axes)]
+    return parametrize(f"target, geometry, format, {names}", cases)
 
 
 # With up to eight experts, one token takes the mat-vec and 37 are sorted into tiles.
 on_both_paths = parametrize("target, tokens", [(t, n) for t in TARGETS for n in (1, 37)])
 
 
-def width_of(groups, format):
-    return groups * max(32, mq.FORMATS[format].block_size)
-
-
-@on_every_plan("format, dtype, activation", FORMATS, DTYPES, ACTIVATIONS)
+@on_every_plan("dtype, activation", DTYPES, list(ACTIVATIONS), every_format=True)
 @settings(max_examples=4)
 @given(
     tokens=st.integers(1, 45),
@@ -71,11 +69,11 @@ def test_moe_by_each_plan_on_ragged_shapes(
     assert torch.equal(bits(y), bits(target.moe(x, ids, weights, layer, geometry)))
 
 
-@on_every_plan("format, dtype, id_dtype", ["q4_0", "q8_0", "bf16"], DTYPES, ID_DTYPES)
+@on_every_plan("dtype, id_dtype", DTYPES, ID_DTYPES, every_format=False)
 def test_grouped_linear_by_each_plan_across_tile_edges(target, geometry, format, dtype, id_dtype):
     tokens = geometry.tokens + 18 if geometry else 70
     rows = max(61, geometry.rows + 3) if geometry else 61
-    width = width_of(16 * getattr(geometry, "sharers", 0) + 5, format)
+    width = long_width(geometry, format) if hasattr(geometry, "sharers") else width_of(5, format)
     packed, bias = random_stack(4, rows, width, format), torch.randn(4, rows).to(dtype)
     ids = torch.randint(-1, 5, (tokens, 2), dtype=id_dtype)
     ids[:, 0] = 2

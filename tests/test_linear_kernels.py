@@ -12,50 +12,42 @@ from tests.references import (
     bound,
     exact_linear,
     ggml_decode,
+    long_width,
     random_weight,
     relative_error,
+    width_of,
 )
 from tests.targets import (
     CPU_TARGETS,
     DTYPES,
     SHADER_TARGETS,
     TARGETS,
-    every_geometry,
+    linear_plans,
     parametrize,
     sample,
 )
 
 FORMATS = list(mq.FORMATS)
-UNLIKE_FORMATS = ["q4_0", "q8_0", "bf16"]
+NARROW_FORMATS = ["q4_0", "q8_0", "bf16"]
 # One token, a few, and a prompt: every target changes kernel between them.
 TOKEN_COUNTS = [1, 3, 19]
 
 FORCED = [
-    *(
-        (target, *case)
-        for target in SHADER_TARGETS
-        for case in sample(every_geometry(target.profile), FORMATS, DTYPES)
-    ),
+    *((target, *case) for target in SHADER_TARGETS for case in linear_plans(target.profile)),
     *((target, None, *case) for target in CPU_TARGETS for case in sample(FORMATS, DTYPES)),
 ]
 on_every_plan = parametrize("target, geometry, format, dtype", FORCED)
 on_every_path = parametrize(
     "target, tokens, format",
-    [(target, *case) for target in TARGETS for case in sample(TOKEN_COUNTS, UNLIKE_FORMATS)],
+    [(target, *case) for target in TARGETS for case in sample(TOKEN_COUNTS, NARROW_FORMATS)],
 )
-
-
-def width_of(groups, format):
-    return groups * max(32, mq.FORMATS[format].block_size)
 
 
 @on_every_plan
 def test_each_plan_across_tile_edges_and_a_long_k(target, geometry, format, dtype):
     tokens = geometry.tokens + 1 if geometry else 37
     rows = max(61, geometry.rows + 3) if geometry else 61
-    # Long enough that every sharer of K has work, and the first has a ragged second round.
-    groups = 16 * getattr(geometry, "sharers", 1) + 5
-    width = width_of(groups, format)
+    width = long_width(geometry, format)
     x, bias = torch.randn(tokens, width).to(dtype), torch.randn(rows).to(dtype)
     packed = random_weight(rows, width, format)
 
@@ -194,6 +186,20 @@ def test_a_bad_token_spoils_only_itself(target, tokens, format, poison):
         assert (y[token].isnan() if poison != poison else ~y[token].isfinite()).all()
         others = torch.arange(tokens) != token
         assert torch.equal(y[others], clean[others])
+
+
+@parametrize("target", TARGETS)
+@parametrize("format", FORMATS)
+def test_each_formats_one_token_product_on_hard_input(target, format):
+    packed, x = random_weight(61, 1024, format), torch.randn(1, 1024)
+    spike = x.index_fill(1, torch.tensor([37]), 1e5)
+    for hard in (x * 1e-25, x * 1e33, x + 30, spike):
+        assert_linear_is_right(target, hard, packed, format)
+    assert target.linear(spike.where(spike < 1e5, torch.nan), packed, format).isnan().all()
+    # Kernels read a block with the widest loads that its size allows.
+    for offset in (1, 2, 4, 8):
+        shifted = torch.cat([packed.new_zeros(offset), packed.flatten()])[offset:]
+        assert_linear_is_right(target, x, shifted.view(61, -1), format)
 
 
 @on_every_path

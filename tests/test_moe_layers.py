@@ -10,7 +10,7 @@ from transformers import StaticCache
 import torch_metalq as mq
 from tests.expert_cases import float_moe, random_routing
 from tests.models import decoded_twin, tiny_model
-from tests.references import ggml_decode, ggml_encode, relative_error
+from tests.references import ggml_decode, relative_error
 from tests.targets import DEVICES, compiler_for, parametrize
 from torch_metalq._backends import Experts
 from torch_metalq._nn import moe as moe_module
@@ -50,7 +50,7 @@ def experts_of(model):
 def test_from_float_takes_a_format_and_a_gate_for_each_part(device):
     gate_up, down = torch.randn(4, 64, 96), torch.randn(4, 96, 32)
     layer = mq.QuantMoE.from_float(gate_up, down, "Q4_0", down_format="q8_0", activation="gelu")
-    packed = ggml_encode(gate_up, "q4_0"), ggml_encode(down, "q8_0")
+    packed = mq.quantize(gate_up, "q4_0"), mq.quantize(down, "q8_0")
     assert layer.formats == {"gate_up_proj": "q4_0", "down_proj": "q8_0"}
     assert all(map(torch.equal, layer.state_dict().values(), packed))
 

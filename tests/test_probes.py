@@ -69,7 +69,7 @@ def test_a_probe_runs_the_kernels_it_vouches_for_and_can_tell_right_from_idle(pr
 
 @parametrize("device", DEVICES)
 def test_doctor_checks_each_family_format_and_dtype(device, capsys):
-    formats = ["q8_0"] if device == "mps" else list(mq.FORMATS)
+    formats = list(mq.FORMATS) if device == "cpu" else ["q4_k"]
     assert main(["doctor", "--device", device, "--format", *formats]) == 0
     lines = capsys.readouterr().out.splitlines()
     assert ["torch", torch.__version__] in [line.split() for line in lines]

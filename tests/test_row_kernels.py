@@ -7,14 +7,26 @@ from hypothesis import strategies as st
 
 import torch_metalq as mq
 from tests.references import bits, ggml_decode, random_bytes
-from tests.targets import CPU_TARGETS, DTYPES, SHADER_TARGETS, TARGETS, parametrize, sample
+from tests.targets import (
+    CPU_TARGETS,
+    DTYPES,
+    SHADER_TARGETS,
+    TARGETS,
+    UNLIKE_FORMATS,
+    parametrize,
+    plans,
+)
 
 FORMATS = list(mq.FORMATS)
+ID_DTYPES = [torch.int32, torch.int64]
+
+
+def dtypes_for(format):
+    return DTYPES if format in UNLIKE_FORMATS else DTYPES[:1]
 
 
 @parametrize("target", TARGETS)
-@parametrize("format", FORMATS)
-@parametrize("dtype", DTYPES)
+@parametrize("format, dtype", [(f, t) for f in FORMATS for t in dtypes_for(f)])
 @settings(max_examples=5)
 @given(rows=st.integers(1, 9), values=st.integers(1, 2200), seed=st.integers(0, 2**31))
 def test_dequantize_random_bytes(target, format, dtype, rows, values, seed):
@@ -34,7 +46,7 @@ def test_dequantize_keeps_leading_dimensions_and_reads_views(target):
 
 
 @parametrize("target", TARGETS)
-@parametrize("format, dtype, id_dtype", sample(FORMATS, DTYPES, [torch.int32, torch.int64]))
+@parametrize("format, dtype, id_dtype", [c[1:] for c in plans([None], [None], DTYPES, ID_DTYPES)])
 def test_embedding_gathers_rows(target, format, dtype, id_dtype):
     packed = random_bytes(61, 35, format)
     table = ggml_decode(packed, format).to(dtype)

@@ -7,6 +7,7 @@
 #define UNROLL _Pragma("unroll")
 
 // CUDA has vector types of these names, without constructors or subscripts.
+#define uint2 metal_uint2
 #define uint4 metal_uint4
 #define ulong2 metal_ulong2
 
@@ -56,6 +57,12 @@ struct alignas(4) half2 {
   half x, y;
 };
 
+struct alignas(8) uint2 {
+  uint x, y;
+  uint2() = default;
+  uint2(uint x, uint y) : x(x), y(y) {}
+};
+
 struct alignas(16) uint4 {
   uint words[4];
   uint4() = default;
@@ -68,6 +75,10 @@ struct ulong2 {
   ulong x, y;
   ulong2(ulong x, ulong y) : x(x), y(y) {}
 };
+
+inline uint popcount(uint bits) {
+  return __popc(bits);
+}
 
 constexpr uint WHOLE_WARP = 0xFFFFFFFFu;
 

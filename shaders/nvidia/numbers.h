@@ -1,6 +1,8 @@
 // portable/numbers.h for NVIDIA GPUs, where converting an integer to a float is slow.
 #include "common.h"
 
+constant constexpr uint MOST_CODEBOOK_WORDS = 2048;
+
 template <typename T>
 inline uint round_pair(float low, float high);
 

@@ -1,6 +1,9 @@
 // Conversions between codes and floats, in plain Metal.
 #include "common.h"
 
+// A larger copy would leave an Apple GPU room for too few threadgroups.
+constant constexpr uint MOST_CODEBOOK_WORDS = 1024;
+
 // Two floats rounded to a 16-bit type, the first in the low half.
 template <typename T>
 inline uint round_pair(float low, float high) {

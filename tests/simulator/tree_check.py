@@ -63,7 +63,9 @@ class _Node:
 
     @property
     def is_vector(self) -> bool:
-        return self.type.endswith(")))") and "ext_vector_type" in self.type
+        # clang prints the attribute last for a pointer to a vector too.
+        is_pointer = "*" in self.type
+        return self.type.endswith(")))") and "ext_vector_type" in self.type and not is_pointer
 
     def converts_implicitly(self, *casts: str) -> bool:
         # A conversion that a cast asked for ends in `part_of_explicit_cast` instead.

@@ -1,6 +1,6 @@
 """Tiny cases with known answers, for the self-test and for `torch-metalq doctor`.
 
-The answers come from the PyTorch decoder on the CPU, in float64. Each case crosses its kernel's
+The answers come from the reference decoder on the CPU, in float64. Each case crosses its kernel's
 tile edges, and leaves the caller's random numbers alone.
 """
 
@@ -11,7 +11,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch.utils._pytree import tree_map_only
 
-from .._formats import Format, encode
+from .._formats import Format
+from .._formats.samples import random_packed
 from .._plan import (
     GROUP_VALUES,
     Geometry,
@@ -68,8 +69,8 @@ class _Data:
         return torch.randn(shape, generator=self._generator, dtype=torch.float32, device=_CPU)
 
     def weight(self, format: Format, *shape: int) -> tuple[torch.Tensor, torch.Tensor]:
-        """Packed rows of about unit length, and their exact values."""
-        packed = encode(self.normal(*shape) / math.sqrt(shape[-1]), format)
+        """Packed rows, and their exact values."""
+        packed = random_packed(format, shape, _CPU, self._generator)
         return packed, ReferenceBackend().dequantize(packed, format, torch.float32).double()
 
 
@@ -78,9 +79,10 @@ def _width(groups: int, format: Format, wide: bool) -> int:
     return math.ceil(groups * GROUP_VALUES / step) * step - (0 if wide else 3)
 
 
-def _groups_for(geometry: Geometry) -> int:
+def _groups_for(geometry: Geometry, format: Format) -> int:
     # Every simdgroup that shares K has work, and the first has a ragged second round.
-    return 16 * geometry.sharers + 5 if isinstance(geometry, MatVec) else 13
+    round_groups = 32 if format.block_size > GROUP_VALUES else 16
+    return round_groups * geometry.sharers + 5 if isinstance(geometry, MatVec) else 13
 
 
 def _bound(geometry: Geometry, dtype: torch.dtype) -> float:
@@ -90,7 +92,7 @@ def _bound(geometry: Geometry, dtype: torch.dtype) -> float:
 def linear_probe(format: Format, dtype: torch.dtype, geometry: Geometry, wide: bool) -> Probe:
     data = _Data()
     rows = max(61, geometry.rows + 3)
-    width = _width(_groups_for(geometry), format, wide)
+    width = _width(_groups_for(geometry, format), format, wide)
     packed, values = data.weight(format, rows, width)
     x, bias = data.normal(geometry.tokens + 1, width).to(dtype), data.normal(rows).to(dtype)
     expected = x.double() @ values.T + bias.double()
@@ -128,7 +130,7 @@ def grouped_probe(
     format: Format, dtype: torch.dtype, id_dtype: torch.dtype, geometry: Geometry, wide: bool
 ) -> Probe:
     data, ids = _Data(), _routed(geometry, id_dtype)
-    rows, width = geometry.rows + 19, _width(_groups_for(geometry), format, wide)
+    rows, width = geometry.rows + 19, _width(_groups_for(geometry, format), format, wide)
     packed, values = data.weight(format, _EXPERTS, rows, width)
     x, bias = data.normal(len(ids), width).to(dtype), data.normal(_EXPERTS, rows).to(dtype)
     expected = _through_experts(x.double()[:, None], ids, values)
@@ -148,7 +150,7 @@ def moe_probe(
     dtype, id_dtype, weight_dtype = dtypes
     data, ids = _Data(), _routed(geometry, id_dtype)
     hidden, inner = (
-        _width(_groups_for(geometry), formats[0], wide[0]),
+        _width(_groups_for(geometry, formats[0]), formats[0], wide[0]),
         _width(3, formats[1], wide[1]),
     )
     gate_up, gate_up_values = data.weight(formats[0], _EXPERTS, 2 * inner, hidden)

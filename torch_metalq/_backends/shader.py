@@ -27,7 +27,6 @@ from .interface import Experts
 from .reference import ReferenceBackend
 
 _WIDE_LOAD_BYTES = 16
-_HALFWORD_BYTES = 2
 _LAST_RESORT = ReferenceBackend()
 
 
@@ -67,7 +66,8 @@ def _as_rows(tensor: Tensor, alignment: int) -> _Rows:
 
 def _weight_rows(packed: Tensor, format: Format) -> tuple[_Rows, int, bool]:
     """The rows, their width in values, and whether kernels may use wide loads."""
-    weight = _as_rows(packed, _HALFWORD_BYTES)
+    # As shaders/block.h expects.
+    weight = _as_rows(packed, math.gcd(format.block_bytes, _WIDE_LOAD_BYTES))
     width = format.row_width(packed.shape[-1])
     wide = format.block_size > 1 or (
         width % GROUP_VALUES == 0 and weight.is_aligned(_WIDE_LOAD_BYTES)

@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 
 from .. import _ops
-from .._formats import quantize
+from .._formats import FORMATS
+from .._formats.samples import random_packed
 from .timing import seconds_per_call
 
 BASELINE = "torch bf16"
@@ -69,7 +70,8 @@ def _contenders(
         yield _int4(rows, width, device)
     for format in formats:
         multiply = partial(_ops.linear, format=format)
-        yield _Contender(f"metalq {format}", dtype, (quantize(weight, format),), multiply)
+        packed = random_packed(FORMATS[format], (rows, width), device)
+        yield _Contender(f"metalq {format}", dtype, (packed,), multiply)
 
 
 def bench_linear(

@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .._formats import FORMATS
+from .._formats.samples import random_packed
 from .._nn import QuantMoE
 from .timing import Call, seconds_per_call
 
@@ -83,7 +85,10 @@ def _contenders(
     if device.type != "mps":
         yield _Contender("_grouped_mm alone", torch.bfloat16, theirs, _bare_products)
     for format in formats:
-        ours = QuantMoE.from_float(gate_up, down, format)
+        ours = QuantMoE(experts, hidden, inner, format=format, device=device)
+        for name, matrix in (("gate_up_proj", gate_up), ("down_proj", down)):
+            packed = random_packed(FORMATS[format], matrix.shape, device)
+            ours.load_state_dict({name: packed}, strict=False)
         yield _Contender(f"metalq {format}", dtype, ours, _whole_layer)
 
 

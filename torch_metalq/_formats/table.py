@@ -70,7 +70,7 @@ _ROWS = (
     Format("iq2_xs", 17, 256, 74, 43 * 31 / 8 * _HALF, "IQ2_XS", "iq2_xs.h", "iq4_nl"),
     Format("iq2_s", 22, 256, 82, 43 * 31 / 8 * _HALF, "IQ2_S", "iq2_s.h", "iq4_nl"),
     Format("q2_0", 42, 64, 18, _HALF, "Q2_0", "q2_0.h", "q4_0"),
-    Format("mxfp4", 39, 32, 17, 6 * 2.0**125, "MXFP4", "mxfp4.h", _fits_half=False),
+    Format("mxfp4", 39, 32, 17, 6 * 2.0**125, "MXFP4", "mxfp4.h"),
     Format("f16", 1, 1, 2, _HALF, "Unquantised<half>", "unquantised.h"),
     Format("bf16", 30, 1, 2, _BFLOAT, "Unquantised<bfloat>", "unquantised.h", _fits_half=False),
 )

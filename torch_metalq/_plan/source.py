@@ -6,6 +6,7 @@ from functools import cache
 from pathlib import Path
 from types import MappingProxyType
 
+from .._formats import codebook
 from .._native import source_dir
 from .launch import Kernel
 
@@ -15,6 +16,22 @@ _INCLUDE = re.compile(r'^#include ("[^"]+"|<[^>]+>)\n', re.MULTILINE)
 @cache
 def _read(path: Path) -> str:
     return path.read_text(encoding="ascii")
+
+
+@cache
+def _codebook_header(name: str) -> str:
+    """A Table for decoder.h. Levels become floats; a grid's magnitudes go four to a word."""
+    entries = codebook(name).numpy()
+    words = (entries.astype("<f4") if entries.shape[1] == 1 else entries).view("<u4").T.flatten()
+    return (
+        f"constant uint {name.upper()}_WORDS[{len(words)}] = "
+        f"{{{', '.join(f'{word:#x}u' for word in words.tolist())}}};\n"
+        f"struct {name.upper()}_Table {{\n"
+        f"  enum : uint {{ ENTRIES = {len(entries)}, WORDS = {len(words)}, "
+        f"LARGEST = {entries.max()} }};\n"
+        f"  static uint word(uint index) {{ return {name.upper()}_WORDS[index]; }}\n"
+        "};\n"
+    )
 
 
 def inline_includes(
@@ -31,6 +48,8 @@ def inline_includes(
         if name in seen:
             return ""
         seen.add(name)
+        if name.startswith("codebooks/"):
+            return _codebook_header(Path(name).stem)
         return _INCLUDE.sub(replace, _read(source_dir("shaders") / name))
 
     def replace(include: re.Match[str]) -> str:

@@ -26,6 +26,11 @@ metal_sim::Require<METAL_SIM_IS_REAL(T), T> fma(T a, T b, T c) {
 }
 
 template <typename T>
+metal_sim::Require<__is_same(T, uint), T> popcount(T bits) {
+  return T(__builtin_popcount(bits));
+}
+
+template <typename T>
 metal_sim::Require<METAL_SIM_IS(T, float), T> exp(T value) {
   return __builtin_expf(value);
 }

@@ -1,0 +1,83 @@
+// Reading a block with the widest loads that its size allows. Rows are aligned to the largest power
+// of two, up to 16, that divides that size. Offsets are in bytes, and aligned to the load.
+#include "decoder.h"
+#include "index.h"
+
+template <uint BYTES>
+struct Block {
+  const device uchar* bytes;
+};
+
+template <uint BYTES, bool WIDE>
+inline Block<BYTES> block_at(PackedRow<WIDE> row, Index index) {
+  return {row.bytes + index.start * BYTES + index.step * BYTES};
+}
+
+template <uint BYTES>
+inline Block<BYTES> operator+(Block<BYTES> block, uint offset) {
+  return {block.bytes + offset};
+}
+
+template <uint BYTES>
+inline Block<BYTES> operator+(Block<BYTES> block, Index offset) {
+  return block + offset.start + offset.step;
+}
+
+template <typename T, uint BYTES>
+inline T load_at(Block<BYTES> place) {
+  return *reinterpret_cast<const device T*>(place.bytes);
+}
+
+template <uint BYTES>
+inline uint byte_at(Block<BYTES> place) {
+  return uint(load_at<uchar>(place));
+}
+
+template <uint BYTES>
+inline uint halfword_at(Block<BYTES> place) {
+  if (BYTES % 2 == 0) return uint(load_at<ushort>(place));
+  return byte_at(place) | byte_at(place + 1) << 8;
+}
+
+template <uint BYTES>
+inline uint word_at(Block<BYTES> place) {
+  if (BYTES % 4 == 0) return load_at<uint>(place);
+  return halfword_at(place) | halfword_at(place + 2) << 16;
+}
+
+template <uint BYTES>
+inline uint2 two_words_at(Block<BYTES> place) {
+  if (BYTES % 8 == 0) return load_at<uint2>(place);
+  return uint2(word_at(place), word_at(place + 4));
+}
+
+inline uint bit_field(uint bits, uint first, uint count) {
+  return bits >> first & ((1u << count) - 1);
+}
+
+inline uint bit_field(uint bits, Index first, uint count) {
+  return bit_field(bits, whole(first), count);
+}
+
+// The half in the low 16 bits.
+inline float low_half(uint bits) {
+  return float(as_type<half>(ushort(bits)));
+}
+
+constant constexpr uint EACH_BYTE = 0x01010101u;
+
+// Bit i of a nibble goes to bit `to` of byte i. No two of the four shifted copies overlap.
+inline uint spread_nibble(uint nibble, uint to) {
+  return nibble * (0x00204081u << to) & EACH_BYTE << to;
+}
+
+// Codes of two parts: each byte's LOW_BITS bits from `low_shift` in `low`, and above them its
+// HIGH_BITS bits from `high_shift` in `high`.
+template <uint LOW_BITS, uint HIGH_BITS>
+inline uint2 join_fields(uint2 low, Index low_shift, uint2 high, Index high_shift) {
+  constexpr uint LOW = ((1u << LOW_BITS) - 1) * EACH_BYTE;
+  constexpr uint HIGH = ((1u << HIGH_BITS) - 1) * EACH_BYTE;
+  return uint2((low.x >> whole(low_shift) & LOW) | (high.x >> whole(high_shift) & HIGH) << LOW_BITS,
+               (low.y >> whole(low_shift) & LOW) | (high.y >> whole(high_shift) & HIGH)
+                                                       << LOW_BITS);
+}

@@ -1,0 +1,32 @@
+// What IQ2 and IQ3 share. An index picks a grid entry of eight or four magnitudes, and each has a
+// sign bit. A value is that times d * (2 * s + 1) and a constant, where s is a nibble.
+#include "codes.h"
+
+// Where seven signs are stored, the eighth makes the count of negative values even.
+inline uint with_parity(uint seven_signs) {
+  return seven_signs | popcount(seven_signs) << 7;
+}
+
+// Four magnitudes, plus or minus, as codes about the largest one. No byte borrows from the next.
+template <typename Codebook>
+inline uint signed_codes(uint magnitudes, uint signs) {
+  return Codebook::LARGEST * EACH_BYTE + magnitudes -
+         2 * (magnitudes & 255 * spread_nibble(signs, 0));
+}
+
+template <typename Codebook, bool WIDE>
+inline uint2 four_value_entries(PackedRow<WIDE> row, uint first, uint second, uint signs) {
+  return uint2(signed_codes<Codebook>(Codebook::look_up(row, first), bit_field(signs, 0, 4)),
+               signed_codes<Codebook>(Codebook::look_up(row, second), bit_field(signs, 4, 4)));
+}
+
+// The table holds every entry's first word, then every second one, so lookups use all the banks.
+template <typename Codebook, bool WIDE>
+inline uint2 eight_value_entry(PackedRow<WIDE> row, uint index, uint signs) {
+  return four_value_entries<Codebook>(row, index, Codebook::ENTRIES + index, signs);
+}
+
+template <uint BYTES>
+inline float grid_scale(Block<BYTES> block, uint nibble, float unit) {
+  return low_half(halfword_at(block)) * fma(float(nibble), 2.0f * unit, unit);
+}

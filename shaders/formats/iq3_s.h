@@ -1,0 +1,28 @@
+// IQ3_S: a half d; for each run, two index bytes; their ninth bits; and a byte of signs; then an s
+// for each group.
+#include "codebooks/iq3_s.h"
+#include "formats/grids.h"
+
+struct IQ3_S_Layout {
+  using Codebook = CodebookOf<IQ3_S_Table>;
+  using Slice = SliceShape<4>;
+  using Fields = CodeFields<7, Codebook::LARGEST, 32>;
+
+  template <bool WIDE>
+  static RunCodes read(PackedRow<WIDE> row, Index group, Index run) {
+    const Block<110> block = block_at<110>(row, group / 8);
+    const Index part = group % 8;
+    const uint indices = halfword_at(block + (2 + 8 * part + 2 * run));
+    const uint ninths = byte_at(block + (66 + part)) >> whole(2 * run);
+    const uint first = (indices & 255u) | (ninths & 1u) << 8;
+    const uint second = indices >> 8 | (ninths & 2u) << 7;
+    const uint signs = word_at(block + (74 + 4 * part)) >> whole(8 * run);
+    const uint nibble = bit_field(byte_at(block + (106 + part / 2)), 4 * (part % 2), 4);
+    return {four_value_entries<Codebook>(row, first, second, signs),
+            {},
+            grid_scale(block, nibble, 1.0f),
+            0.0f};
+  }
+};
+
+using IQ3_S = LinearCodes<IQ3_S_Layout>;
