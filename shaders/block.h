@@ -2,6 +2,7 @@
 // of two, up to 16, that divides that size. Offsets are in bytes, and aligned to the load.
 #include "decoder.h"
 #include "index.h"
+#include "target/loads.h"
 
 template <uint BYTES>
 struct Block {
@@ -35,8 +36,7 @@ inline uint byte_at(Block<BYTES> place) {
 
 template <uint BYTES>
 inline uint halfword_at(Block<BYTES> place) {
-  if (BYTES % 2 == 0) return uint(load_at<ushort>(place));
-  return byte_at(place) | byte_at(place + 1) << 8;
+  return uint(load_at<ushort>(place));
 }
 
 template <uint BYTES>
@@ -48,6 +48,7 @@ inline uint word_at(Block<BYTES> place) {
 template <uint BYTES>
 inline uint2 two_words_at(Block<BYTES> place) {
   if (BYTES % 8 == 0) return load_at<uint2>(place);
+  if (BYTES % 2 == 1) return unaligned_words(place.bytes);
   return uint2(word_at(place), word_at(place + 4));
 }
 

@@ -46,8 +46,7 @@ def width_of(groups, format):
 
 def long_width(geometry, format):
     """Long enough that every sharer of K has work, and the first has a ragged second round."""
-    round_groups = 32 if mq.FORMATS[format].block_size > 32 else 16
-    return width_of(round_groups * getattr(geometry, "sharers", 1) + 5, format)
+    return width_of(32 * getattr(geometry, "sharers", 1) + 5, format)
 
 
 def random_weight(rows, width, format):

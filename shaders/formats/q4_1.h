@@ -3,7 +3,7 @@
 
 struct Q4_1_Layout {
   using Codebook = NoCodebook;
-  using Slice = SliceShape<1, 2, 2>;
+  using Slice = SliceShape<4>;
   using Fields = CodeFields<4, 0, 32, true>;
 
   template <bool WIDE>

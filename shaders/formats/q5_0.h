@@ -3,7 +3,7 @@
 
 struct Q5_0_Layout {
   using Codebook = NoCodebook;
-  using Slice = SliceShape<1, 2, 2>;
+  using Slice = SliceShape<4>;
   using Fields = CodeFields<5, 16, 32>;
 
   template <bool WIDE>

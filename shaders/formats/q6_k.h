@@ -4,7 +4,7 @@
 
 struct Q6_K_Layout {
   using Codebook = NoCodebook;
-  using Slice = SliceShape<1, 2, 8>;
+  using Slice = SliceShape<1, 4, 4>;
   using Fields = CodeFields<6, 32, 16>;
 
   template <bool WIDE>

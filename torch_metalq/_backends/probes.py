@@ -79,10 +79,9 @@ def _width(groups: int, format: Format, wide: bool) -> int:
     return math.ceil(groups * GROUP_VALUES / step) * step - (0 if wide else 3)
 
 
-def _groups_for(geometry: Geometry, format: Format) -> int:
+def _groups_for(geometry: Geometry) -> int:
     # Every simdgroup that shares K has work, and the first has a ragged second round.
-    round_groups = 32 if format.block_size > GROUP_VALUES else 16
-    return round_groups * geometry.sharers + 5 if isinstance(geometry, MatVec) else 13
+    return 32 * geometry.sharers + 5 if isinstance(geometry, MatVec) else 13
 
 
 def _bound(geometry: Geometry, dtype: torch.dtype) -> float:
@@ -92,7 +91,7 @@ def _bound(geometry: Geometry, dtype: torch.dtype) -> float:
 def linear_probe(format: Format, dtype: torch.dtype, geometry: Geometry, wide: bool) -> Probe:
     data = _Data()
     rows = max(61, geometry.rows + 3)
-    width = _width(_groups_for(geometry, format), format, wide)
+    width = _width(_groups_for(geometry), format, wide)
     packed, values = data.weight(format, rows, width)
     x, bias = data.normal(geometry.tokens + 1, width).to(dtype), data.normal(rows).to(dtype)
     expected = x.double() @ values.T + bias.double()
@@ -130,7 +129,7 @@ def grouped_probe(
     format: Format, dtype: torch.dtype, id_dtype: torch.dtype, geometry: Geometry, wide: bool
 ) -> Probe:
     data, ids = _Data(), _routed(geometry, id_dtype)
-    rows, width = geometry.rows + 19, _width(_groups_for(geometry, format), format, wide)
+    rows, width = geometry.rows + 19, _width(_groups_for(geometry), format, wide)
     packed, values = data.weight(format, _EXPERTS, rows, width)
     x, bias = data.normal(len(ids), width).to(dtype), data.normal(_EXPERTS, rows).to(dtype)
     expected = _through_experts(x.double()[:, None], ids, values)
@@ -150,7 +149,7 @@ def moe_probe(
     dtype, id_dtype, weight_dtype = dtypes
     data, ids = _Data(), _routed(geometry, id_dtype)
     hidden, inner = (
-        _width(_groups_for(geometry, formats[0]), formats[0], wide[0]),
+        _width(_groups_for(geometry), formats[0], wide[0]),
         _width(3, formats[1], wide[1]),
     )
     gate_up, gate_up_values = data.weight(formats[0], _EXPERTS, 2 * inner, hidden)

@@ -1,0 +1,71 @@
+"""GGML tensors of a type that no kernel reads, repacked in a format that one does."""
+
+import warnings
+
+import gguf
+import torch
+from torch import Tensor
+
+from .decoding import decode_with_gguf
+from .packing import check_encodable, encode, row_chunks
+from .table import FORMATS, Format
+
+_BY_TYPE = {format.ggml_type: format for format in FORMATS.values()}
+_TERNARY = (gguf.GGMLQuantizationType.TQ1_0, gguf.GGMLQuantizationType.TQ2_0)
+
+
+def _decodable_type(ggml_type: int) -> gguf.GGMLQuantizationType:
+    try:
+        kind = gguf.GGMLQuantizationType(ggml_type)
+    except ValueError:
+        raise ValueError(f"ggml type {ggml_type} is unknown to the gguf package") from None
+    block_size, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    if block_size == 1:
+        raise ValueError(f"ggml's {kind.name} is not packed: view the bytes as that dtype")
+    try:
+        decode_with_gguf(torch.zeros(1, block_bytes, dtype=torch.uint8, device="cpu"), kind)
+    except NotImplementedError:
+        raise ValueError(f"neither torch-metalq nor gguf can decode {kind.name}") from None
+    return kind
+
+
+def _convert(blocks: Tensor, kind: gguf.GGMLQuantizationType, format: Format) -> Tensor:
+    block_size, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    if blocks.shape[-1] == 0 or blocks.shape[-1] % block_bytes:
+        raise ValueError(
+            f"a {kind.name} row is a positive multiple of {block_bytes} bytes long, "
+            f"got {blocks.shape[-1]}"
+        )
+    width = blocks.shape[-1] // block_bytes * block_size
+    rows = blocks.reshape(-1, blocks.shape[-1])
+    packed = rows.new_empty(len(rows), format.row_bytes(width))
+    for chunk in row_chunks(len(rows), width, torch.device("cpu")):
+        values = decode_with_gguf(rows[chunk].cpu().contiguous(), kind)
+        check_encodable(values, format, f"the {kind.name} tensor")
+        packed[chunk] = encode(values, format)
+    return packed.view(*blocks.shape[:-1], packed.shape[-1])
+
+
+def from_ggml(blocks: Tensor, ggml_type: int) -> tuple[Tensor, str]:
+    """A packed weight and its format, from uint8 `[..., rows, row_bytes]` of any packed ggml type.
+
+    One of `FORMATS` is returned as it is. Any other is converted, with a warning: TQ1_0 and TQ2_0
+    to q2_0 without loss, and the rest to q8_0.
+    """
+    if blocks.dtype != torch.uint8 or blocks.dim() == 0:
+        raise TypeError(
+            f"expected uint8 [..., rows, row_bytes], got {blocks.dtype} {list(blocks.shape)}"
+        )
+    if format := _BY_TYPE.get(ggml_type):
+        format.row_width(blocks.shape[-1])
+        return blocks, format.name
+    kind = _decodable_type(ggml_type)
+    format = FORMATS["q2_0" if kind in _TERNARY else "q8_0"]
+    packed = _convert(blocks, kind, format)
+    block_size, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    warnings.warn(
+        f"no kernel reads {kind.name}, so it is converted to {format.name}, which takes "
+        f"{format.bits_per_weight:g} bits a weight instead of {8 * block_bytes / block_size:.3g}",
+        stacklevel=2,
+    )
+    return packed, format.name
