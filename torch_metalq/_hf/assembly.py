@@ -1,0 +1,55 @@
+"""Builds a packed model from a config and tensors, without ever holding float matrices."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AutoModelForCausalLM
+
+from .._nn.placeholders import adopt_packed, reserve_packed
+
+
+def _compute_buffers(model: Any) -> None:
+    """Those that no checkpoint holds, such as rotary frequencies."""
+    for module in model.modules():
+        names = [n for n in module._non_persistent_buffers_set if module._buffers[n] is not None]
+        for name in names:
+            module._buffers[name] = torch.empty_like(module._buffers[name], device="cpu")
+        if names:
+            with torch.no_grad():
+                model._init_weights(module)
+
+
+def empty_packed_model(config: Any, formats: Mapping[str, str], dtype: torch.dtype) -> Any:
+    """A causal LM with its parameters on the meta device, packed where `formats` names their key."""
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config, dtype=dtype)
+    model.tie_weights()
+    _compute_buffers(model)
+    reserved = reserve_packed(model, formats)
+    if unknown := formats.keys() - reserved.keys():
+        raise ValueError(f"{type(model).__name__} has no matrix {min(unknown)}")
+    adopt_packed(model, reserved, dict.fromkeys(reserved, dtype))
+    return model.eval()
+
+
+def fill_model(model: Any, load: Callable[[str], torch.Tensor], device: torch.device) -> None:
+    """`load` is asked for each tensor of the state dict. A tied one is known by its first key."""
+    filled: dict[int, torch.Tensor] = {}
+    # The placeholders stay alive in this, so their ids stay distinct.
+    empties = model.state_dict(keep_vars=True)
+    for key, empty in empties.items():
+        if id(empty) not in filled:
+            value = load(key)
+            if value.shape != empty.shape or value.is_floating_point() != empty.is_floating_point():
+                raise ValueError(
+                    f"{key} should be {empty.dtype} {list(empty.shape)}, "
+                    f"but is {value.dtype} {list(value.shape)}"
+                )
+            value = value.to(empty.dtype).to(device)
+            is_parameter = isinstance(empty, nn.Parameter)
+            filled[id(empty)] = nn.Parameter(value, empty.requires_grad) if is_parameter else value
+        module_name, _, name = key.rpartition(".")
+        setattr(model.get_submodule(module_name), name, filled[id(empty)])
+    model.to(device)
