@@ -6,20 +6,20 @@ struct NoGate {
   static float apply(float sum, float) { return sum; }
 };
 
-inline float sigmoid(float value) {
+inline float logistic(float value) {
   return 1.0f / (1.0f + exp(-value));
 }
 
 struct SiluGate {
   enum : uint { PARTS = 2 };
-  static float apply(float gate, float up) { return gate * sigmoid(gate) * up; }
+  static float apply(float gate, float up) { return gate * logistic(gate) * up; }
 };
 
 struct GeluTanhGate {
   enum : uint { PARTS = 2 };
-  // (1 + tanh(u)) / 2 is sigmoid(2u), which stays finite where a fast tanh gives NaN.
+  // (1 + tanh(u)) / 2 is the logistic of 2u, which stays finite where a fast tanh gives NaN.
   static float apply(float gate, float up) {
-    return gate * sigmoid(gate * fma(gate * gate, 0.0713548163f, 1.5957691216f)) * up;
+    return gate * logistic(gate * fma(gate * gate, 0.0713548163f, 1.5957691216f)) * up;
   }
 };
 

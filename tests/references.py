@@ -58,8 +58,8 @@ def random_weight(rows, width, format):
 
 
 def _is_ordinary(values):
-    # Apple's GPUs flush subnormal float32 and bfloat16 values to zero.
-    least = torch.finfo(torch.float32).tiny if ON_APPLE_GPU else 0
+    # Apple's GPUs flush subnormals to zero. MXFP4 makes values of up to 12 times such a scale.
+    least = 8 * torch.finfo(torch.float32).tiny if ON_APPLE_GPU else 0
     return values.isfinite() & ((values == 0) | (values.abs() >= least))
 
 

@@ -22,7 +22,7 @@ def _compute_buffers(model: Any) -> None:
 
 
 def empty_packed_model(config: Any, formats: Mapping[str, str], dtype: torch.dtype) -> Any:
-    """A causal LM with its parameters on the meta device, packed where `formats` names their key."""
+    """A causal LM with its parameters on meta, packed where `formats` names their key."""
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, dtype=dtype)
     model.tie_weights()
