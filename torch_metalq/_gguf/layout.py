@@ -1,0 +1,107 @@
+"""The container's constants, and how each ggml type lays a tensor out in bytes."""
+
+import math
+from dataclasses import dataclass
+
+import gguf
+import numpy as np
+import torch
+from gguf import GGUFValueType
+
+from .._formats import FORMATS
+from .errors import GgufError
+
+MAGIC = b"GGUF"
+ALIGNMENT_KEY = gguf.Keys.General.ALIGNMENT
+MOST_DIMENSIONS = 4
+DEEPEST_NESTING = 8
+# Some tokenizers hold parts of characters. This keeps their bytes through a read and a write.
+TEXT_ERRORS = "surrogateescape"
+
+NUMBER_DTYPES: dict[int, np.dtype[np.generic]] = {
+    GGUFValueType[name.upper()]: np.dtype(name)
+    for name in (
+        *("bool", "float32", "float64"),
+        *(f"{sign}int{bits}" for sign in ("u", "") for bits in (8, 16, 32, 64)),
+    )
+}
+
+_PLAIN_DTYPES = {
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+    "I8": torch.int8,
+    "I16": torch.int16,
+    "I32": torch.int32,
+    "I64": torch.int64,
+}
+_WITHDRAWN = {
+    4: "Q4_2",
+    5: "Q4_3",
+    31: "Q4_0_4_4",
+    32: "Q4_0_4_8",
+    33: "Q4_0_8_8",
+    36: "IQ4_NL_4_4",
+    37: "IQ4_NL_4_8",
+    38: "IQ4_NL_8_8",
+}
+
+
+@dataclass(frozen=True)
+class TensorType:
+    name: str
+    block_size: int
+    block_bytes: int
+    format: str | None = None
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return _PLAIN_DTYPES.get(self.name, torch.uint8)
+
+    def packed_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The shape of the uint8 tensor that holds `shape` values."""
+        *rows, width = shape or (1,)
+        return (*rows, width // self.block_size * self.block_bytes)
+
+    def stored_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The shape of the tensor of `dtype` that holds `shape` values."""
+        return shape if self.name in _PLAIN_DTYPES else self.packed_shape(shape)
+
+    def nbytes(self, shape: tuple[int, ...]) -> int:
+        if len(shape) > MOST_DIMENSIONS:
+            raise GgufError(f"{len(shape)} dimensions, where GGUF allows {MOST_DIMENSIONS}")
+        # An empty tensor takes no room in the file, but torch still works out its strides.
+        extent = math.prod(size or 1 for size in shape) * self.block_bytes
+        if min(shape, default=0) < 0 or extent >= 2**63:
+            raise GgufError(f"the shape {list(shape)} is impossible")
+        width = shape[-1] if shape else 1
+        if width % self.block_size:
+            raise GgufError(
+                f"a width of {width} does not fill {self.name}'s blocks of {self.block_size}"
+            )
+        return math.prod(shape) // self.block_size * self.block_bytes
+
+
+_TYPES = {
+    **{int(kind): TensorType(kind.name, *sizes) for kind, sizes in gguf.GGML_QUANT_SIZES.items()},
+    **{
+        row.ggml_type: TensorType(row.name.upper(), row.block_size, row.block_bytes, row.name)
+        for row in FORMATS.values()
+    },
+}
+
+
+def tensor_type(ggml_type: int) -> TensorType:
+    if ggml_type in _WITHDRAWN:
+        raise GgufError(
+            f"ggml has withdrawn type {ggml_type}, {_WITHDRAWN[ggml_type]}; "
+            "use a file in another format"
+        )
+    if ggml_type not in _TYPES:
+        raise GgufError(f"unknown ggml type {ggml_type}; a newer gguf package may know it")
+    return _TYPES[ggml_type]
+
+
+def aligned(offset: int, alignment: int) -> int:
+    return offset + -offset % alignment
