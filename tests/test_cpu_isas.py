@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 import platform
 import subprocess
 import sys
@@ -13,6 +14,7 @@ import torch
 
 import torch_metalq as mq
 from tests.expert_cases import float_moe, random_experts, random_routing
+from tests.macos.once import made_once
 from tests.references import ggml_decode
 from tests.tools import require_tool
 from torch_metalq._formats import CODEBOOK_NAMES, codebook
@@ -127,14 +129,8 @@ class Driver:
         return torch.frombuffer(bytearray(reply), dtype=dtype).view(shape)
 
 
-@pytest.fixture(scope="module", params=TARGETS)
-def driver(request, tmp_path_factory):
-    target = TARGETS[request.param]
+def build_driver(target, program):
     kernels = source_dir("csrc") / "cpu"
-    program = tmp_path_factory.mktemp("cpu_driver") / request.param
-    emulator = []
-    if target.emulated_cpu:
-        emulator = [require_tool("qemu-aarch64"), "-cpu", target.emulated_cpu]
     subprocess.run(
         [
             require_tool(target.compiler),
@@ -147,8 +143,22 @@ def driver(request, tmp_path_factory):
         ],
         check=True,
     )
+
+
+@pytest.fixture(scope="module", params=TARGETS)
+def driver(request, tmp_path_factory):
+    """Built once for all of a run's workers."""
+    target = TARGETS[request.param]
+    emulator = []
+    if target.emulated_cpu:
+        emulator = [require_tool("qemu-aarch64"), "-cpu", target.emulated_cpu]
+    run = tmp_path_factory.getbasetemp()
+    run = run.parent if "PYTEST_XDIST_WORKER" in os.environ else run
+    folder = made_once(
+        run / f"cpu-driver-{request.param}", lambda folder: build_driver(target, folder / "driver")
+    )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([*emulator, program], **pipes) as process:
+    with subprocess.Popen([*emulator, folder / "driver"], **pipes) as process:
         yield Driver(process)
     assert process.returncode == 0
 

@@ -1,8 +1,7 @@
-// Runs a decoder into memory, where code that is shared between formats takes over.
+// How the kernels take runs from a decoder.
 #pragma once
 
 #include "decoder.h"
-#include "parallel.h"
 
 namespace metalq {
 
@@ -13,28 +12,20 @@ constexpr int kBlockRuns = Decoder::kBlockValues / kRunValues;
 template <class Decoder>
 constexpr uint8_t kCodeShift = simd::kUnsignedCodes ? -Decoder::kMinCode : 0;
 
-// Calls take(run) on each run of a block in turn, with its codes shifted.
-template <class Decoder, class Take>
-METALQ_INLINE void decode_block(Panel panel, Prefetcher& prefetcher, Take take) {
-  const Decoder block(panel);
-  UNROLL for (int index = 0; index < kBlockRuns<Decoder>; ++index) {
-    prefetcher.advance<divide_up(Decoder::kBlockBytes, kBlockRuns<Decoder>)>();
-    typename Decoder::Run run = block.run(index);
-    UNROLL for (int word = 0; word < kRunWords; ++word)
-      run.codes[word] += kCodeShift<Decoder>;
-    take(run);
-  }
+template <class Decoder>
+METALQ_INLINE auto shifted_run(Decoder& block, int index) {
+  typename Decoder::Run run = block.run(index);
+  UNROLL for (int word = 0; word < kRunWords; ++word)
+    run.codes[word] += kCodeShift<Decoder>;
+  return run;
 }
 
+// Leaves a block's shifted runs in memory, for code that is shared between formats.
 template <class Decoder>
-METALQ_OUTLINE void decode_runs(Panel panel,
-                                int blocks,
-                                Prefetcher& __restrict prefetcher,
-                                typename Decoder::Run* __restrict runs) {
-  using Run = typename Decoder::Run;
-  for (; blocks > 0; --blocks, panel = panel.from(Decoder::kBlockBytes)) {
-    decode_block<Decoder>(panel, prefetcher,
-                          [&](const Run& run) METALQ_INLINE_LAMBDA { copy_run(run, *runs++); });
+METALQ_OUTLINE void decode_runs(Panel panel, typename Decoder::Run* __restrict runs) {
+  Decoder block(panel);
+  UNROLL for (int index = 0; index < kBlockRuns<Decoder>; ++index) {
+    copy_run(shifted_run(block, index), runs[index]);
   }
 }
 

@@ -1,10 +1,10 @@
 // What a quantised format tells the kernels. A decoder is a struct with
 //
-//   kBlockValues, kBlockBytes    GGML's block; it holds a whole number of runs of 32 values
+//   kBlockValues, kBlockBytes    GGML's block; it holds one to eight runs of 32 values
 //   kMinCode, kMaxCode           the range of its small integers, within that of int8
 //   Run                          a DecodedRun
 //   Decoder(Panel block)         reads what the runs of a block share, such as packed scales
-//   Run run(int index) const     the index-th run of the block
+//   Run run(int index)           the index-th run of the block; they are asked for in order
 //   codebook                     if it has one: a static Levels or Grid (formats/levels.h, grid.h)
 //
 // It decodes one block of every row in a panel at once, and reads only inside the block. Loops
@@ -17,6 +17,7 @@ namespace metalq {
 
 constexpr int kRunValues = 32;
 constexpr int kRunWords = kRunValues / 4;
+constexpr int kMostBlockRuns = 8;
 
 // A value is scale * code, or scale * code + offset. A group of 16 or 32 values shares both.
 // A scale is extreme if it may lie anywhere in float32's range.
@@ -58,11 +59,6 @@ METALQ_INLINE Ints word_field(Words words, int first, int count) {
 // Byte `index` of every word, with its sign.
 METALQ_INLINE Ints signed_byte(Words words, int index) {
   return Ints(words << (24 - 8 * index)) >> 24;
-}
-
-// Adds `step` to each byte of `codes` whose byte of `flags` has this bit.
-METALQ_INLINE Bytes add_by_bit(Bytes codes, uint8_t step, Words flags, int bit) {
-  return simd::add_where_set(codes, step, Bytes(flags), Bytes{} + uint8_t(1 << bit));
 }
 
 // Adds `step` to byte i of each word of `codes` if bit i of that nibble of `flags` is set.

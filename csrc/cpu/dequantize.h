@@ -14,19 +14,17 @@ namespace metalq {
 template <class Run>
 METALQ_OUTLINE void write_run(
     const Run& run, uint8_t code_shift, int lanes, void* out, FloatType type, int64_t lane_stride) {
-  uint32_t by_lane[kLanes][kRunWords];
   Words words[kRunWords];
   for (int word = 0; word < kRunWords; ++word) words[word] = Words(run.codes[word] - code_shift);
+  uint32_t by_lane[kLanes][kRunWords];
   for (int lane = 0; lane < kLanes; ++lane) {
     for (int word = 0; word < kRunWords; ++word) by_lane[lane][word] = words[word][lane];
   }
   for (int lane = 0; lane < lanes; ++lane) {
-    const auto* codes = reinterpret_cast<const int8_t*>(by_lane[lane]);
-    int32_t wide_codes[kRunValues];
-    std::copy_n(codes, kRunValues, wide_codes);
     UNROLL for (int i = 0; i < kRunValues; i += kLanes) {
       const int group = i / Run::kGroupValues;
-      Floats values = simd::to_floats(simd::load<Ints>(wide_codes + i)) * run.scale[group][lane];
+      const Ints codes = simd::load_signed_bytes(&by_lane[lane][i / 4]);
+      Floats values = simd::to_floats(codes) * run.scale[group][lane];
       // Adding an offset of zero would turn -0 into +0.
       if constexpr (Run::kHasOffset) values += run.offset[group][lane];
       store_floats(element(out, type, lane * lane_stride + i), type, values);
@@ -40,13 +38,12 @@ void decode_blocks(const uint8_t* row, int64_t width, void* out, FloatType type)
   constexpr int kValues = Decoder::kBlockValues, kBytes = Decoder::kBlockBytes;
   const int64_t blocks = width / kValues;
   uint8_t zeros[kLanes * kBytes] = {};
-  Prefetcher prefetcher({row, kBytes}, 1);
   for (int64_t first = 0; first < blocks; first += kLanes) {
     const int lanes = std::min<int64_t>(kLanes, blocks - first);
     Panel panel{row + first * kBytes, kBytes};
     if (lanes < kLanes) panel = pad_panel(panel, lanes, kBytes, zeros, kBytes);
     typename Decoder::Run runs[kBlockRuns<Decoder>];
-    decode_runs<Decoder>(panel, 1, prefetcher, runs);
+    decode_runs<Decoder>(panel, runs);
     for (int index = 0; index < kBlockRuns<Decoder>; ++index) {
       void* target = element(out, type, first * kValues + index * kRunValues);
       write_run(runs[index], kCodeShift<Decoder>, lanes, target, type, kValues);

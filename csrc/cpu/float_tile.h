@@ -48,7 +48,7 @@ class FloatTile final : public Tile {
     const Step* x = steps_.get();
     Prefetcher prefetcher(panel, kPanels);
     for (int64_t left = whole_steps_; left > 0; --left) {
-      prefetcher.advance<kPanels * kStepBytes>();
+      prefetcher.advance(kPanels * kStepBytes);
       accumulate<kPanels>(panel, x, tokens, sums);
       panel = panel.from(kStepBytes);
       x += tokens;

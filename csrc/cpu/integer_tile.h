@@ -2,6 +2,7 @@
 #pragma once
 
 #include "decode_runs.h"
+#include "parallel.h"
 #include "run_product.h"
 
 namespace metalq {
@@ -21,7 +22,8 @@ class IntegerTile final : public RoundedTile<Decoder::Run::kGroups> {
   using Run = typename Decoder::Run;
   using Product = RunProduct<Run, code_bound<Decoder>()>;
   static constexpr int kRuns = kBlockRuns<Decoder>;
-  static_assert(kStretchRuns % kRuns == 0);
+  static constexpr int kRunBytes = divide_up(Decoder::kBlockBytes, kRuns);
+  static_assert(kRuns <= kMostBlockRuns);
 
  public:
   static int64_t row_bytes(int64_t width) {
@@ -32,44 +34,56 @@ class IntegerTile final : public RoundedTile<Decoder::Run::kGroups> {
       : RoundedTile<Run::kGroups>(width, tokens, kCodeShift<Decoder>) {}
 
   void multiply(Panel panel, int panels, Floats* sums) const override {
-    if (this->activations().tokens > 1) return multiply_stretches(panel, panels, sums);
-    *sums = multiply_one_token(panel, *sums);
+    if (this->activations().tokens == 1) {
+      *sums = multiply_one_token(panel, *sums);
+    } else if (panels == 1) {
+      multiply_tokens<1>(panel, sums);
+    } else {
+      multiply_tokens<Tile::kMaxPanels>(panel, sums);
+    }
   }
 
  private:
-  // With one token, a run's trip through memory would cost as much as its product.
+  // The sum stays in a register, and each run is multiplied as it is decoded.
   Floats multiply_one_token(Panel panel, Floats sum) const {
     auto x = this->activations();
     x.tokens = 1;  // now a constant
     Prefetcher prefetcher(panel, 1);
-    const auto add = [&](const Run& run) METALQ_INLINE_LAMBDA {
-      sum = Product::add(run, *x.rounded, sum);
-      if (x.corrected_tokens()) sum = Product::add(run, *x.corrections, sum);
-      x.advance(1);
-    };
     for (int64_t left = this->runs() / kRuns; left > 0; --left) {
-      decode_block<Decoder>(panel, prefetcher, add);
+      Decoder block(panel);
+      UNROLL for (int index = 0; index < kRuns; ++index) {
+        prefetcher.advance(kRunBytes);
+        const Run weights = shifted_run(block, index);
+        sum = Product::add(weights, *x.rounded, sum);
+        if (*x.corrected) sum = Product::add(weights, *x.corrections, sum);
+        x.advance(1);
+      }
       panel = panel.from(Decoder::kBlockBytes);
     }
     return sum;
   }
 
-  void multiply_stretches(Panel panel, int panels, Floats* sums) const {
+  template <int kPanels>
+  void multiply_tokens(Panel panel, Floats* __restrict sums) const {
     auto x = this->activations();
-    Prefetcher prefetcher(panel, panels);
-    Run stretches[Tile::kMaxPanels][kStretchRuns];
-    for (int64_t left = this->runs(); left > 0; left -= kStretchRuns) {
-      const int runs = std::min<int64_t>(left, kStretchRuns), blocks = runs / kRuns;
-      for (int i = 0; i < panels; ++i) {
-        decode_runs<Decoder>(panel.below(i), blocks, prefetcher, stretches[i]);
-      }
-      if (panels == 1) {
-        Product::template add_stretch<1>(stretches, runs, x, sums);
+    Prefetcher prefetcher(panel, kPanels);
+    for (int64_t left = this->runs() / kRuns; left > 0; --left) {
+      if constexpr (kRuns == 1) {
+        prefetcher.advance(kPanels * kRunBytes);
+        Run weights[kPanels];
+        UNROLL for (int i = 0; i < kPanels; ++i) {
+          Decoder block(panel.below(i));
+          weights[i] = shifted_run(block, 0);
+        }
+        Product::add_tokens(weights, x, sums);
       } else {
-        Product::template add_stretch<Tile::kMaxPanels>(stretches, runs, x, sums);
+        // Through memory, because a copy of the token loops for every run is slow to compile.
+        Run blocks[kPanels][kMostBlockRuns];
+        for (int i = 0; i < kPanels; ++i) decode_runs<Decoder>(panel.below(i), blocks[i]);
+        Product::template add_block<kPanels>(blocks, kRuns, x, prefetcher, kRunBytes, sums);
       }
-      x.advance(runs);
-      panel = panel.from(blocks * Decoder::kBlockBytes);
+      x.advance(kRuns);
+      panel = panel.from(Decoder::kBlockBytes);
     }
   }
 };

@@ -48,12 +48,12 @@ class Prefetcher {
               std::max(panels * kLanes * first.stride, kLeastLead)) {}
 
   // Keeps up with this many bytes of each row of one panel.
-  template <int kBytesPerRow>
-  METALQ_INLINE void advance() {
-    UNROLL for (int offset = 0; offset < kLanes * kBytesPerRow; offset += kCacheLine) {
+  METALQ_INLINE void advance(int bytes_per_row) {
+    const int bytes = kLanes * bytes_per_row;
+    for (int offset = 0; offset < bytes; offset += kCacheLine) {
       __builtin_prefetch(reinterpret_cast<const void*>(next_ + offset), 0, kSecondLevel);
     }
-    next_ += kLanes * kBytesPerRow;
+    next_ += bytes;
   }
 
  private:

@@ -1,7 +1,6 @@
 // A tile of tokens rounded to int8, for weights with kGroups scales in a run.
 #pragma once
 
-#include <atomic>
 #include <cmath>
 #include <memory>
 
@@ -18,12 +17,8 @@ template <int kGroups>
 struct RoundedRuns {
   const RoundedRun<kGroups>* rounded;      // [runs, tokens], the order in which products read
   const RoundedRun<kGroups>* corrections;  // alike, but written only where `corrected` says
-  const std::atomic<TokenSet>* corrected;  // [runs]
+  const TokenSet* corrected;               // [runs]
   int tokens;
-
-  METALQ_INLINE TokenSet corrected_tokens() const {
-    return corrected->load(std::memory_order_relaxed);
-  }
 
   METALQ_INLINE void advance(int runs) {
     rounded += runs * tokens;
@@ -61,7 +56,7 @@ class RoundedTile : public Tile {
         code_shift_(code_shift),
         rounded_(new Rounded[2 * runs_ * tokens]),
         corrections_(&rounded_[runs_ * tokens]),
-        corrected_(new std::atomic<TokenSet>[runs_]()) {}
+        corrected_(new TokenSet[runs_]()) {}
   ~RoundedTile() = default;
 
   int64_t runs() const { return runs_; }
@@ -82,7 +77,8 @@ class RoundedTile : public Tile {
     Rounded& correction = corrections_[run * tokens_ + token];
     round_run(remainders, code_shift_, correction, unused);
     correction.scale *= coarse.scale;
-    corrected_[run].fetch_or(TokenSet{1} << token, std::memory_order_relaxed);
+    // Not a std::atomic, whose every read would make the compiler load a block's bytes again.
+    __atomic_fetch_or(&corrected_[run], TokenSet{1} << token, __ATOMIC_RELAXED);
   }
 
   int64_t runs_;
@@ -90,7 +86,7 @@ class RoundedTile : public Tile {
   int code_shift_;
   std::unique_ptr<Rounded[]> rounded_;
   Rounded* corrections_;
-  std::unique_ptr<std::atomic<TokenSet>[]> corrected_;
+  std::unique_ptr<TokenSet[]> corrected_;
 };
 
 }  // namespace metalq

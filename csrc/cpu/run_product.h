@@ -6,9 +6,6 @@
 
 namespace metalq {
 
-// A stretch is this many runs of each panel: few enough to stay in the first-level cache.
-constexpr int kStretchRuns = 8;
-
 // No code exceeds kLargestCode in magnitude.
 template <class Run, int kLargestCode>
 struct RunProduct {
@@ -35,21 +32,32 @@ struct RunProduct {
 
   // A run of weights stays in registers while every token meets it. `sums` is [tokens, kPanels].
   template <int kPanels>
-  static METALQ_OUTLINE void add_stretch(const Run (*__restrict stretches)[kStretchRuns],
-                                         int runs,
-                                         Activations x,
-                                         Floats* __restrict sums) {
+  static METALQ_INLINE void add_tokens(const Run (&weights)[kPanels],
+                                       const Activations& x,
+                                       Floats* __restrict sums) {
+    for (int token = 0; token < x.tokens; ++token) {
+      add_panels(weights, x.rounded[token], sums + token * kPanels);
+    }
+    for (TokenSet rest = *x.corrected; rest; rest &= rest - 1) {
+      const int token = __builtin_ctzll(rest);
+      add_panels(weights, x.corrections[token], sums + token * kPanels);
+    }
+  }
+
+  // Prefetching here spreads it out: in one burst for each block, much of it would be late.
+  template <int kPanels>
+  static METALQ_OUTLINE void add_block(const Run (*__restrict blocks)[kMostBlockRuns],
+                                       int runs,
+                                       Activations x,
+                                       Prefetcher& __restrict prefetcher,
+                                       int run_bytes,
+                                       Floats* __restrict sums) {
     for (int index = 0; index < runs; ++index, x.advance(1)) {
+      prefetcher.advance(kPanels * run_bytes);
       Run weights[kPanels];
       UNROLL for (int i = 0; i < kPanels; ++i)
-        copy_run(stretches[i][index], weights[i]);
-      for (int token = 0; token < x.tokens; ++token) {
-        add_panels(weights, x.rounded[token], sums + token * kPanels);
-      }
-      for (TokenSet rest = x.corrected_tokens(); rest; rest &= rest - 1) {
-        const int token = __builtin_ctzll(rest);
-        add_panels(weights, x.corrections[token], sums + token * kPanels);
-      }
+        copy_run(blocks[i][index], weights[i]);
+      add_tokens(weights, x, sums);
     }
   }
 

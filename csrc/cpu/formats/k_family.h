@@ -7,24 +7,39 @@
 
 namespace metalq {
 
-using RunBytes = std::array<Bytes, kRunWords>;
-
-METALQ_INLINE RunBytes run_bytes(Panel panel) {
-  const Quad front = panel.quad(0), back = panel.quad(16);
-  return {Bytes(front[0]), Bytes(front[1]), Bytes(front[2]), Bytes(front[3]),
-          Bytes(back[0]),  Bytes(back[1]),  Bytes(back[2]),  Bytes(back[3])};
-}
-
-// The bits of run `index`, moved to start at bit `to` of each byte.
+// Keeps 32 bytes for all the runs that share them. Clang would load and transpose them for each.
 template <int kBits>
-METALQ_INLINE RunBytes plane(Panel planes, int index, int to = 0) {
-  constexpr int kRunsInByte = 8 / kBits;
-  RunBytes bytes = run_bytes(planes.from(kRunValues * (index / kRunsInByte)));
-  UNROLL for (int word = 0; word < kRunWords; ++word) {
-    bytes[word] = bit_field(Words(bytes[word]), kBits * (index % kRunsInByte), kBits, to);
+class Planes {
+ public:
+  METALQ_INLINE explicit Planes(Panel first, int step = kRunValues) : next_(first), step_(step) {}
+
+  // Moves to run `index`, from the one before it.
+  METALQ_INLINE void reach(int index) {
+    first_bit_ = kBits * index % 8;
+    if (first_bit_ > 0) return;
+    bytes_[0] = next_.quad(0);
+    bytes_[1] = next_.quad(16);
+    next_ = next_.from(step_);
   }
-  return bytes;
-}
+
+  // The run's bits for one word of codes, starting at bit `to` of each byte.
+  METALQ_INLINE Bytes bits(int word, int to = 0) const {
+    return bit_field(bytes_[word / 4][word % 4], first_bit_, kBits, to);
+  }
+
+  // Adds `step` to the codes whose one bit is set.
+  METALQ_INLINE Bytes add_to(Bytes codes, int word, uint8_t step) const {
+    static_assert(kBits == 1);
+    const Words bit = Words{} + (0x01010101u << first_bit_);
+    return simd::add_where_set(codes, step, Bytes(bytes_[word / 4][word % 4]), Bytes(bit));
+  }
+
+ private:
+  Panel next_;
+  int step_;
+  int first_bit_ = 0;
+  Quad bytes_[2] = {};
+};
 
 METALQ_INLINE Floats last_float16(Panel block, int block_bytes) {
   return low_float16(block.quad(block_bytes - 16)[3] >> 16);

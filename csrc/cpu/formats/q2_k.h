@@ -11,23 +11,22 @@ struct Q2_K {
   static constexpr int kMinCode = 0, kMaxCode = 3;
   using Run = DecodedRun<16, true>;
 
-  Panel block;
+  Planes<2> codes;
   Quad nibbles;
   Factors factors;
 
   METALQ_INLINE explicit Q2_K(Panel block)
-      : block(block), nibbles(block.quad(0)), factors(block.quad(68)[3]) {}
+      : codes(block.from(16)), nibbles(block.quad(0)), factors(block.quad(68)[3]) {}
 
-  METALQ_INLINE Run run(int index) const {
+  METALQ_INLINE Run run(int index) {
     Run run{};
     UNROLL for (int group = 0; group < 2; ++group) {
       const int first = 16 * (index % 2) + 8 * group;
       run.scale[group] = factors.scale(word_field(nibbles[index / 2], first, 4));
       run.offset[group] = factors.offset(word_field(nibbles[index / 2], first + 4, 4));
     }
-    const RunBytes codes = plane<2>(block.from(16), index);
-    UNROLL for (int word = 0; word < kRunWords; ++word)
-      run.codes[word] = codes[word];
+    codes.reach(index);
+    UNROLL for (int word = 0; word < kRunWords; ++word) { run.codes[word] = codes.bits(word); }
     return run;
   }
 };

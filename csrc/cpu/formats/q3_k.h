@@ -12,12 +12,13 @@ struct Q3_K {
   static constexpr int kMinCode = -4, kMaxCode = 3;
   using Run = DecodedRun<16, false>;
 
-  Panel block;
+  Planes<1> high;
+  Planes<2> low;
   Floats factor;
   Quad scales;
 
   METALQ_INLINE explicit Q3_K(Panel block)
-      : block(block), factor(last_float16(block, kBlockBytes)) {
+      : high(block), low(block.from(32)), factor(last_float16(block, kBlockBytes)) {
     // Words 1 and 2 hold the scales' low nibbles, and word 3 their high pairs.
     const Quad packed = block.quad(92);
     UNROLL for (int word = 0; word < 4; ++word) {
@@ -26,12 +27,13 @@ struct Q3_K {
     }
   }
 
-  METALQ_INLINE Run run(int index) const {
+  METALQ_INLINE Run run(int index) {
     Run run{};
     set_signed_scales(run, factor, scales, index);
-    const RunBytes low = plane<2>(block.from(32), index), high = run_bytes(block);
+    low.reach(index);
+    high.reach(index);
     UNROLL for (int word = 0; word < kRunWords; ++word) {
-      run.codes[word] = add_by_bit(low[word], 4, Words(high[word]), index) - 4;
+      run.codes[word] = high.add_to(low.bits(word), word, 4) - 4;
     }
     return run;
   }

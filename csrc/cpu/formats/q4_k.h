@@ -10,16 +10,15 @@ struct Q4_K {
   static constexpr int kMinCode = 0, kMaxCode = 15;
   using Run = DecodedRun<32, true>;
 
-  Panel block;
+  Planes<4> codes;
   ScalesAndMinima header;
 
-  METALQ_INLINE explicit Q4_K(Panel block) : block(block), header(block.quad(0)) {}
+  METALQ_INLINE explicit Q4_K(Panel block) : codes(block.from(16)), header(block.quad(0)) {}
 
-  METALQ_INLINE Run run(int index) const {
+  METALQ_INLINE Run run(int index) {
     Run run = header.run(index);
-    const RunBytes codes = plane<4>(block.from(16), index);
-    UNROLL for (int word = 0; word < kRunWords; ++word)
-      run.codes[word] = codes[word];
+    codes.reach(index);
+    UNROLL for (int word = 0; word < kRunWords; ++word) { run.codes[word] = codes.bits(word); }
     return run;
   }
 };

@@ -11,16 +11,19 @@ struct Q5_K {
   static constexpr int kMinCode = 0, kMaxCode = 31;
   using Run = DecodedRun<32, true>;
 
-  Panel block;
+  Planes<1> high;
+  Planes<4> low;
   ScalesAndMinima header;
 
-  METALQ_INLINE explicit Q5_K(Panel block) : block(block), header(block.quad(0)) {}
+  METALQ_INLINE explicit Q5_K(Panel block)
+      : high(block.from(16)), low(block.from(48)), header(block.quad(0)) {}
 
-  METALQ_INLINE Run run(int index) const {
+  METALQ_INLINE Run run(int index) {
     Run run = header.run(index);
-    const RunBytes low = plane<4>(block.from(48), index), high = run_bytes(block.from(16));
+    low.reach(index);
+    high.reach(index);
     UNROLL for (int word = 0; word < kRunWords; ++word) {
-      run.codes[word] = add_by_bit(low[word], 16, Words(high[word]), index);
+      run.codes[word] = high.add_to(low.bits(word), word, 16);
     }
     return run;
   }

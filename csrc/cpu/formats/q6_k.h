@@ -11,21 +11,24 @@ struct Q6_K {
   static constexpr int kMinCode = -32, kMaxCode = 31;
   using Run = DecodedRun<16, false>;
 
-  Panel block;
+  Planes<4> low[2];  // of the even runs and of the odd, which take turns every 32 bytes
+  Planes<2> high;
   Floats factor;
   Quad scales;
 
   METALQ_INLINE explicit Q6_K(Panel block)
-      : block(block), factor(last_float16(block, kBlockBytes)), scales(block.quad(192)) {}
+      : low{Planes<4>(block, 64), Planes<4>(block.from(32), 64)},
+        high(block.from(128)),
+        factor(last_float16(block, kBlockBytes)),
+        scales(block.quad(192)) {}
 
-  METALQ_INLINE Run run(int index) const {
+  METALQ_INLINE Run run(int index) {
     Run run{};
     set_signed_scales(run, factor, scales, index);
-    // Of four runs, the first two take the low nibbles of 64 bytes, and the others the high.
-    const RunBytes low = plane<4>(block.from(64 * (index / 4) + 32 * (index % 2)), index / 2 % 2);
-    const RunBytes high = plane<2>(block.from(128), index, 4);
+    low[index % 2].reach(index / 2);
+    high.reach(index);
     UNROLL for (int word = 0; word < kRunWords; ++word) {
-      run.codes[word] = (low[word] | high[word]) - 32;
+      run.codes[word] = (low[index % 2].bits(word) | high.bits(word, 4)) - 32;
     }
     return run;
   }

@@ -9,6 +9,10 @@ namespace metalq::simd {
 
 constexpr int kRegisters = 16;
 
+METALQ_INLINE Ints load_signed_bytes(const void* source) {
+  return Ints(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(source))));
+}
+
 METALQ_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
   return _mm256_fmadd_ps(a, b, c);
 }

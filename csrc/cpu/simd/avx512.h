@@ -8,6 +8,10 @@ namespace metalq::simd {
 
 constexpr int kRegisters = 32;
 
+METALQ_INLINE Ints load_signed_bytes(const void* source) {
+  return Ints(_mm512_cvtepi8_epi32(load<__m128i>(source)));
+}
+
 METALQ_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
   return _mm512_fmadd_ps(a, b, c);
 }

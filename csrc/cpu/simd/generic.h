@@ -19,6 +19,11 @@ METALQ_INLINE Quad load_quad(const uint8_t* first, ptrdiff_t stride) {
   return quad;
 }
 
+METALQ_INLINE Ints load_signed_bytes(const void* source) {
+  const auto* bytes = static_cast<const int8_t*>(source);
+  return Ints{bytes[0], bytes[1], bytes[2], bytes[3]};
+}
+
 METALQ_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
   return a * b + c;
 }

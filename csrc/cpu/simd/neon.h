@@ -20,6 +20,11 @@ METALQ_INLINE Quad load_quad(const uint8_t* first, ptrdiff_t stride) {
           Words(vzip1q_u32(ac_high, bd_high)), Words(vzip2q_u32(ac_high, bd_high))};
 }
 
+METALQ_INLINE Ints load_signed_bytes(const void* source) {
+  const auto bytes = int8x8_t(vdup_n_u32(load<uint32_t>(source)));
+  return Ints(vmovl_s16(vget_low_s16(vmovl_s8(bytes))));
+}
+
 METALQ_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
   return Floats(vfmaq_f32(float32x4_t(c), float32x4_t(a), float32x4_t(b)));
 }

@@ -8,10 +8,15 @@
 #include <cstring>
 
 // Vectors stay in registers only when the helpers are inlined and the loops over them unrolled.
+// With a sanitizer's checks in every copy, that would take minutes to compile.
+#ifdef __SANITIZE_ADDRESS__
+#define METALQ_INLINE inline
+#define UNROLL
+#else
 #define METALQ_INLINE inline __attribute__((always_inline))
-#define METALQ_INLINE_LAMBDA __attribute__((always_inline))
-#define METALQ_OUTLINE __attribute__((noinline))
 #define UNROLL _Pragma("GCC unroll 16")
+#endif
+#define METALQ_OUTLINE __attribute__((noinline))
 
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "GGML's blocks are little-endian");
 
