@@ -8,27 +8,32 @@
 namespace metalq::encoders {
 
 // Finds the nearest of all a grid's entries. The magnitudes take few distinct values, so each half
-// of a group has few patterns: their errors are tabulated, and an entry then costs one addition.
+// of a group has few patterns. Their errors are tabulated, and among the entries that share a first
+// half, each then costs one comparison.
 template <int kGroup, int kEntries, int kDistinct>
 class Grid {
  public:
   static constexpr int kCodebookSize = kGroup * kEntries;
 
   explicit Grid(const int8_t* codebook) {
-    int8_t sorted[kCodebookSize];
-    std::copy_n(codebook, kCodebookSize, sorted);
-    std::sort(sorted, sorted + kCodebookSize);
-    static_cast<void>(std::unique(sorted, sorted + kCodebookSize));
-    std::copy_n(sorted, kDistinct, magnitudes_);
-    std::copy_n(codebook, kCodebookSize, entries_);
-    for (int half = 0; half < 2 * kEntries; ++half) {
-      int pattern = 0;
-      for (int i = 0; i < kHalf; ++i) {
-        const int8_t* found = std::find(sorted, sorted + kDistinct - 1, codebook[half * kHalf + i]);
-        pattern = pattern * kDistinct + (found - sorted);
-      }
-      patterns_[half] = pattern;
+    int ranks[256] = {}, distinct = 0;
+    for (int magnitude = 0; magnitude <= INT8_MAX && distinct < kDistinct; ++magnitude) {
+      if (!std::memchr(codebook, magnitude, kCodebookSize)) continue;
+      ranks[magnitude] = distinct;
+      magnitudes_[distinct++] = magnitude;
     }
+    const auto pattern_of = [&](const int8_t* half) {
+      int pattern = 0;
+      for (int i = 0; i < kHalf; ++i) pattern = pattern * kDistinct + ranks[uint8_t(half[i])];
+      return pattern;
+    };
+    for (auto& entries : entry_of_) std::fill_n(entries, kTags, -1);
+    for (int entry = 0; entry < kEntries; ++entry) {
+      const int8_t* group = codebook + entry * kGroup;
+      std::copy_n(group, kGroup, entries_[entry]);
+      entry_of_[pattern_of(group)][pattern_of(group + kHalf)] = entry;
+    }
+    list_second_halves();
   }
 
   Floats anchor(Run run) const { return run.highest(); }
@@ -38,10 +43,12 @@ class Grid {
     for (int g = 0; g < run.size / kGroup; ++g) {
       const Run group = run.part(g, kGroup);
       const Ints entry = nearest(group, scale);
-      Floats levels[kGroup] = {};
+      float chosen[kLanes][kGroup];
       for (int lane = 0; lane < kLanes; ++lane) {
-        for (int i = 0; i < kGroup; ++i) levels[i][lane] = entries_[entry[lane] * kGroup + i];
+        std::memcpy(chosen[lane], entries_[entry[lane]], sizeof(chosen[lane]));
       }
+      Floats levels[kGroup];
+      transpose<kGroup>(&chosen[0][0], levels);
       for (int i = 0; i < kGroup; ++i) {
         sums.add(group.weights[i], multiply_add(-scale, levels[i], group.values[i]), levels[i]);
       }
@@ -60,6 +67,19 @@ class Grid {
   static constexpr int kHalf = kGroup / 2;
   static constexpr int kPairPatterns = kDistinct * kDistinct;
   static constexpr int kPatterns = kHalf == 2 ? kPairPatterns : kPairPatterns * kPairPatterns;
+  static constexpr int kTags = 128, kBundle = 4;
+
+  void list_second_halves() {
+    int end = 0;
+    for (int first = 0; first < kPatterns; ++first) {
+      const int start = end;
+      for (int second = 0; second < kPatterns; ++second) {
+        if (entry_of_[first][second] >= 0) seconds_[end++] = second * sizeof(Ints);
+      }
+      while (end % kBundle != 0) seconds_[end++] = seconds_[start];
+      ends_[first] = end;
+    }
+  }
 
   template <int kCount>
   METALQ_INLINE static void add_all_pairs(const Floats* first, const Floats* second, Floats* sums) {
@@ -90,23 +110,43 @@ class Grid {
     Floats first[kPatterns], second[kPatterns];
     tabulate(group.part(0, kHalf), scale, first);
     tabulate(group.part(1, kHalf), scale, second);
-    // Errors order as their bits do, so with the entry in the low bits one minimum finds both.
-    constexpr int kChains = 4;
-    Ints least[kChains];
-    for (Ints& chain : least) chain = splat(INT32_MAX);
-    for (int start = 0; start < kEntries; start += kChains) {
-      UNROLL for (int c = 0; c < kChains; ++c) {
-        const int entry = start + c;
-        const Floats error = first[patterns_[2 * entry]] + second[patterns_[2 * entry + 1]];
-        least[c] = min(least[c], (Ints(error) & -kEntries) | entry);
+    // Errors order as their bits do, so with the pattern in the low bits one minimum finds both.
+    Ints tagged[kPatterns];
+    for (int p = 0; p < kPatterns; ++p) tagged[p] = (Ints(second[p]) & -kTags) | p;
+    const auto listed = [&](int i) {
+      return simd::load<Ints>(reinterpret_cast<const char*>(tagged) + seconds_[i]);
+    };
+
+    Floats least = splat(kInfinity);
+    Ints best_first{}, best_second{};
+    for (int p = 0, i = 0; p < kPatterns; ++p) {
+      if (i == ends_[p]) continue;
+      Ints partner = splat(INT32_MAX);
+      for (; i < ends_[p]; i += kBundle) {
+        partner =
+            min(partner, min(min(listed(i), listed(i + 1)), min(listed(i + 2), listed(i + 3))));
       }
+      const Floats error = first[p] + Floats(partner & -kTags);
+      best_first = error < least ? splat(p) : best_first;
+      best_second = error < least ? partner : best_second;
+      least = min(error, least);
     }
-    return min(min(least[0], least[1]), min(least[2], least[3])) & (kEntries - 1);
+    best_second &= kTags - 1;
+    int32_t entries[kLanes];
+    for (int lane = 0; lane < kLanes; ++lane) {
+      // Nothing wins where a value is not finite.
+      entries[lane] = std::max<int>(0, entry_of_[best_first[lane]][best_second[lane]]);
+    }
+    return simd::load<Ints>(entries);
   }
 
-  float magnitudes_[kDistinct];
-  float entries_[kCodebookSize];
-  uint8_t patterns_[2 * kEntries];
+  float magnitudes_[kDistinct] = {};
+  float entries_[kEntries][kGroup];
+  int16_t entry_of_[kPatterns][kTags];  // by first half and second half, or -1
+  // For each first half in turn, the second halves that follow it, as byte offsets in a table of
+  // vectors. Repeats fill each list to whole bundles.
+  uint16_t seconds_[kEntries + kPatterns * kBundle];
+  int ends_[kPatterns];
 };
 
 enum class Signs {

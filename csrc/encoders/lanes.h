@@ -53,6 +53,16 @@ METALQ_INLINE Floats inverse(Floats values) {
   return divide(splat(1.0f), values);
 }
 
+// From kValues adjacent floats for each lane, to a vector for each of those values.
+template <int kValues>
+METALQ_INLINE void transpose(const float* source, Floats* out) {
+  const auto* bytes = reinterpret_cast<const uint8_t*>(source);
+  for (int i = 0; i < kValues; i += 4) {
+    const simd::Quad quad = simd::load_quad(bytes + i * sizeof(float), kValues * sizeof(float));
+    for (int j = 0; j < 4; ++j) out[i + j] = Floats(quad[j]);
+  }
+}
+
 METALQ_INLINE Floats nearest_half(Floats values) {
   return simd::from_float16(simd::to_float16(clamp(values, -kLargestHalf, kLargestHalf)));
 }

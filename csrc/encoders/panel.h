@@ -20,7 +20,7 @@ class Panel {
   Panel(const Matrix& matrix, int64_t first, int lanes) {
     const auto start = [=](int lane) { return (first + std::min(lane, lanes - 1)) * kValues; };
     if (lanes == kLanes) {
-      transpose(matrix.values + start(0), values_);
+      transpose<kValues>(matrix.values + start(0), values_);
     } else {
       gather([&](int lane) { return matrix.values + start(lane); }, values_);
     }
@@ -28,35 +28,47 @@ class Panel {
       gather([&](int lane) { return matrix.importance + start(lane) % matrix.width; }, weights_);
       normalise_importance();
     } else {
-      std::fill_n(weights_, kValues, splat(1.0f));
+      guess_importance();
     }
   }
 
   Run run() const { return {values_, weights_, kValues}; }
 
  private:
-  static void transpose(const float* blocks, Floats* out) {
-    const auto* bytes = reinterpret_cast<const uint8_t*>(blocks);
-    for (int i = 0; i < kValues; i += 4) {
-      const simd::Quad quad = simd::load_quad(bytes + i * sizeof(float), kValues * sizeof(float));
-      for (int j = 0; j < 4; ++j) out[i + j] = Floats(quad[j]);
-    }
-  }
-
   template <class BlockOfLane>
   static void gather(BlockOfLane block_of, Floats* out) {
     float blocks[kLanes * kValues];
     for (int lane = 0; lane < kLanes; ++lane) {
       std::copy_n(block_of(lane), kValues, blocks + lane * kValues);
     }
-    transpose(blocks, out);
+    transpose<kValues>(blocks, out);
   }
 
-  // A column that calibration never excited still counts for a little.
+  // A column that calibration never excited still counts for a little, and a block of such
+  // columns counts evenly.
   void normalise_importance() {
     constexpr float kLeast = 1e-5f;
     const Floats per_peak = inverse(Run{weights_, nullptr, kValues}.highest());
-    for (Floats& weight : weights_) weight = max(weight * per_peak, splat(kLeast));
+    for (Floats& weight : weights_)
+      weight = per_peak > 0 ? max(weight * per_peak, splat(kLeast)) : splat(1.0f);
+  }
+
+  // A model is most sensitive to its outliers, and to weights near zero, which is what training
+  // leaves in the columns that meet huge activations. docs/encoders.md has the measurements.
+  void guess_importance() {
+    // In units of the peak, because MXFP4's values may overflow when squared.
+    const Floats per_peak = inverse(run().extreme());
+    Floats squares[kValues], total{};
+    for (int i = 0; i < kValues; ++i) {
+      const Floats relative = values_[i] * per_peak;
+      squares[i] = relative * relative;
+      total += squares[i];
+    }
+    const Floats per_mean = divide(splat(float{kValues}), total);
+    for (int i = 0; i < kValues; ++i) {
+      const Floats square = squares[i] * per_mean;
+      weights_[i] = 1 + 0.015f * square * square + 4 / (1 + 100 * square);
+    }
   }
 
   Floats values_[kValues], weights_[kValues];

@@ -27,7 +27,8 @@ struct ScaleFit {
 template <class Levels, class Storable>
 ScaleFit fit_scale(Run run, const Levels& levels, Sweeps sweeps, Storable storable) {
   ScaleFit best;
-  const auto attempt = [&](Floats trial) {
+  const auto attempt = [&](Floats wanted) {
+    const Floats trial = storable(wanted);
     const Residuals sums = levels.residuals(run, trial);
     const Floats scale = storable(trial + sums.best_scale_change());
     const Floats error = sums.error_after(scale - trial);

@@ -85,7 +85,8 @@ struct IQ3_XXS : GridFormat<98, Grid<4, 256, 8>> {
 
   void encode(Run block, Writer& out) const {
     const SplitSigns signs(block, Signs::kEven);
-    const ScaledParts fit = fit_parts(block, signs, 32, {{47, 5, 8}, {28, 0, 1}}, 0.25f);
+    const ScaledParts fit =
+        fit_parts(block, signs, 32, {{62, 5, 4}, {44, 4, 4}, {28, 0, 1}}, 0.25f);
     out.put_half(0, fit.half);
     out.put_plane<8, 1>(2, fit.codes, 64, 0, 4);
     for (int p = 0; p < 8; ++p) {
