@@ -17,14 +17,21 @@ for _ in range(2):
 print(mq.backend("cpu"))
 """
 
+ENCODING = """
+import torch, torch_metalq as mq
+weight = torch.randn(8, 256)
+for format in {formats}:
+    print(format, mq.quantize(weight, format).shape[1])
+"""
 
-def run_without_a_compiler(cache, strict):
+
+def run_without_a_compiler(cache, strict, program=PROGRAM):
     settings = {
         "CXX": "no-such-compiler",
         "TORCH_METALQ_CACHE": cache,
         "TORCH_METALQ_STRICT": strict,
     }
-    command = [sys.executable, "-W", "always", "-c", PROGRAM]
+    command = [sys.executable, "-W", "always", "-c", program]
     return subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
 
 
@@ -36,9 +43,28 @@ def test_no_compiler_means_the_pytorch_decoder_and_one_warning(tmp_path):
 
 
 def test_strict_mode_raises_instead(tmp_path):
-    result = run_without_a_compiler(str(tmp_path), strict="1")
+    result = run_without_a_compiler(
+        str(tmp_path), "1", "import torch_metalq as m; m.backend('cpu')"
+    )
     assert result.returncode != 0
-    assert "TORCH_METALQ_STRICT is set" in result.stderr
+    assert "TORCH_METALQ_STRICT is set, so the slow PyTorch decoder" in result.stderr
+
+
+def test_no_compiler_means_plain_rounding_with_one_warning_and_no_other_formats(tmp_path):
+    program = ENCODING.format(formats=["q4_0", "q8_0", "q4_0", "q4_k"])
+    result = run_without_a_compiler(str(tmp_path), "0", program)
+    assert result.stdout == "q4_0 144\nq8_0 272\nq4_0 144\n", result.stderr
+    (warning,) = (line for line in result.stderr.splitlines() if "Warning: " in line)
+    assert "is using plain rounding" in warning
+    assert "no-such-compiler" in warning
+    error = result.stderr.splitlines()[-1]
+    assert "NativeBuildError: encoding q4_k needs native code: no C++ compiler" in error
+
+
+def test_strict_mode_refuses_plain_rounding_but_not_casts(tmp_path):
+    result = run_without_a_compiler(str(tmp_path), "1", ENCODING.format(formats=["f16", "q8_0"]))
+    assert result.stdout == "f16 512\n"
+    assert "TORCH_METALQ_STRICT is set, so plain rounding" in result.stderr
 
 
 @pytest.mark.parametrize("device", ["cuda:99", "nonsense"])

@@ -1,17 +1,23 @@
-"""The format table and the encoders, against the gguf package."""
+"""The format table, the checks on a weight, and the encoders in plain PyTorch, against ggml."""
+
+import json
+from pathlib import Path
 
 import gguf
 import pytest
 import torch
 
 import torch_metalq as mq
-from tests.references import ggml_decode, ggml_encode, ggml_type
+from tests.references import bits, ggml_decode, ggml_encode, ggml_type
 from tests.targets import DEVICES, DTYPES, parametrize
+from torch_metalq._formats import check_encodable, decode
+from torch_metalq._formats.codecs import CASTS, ROUND_TO_NEAREST
 
 each_format = parametrize("format", list(mq.FORMATS))
 
 
-@each_format
+# The gguf package lacks Q2_0.
+@parametrize("format", [name for name in mq.FORMATS if name != "q2_0"])
 def test_the_table_agrees_with_ggml(format):
     row = mq.FORMATS[format]
     assert row.ggml_type == ggml_type(format)
@@ -26,29 +32,61 @@ def test_names_are_case_insensitive():
     assert torch.equal(mq.quantize(weight, "Q8_0"), mq.quantize(weight, "q8_0"))
 
 
-@each_format
+def test_q2_0_decodes_as_recorded_from_ggml():
+    blocks = json.loads((Path(__file__).parent / "fixtures" / "q2_0.json").read_text())["blocks"]
+    packed, values = (
+        torch.tensor([list(bytes.fromhex(block[key])) for block in blocks], dtype=torch.uint8)
+        for key in ("packed", "values")
+    )
+    expected = values.view(torch.int32)
+    assert torch.equal(bits(ggml_decode(packed, "q2_0")), expected)
+    assert torch.equal(bits(decode(packed, mq.FORMATS["q2_0"])), expected)
+
+
+def wide_ranging(dtype):
+    # Several chunks, and in 16 bits many ties.
+    return (torch.randn(2100, 256) * torch.logspace(-3, 2, 2100).unsqueeze(1)).to(dtype)
+
+
+@parametrize("format", list(CASTS))
 @parametrize("device", DEVICES)
 @parametrize("dtype", DTYPES)
-def test_encoding_equals_ggmls(format, device, dtype):
-    # Several chunks, and in 16 bits many ties.
-    weight = (torch.randn(2100, 256) * torch.logspace(-3, 2, 2100).unsqueeze(1)).to(dtype)
+def test_casts_equal_ggmls(format, device, dtype):
+    weight = wide_ranging(dtype)
     packed = mq.quantize(weight.to(device), format)
     assert packed.device.type == device
     assert torch.equal(packed.cpu(), ggml_encode(weight, format))
 
 
+@parametrize("format", list(ROUND_TO_NEAREST))
+@parametrize("device", DEVICES)
+@parametrize("dtype", DTYPES)
+def test_plain_rounding_equals_ggmls(format, device, dtype):
+    blocks = wide_ranging(dtype).float().view(-1, 32)
+    packed = ROUND_TO_NEAREST[format](blocks.to(device))
+    assert torch.equal(packed.cpu(), ggml_encode(blocks, format))
+
+
+@parametrize("format", list(CASTS | ROUND_TO_NEAREST))
+def test_extreme_blocks_encode_to_finite_values_in_pytorch(format):
+    row = mq.FORMATS[format]
+    constants = torch.tensor([0.0, 1e-42, 1e-30, 1.0, -1.0, row._largest, -row._largest])
+    packed = (CASTS | ROUND_TO_NEAREST)[format](constants.unsqueeze(1).repeat(1, row.block_size))
+    torch.testing.assert_close(ggml_decode(packed, format)[:, 0], constants, rtol=1e-2, atol=1e-29)
+
+
 @each_format
-def test_extreme_blocks_encode_to_finite_values(format):
-    largest = mq.FORMATS[format]._largest
-    constants = torch.tensor([0.0, 1e-42, 1e-30, 1.0, -1.0, largest, -largest])
-    decoded = ggml_decode(mq.quantize(constants.unsqueeze(1).expand(-1, 256), format), format)
-    torch.testing.assert_close(decoded[:, 0], constants, rtol=1e-2, atol=1e-29)
+def test_a_value_beyond_the_format_is_refused_by_name(format):
+    row = mq.FORMATS[format]
+    weight = torch.full((1, 256), -1.001 * row._largest, dtype=torch.float64)
+    with pytest.raises(ValueError, match=f"up_proj holds .* but {format} reaches only"):
+        check_encodable(weight, row, "up_proj")
 
 
 def test_leading_dimensions_and_views():
     weight = torch.randn(3, 64, 5, requires_grad=True).transpose(1, 2)
     packed = mq.quantize(weight, "q4_0")
-    assert torch.equal(packed, ggml_encode(weight.detach().contiguous(), "q4_0"))
+    assert torch.equal(packed, mq.quantize(weight.detach().reshape(15, 64), "q4_0").view(3, 5, 36))
     assert mq.quantize(weight[:0], "q4_0").shape == (0, 5, 36)
     assert mq.quantize(weight.to("meta"), "q4_0").shape == (3, 5, 36)
 

@@ -60,3 +60,4 @@ def test_generate_runs_from_an_install(source, repository, tmp_path):
     result = run(*command, "--format", "q8_0", "--max-new-tokens", "12", cwd=tmp_path)
     assert "blue" in result.stdout
     assert "backend: reference" not in result.stderr
+    assert "plain rounding" not in result.stderr

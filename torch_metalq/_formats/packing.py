@@ -28,6 +28,18 @@ def row_chunks(rows: int, width: int, device: torch.device) -> Iterator[slice]:
     return (slice(start, start + step) for start in range(0, rows, step))
 
 
+def _largest_magnitude(weight: Tensor) -> Tensor:
+    if weight.element_size() > 1:
+        # Both reductions pass a NaN on, and neither needs a temporary of the weight's size.
+        return torch.maximum(weight.amax(), -weight.amin())
+    # The float8 types have no reductions.
+    if weight.dim() > 2:
+        return torch.stack([_largest_magnitude(part) for part in weight]).amax()
+    rows = torch.atleast_2d(weight)
+    chunks = row_chunks(len(rows), rows.shape[1], rows.device)
+    return torch.stack([_largest_magnitude(rows[chunk].float()) for chunk in chunks]).amax()
+
+
 def check_encodable(weight: Tensor, format: Format, name: str = "the weight") -> None:
     """Raise unless `format` can hold every value of `weight`."""
     if not weight.is_floating_point():
@@ -37,9 +49,7 @@ def check_encodable(weight: Tensor, format: Format, name: str = "the weight") ->
     format.row_bytes(weight.shape[-1])
     if weight.numel() == 0 or weight.is_meta:
         return
-    # Both reductions pass a NaN on, and neither needs a temporary of the weight's size.
-    weight = weight.detach()
-    largest = torch.maximum(weight.amax(), -weight.amin())
+    largest = _largest_magnitude(weight.detach())
     if not largest.isfinite():
         raise ValueError(f"{name} holds NaN or infinite values, which cannot be quantised")
     if largest.item() > format._largest:
