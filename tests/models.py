@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import torch
 import transformers
 
@@ -24,6 +25,24 @@ def tiny_model(kind="llama", **settings):
     }
     config = transformers.AutoConfig.for_model(kind, **sizes | settings)
     return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def fill_repeatably(model):
+    """The same weights under any release of torch or transformers."""
+    random = np.random.RandomState(0)
+    for _, parameter in sorted(model.named_parameters()):
+        values = torch.from_numpy(random.standard_normal(tuple(parameter.shape)))
+        parameter.data.copy_(0.2 * values if parameter.dim() > 1 else values.exp())
+    return model
+
+
+def save_tiny_model(folder, template=True):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM2)
+    if not template:
+        tokenizer.chat_template = None
+    tokenizer.save_pretrained(folder)
+    tiny_model(vocab_size=len(tokenizer), max_position_embeddings=128).save_pretrained(folder)
+    return str(folder)
 
 
 def decoded_twin(original, packed_model):

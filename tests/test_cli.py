@@ -7,20 +7,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoTokenizer
 
-from tests.models import SMOLLM2, tiny_model
+from tests.models import SMOLLM2, save_tiny_model
 from torch_metalq._cli import main
 from torch_metalq._hf import Conversation, Sampling, load_quantized
-
-
-def save_tiny_model(folder, template=True):
-    tokenizer = AutoTokenizer.from_pretrained(SMOLLM2)
-    if not template:
-        tokenizer.chat_template = None
-    tokenizer.save_pretrained(folder)
-    tiny_model(vocab_size=len(tokenizer), max_position_embeddings=128).save_pretrained(folder)
-    return str(folder)
 
 
 @pytest.fixture(scope="module")

@@ -189,6 +189,9 @@ def test_the_patched_model_compiles_whole(device):
     # Gemma's embedding is a subclass, and reads self.weight.dtype.
     for kind in ("llama", "gemma3_text"):
         model = tiny_model(kind, num_hidden_layers=1).to(device)
+        # Under a norm of all ones, q4_0 embeddings lie on ties of the CPU's rounding to int8, and
+        # the last bit of the norm, which the compiler may change, would decide them.
+        model.model.layers[0].input_layernorm.weight.data.uniform_(0.5, 1.5)
         mq.quantize_model(model, "q4_0")
         compiled, ids = (
             torch.compile(model, fullgraph=True, backend=compiler_for(device)),

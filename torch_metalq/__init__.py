@@ -8,7 +8,9 @@ from ._nn import (
     QuantizationReport,
     QuantLinear,
     QuantMoE,
+    calibrate,
     quantize_model,
+    read_imatrix,
 )
 from ._ops import dequantize
 
@@ -23,9 +25,11 @@ __all__ = [
     "QuantMoE",
     "QuantizationReport",
     "backend",
+    "calibrate",
     "dequantize",
     "quantize",
     "quantize_model",
+    "read_imatrix",
 ]
 
 # A pickle names a class by its module, and must not name a private one that may move.

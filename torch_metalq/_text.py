@@ -1,6 +1,7 @@
 """Figures and tables for people to read."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from itertools import islice
 
 _UNITS = (("GB", 10**9), ("MB", 10**6), ("kB", 10**3))
 
@@ -8,6 +9,11 @@ _UNITS = (("GB", 10**9), ("MB", 10**6), ("kB", 10**3))
 def format_bytes(count: int) -> str:
     unit, size = next(((unit, size) for unit, size in _UNITS if count >= size), ("B", 1))
     return f"{count / size:.1f} {unit}" if size > 1 else f"{count} B"
+
+
+def format_names(names: Collection[str], most: int = 3) -> str:
+    shown = ", ".join(islice(names, most))
+    return f"{shown} and {len(names) - most} more" if len(names) > most else shown
 
 
 def format_table(rows: Sequence[Sequence[str]], alignments: str) -> str:

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from .._backends import backend, present_device
-from .._formats import FORMATS
+from .._formats.recipes import DEFAULT_RECIPE
 from .._text import format_bytes
-from . import options
+from . import importance, options
+from .notes import packing_notes
 
 if TYPE_CHECKING:
     from .._hf import Conversation, Reply
@@ -27,23 +28,16 @@ def add_parser(commands: Any) -> None:
     parser.add_argument("model", help="a name on the Hugging Face Hub, or a folder")
     parser.add_argument("prompt", nargs="?", help="leave it out to chat")
     parser.add_argument(
-        "--format",
-        type=options.format_name,
-        default="q8_0",
-        help=f"{', '.join(FORMATS)} (default: %(default)s)",
+        "--format", type=options.recipe_name, default=DEFAULT_RECIPE, help=options.RECIPE_HELP
     )
     options.add_device(parser)
-    parser.add_argument(
-        "--dtype",
-        type=options.float_dtype,
-        help="of activations: float32, float16 or bfloat16 "
-        "(default: float32 on the CPU, the checkpoint's on a GPU)",
-    )
+    options.add_dtype(parser)
     parser.add_argument("--system", help="a system prompt")
     parser.add_argument("--report", action="store_true", help="print what became of each layer")
     parser.add_argument(
         "--max-new-tokens", type=options.positive_int, default=256, help="default: %(default)s"
     )
+    importance.add_arguments(parser)
 
     sampling = parser.add_argument_group("sampling (default: the model's generation config)")
     fraction = options.number(float, "a number from 0 to 1", lambda value: 0 <= value <= 1)
@@ -115,10 +109,11 @@ def _run(arguments: argparse.Namespace) -> None:
     if arguments.prompt is not None and not arguments.prompt.strip():
         raise ValueError("the prompt is empty; leave it out to chat")
     device = present_device(arguments.device)
+    source = importance.from_arguments(arguments)
     _note(f"Loading {arguments.model}")
     from .._hf import Conversation, Sampling, load_quantized
 
-    loaded = load_quantized(arguments.model, arguments.format, device, arguments.dtype)
+    loaded = load_quantized(arguments.model, arguments.format, device, arguments.dtype, source)
     report = loaded.report
     if arguments.report:
         _note(str(report))
@@ -127,11 +122,11 @@ def _run(arguments: argparse.Namespace) -> None:
     if not conversation.has_template:
         _note("This model has no chat template, so it will continue your text.")
     dtype = str(loaded.model.dtype).removeprefix("torch.")
-    skipped = sum(layer.skipped is not None for layer in report.layers)
+    notes = packing_notes(report)
     facts = [
         f"backend: {backend(device)} ({device}, {arguments.format} weights, {dtype} activations)",
         f"memory:  {format_bytes(report.bytes_before)} -> {format_bytes(report.bytes_after)} "
-        "of weights" + (f" ({skipped} matrices left in float; see --report)" if skipped else ""),
+        "of weights" + (f" ({'; '.join(notes)}; see --report)" if notes else ""),
     ]
     conversation.warm_up(arguments.prompt)
     if arguments.seed is not None:

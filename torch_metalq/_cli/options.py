@@ -7,7 +7,8 @@ from typing import TypeVar
 
 import torch
 
-from .._formats import find_format
+from .._formats import FORMATS, find_format
+from .._formats.recipes import DEFAULT_RECIPE, RECIPES, find_recipe
 
 _Number = TypeVar("_Number", int, float)
 
@@ -17,10 +18,22 @@ _DTYPES = {
     **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
 }
 
+RECIPE_HELP = (
+    f"a recipe ({', '.join(RECIPES)}) or a format ({', '.join(FORMATS)}) "
+    f"(default: {DEFAULT_RECIPE})"
+)
+
 
 def format_name(text: str) -> str:
     try:
         return find_format(text).name
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def recipe_name(text: str) -> str:
+    try:
+        return find_recipe(text).name
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
 
@@ -47,6 +60,15 @@ def number(
 
 
 positive_int = number(int, "a whole number above 0", lambda value: value > 0)
+
+
+def add_dtype(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--dtype",
+        type=float_dtype,
+        help="of activations: float32, float16 or bfloat16 "
+        "(default: float32 on the CPU, the checkpoint's on a GPU)",
+    )
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:

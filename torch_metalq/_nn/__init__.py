@@ -1,6 +1,8 @@
 """Layers that hold packed weights, and patching a model with them."""
 
+from .calibration import calibrate
 from .embedding import QuantEmbedding
+from .imatrix import read_imatrix
 from .linear import QuantLinear
 from .moe import QuantMoE
 from .patch import quantize_model
@@ -12,5 +14,7 @@ __all__ = [
     "QuantLinear",
     "QuantMoE",
     "QuantizationReport",
+    "calibrate",
     "quantize_model",
+    "read_imatrix",
 ]

@@ -38,7 +38,9 @@ class QuantEmbedding(PackedMatrixModule, nn.Embedding):
         self._hold_zeros("weight", (num_embeddings, embedding_dim), format, device, dtype)
 
     @classmethod
-    def from_float(cls, embedding: nn.Embedding, format: str) -> Self:
+    def from_float(
+        cls, embedding: nn.Embedding, format: str, importance: torch.Tensor | None = None
+    ) -> Self:
         """A packed copy of `embedding`, which is left as it was."""
         if not isinstance(embedding, nn.Embedding):
             raise TypeError(f"expected an nn.Embedding, got {type(embedding).__name__}")
@@ -54,7 +56,7 @@ class QuantEmbedding(PackedMatrixModule, nn.Embedding):
         layer = cls(
             rows, width, embedding.padding_idx, device="meta", dtype=weight.dtype, format=format
         )
-        layer.weight = quantize(weight, format)
+        layer.weight = quantize(weight, format, importance)
         return layer.train(embedding.training)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:

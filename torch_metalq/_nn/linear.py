@@ -30,14 +30,16 @@ class QuantLinear(PackedMatrixModule, nn.Linear):
         self.register_parameter("bias", nn.Parameter(zeros) if bias else None)
 
     @classmethod
-    def from_float(cls, linear: nn.Linear, format: str) -> Self:
+    def from_float(
+        cls, linear: nn.Linear, format: str, importance: torch.Tensor | None = None
+    ) -> Self:
         """A packed copy of `linear`, which is left as it was."""
         if not isinstance(linear, nn.Linear):
             raise TypeError(f"expected an nn.Linear, got {type(linear).__name__}")
         weight, bias = linear.weight, linear.bias
         rows, width = weight.shape
         layer = cls(width, rows, False, "meta", weight.dtype, format=format)
-        layer.weight = quantize(weight, format)
+        layer.weight = quantize(weight, format, importance)
         if bias is not None:
             layer.bias = nn.Parameter(bias.detach().clone(), bias.requires_grad)
         return layer.train(linear.training)

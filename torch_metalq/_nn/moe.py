@@ -72,16 +72,21 @@ class QuantMoE(PackedModule):
         gate_up: Tensor,
         down: Tensor,
         format: str,
+        importance: Tensor | None = None,
         *,
         down_format: str | None = None,
+        down_importance: Tensor | None = None,
         activation: str = "silu",
     ) -> Self:
-        """A packed copy of `gate_up`, `[E, 2I, H]` with the gate first, and `down`, `[E, H, I]`."""
+        """A packed copy of `gate_up`, `[E, 2I, H]` with the gate first, and `down`, `[E, H, I]`.
+
+        `importance` is `gate_up`'s, `[E, H]` or `[H]`, and `down_importance` is `[E, I]` or `[I]`.
+        """
         _ops.check_expert_shapes(gate_up.shape, down.shape)
         settings: dict[str, Any] = {"down_format": down_format, "activation": activation}
         layer = cls(*down.shape, format=format, device="meta", dtype=gate_up.dtype, **settings)
-        layer.gate_up_proj = quantize(gate_up, format)
-        layer.down_proj = quantize(down, down_format or format)
+        layer.gate_up_proj = quantize(gate_up, format, importance)
+        layer.down_proj = quantize(down, down_format or format, down_importance)
         return layer
 
     @property

@@ -18,6 +18,8 @@ class LayerReport:
     # Why this call left it alone.
     skipped: str | None = None
     tied: tuple[str, ...] = ()
+    # The format that was asked for, where the width does not fill its blocks.
+    instead_of: str | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -30,8 +32,10 @@ class QuantizationReport:
 
     def summary(self) -> str:
         packed = sum(layer.format is not None for layer in self.layers)
+        narrow = sum(layer.instead_of is not None for layer in self.layers)
+        note = f" ({narrow} in another format, to fit their width)" if narrow else ""
         return (
-            f"{packed} of {len(self.layers)} matrices packed: "
+            f"{packed} of {len(self.layers)} matrices packed{note}: "
             f"{format_bytes(self.bytes_before)} -> {format_bytes(self.bytes_after)}"
         )
 
@@ -40,6 +44,8 @@ class QuantizationReport:
         for layer in self.layers:
             notes = [f"tied to {', '.join(layer.tied)}"] if layer.tied else []
             notes += [f"skipped: {layer.skipped}"] if layer.skipped else []
+            if layer.instead_of:
+                notes.append(f"its width does not fill {layer.instead_of}'s blocks")
             table.append(
                 (
                     layer.name or "(the model)",

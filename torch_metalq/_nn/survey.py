@@ -8,10 +8,11 @@ from fnmatch import fnmatchcase
 import torch
 from torch import nn
 
-from .._formats import Format
 from .._ops import FLOAT_DTYPES, MOST_EXPERTS
 from .float_experts import FloatExperts, float_experts
 from .packed_module import PackedModule
+
+ROUTER_OBSTACLE = "a router, where a small error would change the choice of experts"
 
 _ROUTER_CLASS = re.compile(r"Router|Gating|Mo[Ee]Gate")
 _ROUTER_NAME = re.compile(r"(^|_)(gate|router)$")
@@ -26,10 +27,13 @@ class Use:
     parameter_name: str
 
     @property
-    def name(self) -> str:
-        if self.parameter_name == "weight":
-            return self.module_name
+    def key(self) -> str:
+        """As in a state dict."""
         return f"{self.module_name}.{self.parameter_name}".lstrip(".")
+
+    @property
+    def name(self) -> str:
+        return self.module_name if self.parameter_name == "weight" else self.key
 
     @property
     def format(self) -> str | None:
@@ -43,7 +47,7 @@ class Use:
         return fnmatchcase(f".{self.module_name}.{self.parameter_name}.", f"*.{pattern}.*")
 
 
-@dataclass
+@dataclass(eq=False)
 class Matrix:
     """Refers to its parameter only through modules, so replacing it there frees it."""
 
@@ -66,6 +70,14 @@ class Matrix:
         """The parameter, with K last."""
         experts = self.experts
         return experts.matrix(self.uses[0].parameter_name) if experts else self.parameter
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.rows.shape
+
+    @property
+    def is_table(self) -> bool:
+        return any(isinstance(use.module, nn.Embedding) for use in self.uses)
 
     def matches(self, pattern: str) -> bool:
         return any(use.matches(pattern) for use in self.uses)
@@ -93,7 +105,7 @@ def find_matrices(model: nn.Module) -> list[Matrix]:
     return list(matrices.values())
 
 
-def _is_router(model: nn.Module, use: Use) -> bool:
+def is_router(model: nn.Module, use: Use) -> bool:
     parent_name, _, name = use.module_name.rpartition(".")
     parent = model.get_submodule(parent_name)
     if any(_ROUTER_CLASS.search(type(module).__name__) for module in (use.module, parent)):
@@ -120,8 +132,8 @@ def _obstacle_in_use(model: nn.Module, matrix: Matrix, use: Use) -> str | None:
             return "experts that share a weight with another layer"
         count = len(matrix.parameter)
         return None if 1 <= count <= MOST_EXPERTS else f"over {MOST_EXPERTS} experts"
-    if _is_router(model, use):
-        return "a router, where a small error would change the choice of experts"
+    if is_router(model, use):
+        return ROUTER_OBSTACLE
     if isinstance(module, nn.Embedding) and module.max_norm is not None:
         return "max_norm rewrites its rows"
     # A subclass may do anything with its weight. Token tables, which only scale what they look
@@ -134,8 +146,8 @@ def _obstacle_in_use(model: nn.Module, matrix: Matrix, use: Use) -> str | None:
     return None
 
 
-def find_obstacle(model: nn.Module, matrix: Matrix, format: Format) -> str | None:
-    """Why the matrix cannot be packed in this format, if it cannot."""
+def find_obstacle(model: nn.Module, matrix: Matrix) -> str | None:
+    """Why the matrix cannot be packed in any format, if it cannot."""
     for use in matrix.uses:
         if obstacle := _obstacle_in_use(model, matrix, use):
             return obstacle if use is matrix.uses[0] else f"tied to {use.name}: {obstacle}"
@@ -146,7 +158,4 @@ def find_obstacle(model: nn.Module, matrix: Matrix, format: Format) -> str | Non
         return "its weight is on the meta device, so its values are not here"
     if weight.dtype not in FLOAT_DTYPES:
         return f"its weight is {weight.dtype}"
-    width = matrix.rows.shape[-1]
-    if width == 0 or width % format.block_size:
-        return f"its width, {width}, does not fill {format.name}'s blocks of {format.block_size}"
     return None

@@ -1,0 +1,90 @@
+"""Scores packed models against the float one that they came from."""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+# 32 MB of float32, whatever the vocabulary.
+_MOST_LOGITS = 1 << 23
+
+
+@dataclass(frozen=True)
+class Score:
+    perplexity: float
+    # In nats, from the float model's distribution, over every position.
+    mean_kl: float
+    top1_agreement: float
+
+
+def copy_sharing_weights(model: Any) -> Any:
+    """Packing the copy leaves the original as it was, and costs only the packed bytes."""
+    return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
+
+
+def _through_head(model: Any, ids: Tensor, hook: Any) -> Tensor:
+    with model.get_output_embeddings().register_forward_pre_hook(hook), torch.no_grad():
+        logits: Tensor = model(ids[None].to(model.device), use_cache=False).logits
+    return logits[0]
+
+
+def _head_inputs(model: Any, ids: Tensor) -> Tensor:
+    """`[tokens, hidden]`, on the CPU: a small fraction of the logits' size."""
+    seen: list[Tensor] = []
+
+    def record(_: Any, args: tuple[Tensor, ...]) -> Tensor:
+        seen.append(args[0][0].cpu())
+        return args[0][:, -1:]
+
+    if model.get_output_embeddings() is not None:
+        _through_head(model, ids, record)
+    if len(seen) != 1 or len(seen[0]) != len(ids):
+        raise ValueError(f"{type(model).__name__} does not make its logits with one output layer")
+    return seen[0]
+
+
+def _log_probabilities(model: Any, head_inputs: Tensor, any_id: Tensor) -> Tensor:
+    # Models scale or cap their logits, each in its own way. So the model itself runs, on a single
+    # token, and its head gets these inputs instead.
+    logits = _through_head(model, any_id, lambda *_: head_inputs[None].to(model.device))
+    return logits.float().log_softmax(-1)
+
+
+class Reference:
+    """A float model's predictions for some windows of tokens. It must stay as it is."""
+
+    def __init__(self, model: Any, windows: Tensor, progress: bool = False) -> None:
+        self._model, self._windows, self._progress = model, windows, progress
+        self._head_inputs = [_head_inputs(model, ids) for ids in self._bar("Running in float")]
+        if not all(inputs.isfinite().all() for inputs in self._head_inputs):
+            raise ValueError(f"the float model's output is not finite in {model.dtype}")
+        self._chunk = max(1, _MOST_LOGITS // model.get_output_embeddings().weight.shape[0])
+
+    def _bar(self, title: str) -> Iterator[Tensor]:
+        return iter(tqdm(self._windows, title, unit=" windows", disable=not self._progress))
+
+    def score(self, model: Any, name: str) -> Score:
+        # On the host, because MPS has no float64.
+        loss = divergence = agreements = 0.0
+        is_itself = model is self._model
+        for ids, exact_inputs in zip(self._bar(f"Scoring {name}"), self._head_inputs, strict=True):
+            inputs = exact_inputs if is_itself else _head_inputs(model, ids)
+            for start in range(0, len(ids), self._chunk):
+                part = slice(start, start + self._chunk)
+                exact = _log_probabilities(self._model, exact_inputs[part], ids[:1])
+                found = exact if is_itself else _log_probabilities(model, inputs[part], ids[:1])
+                targets = ids[1:][part, None].to(found.device)
+                loss -= found[: len(targets)].gather(1, targets).sum().item()
+                agreements += (found.argmax(-1) == exact.argmax(-1)).sum().item()
+                # A token that the model rules out has -inf in both.
+                terms = (exact - found).mul_(exact.exp()).masked_fill_(exact.isneginf(), 0)
+                divergence += terms.sum().item()
+        positions = self._windows.numel()
+        perplexity = torch.tensor(
+            loss / (positions - len(self._windows)), dtype=torch.float64
+        ).exp()
+        return Score(perplexity.item(), divergence / positions, agreements / positions)

@@ -1,0 +1,162 @@
+"""Collects importance by running a float model over text."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from inspect import signature
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from tqdm.auto import tqdm
+
+from .float_experts import FloatExperts
+from .importance import expert_means
+from .moe import takes_every_token
+from .survey import Use, find_matrices
+from .windows import token_windows
+
+DEFAULT_CALIBRATION_WINDOWS = 32
+
+
+@dataclass
+class _Tally:
+    """Sums of squared activations, with a row for each expert or a single row."""
+
+    sums: Tensor
+    counts: list[int]
+
+    @classmethod
+    def for_matrix(cls, rows: Tensor) -> "_Tally":
+        count = len(rows) if rows.dim() == 3 else 1
+        return cls(rows.new_zeros(count, rows.shape[-1], dtype=torch.float32), [0] * count)
+
+    def add(self, x: Tensor, expert: int = 0) -> None:
+        x = x.reshape(-1, x.shape[-1])
+        self.sums[expert] += x.float().square().sum(0).to(self.sums.device)
+        self.counts[expert] += len(x)
+
+
+def _tokens_by_expert(
+    module: nn.Module, count: int, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Iterator[Tensor]:
+    inputs = signature(module.forward).bind(*args, **kwargs).args
+    x = inputs[0].reshape(-1, inputs[0].shape[-1])
+    if takes_every_token(type(module)):
+        return (rows[rows.any(dim=-1)] for rows in x.view(count, -1, x.shape[-1]))
+    ids = inputs[1].reshape(len(x), -1)
+    return (x[(ids == expert).any(dim=-1)] for expert in range(count))
+
+
+def _gated(module: Any, projected: Tensor) -> Tensor:
+    if takes_every_token(type(module)):
+        gate, up = projected.chunk(2, dim=-1)
+        hidden: Tensor = module.act_fn(gate) * up
+    else:
+        hidden = module._apply_gate(projected) if module.has_gate else module.act_fn(projected)
+    return hidden
+
+
+def _watch_experts(experts: FloatExperts, up: _Tally, down: _Tally) -> Callable[..., None]:
+    name = experts.names[0]
+
+    # No hook reaches the down projection's input, so it is computed here a second time.
+    def hook(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        weights = experts.matrix(name)
+        biases = getattr(module, f"{name}_bias") if getattr(module, "has_bias", False) else None
+        for expert, tokens in enumerate(_tokens_by_expert(module, len(weights), args, kwargs)):
+            if len(tokens):
+                bias = None if biases is None else biases[expert]
+                projected = F.linear(tokens.to(weights.dtype), weights[expert], bias)
+                up.add(tokens, expert)
+                down.add(_gated(module, projected), expert)
+
+    return hook
+
+
+def _watch_linear(tally: _Tally, is_head: bool) -> Callable[..., Any]:
+    def hook(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        tally.add(args[0] if args else next(iter(kwargs.values())))
+        # Nothing reads the logits, which for a large vocabulary would dwarf all else.
+        return ((args[0][..., -1:, :], *args[1:]), kwargs) if is_head and args else None
+
+    return hook
+
+
+def _watch(model: nn.Module, stack: ExitStack) -> dict[Use, _Tally]:
+    """Hooks every Linear and experts module until `stack` closes."""
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
+    tallies: dict[Use, _Tally] = {}
+    by_module: dict[nn.Module, dict[str, _Tally]] = {}
+    hooks: dict[nn.Module, Callable[..., Any]] = {}
+    for matrix in find_matrices(model):
+        for use in matrix.uses:
+            if use.format is not None:
+                raise ValueError(f"{use.name} is already packed; calibrate the float model")
+            module, experts = use.module, matrix.experts
+            is_linear = isinstance(module, nn.Linear) and use.parameter_name == "weight"
+            own = by_module.setdefault(module, {})
+            if use.parameter_name in own or not (is_linear or experts):
+                continue
+            tallies[use] = own[use.parameter_name] = _Tally.for_matrix(matrix.rows)
+            if is_linear:
+                hooks[module] = _watch_linear(tallies[use], module is head)
+            elif experts and len(own) == 2:
+                hooks[module] = _watch_experts(experts, *(own[name] for name in experts.names))
+    for module, hook in hooks.items():
+        stack.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
+    return tallies
+
+
+def _run(model: nn.Module, ids: Tensor) -> None:
+    config = getattr(model, "config", None)
+    if config is None:
+        model(ids)
+    elif getattr(config, "is_encoder_decoder", False):
+        model(ids, decoder_input_ids=ids, use_cache=False)
+    else:
+        model(ids, use_cache=False)
+
+
+def _mean(use: Use, tally: _Tally) -> Tensor:
+    sums, counts = tally.sums.cpu(), torch.tensor(tally.counts, dtype=torch.float32)
+    if not sums.isfinite().all():
+        raise ValueError(
+            f"the activations that reach {use.name} are not finite; "
+            "if the model is in float16, calibrate it in bfloat16 or float32"
+        )
+    if use.parameter_name == "weight":
+        return sums[0] / counts[0]
+    return expert_means(sums, counts, shares_input=use.parameter_name != "down_proj")
+
+
+def calibrate(
+    model: nn.Module,
+    tokenizer: Any,
+    text: str,
+    *,
+    windows: int = DEFAULT_CALIBRATION_WINDOWS,
+    window_tokens: int | None = None,
+    progress: bool = False,
+) -> dict[str, Tensor]:
+    """Run a float model over the start of `text`, and return `quantize_model`'s `importance`.
+
+    That is each column's mean squared activation, by parameter name: `[K]`, or `[E, K]` for
+    experts. At most `windows` windows are read, each of `window_tokens` tokens: by default 512, or
+    the model's context if that is shorter. The model is left as it was.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}")
+    batches = token_windows(model, tokenizer, text, windows, window_tokens)
+    with ExitStack() as stack, torch.no_grad():
+        tallies = _watch(model, stack)
+        if not tallies:
+            raise ValueError("this model has no Linear layers or experts to calibrate")
+        for module in model.modules():
+            stack.callback(setattr, module, "training", module.training)
+        model.eval()
+        device = next(model.parameters()).device
+        for ids in tqdm(batches, "Calibrating", unit=" windows", disable=not progress):
+            _run(model, ids[None].to(device))
+    return {use.key: _mean(use, tally) for use, tally in tallies.items() if any(tally.counts)}

@@ -1,0 +1,127 @@
+"""Puts the entries of a llama.cpp imatrix file under a model's own names."""
+
+import os
+import re
+import warnings
+from collections import defaultdict
+from functools import cache
+
+import torch
+from gguf import MODEL_TENSOR as Kind
+from gguf import TENSOR_NAMES, TensorNameMap
+from torch import Tensor, nn
+
+from .._text import format_names
+from .imatrix_file import Entry, read_entries
+from .importance import expert_means, takes_activations
+from .survey import Matrix, Use, find_matrices, is_router
+
+_EXPERTS_UP = (Kind.FFN_GATE_UP_EXP, Kind.FFN_GATE_EXP, Kind.FFN_UP_EXP)
+# The matrices of a group read the same activations, so it does not matter which side fuses them.
+_SAME_INPUT = (
+    _EXPERTS_UP,
+    (Kind.ATTN_QKV, Kind.ATTN_Q, Kind.ATTN_K, Kind.ATTN_V),
+    (Kind.FFN_GATE, Kind.FFN_UP),
+    (Kind.FFN_GATE_SHEXP, Kind.FFN_UP_SHEXP),
+    # A tied head goes by the table's name.
+    (Kind.OUTPUT, Kind.TOKEN_EMBD),
+)
+_LAYER_INDEX = re.compile(r"(?<=\.)\d+(?=\.)")
+
+
+@cache
+def _kinds_by_name() -> dict[str, list[Kind]]:
+    """gguf's names for every architecture at once, because an imatrix does not state its own."""
+    kinds = defaultdict(list)
+    for table in (TensorNameMap.mappings_cfg, TensorNameMap.block_mappings_cfg):
+        for kind, names in table.items():
+            for name in names:
+                kinds[name].append(kind)
+    # llama.cpp's converter splits this one before it looks up a name.
+    kinds["model.layers.{bid}.shared_mlp.input_linear"].append(Kind.FFN_UP_SHEXP)
+    return dict(kinds)
+
+
+def _ggml_names(matrix: Matrix, use: Use) -> list[str]:
+    """Those that could hold this matrix's importance, likeliest first."""
+    # The converter takes the text model out of a multimodal one.
+    name = use.name.replace("language_model.", "")
+    index = _LAYER_INDEX.search(name)
+    if matrix.experts:
+        kinds = [Kind.FFN_DOWN_EXP if use.parameter_name == "down_proj" else _EXPERTS_UP[0]]
+    else:
+        name, known = _LAYER_INDEX.sub("{bid}", name, count=1), _kinds_by_name()
+        kinds = [*known.get(name, ()), *known.get(f"model.{name}", ())]
+    kinds += [other for group in _SAME_INPUT if set(group) & set(kinds) for other in group]
+    return [f"{TENSOR_NAMES[kind].format(bid=index and index[0])}.weight" for kind in kinds]
+
+
+def _means(entry: Entry, matrix: Matrix, use: Use) -> Tensor | None:
+    """None if no token reached the matrix."""
+    sums = entry.sums.view(-1, matrix.shape[-1])
+    if not sums.any() or (entry.counts is not None and not entry.counts.any()):
+        return None
+    if not matrix.experts:
+        return sums[0] if entry.counts is None else sums[0] / entry.counts[0]
+    shares_input = use.parameter_name != "down_proj"
+    if entry.counts is not None:
+        return expert_means(sums, entry.counts, shares_input)
+    # The legacy form marks an expert that was never chosen with ones, or with zeros.
+    chosen = sums.any(1) & (sums != 1).any(1)
+    if not chosen.any():
+        return None
+    assumed = expert_means(sums * chosen[:, None], chosen.float(), shares_input)
+    return torch.where(chosen[:, None], sums, assumed)
+
+
+def _fits(entry: Entry, matrix: Matrix) -> bool:
+    experts = matrix.shape[:-2].numel()
+    counts_fit = entry.counts is None or len(entry.counts) == experts
+    return counts_fit and len(entry.sums) == experts * matrix.shape[-1]
+
+
+def read_imatrix(path: str | os.PathLike[str], model: nn.Module) -> dict[str, Tensor]:
+    """Read a file from llama.cpp's llama-imatrix as `quantize_model`'s `importance`.
+
+    Both the GGUF form and the legacy one are read. `model` gives the names and shapes, and may be
+    on the meta device.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}")
+    entries = read_entries(path)
+    importance: dict[str, Tensor] = {}
+    # Routers stay in float, so their entries are of no use.
+    unplaced = {name for name in entries if ".ffn_gate_inp" not in name}
+    lacking = []
+    for matrix in filter(takes_activations, find_matrices(model)):
+        use = next(use for use in matrix.uses if not isinstance(use.module, nn.Embedding))
+        if use.format is not None:
+            raise ValueError(f"{use.name} is already packed; give the float model")
+        if is_router(model, use):
+            continue
+        candidates = _ggml_names(matrix, use)
+        present = [name for name in candidates if name in entries]
+        fitting = [name for name in present if _fits(entries[name], matrix)]
+        if present and not fitting:
+            raise ValueError(
+                f"{path} has {len(entries[present[0]].sums)} values for {present[0]}, but "
+                f"{use.name} needs {' x '.join(map(str, (*matrix.shape[:-2], matrix.shape[-1])))}; "
+                "was it made for another model?"
+            )
+        unplaced.difference_update(fitting)
+        if fitting and (means := _means(entries[fitting[0]], matrix, use)) is not None:
+            importance[use.key] = means
+        # llama-imatrix leaves out the head unless it is asked, and all but the text model.
+        elif any(name.startswith("blk.") for name in candidates):
+            lacking.append(use.name)
+
+    if not importance:
+        raise ValueError(
+            f"nothing in {path} matches a matrix of this model; it has {format_names(entries)}"
+        )
+    gaps = [f"nothing for {format_names(lacking)}"] if lacking else []
+    if unplaced:
+        gaps.append(f"entries that match no matrix: {format_names(sorted(unplaced))}")
+    if gaps:
+        warnings.warn(f"{path} has {'; and '.join(gaps)}. Is it this model's?", stacklevel=2)
+    return importance
