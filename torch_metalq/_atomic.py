@@ -1,5 +1,6 @@
 """Replacing a file or a folder all at once, or not at all."""
 
+import errno
 import os
 import secrets
 import shutil
@@ -9,6 +10,7 @@ from pathlib import Path
 
 # Leaves room for the suffix within the 255 bytes that a name may take.
 _NAME_CHARACTERS = 48
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def _beside(target: Path) -> Path:
@@ -22,6 +24,17 @@ def _blaming(target: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(target)) from error
+
+
+@contextmanager
+def _blaming_for_room(target: Path) -> Iterator[None]:
+    """A write that finds no room names no file. Other errors may be about other files."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in _NO_ROOM and error.filename is None:
+            error.filename = str(target)
+        raise
 
 
 def _flush_to_disk(path: Path) -> None:
@@ -46,7 +59,8 @@ def replacing_file(path: str | os.PathLike[str]) -> Iterator[Path]:
         with _blaming(target):
             # Not tempfile's, which only their owner can read.
             temporary.touch(exist_ok=False)
-        yield temporary
+        with _blaming_for_room(target):
+            yield temporary
         with _blaming(target):
             _flush_to_disk(temporary)
             if target.is_file() and not target.is_symlink():
@@ -59,7 +73,9 @@ def replacing_file(path: str | os.PathLike[str]) -> Iterator[Path]:
 
 def _vacant_folder(path: Path) -> Path:
     """Where the folder really goes: a rename cannot put one in a symlink's place."""
-    if not os.path.lexists(path):
+    try:
+        path.lstat()
+    except FileNotFoundError:
         return path
     if not path.is_dir():
         kind = "a file" if path.exists() else "a broken link"
@@ -85,7 +101,8 @@ def replacing_folder(path: str | os.PathLike[str]) -> Iterator[Path]:
     try:
         with _blaming(target):
             temporary.mkdir(parents=True)
-        yield temporary
+        with _blaming_for_room(target):
+            yield temporary
         with _blaming(target):
             for file in filter(Path.is_file, temporary.rglob("*")):
                 _flush_to_disk(file)
