@@ -84,6 +84,8 @@ class TensorType:
 
 
 _TYPES = {
+    # Newer than gguf 0.19. Nothing here decodes it, but a file that has it can be inspected.
+    43: TensorType("F8_E4M3", 1, 1),
     **{int(kind): TensorType(kind.name, *sizes) for kind, sizes in gguf.GGML_QUANT_SIZES.items()},
     **{
         row.ggml_type: TensorType(row.name.upper(), row.block_size, row.block_bytes, row.name)
