@@ -1,0 +1,206 @@
+"""`torch-metalq inspect`."""
+
+import argparse
+import json
+import math
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from .._text import format_bytes, format_table
+from .checkpoint_contents import checkpoint_contents
+from .contents import Contents, StoredTensor, gguf_contents
+
+_MOST_ITEMS = 6
+_LONGEST_STRING = 80
+_LONGEST_ITEM = 32
+
+
+def add_parser(commands: Any) -> None:
+    parser = commands.add_parser(
+        "inspect",
+        help="describe a GGUF file or a checkpoint",
+        description="Print a model's architecture, its size, and the bytes that each format "
+        "takes. Only headers are read.",
+    )
+    parser.set_defaults(run=_run)
+    parser.add_argument(
+        "path",
+        metavar="PATH",
+        type=Path,
+        help="a GGUF file, any shard of a split one, or a folder of safetensors files",
+    )
+    parser.add_argument("--tensors", action="store_true", help="list every tensor")
+    parser.add_argument("--metadata", action="store_true", help="list every key and its value")
+    parser.add_argument("--json", action="store_true", help="print JSON, with nothing shortened")
+
+
+def _read(path: Path) -> Contents:
+    if path.is_dir():
+        return checkpoint_contents(path)
+    if not path.exists():
+        raise FileNotFoundError(f"{path}: no such file or folder")
+    if path.suffix == ".safetensors":
+        raise ValueError(f"{path} is only part of a checkpoint; name its folder")
+    return gguf_contents(path)
+
+
+def _totals(tensors: Sequence[StoredTensor], count_parameters: bool) -> dict[str, Any]:
+    nbytes = sum(tensor.nbytes for tensor in tensors)
+    parameters = sum(tensor.values for tensor in tensors) if count_parameters else None
+    return {
+        "tensor_count": len(tensors),
+        "tensor_bytes": nbytes,
+        "parameters": parameters,
+        "bits_per_weight": 8 * nbytes / parameters if parameters else None,
+    }
+
+
+def _totals_by_type(contents: Contents) -> dict[str, dict[str, Any]]:
+    """Largest first."""
+    groups: dict[str, list[StoredTensor]] = {}
+    for tensor in contents.tensors:
+        groups.setdefault(tensor.type, []).append(tensor)
+    totals = {name: _totals(g, contents.values_are_parameters) for name, g in groups.items()}
+    return dict(sorted(totals.items(), key=lambda item: -item[1]["tensor_bytes"]))
+
+
+def _file_bytes(contents: Contents) -> int:
+    return sum(file.stat().st_size for file in contents.files)
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_finite(item) for item in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _as_json(contents: Contents, with_tensors: bool, with_metadata: bool) -> str:
+    report = {
+        "container": contents.container,
+        "files": [str(file) for file in contents.files],
+        **contents.facts,
+        "file_bytes": _file_bytes(contents),
+        **_totals(contents.tensors, contents.values_are_parameters),
+        "types": _totals_by_type(contents),
+    }
+    if with_metadata:
+        report["metadata"] = contents.metadata
+    if with_tensors:
+        report["tensors"] = [
+            {
+                "name": t.name,
+                "type": t.type,
+                "shape": t.shape,
+                "bytes": t.nbytes,
+                "file": str(t.file),
+            }
+            for t in contents.tensors
+        ]
+    return json.dumps(_finite(report), indent=2)
+
+
+def _escaped(text: str) -> str:
+    """A file's text must not drive the terminal, nor fail to print on it."""
+    shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    encoding = sys.stdout.encoding or "utf-8"
+    return shown.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def _shortened(value: Any, is_item: bool = False) -> str:
+    if isinstance(value, list):
+        if is_item and value:
+            return "[...]"
+        items = ", ".join(_shortened(item, is_item=True) for item in value[:_MOST_ITEMS])
+        return (
+            f"[{items}, ...] ({len(value):,} items)" if len(value) > _MOST_ITEMS else f"[{items}]"
+        )
+    if isinstance(value, float):
+        # All that a float32 holds.
+        return str(float(f"{value:.7g}"))
+    text = str(value)
+    if is_item:
+        text = text if len(text) <= _LONGEST_ITEM else f"{text[:_LONGEST_ITEM]}..."
+        return repr(text) if isinstance(value, str) else text
+    if len(text) > _LONGEST_STRING:
+        return f"{text[:_LONGEST_STRING]}... ({len(text):,} characters)"
+    return text
+
+
+def _table(rows: Sequence[Sequence[str]], alignments: str) -> str:
+    return format_table([[_escaped(cell) for cell in row] for row in rows], alignments)
+
+
+def _figure(value: float | None, style: str) -> str:
+    return "-" if value is None else format(value, style)
+
+
+def _summary(contents: Contents) -> str:
+    totals = _totals(contents.tensors, contents.values_are_parameters)
+    shards = f", in {len(contents.files)} files" if len(contents.files) > 1 else ""
+    facts = [
+        (name.replace("_", " "), _shortened(value))
+        for name, value in contents.facts.items()
+        if value is not None
+    ]
+    rows = [
+        ("container", contents.container),
+        *facts,
+        ("size", format_bytes(_file_bytes(contents)) + shards),
+        ("tensors", f"{len(contents.tensors):,}"),
+        ("parameters", _figure(totals["parameters"], ",")),
+        ("bits per weight", _figure(totals["bits_per_weight"], ".2f")),
+    ]
+    return _table(rows, "<<")
+
+
+def _type_table(contents: Contents) -> str:
+    whole = sum(tensor.nbytes for tensor in contents.tensors) or 1
+    rows = [
+        (
+            name,
+            f"{totals['tensor_count']:,}",
+            _figure(totals["parameters"], ","),
+            _figure(totals["bits_per_weight"], ".2f"),
+            format_bytes(totals["tensor_bytes"]),
+            f"{totals['tensor_bytes'] / whole:.1%}",
+        )
+        for name, totals in _totals_by_type(contents).items()
+    ]
+    return _table([("type", "tensors", "parameters", "bits", "size", "share"), *rows], "<>>>>>")
+
+
+def _flattened(metadata: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for key, value in metadata.items():
+        if isinstance(value, dict) and value:
+            yield from _flattened(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, _shortened(value)
+
+
+def _tensor_table(tensors: Sequence[StoredTensor]) -> str:
+    rows = [
+        (t.name, t.type, " x ".join(map(str, t.shape)) or "scalar", format_bytes(t.nbytes))
+        for t in tensors
+    ]
+    return _table([("tensor", "type", "shape", "size"), *rows], "<<>>")
+
+
+def _as_text(contents: Contents, with_tensors: bool, with_metadata: bool) -> str:
+    sections = [_summary(contents)]
+    if contents.tensors:
+        sections.append(_type_table(contents))
+    if with_metadata:
+        sections.append(_table([("key", "value"), *_flattened(contents.metadata)], "<<"))
+    if with_tensors:
+        sections.append(_tensor_table(contents.tensors))
+    return "\n\n".join(sections)
+
+
+def _run(arguments: argparse.Namespace) -> None:
+    render = _as_json if arguments.json else _as_text
+    print(render(_read(arguments.path.expanduser()), arguments.tensors, arguments.metadata))
