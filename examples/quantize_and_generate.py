@@ -14,7 +14,7 @@ name = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruc
 tokenizer = AutoTokenizer.from_pretrained(name)
 model = AutoModelForCausalLM.from_pretrained(name)
 
-report = mq.quantize_model(model, "q8_0")
+report = mq.quantize_model(model)  # the q4_k_m recipe
 print(report.summary())
 model.to(torch.accelerator.current_accelerator(check_available=True) or "cpu")
 

@@ -29,6 +29,10 @@ def test_unicode_with_or_without_a_mark_and_any_line_end(read, encoding):
                 assert read((mark + text.replace("\n", end)).encode(encoding)) == text
 
 
+def test_accents_are_joined_to_their_letters(read):
+    assert read("cafe\u0301".encode()) == "caf\u00e9"
+
+
 def test_windows_1252_is_read_and_named(read):
     with pytest.warns(UserWarning, match="read as Windows-1252"):
         assert read(PROSE.encode("cp1252")) == PROSE
@@ -47,7 +51,7 @@ def test_only_the_start_of_a_long_file_is_read_even_if_that_splits_a_character(r
     [
         (b"", "is empty"),
         (codecs.BOM_UTF16_LE + " \r\n".encode("utf-16-le"), "is empty"),
-        (bytes(1000), "binary"),
+        (bytes(1000), "binary.*NUL"),
         (random.Random(0).randbytes(5000), "binary"),
         (gzip.compress(PROSE.encode(), mtime=0), "binary"),
         ((Path(__file__).parent / "imatrix" / "llama.dat").read_bytes(), "binary"),

@@ -2,6 +2,7 @@
 
 import codecs
 import re
+import unicodedata
 import warnings
 from pathlib import Path
 
@@ -24,6 +25,11 @@ def _decode(data: bytes, encoding: str, is_whole: bool, errors: str = "strict") 
 
 def _looks_binary(text: str) -> bool:
     return "\0" in text or len(_CONTROL.findall(text)) > 0.02 * len(text)
+
+
+def _binary_error(path: Path, has_nul: bool) -> ValueError:
+    sign = " (it holds a NUL byte)" if has_nul else ""
+    return ValueError(f"{path} is a binary file, not plain text{sign}")
 
 
 def _wide_encoding(data: bytes) -> str | None:
@@ -57,7 +63,7 @@ def _split_encoding(data: bytes, path: Path) -> tuple[str, bytes]:
     if b"\0" in data and (wide := _wide_encoding(data)):
         return wide, data
     if data.startswith(b"%PDF-") or _looks_binary(data.decode("latin-1")):
-        raise ValueError(f"{path} is a binary file, not plain text")
+        raise _binary_error(path, has_nul=b"\0" in data)
     return _narrow_encoding(data, path), data
 
 
@@ -76,9 +82,10 @@ def read_text(path: Path, tokens: int) -> str:
             f"{path} is not valid {encoding.upper()} in line {line}; save it again as UTF-8"
         ) from None
     if "\0" in text:
-        raise ValueError(f"{path} is a binary file, not plain text")
+        raise _binary_error(path, has_nul=True)
     # Joined files keep their marks, and DOS ends a file with Ctrl-Z.
     text = re.sub(r"\r+\n|\r", "\n", text.replace("\ufeff", "").removesuffix("\x1a"))
     if not text.strip():
         raise ValueError(f"{path} is empty")
-    return text
+    # An accent saved apart from its letter would be tokenised differently.
+    return unicodedata.normalize("NFC", text)
