@@ -84,6 +84,15 @@ def test_importance_lowers_the_weighted_error(real_weight, format):
     assert informed < (0.99 if format == "mxfp4" else 0.9) * min(blind, even)
 
 
+@parametrize("format", AFFINE_FORMATS)
+def test_a_column_that_meets_huge_activations_is_nearly_exact(format):
+    weight, importance = torch.randn(512, 256), torch.ones(256)
+    weight[:, 77] /= 100
+    importance[77] = 1e7
+    errors = (round_trip(weight, format, importance) - weight).square().mean(0).sqrt()
+    assert errors[77] < 0.01 * errors.median()
+
+
 @each_format
 def test_even_importance_means_the_same_at_any_size(format):
     weight = torch.randn(8, 512)

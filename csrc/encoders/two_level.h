@@ -103,17 +103,24 @@ inline AffineParts fit_affine_parts(Run block,
 
   AffineParts result;
   const Floats scale_unit = result.scale_unit = fit_unit({scales, spreads, parts}, multipliers);
+  // The minimum that keeps a part's weighted mean where it was, under a rounded scale.
+  const auto minimum_for = [&](int p, Floats multiplier) {
+    return minimums[p] + (multiplier * scale_unit - scales[p]) * mean_codes[p];
+  };
+  Floats nearest[kMostParts], followers[kMostParts];
+  for (int p = 0; p < parts; ++p) {
+    nearest[p] = multipliers.nearest(divide(scales[p], scale_unit));
+    followers[p] = max(minimum_for(p, nearest[p]), Floats{});
+  }
   const Floats minimum_unit = result.minimum_unit =
-      fit_unit({minimums, totals, parts}, multipliers);
+      fit_unit({followers, totals, parts}, multipliers);
+
   for (int p = 0; p < parts; ++p) {
     const Run part = block.part(p, part_size);
-    const Floats nearest = multipliers.nearest(divide(scales[p], scale_unit));
     Floats best_scale{}, best_minimum{}, least = splat(kInfinity);
     for (const float away : kNeighbours) {
-      const Floats scale = multipliers.nearest(nearest + away);
-      // The minimum that keeps the part's mean where it was.
-      const Floats wanted =
-          divide(minimums[p] + (scale * scale_unit - scales[p]) * mean_codes[p], minimum_unit);
+      const Floats scale = multipliers.nearest(nearest[p] + away);
+      const Floats wanted = divide(minimum_for(p, scale), minimum_unit);
       const Floats below = multipliers.nearest(wanted - 0.5f);
       for (const Floats minimum : {below, multipliers.nearest(below + 1)}) {
         const Affine trial = {scale * scale_unit, -minimum * minimum_unit};
