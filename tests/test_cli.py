@@ -10,7 +10,8 @@ import torch
 
 from tests.models import SMOLLM2, save_tiny_model
 from torch_metalq._cli import main
-from torch_metalq._hf import Conversation, Sampling, load_quantized
+from torch_metalq._hf.conversation import Conversation, Sampling
+from torch_metalq._hf.loading import load_quantized
 
 
 @pytest.fixture(scope="module")

@@ -15,7 +15,8 @@ from tests.models import fill_repeatably, tiny_model
 from tests.targets import DEVICES, parametrize
 from tests.test_calibration import real_tokenizer
 from tests.test_cli import run
-from torch_metalq._hf import Reference, copy_sharing_weights, evaluation
+from torch_metalq._hf import evaluation
+from torch_metalq._hf.evaluation import Reference, copy_sharing_weights
 
 
 @parametrize("device", DEVICES)

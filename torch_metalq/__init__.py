@@ -1,7 +1,12 @@
 """Run Hugging Face models on packed GGML weights inside PyTorch."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from ._backends import backend
 from ._formats import FORMATS, Format, quantize
+from ._formats.conversion import from_ggml
+from ._hf.registration import register_with_transformers as _register_with_transformers
 from ._nn import (
     LayerReport,
     QuantEmbedding,
@@ -14,12 +19,17 @@ from ._nn import (
 )
 from ._ops import dequantize
 
+if TYPE_CHECKING:
+    from ._hf.config import MetalQConfig
+    from ._hf.gguf import load_gguf, load_gguf_tokenizer, save_gguf
+
 __version__ = "0.1.0"
 
 __all__ = [
     "FORMATS",
     "Format",
     "LayerReport",
+    "MetalQConfig",
     "QuantEmbedding",
     "QuantLinear",
     "QuantMoE",
@@ -27,11 +37,34 @@ __all__ = [
     "backend",
     "calibrate",
     "dequantize",
+    "from_ggml",
+    "load_gguf",
+    "load_gguf_tokenizer",
     "quantize",
     "quantize_model",
     "read_imatrix",
+    "save_gguf",
 ]
 
 # A pickle names a class by its module, and must not name a private one that may move.
 for _class in (LayerReport, QuantEmbedding, QuantizationReport, QuantLinear, QuantMoE):
     _class.__module__ = __name__
+
+# These import transformers, which takes seconds.
+_ON_DEMAND = {
+    "MetalQConfig": "._hf.config",
+    **dict.fromkeys(("load_gguf", "load_gguf_tokenizer", "save_gguf"), "._hf.gguf"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _ON_DEMAND:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_ON_DEMAND[name], __name__), name)
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *_ON_DEMAND]
+
+
+_register_with_transformers()

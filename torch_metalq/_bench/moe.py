@@ -73,7 +73,7 @@ def _bare_products(layer: nn.Module, routing: _Routing) -> Call:
 def _contenders(
     shape: MoeShape, formats: Sequence[str], dtype: torch.dtype, device: torch.device
 ) -> Iterator[_Contender]:
-    from .._hf import float_experts_module
+    from .._hf.experts import float_experts_module
 
     experts, hidden, inner, _ = shape
     gate_up, down = (

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from .. import __version__
-from . import bench, doctor, evaluate, generate
+from . import bench, doctor, evaluate, generate, inspect, quantize
 
 _INTERRUPTED = 130
 _BROKEN_PIPE = 141
@@ -23,6 +23,8 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--traceback", action="store_true", help="show where an error arose")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     generate.add_parser(commands)
+    quantize.add_parser(commands)
+    inspect.add_parser(commands)
     evaluate.add_parser(commands)
     bench.add_parser(commands)
     doctor.add_parser(commands)

@@ -6,7 +6,7 @@ import math
 import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +15,7 @@ from torch import Tensor
 from .._backends import backend, present_device
 from .._formats.recipes import DEFAULT_RECIPE
 from .._nn import quantize_model, read_imatrix
-from .._nn.survey import parameter_bytes
+from .._nn.survey import count_weights, parameter_bytes
 from .._nn.windows import DEFAULT_WINDOW_TOKENS, token_windows
 from .._text import format_bytes, format_table
 from . import importance, options
@@ -24,7 +24,7 @@ from .plot import check_plot_file, plot_kl_against_size
 from .text_files import read_text
 
 if TYPE_CHECKING:
-    from .._hf import Reference
+    from .._hf.evaluation import Reference
 
 
 @dataclass(frozen=True)
@@ -33,8 +33,9 @@ class _Result:
     bytes: int
     bits_per_weight: float
     perplexity: float
-    mean_kl: float
-    top1_agreement: float
+    # None with no float model to compare with.
+    mean_kl: float | None
+    top1_agreement: float | None
     notes: Sequence[str] = ()
 
 
@@ -46,12 +47,17 @@ def add_parser(commands: Any) -> None:
         "on a text with the float model's.",
     )
     parser.set_defaults(run=_run)
-    parser.add_argument("model", help="a name on the Hugging Face Hub, or a folder")
+    options.add_model(parser)
+    parser.add_argument(
+        "--reference",
+        metavar="MODEL",
+        help="the float model to compare an already packed one with; without it, there is only "
+        "perplexity",
+    )
     parser.add_argument(
         "--format",
         type=options.recipe_name,
         nargs="+",
-        default=[DEFAULT_RECIPE],
         help=options.RECIPE_HELP,
     )
     parser.add_argument("--text", type=Path, required=True, metavar="FILE", help="plain text")
@@ -77,25 +83,24 @@ def add_parser(commands: Any) -> None:
     importance.add_arguments(parser)
 
 
+def _result(name: str, model: Any, reference: "Reference", notes: Sequence[str] = ()) -> _Result:
+    size, score = parameter_bytes(model), reference.score(model, name)
+    return _Result(name, size, 8 * size / count_weights(model), **asdict(score), notes=notes)
+
+
 def _results(
     model: Any,
     reference: "Reference",
     formats: Sequence[str],
     by_name: Mapping[str, Tensor] | None,
 ) -> Iterator[_Result]:
-    from .._hf import copy_sharing_weights
+    from .._hf.evaluation import copy_sharing_weights
 
-    weights = sum(parameter.numel() for parameter in model.parameters())
-
-    def result(name: str, scored: Any, notes: Sequence[str]) -> _Result:
-        size, score = parameter_bytes(scored), reference.score(scored, name)
-        return _Result(name, size, 8 * size / weights, **asdict(score), notes=notes)
-
-    yield result(str(model.dtype).removeprefix("torch."), model, ())
+    yield _result(str(model.dtype).removeprefix("torch."), model, reference)
     for format in formats:
         packed = copy_sharing_weights(model)
         report = quantize_model(packed, format, importance=by_name, progress=True)
-        yield result(format, packed, packing_notes(report))
+        yield _result(format, packed, reference, packing_notes(report))
 
 
 def _as_table(facts: Mapping[str, Any], results: Sequence[_Result]) -> str:
@@ -106,8 +111,8 @@ def _as_table(facts: Mapping[str, Any], results: Sequence[_Result]) -> str:
             format_bytes(r.bytes),
             f"{r.bits_per_weight:.2f}",
             f"{r.perplexity:.2f}",
-            f"{r.mean_kl:.4f}",
-            f"{r.top1_agreement:.1%}",
+            "-" if r.mean_kl is None else f"{r.mean_kl:.4f}",
+            "-" if r.top1_agreement is None else f"{r.top1_agreement:.1%}",
             "; ".join(r.notes),
         )
         for r in results
@@ -123,8 +128,31 @@ def _as_json(facts: Mapping[str, Any], results: Sequence[_Result]) -> str:
         # JSON has no NaN and no infinity.
         return None if isinstance(value, float) and not math.isfinite(value) else value
 
-    exact, *packed = ({k: plain(v) for k, v in asdict(result).items()} for result in results)
-    return json.dumps({**facts, "float": exact, "results": packed}, indent=2)
+    rows = [{k: plain(v) for k, v in asdict(result).items()} for result in results]
+    exact = None if results[0].mean_kl is None else rows.pop(0)
+    return json.dumps({**facts, "float": exact, "results": rows}, indent=2)
+
+
+def _results_as_stored(
+    arguments: argparse.Namespace, packed: Any, tokenizer: Any, windows: Tensor
+) -> list[_Result]:
+    from .._hf.evaluation import Reference
+    from .._hf.loading import Source, as_float
+
+    name = Path(arguments.model).name
+    if arguments.reference is None:
+        if arguments.plot:
+            raise ValueError("--plot draws KL, which for a packed model needs --reference")
+        alone = _result(name, packed, Reference(packed, windows, progress=True))
+        return [replace(alone, mean_kl=None, top1_agreement=None)]
+    model, own_tokenizer = Source.named(arguments.reference).load(packed.device, packed.dtype)
+    shapes = {each.get_output_embeddings().weight.shape for each in (model, packed)}
+    tokens = windows.unique().tolist()
+    if len(shapes) > 1 or len({t.decode(tokens) for t in (tokenizer, own_tokenizer)}) > 1:
+        raise ValueError(f"{arguments.model} was not made from {arguments.reference}")
+    model = as_float(model, arguments.reference)
+    reference = Reference(model, windows, progress=True)
+    return [*_results(model, reference, (), None), _result(name, packed, reference)]
 
 
 def _run(arguments: argparse.Namespace) -> None:
@@ -139,17 +167,26 @@ def _run(arguments: argparse.Namespace) -> None:
         warnings.warn("calibrating on the text that is scored flatters the results", stacklevel=1)
 
     print(f"Loading {arguments.model}", file=sys.stderr, flush=True)
-    from .._hf import Reference, load_float
+    from .._hf.evaluation import Reference
+    from .._hf.loading import Source, activation_dtype, as_float, is_quantised
 
-    model, tokenizer = load_float(arguments.model, device, arguments.dtype)
+    dtype = activation_dtype(device, arguments.dtype)
+    model, tokenizer = Source.named(arguments.model).load(device, dtype)
     with importance.naming_file(arguments.text):
         windows = token_windows(model, tokenizer, text, arguments.windows, arguments.window_tokens)
-    if isinstance(source, Path):
-        by_name: Mapping[str, Tensor] | None = read_imatrix(source, model)
+    if is_quantised(model) and not arguments.format and not source:
+        results = _results_as_stored(arguments, model, tokenizer, windows)
     else:
-        by_name = source(model, tokenizer) if source else None
-    reference = Reference(model, windows, progress=True)
-    results = list(_results(model, reference, list(dict.fromkeys(arguments.format)), by_name))
+        model = as_float(model, arguments.model)
+        if arguments.reference:
+            raise ValueError(f"{arguments.model} is in float, so it is its own reference")
+        if isinstance(source, Path):
+            by_name: Mapping[str, Tensor] | None = read_imatrix(source, model)
+        else:
+            by_name = source(model, tokenizer) if source else None
+        formats = list(dict.fromkeys(arguments.format or [DEFAULT_RECIPE]))
+        reference = Reference(model, windows, progress=True)
+        results = list(_results(model, reference, formats, by_name))
 
     facts = {
         "model": arguments.model,
@@ -162,5 +199,5 @@ def _run(arguments: argparse.Namespace) -> None:
     }
     print((_as_json if arguments.json else _as_table)(facts, results), flush=True)
     if plot:
-        points = {result.format: (result.bytes, result.mean_kl) for result in results[1:]}
+        points = {result.format: (result.bytes, result.mean_kl or 0.0) for result in results[1:]}
         plot_kl_against_size(plot, arguments.model, points)

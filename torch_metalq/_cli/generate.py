@@ -9,13 +9,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from .._backends import backend, present_device
-from .._formats.recipes import DEFAULT_RECIPE
-from .._text import format_bytes
 from . import importance, options
-from .notes import packing_notes
+from .notes import describe_layers, describe_memory, describe_weights
 
 if TYPE_CHECKING:
-    from .._hf import Conversation, Reply
+    from .._hf.conversation import Conversation, Reply
 
 
 def add_parser(commands: Any) -> None:
@@ -25,11 +23,9 @@ def add_parser(commands: Any) -> None:
         description="Load a causal language model, quantise it, and stream its answer.",
     )
     parser.set_defaults(run=_run)
-    parser.add_argument("model", help="a name on the Hugging Face Hub, or a folder")
+    options.add_model(parser)
     parser.add_argument("prompt", nargs="?", help="leave it out to chat")
-    parser.add_argument(
-        "--format", type=options.recipe_name, default=DEFAULT_RECIPE, help=options.RECIPE_HELP
-    )
+    parser.add_argument("--format", type=options.recipe_name, help=options.RECIPE_HELP)
     options.add_device(parser)
     options.add_dtype(parser)
     parser.add_argument("--system", help="a system prompt")
@@ -111,22 +107,22 @@ def _run(arguments: argparse.Namespace) -> None:
     device = present_device(arguments.device)
     source = importance.from_arguments(arguments)
     _note(f"Loading {arguments.model}")
-    from .._hf import Conversation, Sampling, load_quantized
+    from .._hf.conversation import Conversation, Sampling
+    from .._hf.loading import activation_dtype, load_quantized
 
-    loaded = load_quantized(arguments.model, arguments.format, device, arguments.dtype, source)
-    report = loaded.report
+    activations = activation_dtype(device, arguments.dtype)
+    loaded = load_quantized(arguments.model, arguments.format, device, activations, source)
     if arguments.report:
-        _note(str(report))
+        _note(describe_layers(loaded))
     sampling = Sampling(**{f.name: getattr(arguments, f.name) for f in fields(Sampling)})
     conversation = Conversation(loaded.model, loaded.tokenizer, sampling, arguments.system)
     if not conversation.has_template:
         _note("This model has no chat template, so it will continue your text.")
     dtype = str(loaded.model.dtype).removeprefix("torch.")
-    notes = packing_notes(report)
+    weights = describe_weights(loaded, arguments.format)
     facts = [
-        f"backend: {backend(device)} ({device}, {arguments.format} weights, {dtype} activations)",
-        f"memory:  {format_bytes(report.bytes_before)} -> {format_bytes(report.bytes_after)} "
-        "of weights" + (f" ({'; '.join(notes)}; see --report)" if notes else ""),
+        f"backend: {backend(device)} ({device}, {weights} weights, {dtype} activations)",
+        f"memory:  {describe_memory(loaded)}",
     ]
     conversation.warm_up(arguments.prompt)
     if arguments.seed is not None:

@@ -16,7 +16,7 @@ from . import options
 from .text_files import read_text
 
 if TYPE_CHECKING:
-    from .._hf import ImportanceSource
+    from .._hf.loading import ImportanceSource
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -1,7 +1,15 @@
 """What a user should hear about a packed model without asking for the whole report."""
 
+from collections import Counter
+from typing import TYPE_CHECKING
+
+from .._formats.recipes import DEFAULT_RECIPE
 from .._nn import QuantizationReport
-from .._nn.survey import ROUTER_OBSTACLE
+from .._nn.survey import ROUTER_OBSTACLE, find_matrices, parameter_bytes
+from .._text import format_bytes, format_table
+
+if TYPE_CHECKING:
+    from .._hf.loading import LoadedModel
 
 
 def packing_notes(report: QuantizationReport) -> list[str]:
@@ -14,3 +22,31 @@ def packing_notes(report: QuantizationReport) -> list[str]:
         for what, count in counts.items()
         if count
     ]
+
+
+def describe_weights(loaded: "LoadedModel", asked: str | None) -> str:
+    if loaded.report:
+        return asked or DEFAULT_RECIPE
+    sizes: Counter[str] = Counter()
+    for matrix in find_matrices(loaded.model):
+        if format := matrix.uses[0].format:
+            sizes[format] += matrix.parameter.nbytes
+    return "/".join(format for format, _ in sizes.most_common()) or "float"
+
+
+def describe_memory(loaded: "LoadedModel") -> str:
+    if (report := loaded.report) is None:
+        return f"{format_bytes(parameter_bytes(loaded.model))} of weights, as they were stored"
+    sizes = f"{format_bytes(report.bytes_before)} -> {format_bytes(report.bytes_after)} of weights"
+    notes = "; ".join(packing_notes(report))
+    return f"{sizes} ({notes}; see --report)" if notes else sizes
+
+
+def describe_layers(loaded: "LoadedModel") -> str:
+    if loaded.report:
+        return str(loaded.report)
+    rows = [
+        (m.uses[0].name, m.uses[0].format or "float", format_bytes(m.parameter.nbytes))
+        for m in find_matrices(loaded.model)
+    ]
+    return format_table([("layer", "format", "size"), *rows], "<<>")

@@ -20,7 +20,7 @@ _DTYPES = {
 
 RECIPE_HELP = (
     f"a recipe ({', '.join(RECIPES)}) or a format ({', '.join(FORMATS)}) "
-    f"(default: {DEFAULT_RECIPE})"
+    f"(default: {DEFAULT_RECIPE}, and a model that is already packed stays as it is)"
 )
 
 
@@ -60,6 +60,13 @@ def number(
 
 
 positive_int = number(int, "a whole number above 0", lambda value: value > 0)
+
+
+def add_model(parser: argparse.ArgumentParser, name: str = "model") -> None:
+    parser.add_argument(
+        name,
+        help="a name on the Hugging Face Hub, a folder, a GGUF file, or OWNER/REPO/FILE.gguf",
+    )
 
 
 def add_dtype(parser: argparse.ArgumentParser) -> None:

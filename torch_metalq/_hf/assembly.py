@@ -8,6 +8,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 
 from .._nn.placeholders import adopt_packed, reserve_packed
+from .quantizer import attach_quantizer
 
 
 def _compute_buffers(model: Any) -> None:
@@ -52,4 +53,4 @@ def fill_model(model: Any, load: Callable[[str], torch.Tensor], device: torch.de
             filled[id(empty)] = nn.Parameter(value, empty.requires_grad) if is_parameter else value
         module_name, _, name = key.rpartition(".")
         setattr(model.get_submodule(module_name), name, filled[id(empty)])
-    model.to(device)
+    attach_quantizer(model.to(device))

@@ -1,69 +1,131 @@
-"""From a Hub name or a folder to a model on a device."""
+"""From what a user names on the command line to a model on a device."""
 
+import gc
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+from .._formats.recipes import DEFAULT_RECIPE
 from .._nn import QuantizationReport, quantize_model
+from .._nn.placeholders import packed_formats
+from .config import METHOD, MetalQConfig
 
 # From a float model and its tokenizer.
 ImportanceSource = Callable[[Any, Any], Mapping[str, torch.Tensor]]
+
+_HUB_FILE = re.compile(r"(\w[\w.-]*/[\w.-]+)[/:](.+\.gguf)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class LoadedModel:
     model: Any
     tokenizer: Any
-    report: QuantizationReport
+    # None for a model that came packed.
+    report: QuantizationReport | None
 
 
-def _activation_dtype(device: torch.device, dtype: torch.dtype | None) -> torch.dtype | None:
-    return torch.float32 if dtype is None and device.type == "cpu" else dtype
+@dataclass(frozen=True)
+class Source:
+    """A folder or a Hub name, in float or saved packed; or a GGUF file, here or on the Hub."""
+
+    name: str
+    is_gguf: bool = False
+    hub_file: str | None = None
+
+    @classmethod
+    def named(cls, name: str) -> "Source":
+        path = Path(name).expanduser()
+        if path.exists():
+            return cls(str(path), is_gguf=not path.is_dir())
+        is_local = (
+            path.is_absolute()
+            or name.startswith((".", "~"))
+            or (path.parent.is_dir()
+            and path.suffix.lower() == ".gguf")
+        )
+        if is_local:
+            raise ValueError(f"there is no file or folder {name}")
+        if match := _HUB_FILE.fullmatch(name):
+            return cls(match[1], is_gguf=True, hub_file=match[2])
+        return cls(name)
+
+    @cached_property
+    def config(self) -> Any:
+        return AutoConfig.from_pretrained(self.name)
+
+    @property
+    def comes_packed(self) -> bool:
+        if self.is_gguf:
+            return True
+        method = (getattr(self.config, "quantization_config", None) or {}).get("quant_method")
+        if method not in (None, METHOD):
+            raise ValueError(f"{self.name} is quantised with {method}; give the float model")
+        return method is not None
+
+    def load(self, device: torch.device, dtype: Any, **settings: Any) -> tuple[Any, Any]:
+        """The model as it is stored, unless `settings` pack it, and its tokenizer."""
+        if self.is_gguf:
+            from .gguf import load_gguf, load_gguf_tokenizer
+
+            dtype = None if dtype == "auto" else dtype
+            model = load_gguf(self.name, self.hub_file, device=device, dtype=dtype)
+            return model, load_gguf_tokenizer(self.name, self.hub_file)
+        model = AutoModelForCausalLM.from_pretrained(self.name, dtype=dtype, **settings)
+        return model.to(device), AutoTokenizer.from_pretrained(self.name)
 
 
-def _from_pretrained(name: str, dtype: torch.dtype | None) -> tuple[Any, Any]:
-    path = Path(name).expanduser()
-    if path.is_file():
-        raise ValueError(f"{name} is a file; give a model's folder or its name on the Hub")
-    if path.is_dir():
-        name = str(path)
-    elif path.is_absolute() or name.startswith((".", "~")):
-        raise ValueError(f"there is no folder {name}")
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype or "auto")
-    return model, AutoTokenizer.from_pretrained(name)
+def activation_dtype(device: torch.device, dtype: torch.dtype | None) -> torch.dtype | str:
+    """By default, float32 on the CPU and the checkpoint's type on a GPU."""
+    return dtype or (torch.float32 if device.type == "cpu" else "auto")
 
 
-def load_float(name: str, device: torch.device, dtype: torch.dtype | None) -> tuple[Any, Any]:
-    """A model and its tokenizer. The default dtype is as in `load_quantized`."""
-    model, tokenizer = _from_pretrained(name, _activation_dtype(device, dtype))
-    return model.to(device).eval(), tokenizer
+def is_quantised(model: Any) -> bool:
+    return not set(packed_formats(model).values()) <= {"f16", "bf16"}
+
+
+def as_float(model: Any, name: str) -> Any:
+    """A file of 16-bit weights is a float model too."""
+    if is_quantised(model):
+        raise ValueError(
+            f"{name} is already quantised, and quantising it again would lose more. Leave out "
+            "--format, --calibrate and --imatrix to use it as it is, or give the float model."
+        )
+    return model.dequantize() if packed_formats(model) else model
 
 
 def load_quantized(
     name: str,
-    format: str,
+    format: str | None,
     device: torch.device,
-    dtype: torch.dtype | None,
+    dtype: torch.dtype | str,
     importance: Path | ImportanceSource | None = None,
+    calibration_device: torch.device | None = None,
 ) -> LoadedModel:
-    """Without a dtype, activations are float32 on the CPU and the checkpoint's type on a GPU."""
-    if callable(importance):
-        model, tokenizer = load_float(name, device, dtype)
-        collected = importance(model, tokenizer)
-        report = quantize_model(model, format, importance=collected, progress=True)
-        return LoadedModel(model, tokenizer, report)
+    """Without a format, a packed model stays as it is, and a float one gets the default recipe."""
+    source = Source.named(name)
+    if source.comes_packed:
+        model, tokenizer = source.load(device, dtype)
+        if format is None and importance is None:
+            return LoadedModel(model, tokenizer, None)
+        model = as_float(model, name)
+        collected = importance(model, tokenizer) if callable(importance) else importance
+        settings: dict[str, Any] = {"importance": collected, "progress": True}
+        return LoadedModel(
+            model, tokenizer, quantize_model(model, format or DEFAULT_RECIPE, **settings)
+        )
 
-    # Widening to float32 waits until the matrices are packed, which halves the peak. Narrowing
-    # cannot wait: only from_pretrained knows which buffers must stay in float32.
-    dtype = _activation_dtype(device, dtype)
-    widen_later = dtype == torch.float32
-    model, tokenizer = _from_pretrained(name, None if widen_later else dtype)
-    report = quantize_model(model, format, importance=importance, progress=True)
-    if widen_later:
-        model.float()
-        model.config.dtype = dtype
-    return LoadedModel(model.to(device).eval(), tokenizer, report)
+    if callable(importance):
+        place = calibration_device or device
+        collected = importance(*source.load(place, activation_dtype(place, None)))
+        gc.collect()
+    else:
+        collected = importance
+    config = MetalQConfig(format or DEFAULT_RECIPE, importance=collected)
+    model, tokenizer = source.load(device, dtype, quantization_config=config)
+    return LoadedModel(model, tokenizer, model.hf_quantizer.report)

@@ -95,12 +95,11 @@ def _watch(model: nn.Module, stack: ExitStack) -> dict[Use, _Tally]:
             if use.format is not None:
                 raise ValueError(f"{use.name} is already packed; calibrate the float model")
             module, experts = use.module, matrix.experts
-            is_linear = isinstance(module, nn.Linear) and use.parameter_name == "weight"
             own = by_module.setdefault(module, {})
-            if use.parameter_name in own or not (is_linear or experts):
+            if use.parameter_name in own or not (use.is_linear or experts):
                 continue
             tallies[use] = own[use.parameter_name] = _Tally.for_matrix(matrix.rows)
-            if is_linear:
+            if use.is_linear:
                 hooks[module] = _watch_linear(tallies[use], module is head)
             elif experts and len(own) == 2:
                 hooks[module] = _watch_experts(experts, *(own[name] for name in experts.names))

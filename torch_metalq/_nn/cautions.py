@@ -4,7 +4,7 @@ from collections.abc import Container, Iterator, Sequence
 
 from torch import Tensor
 
-from .._formats import wants_importance
+from .._formats import FORMATS, wants_importance
 from .._text import format_names
 from .decisions import Decision
 from .importance import takes_activations
@@ -13,12 +13,19 @@ from .survey import Matrix
 _SAMPLED_ROWS = 64
 
 
-def _is_ternary(weight: Tensor, block_size: int) -> bool:
+def is_ternary(weight: Tensor) -> bool:
     """Whether each block of some evenly spaced rows holds only 0, d and -d."""
     rows = weight.detach()[..., :: max(1, weight.shape[-2] // _SAMPLED_ROWS), :]
-    sizes = rows.float().abs().unflatten(-1, (-1, block_size))
+    sizes = rows.float().abs().unflatten(-1, (-1, FORMATS["q2_0"].block_size))
     largest = sizes.amax(-1, keepdim=True)
     return bool((sizes.minimum(largest - sizes) <= 0.01 * largest).all())
+
+
+def q2_0_caution(not_ternary: Sequence[str]) -> str:
+    return (
+        "q2_0 is for models trained with ternary weights, and will ruin weights that are not: "
+        f"{format_names(not_ternary)}. At about this size, try iq2_m with importance."
+    )
 
 
 def find_cautions(decisions: Sequence[Decision], calibrated: Container[Matrix]) -> Iterator[str]:
@@ -26,13 +33,10 @@ def find_cautions(decisions: Sequence[Decision], calibrated: Container[Matrix]) 
     not_ternary = [
         d.matrix.uses[0].name
         for d in decisions
-        if d.format.name == "q2_0" and not _is_ternary(d.matrix.rows, d.format.block_size)
+        if d.format.name == "q2_0" and not d.matrix.rows.is_meta and not is_ternary(d.matrix.rows)
     ]
     if not_ternary:
-        yield (
-            "q2_0 is for models trained with ternary weights, and will ruin weights that are not: "
-            f"{format_names(not_ternary)}. At about this size, try iq2_m with importance."
-        )
+        yield q2_0_caution(not_ternary)
     uncalibrated = [
         d.matrix.uses[0].name
         for d in decisions

@@ -45,6 +45,7 @@ def decide(
     recipe: Recipe,
     skip: Sequence[str],
     overrides: Mapping[str, Recipe],
+    values_to_come: bool = False,
 ) -> list[Decision]:
     roles = find_roles(use.key for matrix in matrices for use in matrix.uses)
     decisions = []
@@ -55,7 +56,7 @@ def decide(
         format = fitting_format(asked, width)
         skipped = (
             next((f"matches {p!r} in `skip`" for p in skip if matrix.matches(p)), None)
-            or find_obstacle(model, matrix)
+            or find_obstacle(model, matrix, values_to_come)
             or (None if format else _misfit(asked, width))
         )
         decisions.append(Decision(matrix, asked, format or asked, skipped, matrix.parameter.nbytes))

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._formats import check_importance
 from .._text import format_names
@@ -68,4 +68,4 @@ def match_importance(
 
 def takes_activations(matrix: Matrix) -> bool:
     """A table that is only looked up multiplies nothing, so it has no importance."""
-    return matrix.experts is not None or any(isinstance(u.module, nn.Linear) for u in matrix.uses)
+    return matrix.experts is not None or any(use.is_linear for use in matrix.uses)

@@ -53,3 +53,10 @@ class QuantLinear(PackedMatrixModule, nn.Linear):
             input, self._parameters["weight"], self._formats["weight"], bias
         )
         return y
+
+    @classmethod
+    def _blank(cls, conv1d_class: type) -> nn.Module:
+        """Named in pickles, so it must stay."""
+        from .conv1d import packed_conv1d_class
+
+        return object.__new__(packed_conv1d_class(conv1d_class))

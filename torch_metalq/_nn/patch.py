@@ -2,53 +2,78 @@
 
 import os
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from itertools import chain
 
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from .._formats import Format, check_encodable, encode
+from .._formats import check_encodable, encode
 from .._formats.recipes import DEFAULT_RECIPE, find_recipe
 from .cautions import find_cautions
+from .classes import make_packed
 from .decisions import Decision, decide, into_steps
-from .embedding import packed_embedding_class
-from .float_experts import FloatExperts
 from .imatrix import read_imatrix
 from .importance import match_importance
-from .linear import QuantLinear
-from .moe import QuantMoE, packed_experts_class
-from .packed_module import PackedModule, frozen
+from .packed_module import frozen
 from .report import QuantizationReport
 from .survey import Matrix, find_matrices, parameter_bytes
 
-
-# Modules change class rather than being replaced, so hooks and references to them hold.
-def _pack_matrix(matrix: Matrix, format: Format, importance: Tensor | None) -> None:
-    dtype = matrix.parameter.dtype
-    packed = frozen(encode(matrix.parameter, format, importance))
-    for module in {use.module for use in matrix.uses}:
-        if isinstance(module, nn.Embedding):
-            float_class: type = type(module)
-            module.__class__ = packed_embedding_class(float_class)
-        else:
-            module.__class__ = QuantLinear
-        assert isinstance(module, PackedModule)
-        module._hold("weight", packed, format, dtype)
+# Called with each model that has been packed. This is how transformers learns to save one.
+AFTER_PACKING: list[Callable[[nn.Module], None]] = []
 
 
-def _pack_experts(
-    experts: FloatExperts, step: list[Decision], importance: Mapping[Matrix, Tensor]
-) -> None:
-    module, dtype = experts.module, step[0].matrix.parameter.dtype
-    activation = experts.fused_activation()
+@dataclass(frozen=True)
+class PackingPlan:
+    decisions: list[Decision]
+    # Those that are not skipped, in groups that change one module together.
+    steps: list[list[Decision]]
+    importance: dict[Matrix, Tensor]
+    bytes_before: int
+
+    @property
+    def to_pack(self) -> list[Decision]:
+        return list(chain.from_iterable(self.steps))
+
+    def report(self, model: nn.Module) -> QuantizationReport:
+        layers = tuple(decision.report() for decision in self.decisions)
+        return QuantizationReport(layers, self.bytes_before, parameter_bytes(model))
+
+
+def plan_packing(
+    model: nn.Module,
+    format: str,
+    skip: Iterable[str],
+    overrides: Mapping[str, str] | None,
+    importance: Mapping[str, Tensor] | str | os.PathLike[str] | None,
+    values_to_come: bool = False,
+) -> PackingPlan:
+    """`values_to_come` is for a model on the meta device that is about to be loaded."""
+    recipe = find_recipe(format)
+    recipes = {pattern: find_recipe(name) for pattern, name in (overrides or {}).items()}
+    skip = (skip,) if isinstance(skip, str) else tuple(skip)
+    matrices = find_matrices(model)
+    for pattern in (*skip, *recipes):
+        if not any(matrix.matches(pattern) for matrix in matrices):
+            warnings.warn(f"{pattern!r} matches no layer of this model", stacklevel=3)
+    if isinstance(importance, str | os.PathLike):
+        importance = read_imatrix(importance, model)
+    by_matrix = match_importance(matrices, importance)
+    decisions = decide(model, matrices, recipe, skip, recipes, values_to_come)
+    steps = [step for step in into_steps(decisions) if not step[0].skipped]
+    return PackingPlan(decisions, steps, by_matrix, parameter_bytes(model))
+
+
+def _pack(step: list[Decision], importance: Mapping[Matrix, Tensor]) -> None:
+    dtype = step[0].matrix.parameter.dtype
     packed = [frozen(encode(d.matrix.rows, d.format, importance.get(d.matrix))) for d in step]
-    float_class: type = type(module)
-    module.__class__ = packed_experts_class(float_class)
-    assert isinstance(module, QuantMoE)
-    module._fused_activation = activation
     for decision, parameter in zip(step, packed, strict=True):
-        module._hold(decision.matrix.uses[0].parameter_name, parameter, decision.format, dtype)
+        for use in decision.matrix.uses:
+            use.module._parameters[use.parameter_name] = parameter
+    formats = {d.matrix.uses[0].parameter_name: d.format for d in step}
+    for module in {use.module for use in step[0].matrix.uses}:
+        make_packed(module, formats, dtype)
 
 
 def quantize_model(
@@ -71,31 +96,17 @@ def quantize_model(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}")
-    recipe = find_recipe(format)
-    recipes = {pattern: find_recipe(name) for pattern, name in (overrides or {}).items()}
-    skip = (skip,) if isinstance(skip, str) else tuple(skip)
-    matrices = find_matrices(model)
-    for pattern in (*skip, *recipes):
-        if not any(matrix.matches(pattern) for matrix in matrices):
-            warnings.warn(f"{pattern!r} matches no layer of this model", stacklevel=2)
-    if isinstance(importance, str | os.PathLike):
-        importance = read_imatrix(importance, model)
-    by_matrix = match_importance(matrices, importance)
-
-    decisions = decide(model, matrices, recipe, skip, recipes)
-    steps = [step for step in into_steps(decisions) if not step[0].skipped]
-    to_pack = list(chain.from_iterable(steps))
-    for decision in to_pack:
+    plan = plan_packing(model, format, skip, overrides, importance)
+    for decision in plan.to_pack:
         check_encodable(decision.matrix.rows, decision.format, decision.matrix.uses[0].key)
-    for caution in find_cautions(to_pack, by_matrix):
+    for caution in find_cautions(plan.to_pack, plan.importance):
         warnings.warn(caution, stacklevel=2)
 
-    bytes_before = parameter_bytes(model)
-    for step in tqdm(steps, f"Quantising to {recipe.name}", unit=" layers", disable=not progress):
-        matrix = step[0].matrix
-        if experts := matrix.experts:
-            _pack_experts(experts, step, by_matrix)
-        else:
-            _pack_matrix(matrix, step[0].format, by_matrix.get(matrix))
-    layers = tuple(decision.report() for decision in decisions)
-    return QuantizationReport(layers, bytes_before, parameter_bytes(model))
+    title = f"Quantising to {format.lower()}"
+    try:
+        for step in tqdm(plan.steps, title, unit=" layers", disable=not progress):
+            _pack(step, plan.importance)
+    finally:
+        for notify in AFTER_PACKING:
+            notify(model)
+    return plan.report(model)

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from .._ops import FLOAT_DTYPES, MOST_EXPERTS
+from .conv1d import is_conv1d
 from .float_experts import FloatExperts, float_experts
 from .packed_module import PackedModule
 
@@ -42,6 +43,11 @@ class Use:
             return self.module._formats.get(self.parameter_name)
         return None
 
+    @property
+    def is_linear(self) -> bool:
+        is_layer = isinstance(self.module, nn.Linear) or is_conv1d(type(self.module))
+        return is_layer and self.parameter_name == "weight"
+
     def matches(self, pattern: str) -> bool:
         """Whether the glob matches some run of whole components of the name."""
         return fnmatchcase(f".{self.module_name}.{self.parameter_name}.", f"*.{pattern}.*")
@@ -66,10 +72,15 @@ class Matrix:
         return experts if experts and first.parameter_name in experts.names else None
 
     @property
+    def is_transposed(self) -> bool:
+        """Whether the parameter has K second to last. Packed bytes never do."""
+        experts = self.experts
+        return experts.is_transposed if experts else is_conv1d(type(self.uses[0].module))
+
+    @property
     def rows(self) -> torch.Tensor:
         """The parameter, with K last."""
-        experts = self.experts
-        return experts.matrix(self.uses[0].parameter_name) if experts else self.parameter
+        return self.parameter.mT if self.is_transposed else self.parameter
 
     @property
     def shape(self) -> torch.Size:
@@ -93,6 +104,16 @@ def _identity(parameter: torch.Tensor) -> Hashable:
 
 def parameter_bytes(model: nn.Module) -> int:
     return sum({_identity(p): p.nbytes for p in model.parameters()}.values())
+
+
+def count_weights(model: nn.Module) -> int:
+    """The values in its parameters, whether packed or not."""
+    counts = {
+        _identity(parameter): getattr(module, name).numel()
+        for module in model.modules()
+        for name, parameter in module.named_parameters(recurse=False)
+    }
+    return int(sum(counts.values()))
 
 
 def find_matrices(model: nn.Module) -> list[Matrix]:
@@ -138,15 +159,19 @@ def _obstacle_in_use(model: nn.Module, matrix: Matrix, use: Use) -> str | None:
         return "max_norm rewrites its rows"
     # A subclass may do anything with its weight. Token tables, which only scale what they look
     # up and are often a model's largest matrix, are the exception.
-    is_known = type(module) in (nn.Linear, nn.Embedding) or (
-        isinstance(module, nn.Embedding) and _is_token_table(model, matrix)
+    if is_conv1d(type(module)) != matrix.is_transposed:
+        return "shared by layers that store it different ways round"
+    is_known = (
+        type(module) in (nn.Linear, nn.Embedding)
+        or is_conv1d(type(module))
+        or (isinstance(module, nn.Embedding) and _is_token_table(model, matrix))
     )
     if not is_known or use.parameter_name != "weight":
         return f"not the weight of a plain Linear, Embedding or MoE ({type(module).__name__})"
     return None
 
 
-def find_obstacle(model: nn.Module, matrix: Matrix) -> str | None:
+def find_obstacle(model: nn.Module, matrix: Matrix, values_to_come: bool = False) -> str | None:
     """Why the matrix cannot be packed in any format, if it cannot."""
     for use in matrix.uses:
         if obstacle := _obstacle_in_use(model, matrix, use):
@@ -154,7 +179,7 @@ def find_obstacle(model: nn.Module, matrix: Matrix) -> str | None:
     weight = matrix.parameter
     if type(weight) is not nn.Parameter:
         return f"its weight is a {type(weight).__name__}, which another library manages"
-    if weight.is_meta:
+    if weight.is_meta and not values_to_come:
         return "its weight is on the meta device, so its values are not here"
     if weight.dtype not in FLOAT_DTYPES:
         return f"its weight is {weight.dtype}"

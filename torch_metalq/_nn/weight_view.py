@@ -18,12 +18,13 @@ from .._backends import warn_once
 from .._formats import find_format
 
 _READ_ONLY = (
-    "a packed weight cannot be changed in place; change the float model and quantise it afterwards"
+    "a packed weight cannot be changed in place. To merge an adapter, or change weights in any "
+    "other way, call model.dequantize() first, and quantize_model(model) afterwards."
 )
 
 
 def _linear(input: Any, weight: Any, bias: Any = None) -> Any:
-    if not isinstance(weight, WeightView) or weight.dim() != 2:
+    if not isinstance(weight, WeightView) or weight.dim() != 2 or weight.transposed:
         return NotImplemented
     return _ops.linear(input, weight.packed, weight.format, bias)
 

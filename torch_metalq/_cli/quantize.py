@@ -1,0 +1,66 @@
+"""`torch-metalq quantize`."""
+
+import argparse
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .._atomic import replacing_folder
+from .._backends import present_device
+from . import importance, options
+from .notes import describe_layers, describe_memory
+
+
+def add_parser(commands: Any) -> None:
+    parser = commands.add_parser(
+        "quantize",
+        help="quantise a model, and save it as a folder or a GGUF file",
+        description="Quantise a causal language model and save it. Without --format, one that is "
+        "already packed is converted between the two kinds of output with its weights unchanged.",
+    )
+    parser.set_defaults(run=_run)
+    options.add_model(parser, "source")
+    parser.add_argument("output", type=Path, help="a new folder, or a name that ends in .gguf")
+    parser.add_argument("--format", type=options.recipe_name, help=options.RECIPE_HELP)
+    parser.add_argument("--report", action="store_true", help="print what became of each layer")
+    importance.add_arguments(parser)
+    parser.add_argument("--device", help="where --calibrate runs (default: the best one here)")
+
+
+def _check_file(output: Path) -> None:
+    if output.is_dir():
+        raise ValueError(f"{output} is a folder")
+    if not output.parent.is_dir():
+        raise ValueError(f"there is no folder {output.parent} to write {output.name} in")
+
+
+def _run(arguments: argparse.Namespace) -> None:
+    output = arguments.output.expanduser()
+    to_gguf = output.suffix.lower() == ".gguf"
+    if to_gguf:
+        _check_file(output)
+    device = present_device(arguments.device)
+    source_of_importance = importance.from_arguments(arguments)
+    with nullcontext(output) if to_gguf else replacing_folder(output) as target:
+        print(f"Loading {arguments.source}", file=sys.stderr, flush=True)
+        from .._hf.gguf import check_exportable, save_gguf
+        from .._hf.loading import Source, load_quantized
+
+        source = Source.named(arguments.source)
+        if to_gguf and not source.is_gguf:
+            check_exportable(source.config)
+        host = torch.device("cpu")
+        loaded = load_quantized(
+            arguments.source, arguments.format, host, "auto", source_of_importance, device
+        )
+        if to_gguf:
+            save_gguf(loaded.model, loaded.tokenizer, target)
+        else:
+            loaded.model.save_pretrained(target)
+            loaded.tokenizer.save_pretrained(target)
+    if arguments.report:
+        print(describe_layers(loaded))
+    print(f"Wrote {output}: {describe_memory(loaded)}")

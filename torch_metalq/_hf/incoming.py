@@ -1,0 +1,126 @@
+"""The two kinds of checkpoint that `from_pretrained` may be reading into a model on meta."""
+
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from .._formats import Format, check_encodable, encode
+from .._nn.cautions import find_cautions, is_ternary, q2_0_caution
+from .._nn.patch import plan_packing
+from .._nn.placeholders import reserve_packed
+from .._nn.survey import find_matrices
+from .config import MetalQConfig
+
+
+class FloatWeights:
+    """Packs each matrix as it arrives. transformers calls it as a conversion op."""
+
+    def __init__(self, model: Any, config: MetalQConfig) -> None:
+        settings = (config.format, config.skip, config.overrides, config.importance)
+        self.plan = plan = plan_packing(model, *settings, values_to_come=True)
+        self._decisions = {use.key: d for d in plan.to_pack for use in d.matrix.uses}
+        # Read now, since a matrix cannot tell its layout once it holds packed bytes.
+        self._layouts = {
+            key: (d.matrix.parameter.shape, d.matrix.is_transposed)
+            for key, d in self._decisions.items()
+        }
+        self.formats = {key: decision.format for key, decision in self._decisions.items()}
+        self._not_ternary: list[str] = []
+        self._failure: Exception | None = None
+        for caution in find_cautions(plan.to_pack, plan.importance):
+            warnings.warn(caution, stacklevel=2)
+
+    def _pack(self, key: str, weight: Tensor) -> Tensor:
+        decision, (shape, is_transposed) = self._decisions[key], self._layouts[key]
+        if weight.shape != shape:
+            raise ValueError(
+                f"{key} is {list(weight.shape)} in the checkpoint, but {list(shape)} in the model. "
+                "To replace that layer, name it in MetalQConfig's `skip`."
+            )
+        rows = weight.mT if is_transposed else weight
+        check_encodable(rows, decision.format, key)
+        if decision.format.name == "q2_0" and not is_ternary(rows):
+            self._not_ternary.append(key)
+        return encode(rows, decision.format, self.plan.importance.get(decision.matrix))
+
+    def convert(self, tensors: Mapping[str, Any], **_: Any) -> dict[str, Tensor]:
+        converted = {}
+        for key, value in tensors.items():
+            weight = value[0] if isinstance(value, list) else value
+            converted[key] = (
+                self._pack_unless_failed(key, weight) if key in self.formats else weight
+            )
+        return converted
+
+    def _pack_unless_failed(self, key: str, weight: Tensor) -> Tensor:
+        if self._failure is None:
+            try:
+                return self._pack(key, weight)
+            except (RuntimeError, TypeError, ValueError) as error:
+                # Kept for `finish`: transformers would raise one of its own, without the cause.
+                self._failure = error
+        return torch.zeros((), dtype=torch.uint8).expand(self._layouts[key][0])
+
+    def finish(self) -> None:
+        if self._failure is not None:
+            raise self._failure
+        if self._not_ternary:
+            warnings.warn(q2_0_caution(self._not_ternary), stacklevel=2)
+
+
+class PackedWeights:
+    """Gives the model the packed shapes that a saved folder records."""
+
+    def __init__(self, model: Any, config: MetalQConfig, files: Sequence[str]) -> None:
+        # Here, because this module is imported while transformers is still importing itself.
+        from transformers.conversion_mapping import get_model_conversion_mapping
+
+        if config._formats is None:
+            raise ValueError("this checkpoint's quantization_config does not list its formats")
+        self._keys = model.state_dict().keys()
+        self._prefix = f"{model.base_model_prefix}."
+        self._renamings = only_renamings(get_model_conversion_mapping(model))
+        saved = {self._key_in_model(key): name for key, name in config._formats.items()}
+        self.formats: dict[str, Format] = reserve_packed(model, saved)
+        if files and all(file.endswith(".safetensors") for file in files):
+            self._check_headers(model, files)
+
+    def _key_in_model(self, key: str) -> str:
+        """It may have been saved under another head, or before transformers renamed a module."""
+        renamed = key
+        for rule in self._renamings:
+            renamed = rule.rename_source_key(renamed)[0]
+        for name in (key, renamed):
+            for known in (name, name.removeprefix(self._prefix), self._prefix + name):
+                if known in self._keys:
+                    return known
+        return key
+
+    def _check_headers(self, model: Any, files: Sequence[str]) -> None:
+        """transformers would try to fill a missing or misshapen matrix with random numbers."""
+        stored = {}
+        for file in files:
+            with safe_open(file, "pt") as tensors:
+                for key in tensors.keys():  # noqa: SIM118 (not a dict)
+                    header = tensors.get_slice(key)
+                    stored[self._key_in_model(key)] = (header.get_dtype(), header.get_shape())
+        for matrix in find_matrices(model):
+            key, shape = matrix.uses[0].key, list(matrix.parameter.shape)
+            found = [stored[use.key] for use in matrix.uses if use.key in stored]
+            if key in self.formats and not found:
+                raise ValueError(f"the checkpoint lacks the packed weight {key}")
+            for dtype, stored_shape in found:
+                fact = f"{key} is {dtype} {stored_shape} in the checkpoint, but config.json"
+                if key not in self.formats and dtype == "U8":
+                    raise ValueError(f"{fact} gives it no format")
+                if key in self.formats and (dtype, stored_shape) != ("U8", shape):
+                    raise ValueError(f"{fact} makes it {self.formats[key].name} blocks, U8 {shape}")
+
+
+def only_renamings(rules: Iterable[Any]) -> list[Any]:
+    """Packed tensors are saved as the model holds them, and would not survive a transpose."""
+    return [rule for rule in rules if not hasattr(rule, "operations")]

@@ -1,0 +1,155 @@
+"""The hooks through which transformers loads, saves and dequantises a packed model.
+
+While weights load, modules keep their float classes and hold packed bytes as plain parameters, so
+that transformers' own merging, tying and initialisation work. They change class at the end.
+"""
+
+import copy
+import re
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.quantizers.auto import register_quantization_config, register_quantizer
+from transformers.quantizers.base import HfQuantizer
+
+from .._nn import QuantizationReport
+from .._nn.classes import unpack_model
+from .._nn.patch import AFTER_PACKING
+from .._nn.placeholders import adopt_packed, packed_formats
+from .config import METHOD, MetalQConfig
+from .incoming import FloatWeights, PackedWeights, only_renamings
+
+_CPU = torch.device("cpu")
+
+
+def _tie_on_meta(model: Any) -> None:
+    """transformers ties only after loading, but a tied pair needs one format."""
+    for target, source in model.all_tied_weights_keys.items():
+        module_name, _, name = target.rpartition(".")
+        parameters = model.get_submodule(module_name)._parameters
+        if name in parameters:
+            parameters[name] = model.get_parameter(source)
+
+
+class MetalQQuantizer(HfQuantizer):
+    quantization_config: MetalQConfig
+
+    def __init__(self, quantization_config: MetalQConfig, **settings: Any) -> None:
+        # A copy, because the caller's may go on to load another model.
+        super().__init__(copy.copy(quantization_config), **settings)
+        self._device = _CPU
+        self._incoming: FloatWeights | PackedWeights | None = None
+        self._dtypes: dict[str, torch.dtype] = {}
+        # Of what was packed while loading.
+        self.report: QuantizationReport | None = None
+
+    def __reduce__(self) -> Any:
+        return self.quantization_config._quantizer, ()
+
+    def validate_environment(self, *_: Any, device_map: Any = None, **__: Any) -> None:
+        places = set(map(str, device_map.values())) if isinstance(device_map, dict) else set()
+        if "disk" in places or ("cpu" in places and len(places) > 1):
+            raise ValueError(
+                "packed layers cannot be offloaded, but this device_map puts some of the model on "
+                "the disk or the CPU. Choose a smaller format, or one device."
+            )
+
+    def update_device_map(self, device_map: Any) -> Any:
+        """A model for one GPU is put together on the host, and then moved.
+
+        The encoders run there, and torch 2.13 crashes if a loader thread casts on MPS.
+        """
+        if isinstance(device_map, str) and torch.backends.mps.is_available():
+            device_map = {"": "mps"}
+        if isinstance(device_map, dict) and len(places := set(device_map.values())) == 1:
+            self._device = torch.device(places.pop())
+            return {"": _CPU}
+        return device_map
+
+    def preprocess_model(self, model: Any, dtype: Any = None, **settings: Any) -> None:
+        super().preprocess_model(model, dtype, **settings)
+        _tie_on_meta(model)
+        # As transformers would for their float weights, such as T5's that overflow float16.
+        wider = model._get_dtype_plan(dtype)
+        for key, parameter in model.named_parameters(remove_duplicate=False):
+            planned = (
+                kind for glob, kind in wider.items() if re.search(glob.replace("*", ".*"), key)
+            )
+            self._dtypes[key] = next(planned, parameter.dtype)
+        if self.pre_quantized:
+            files = settings.get("checkpoint_files") or ()
+            self._incoming = PackedWeights(model, self.quantization_config, files)
+        else:
+            self._incoming = FloatWeights(model, self.quantization_config)
+
+    def update_weight_conversions(self, weight_conversions: Any, *_: Any, **__: Any) -> Any:
+        return only_renamings(weight_conversions) if self.pre_quantized else weight_conversions
+
+    def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
+        return isinstance(self._incoming, FloatWeights) and param_name in self._incoming.formats
+
+    def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
+        if self._incoming and self.param_needs_quantization(model, param_name):
+            return self._incoming.formats[param_name].bits_per_weight / 8
+        return param.element_size()
+
+    def get_quantize_ops(self) -> Any:
+        return self._incoming
+
+    def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
+        assert self._incoming is not None
+        adopt_packed(model, self._incoming.formats, self._dtypes)
+        if isinstance(self._incoming, FloatWeights):
+            self._incoming.finish()
+            self.report = self._incoming.plan.report(model)
+        self._incoming, self._dtypes = None, {}
+        self.quantization_config.importance = None
+        self.quantization_config._formats = packed_formats(model)
+        return model if self._device == _CPU else model.to(self._device)
+
+    def get_state_dict_and_metadata(self, model: Any) -> tuple[None, dict[str, str]]:
+        """Runs before the config is written, so that it describes the layers as they are now."""
+        config = self.quantization_config
+        config._formats = packed_formats(model)
+        model.config.quantization_config = config
+        model._weight_conversions = []
+        return None, {}
+
+    def _dequantize(self, model: Any, dtype: Any = None) -> Any:
+        unpack_model(model, dtype)
+        return model
+
+    def dequantize(self, model: Any, dtype: Any = None) -> Any:
+        """Without a dtype, each layer keeps the one that it computes in now."""
+        self._dequantize(model, dtype)
+        self.remove_quantization_config(model)  # type: ignore[no-untyped-call]
+        model.__dict__.pop("_weight_conversions", None)
+        return model if dtype is None else model.to(dtype)
+
+    def is_serializable(self, *_: Any, **__: Any) -> bool:
+        return True
+
+    @property
+    def is_trainable(self) -> bool:
+        return True
+
+    @property
+    def is_compileable(self) -> bool:
+        return True
+
+
+def attach_quantizer(model: nn.Module) -> None:
+    """Let each transformers model in `model` that has packed layers save and dequantise them."""
+    if not hasattr(type(model), "get_input_embeddings") or not hasattr(model, "dequantize"):
+        for child in model.children():
+            attach_quantizer(child)
+    elif (formats := packed_formats(model)) and getattr(model, "hf_quantizer", None) is None:
+        commonest = Counter(formats.values()).most_common(1)[0][0]
+        model.hf_quantizer = MetalQQuantizer(MetalQConfig(commonest))  # type: ignore[assignment]
+
+
+register_quantization_config(METHOD)(MetalQConfig)
+register_quantizer(METHOD)(MetalQQuantizer)
+AFTER_PACKING.append(attach_quantizer)
