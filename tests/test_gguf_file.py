@@ -453,11 +453,12 @@ def test_paths_that_are_not_files(path):
     "damaged",
     [
         key(b"k", Value.STRING, struct.pack("<Q", 2**28)),
+        key(b"k", Value.STRING, struct.pack("<Q", 2**24)),
         key(b"k", Value.ARRAY, array(Value.UINT8, 2**24)),
         key(b"k", Value.ARRAY, array(Value.STRING, 2**24)),
         struct.pack("<Q", 2**24),
     ],
-    ids=["string", "numbers", "strings", "name"],
+    ids=["string", "shorter string", "numbers", "strings", "name"],
 )
 def test_an_absurd_length_that_fits_in_a_large_file_allocates_nothing(path, damaged):
     path.write_bytes(by_hand([damaged]))
@@ -586,6 +587,12 @@ def test_metadata_types_as_the_gguf_package_reads_them(path, value, types):
     assert " ".join(kind.name for kind in field.types) == types
     expected = list(value) if types.startswith("ARRAY") else value
     assert field.contents() == open_gguf(path).metadata["k"] == expected
+
+
+def test_a_string_as_long_as_a_whole_tokenizer(path):
+    metadata = {"json": "€" * 2**20, "next": 1}
+    write_gguf(path, metadata, [])
+    assert open_gguf(path).metadata == metadata
 
 
 def test_empty_and_nested_arrays(path):

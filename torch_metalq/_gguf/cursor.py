@@ -9,11 +9,12 @@ from gguf import GGUFValueType
 from .errors import GgufError
 from .layout import DEEPEST_NESTING, NUMBER_DTYPES, TEXT_ERRORS
 
-# In a file of many gigabytes, a damaged count can be absurd and still fit. A 262,144-token
-# vocabulary takes about 16 MB and 1.3 million items.
+# In a file of many gigabytes, a damaged count can be absurd and still fit. Gemma's vocabulary
+# takes about 16 MB and 1.3 million items.
 _MOST_BYTES = 2**27
 _MOST_ITEMS = 2**23
 _LONGEST_NAME = 2**16 - 1
+_LONG_STRING = 2**18
 
 _LENGTH = struct.Struct("<Q")
 _EMPTY_ARRAY_BYTES = 12
@@ -60,7 +61,18 @@ class Cursor:
         return count
 
     def _string(self) -> str:
-        return self._take(self.uint64(), "a string").decode("utf-8", TEXT_ERRORS)
+        length = self.uint64()
+        data = self._take(length, "a string") if length <= _LONG_STRING else self._long_text(length)
+        return data.decode("utf-8", TEXT_ERRORS)
+
+    def _long_text(self, length: int) -> bytes:
+        """Real ones are JSON. One whose length is damaged soon meets the next field's zeros."""
+        if self.position + length > self._end:
+            raise self._overrun(f"a string of {length:,} bytes", length)
+        start = self._take(_LONG_STRING, "a string")
+        if b"\0" in start:
+            raise GgufError(f"a string of {length:,} bytes is not text; the file is damaged")
+        return start + self._take(length - _LONG_STRING, "a string")
 
     def name(self) -> str:
         length = self.uint64()
