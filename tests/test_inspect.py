@@ -1,4 +1,3 @@
-import argparse
 import io
 import json
 import os
@@ -10,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from torch_metalq._cli import inspect
+from torch_metalq._cli import main
 from torch_metalq._gguf import TensorSource, write_gguf
 
 METADATA = {
@@ -30,10 +29,7 @@ FORMATS = {"experts": "q4_k", "head": "q2_0", "tied and absent": "q2_0"}
 
 
 def run(*arguments):
-    parser = argparse.ArgumentParser()
-    inspect.add_parser(parser.add_subparsers())
-    parsed = parser.parse_args(["inspect", *map(str, arguments)])
-    parsed.run(parsed)
+    assert main(["--traceback", "inspect", *map(str, arguments)]) == 0
 
 
 @pytest.fixture
@@ -177,9 +173,18 @@ def test_another_librarys_packed_values_are_not_called_parameters(tmp_path, repo
     assert (found["format"], found["parameters"], found["tensor_bytes"]) == ("gptq", None, 2248)
 
 
-def test_bytes_with_no_format_are_pointed_out(tmp_path):
-    with pytest.warns(UserWarning, match="no format for 'head'"):
-        run(save_packed(tmp_path, formats={"experts": "q4_k"}))
+def test_bytes_with_no_format_are_pointed_out(tmp_path, capsys):
+    run(save_packed(tmp_path, formats={"experts": "q4_k"}))
+    assert "warning: config.json gives no format for 'head'" in capsys.readouterr().err
+
+
+def test_an_error_is_one_line(tmp_path, capsys):
+    path = save_gguf(tmp_path / "m.gguf")
+    os.truncate(path, 100)
+    assert main(["inspect", str(path)]) == 1
+    out, err = capsys.readouterr()
+    assert out == ""
+    assert re.fullmatch(r"torch-metalq: error: .*m\.gguf: .*cut short.*\n", err)
 
 
 @pytest.mark.parametrize(
