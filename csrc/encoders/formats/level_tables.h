@@ -14,16 +14,16 @@ struct TableFormat : Format<kValues, kBytes> {
   explicit TableFormat(const int8_t* codebook) : levels(codebook) {}
 };
 
-// Around each end of the IQ4 levels.
-constexpr Sweep kIq4Low = {-127, -5, 4}, kIq4BelowLow = {-121.25f, 5.75f, 4};
-constexpr Sweep kIq4High = {101, 6, 6};
+// The IQ4 levels run from -127 to 113, and a negative scale swaps the two ends.
+constexpr Sweep kIq4BeyondLow = {-127, -5, 4}, kIq4WithinLow = {-121.25f, 5.75f, 4};
+constexpr Sweep kIq4AroundHigh = {101, 6, 6};
 
 struct IQ4_NL : TableFormat<32, 18> {
   using TableFormat::TableFormat;
 
   void encode(Run block, Writer& out) const {
     Ints codes[kValues];
-    encode_scaled(block, levels, {kIq4Low, kIq4BelowLow, kIq4High}, out, codes);
+    encode_scaled(block, levels, {kIq4BeyondLow, kIq4WithinLow, kIq4AroundHigh}, out, codes);
     out.put_plane<4, 16>(2, codes, kValues);
   }
 };
@@ -32,8 +32,8 @@ struct IQ4_XS : TableFormat<kSuperBlock, 136> {
   using TableFormat::TableFormat;
 
   void encode(Run block, Writer& out) const {
-    const ScaledParts fit =
-        fit_scaled_parts(block, 32, levels, {kIq4Low, kIq4BelowLow, kIq4High}, Integers(-32, 31));
+    const ScaledParts fit = fit_scaled_parts(
+        block, 32, levels, {kIq4BeyondLow, kIq4WithinLow, kIq4AroundHigh}, Integers(-32, 31));
     out.put_half(0, fit.half);
     out.put_plane<2, 1>(2, fit.multipliers, 8, 4);
     out.put_plane<4, 1>(4, fit.multipliers, 8);
