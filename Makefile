@@ -15,7 +15,7 @@ run: .venv/installed-run
 test: lint
 	$(BIN)/pytest -q $(PYTEST_ARGS)
 
-# Every plan with every format and dtype, where `test` takes a pairwise sample.
+# Every plan with every format and dtype, where `test` takes a sample.
 test-all: lint
 	TORCH_METALQ_TEST_ALL=1 $(BIN)/pytest -q $(PYTEST_ARGS)
 

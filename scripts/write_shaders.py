@@ -1,6 +1,6 @@
 """Writes the assembled text of each kernel that `torch-metalq doctor` checks on an Apple GPU.
 
-python scripts/write_shaders.py FOLDER
+python scripts/write_shaders.py FOLDER [FORMAT ...]
 """
 
 import sys
@@ -26,11 +26,11 @@ class Writer:
             (self.folder / f"{kernel.name}.metal").write_text(metal_source(kernel))
 
 
-def main(folder: str) -> None:
+def main(folder: str, *formats: str) -> None:
     writer = Writer(Path(folder))
     writer.folder.mkdir(parents=True, exist_ok=True)
-    for format, dtype in product(FORMATS.values(), FLOAT_DTYPES):
-        for _, geometry, probe in family_cases(APPLE, format, dtype):
+    for format, dtype in product(formats or FORMATS, FLOAT_DTYPES):
+        for _, geometry, probe in family_cases(APPLE, FORMATS[format], dtype):
             getattr(ShaderBackend("metal", writer, APPLE, geometry), probe.op)(*probe.arguments)
 
 

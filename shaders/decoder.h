@@ -33,7 +33,7 @@ struct NoCodebook {
   static uint word(uint) { return 0; }
 };
 
-// A Table comes from `#include "codebooks/NAME.h"`, which _plan/source.py writes. One that is too
+// A Table comes from the header codebooks/NAME.h, which _plan/source.py writes. One that is too
 // large to copy is read where it is.
 template <typename Table>
 struct CodebookOf {

@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-# A fallback would let a broken backend pass on the PyTorch decoder's results.
+# A fallback would let a broken backend pass on the reference decoder's results.
 os.environ["TORCH_METALQ_STRICT"] = "1"
 
 # test_on_fake_mps.py starts a second pytest with this set, because the fake cannot be removed.

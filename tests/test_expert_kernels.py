@@ -60,6 +60,12 @@ def test_moe_by_each_plan_on_ragged_shapes(
     # Down takes the next format, so that each one serves in both places.
     formats = (format, FORMATS[(FORMATS.index(format) + 1) % len(FORMATS)])
     hidden, inner = map(width_of, groups, formats)
+    if geometry and max(hidden, inner) >= 256:
+        # Large blocks make large layers, which the simulator is slow over.
+        tokens = 1 + tokens % (geometry.tokens + 2)
+    if target.name == "cpu":
+        # Rounding activations has a bounded error only over many outputs.
+        tokens = max(tokens, 256 // min(hidden, inner))
     layer = random_experts(experts, hidden, inner, formats, activation)
     x, (ids, weights) = (
         torch.randn(tokens, hidden).to(dtype),

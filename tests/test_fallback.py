@@ -38,7 +38,7 @@ def run_without_a_compiler(cache, strict, program=PROGRAM):
 def test_no_compiler_means_the_pytorch_decoder_and_one_warning(tmp_path):
     result = run_without_a_compiler(str(tmp_path), strict="0")
     assert result.stdout == "reference\n", result.stderr
-    assert result.stderr.count("is using the slow PyTorch decoder") == 1
+    assert result.stderr.count("is using the slow reference decoder") == 1
     assert "no-such-compiler" in result.stderr
 
 
@@ -47,7 +47,7 @@ def test_strict_mode_raises_instead(tmp_path):
         str(tmp_path), "1", "import torch_metalq as m; m.backend('cpu')"
     )
     assert result.returncode != 0
-    assert "TORCH_METALQ_STRICT is set, so the slow PyTorch decoder" in result.stderr
+    assert "TORCH_METALQ_STRICT is set, so the slow reference decoder" in result.stderr
 
 
 def test_no_compiler_means_plain_rounding_with_one_warning_and_no_other_formats(tmp_path):

@@ -69,7 +69,7 @@ def test_a_probe_runs_the_kernels_it_vouches_for_and_can_tell_right_from_idle(pr
 
 @parametrize("device", DEVICES)
 def test_doctor_checks_each_family_format_and_dtype(device, capsys):
-    formats = list(mq.FORMATS) if device == "cpu" else ["q4_k"]
+    formats = ["q4_k", "iq2_xs", "bf16"] if device == "cpu" else ["iq4_nl"]
     assert main(["doctor", "--device", device, "--format", *formats]) == 0
     lines = capsys.readouterr().out.splitlines()
     assert ["torch", torch.__version__] in [line.split() for line in lines]

@@ -164,7 +164,7 @@ def test_with_no_sound_kernel_the_pytorch_decoder_serves(run, route):
     """
     warnings = warnings_of(run(program, mps_route=route))
     assert len(warnings) == 3
-    assert all(re.search("(?s)PyTorch decoder.*the compiler is down", text) for text in warnings)
+    assert all(re.search("(?s)reference decoder.*the compiler is down", text) for text in warnings)
 
 
 def test_a_verdict_is_kept_for_that_chip_system_and_source(run):

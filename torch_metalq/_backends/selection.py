@@ -37,7 +37,7 @@ def _select(device: torch.device) -> Selection:
         problem = f"it has no kernels for {device.type} devices"
     except RuntimeError as error:
         problem = f"its {device.type} kernels are not available: {error}"
-    fall_back(problem, "the slow PyTorch decoder")
+    fall_back(problem, "the slow reference decoder")
     return Selection(ReferenceBackend(), problem, is_fallback=True)
 
 

@@ -43,7 +43,7 @@ class SelfTest:
                 "\n".join(
                     [*dict.fromkeys(faults), "Please report this, with `torch-metalq doctor`."]
                 ),
-                "a slower kernel" if sound else "the slow PyTorch decoder",
+                "a slower kernel" if sound else "the slow reference decoder",
             )
         return sound
 

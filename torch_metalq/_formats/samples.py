@@ -9,23 +9,23 @@ from .decoding import decode
 from .table import Format
 
 _CPU = torch.device("cpu")
-_POOL_BLOCKS = 512
+_POOL_BLOCKS = 128
 # The root mean square of a block is within a factor of two of this.
 _TYPICAL = 1 / 32
 
 
 @cache
 def _pool(format: Format) -> Tensor:
-    """Arbitrary blocks whose values are of an ordinary size, and not swamped by an offset."""
+    """Arbitrary blocks whose values are of an ordinary size, and lie about zero as weights do."""
     generator = torch.Generator(_CPU).manual_seed(0)
-    shape = (4 * _POOL_BLOCKS, format.block_bytes)
+    shape = (32 * _POOL_BLOCKS, format.block_bytes)
     kept: list[Tensor] = []
     while sum(map(len, kept)) < _POOL_BLOCKS:
         blocks = torch.randint(256, shape, generator=generator, dtype=torch.uint8, device=_CPU)
         values = decode(blocks, format)
         size = values.square().mean(1).sqrt()
         is_ordinary = (size > _TYPICAL / 2) & (size < 2 * _TYPICAL)
-        kept.append(blocks[is_ordinary & (values.std(1) > size / 3)])
+        kept.append(blocks[is_ordinary & (values.mean(1).abs() < 0.6 * size)])
     return torch.cat(kept)
 
 
