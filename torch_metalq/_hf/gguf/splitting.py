@@ -42,10 +42,9 @@ def _by_case(digits: str, ending: str = "") -> str:
 
 
 SPLITTINGS = (
-    # llama.cpp cuts digits apart first for refact, but granite's own tokenizer does not.
-    Splitting(("gpt-2", "refact", "phi-2"), (_GPT2,)),
+    Splitting(("gpt-2", "phi-2"), (_GPT2,)),
     Splitting(("olmo", "mpt"), (_GPT2,), composes_accents=True),
-    Splitting(("smollm", "starcoder", "command-r"), (_DIGIT, _GPT2)),
+    Splitting(("smollm", "starcoder", "refact", "command-r"), (_DIGIT, _GPT2)),
     Splitting(
         ("llama-bpe", "llama3", "llama-v3", "falcon3"),
         (_by_word(_THREE_DIGITS),),

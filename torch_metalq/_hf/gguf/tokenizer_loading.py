@@ -41,8 +41,11 @@ def _ids_by_token(vocabulary: Vocabulary) -> dict[str, int]:
     return ids
 
 
-def _find_splitting(keys: Metadata) -> Splitting:
+def _find_splitting(keys: Metadata, architecture: str) -> Splitting:
     name = keys.text("pre", "")
+    if name == "refact" and architecture in ("granite", "granitemoe"):
+        # The converter takes granite's tokenizer for Refact's, but only that cuts out digits.
+        name = "gpt-2"
     if name not in BY_NAME:
         fault = f"is {quote(name)}, which is unknown" if name else "is missing"
         warnings.warn(
@@ -139,12 +142,12 @@ def load_gguf_tokenizer(path: str | os.PathLike[str], filename: str | None = Non
                 f"{SENTENCEPIECE}"
             )
         vocabulary = read_vocabulary(file.metadata)
+        architecture = Metadata(file.metadata, "general").text("architecture", "")
         if kind == BYTE_LEVEL:
-            splitting = _find_splitting(keys)
+            splitting = _find_splitting(keys, architecture)
             backend, adds_bos = _byte_level(keys, vocabulary, splitting), splitting.adds_bos
         else:
             backend, adds_bos = _sentencepiece(keys, vocabulary), True
-        architecture = Metadata(file.metadata, "general").text("architecture", "")
         is_phi3 = (architecture, kind) == ("phi3", SENTENCEPIECE)
         backend.add_tokens(_whole_tokens(vocabulary, is_phi3))
         settings: dict[str, Any] = {
