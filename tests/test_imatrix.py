@@ -82,7 +82,7 @@ def test_a_file_that_is_cut_short_is_refused(form, tmp_path):
     data, model = (FOLDER / f"llama.{form}").read_bytes(), model_of("llama", vocab_size=8)
     for length in range(0, len(data) - 64, 53):
         (tmp_path / "cut").write_bytes(data[:length])
-        with pytest.raises(ValueError, match=r"cut is (not an imatrix|.* cut short)"):
+        with pytest.raises(ValueError, match=r"cut\b.*(not an imatrix|cut short)"):
             mq.read_imatrix(tmp_path / "cut", model)
 
 

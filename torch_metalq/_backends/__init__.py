@@ -1,6 +1,5 @@
 """What runs an op on each kind of device."""
 
-from .fallback import warn_once
 from .interface import Experts
 from .machine import device_name
 from .reference import ACTIVATIONS, apply_gate, entries_by_expert
@@ -15,5 +14,4 @@ __all__ = [
     "device_name",
     "entries_by_expert",
     "present_device",
-    "warn_once",
 ]

@@ -6,8 +6,7 @@ import shutil
 import uuid
 from pathlib import Path
 
-from .._native import cache_dir
-from .fallback import warn_once
+from .._native import cache_dir, warn_once
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 

@@ -2,9 +2,8 @@
 
 import os
 
-from .._native import NativeBuildError
+from .._native import NativeBuildError, fall_back
 from .._plan import APPLE
-from .fallback import fall_back
 from .metal_runtimes import BridgeRuntime, CompileShaderRuntime, MetalRuntime
 from .self_test import SelfTest
 from .shader import ShaderBackend

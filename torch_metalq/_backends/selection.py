@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import torch
 
+from .._native import fall_back
 from .cpu import CpuBackend
 from .cuda import cuda_backend
-from .fallback import fall_back
 from .interface import Backend
 from .metal import metal_backend
 from .reference import ReferenceBackend

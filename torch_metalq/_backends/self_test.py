@@ -6,9 +6,9 @@ from functools import lru_cache
 
 import torch
 
+from .._native import fall_back
 from .._plan import Geometry, Kernel, Plan, Problem, Profile, geometries_for, metal_source, plan_for
 from . import disk_cache
-from .fallback import fall_back
 from .metal_runtimes import MetalRuntime
 from .probes import probe_for, run_probe
 from .shader import ShaderBackend

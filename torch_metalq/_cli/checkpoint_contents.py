@@ -11,10 +11,10 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from .._formats import find_format
+from .._formats.checkpoint import METHOD, check_format_version
 from .._text import format_names
 from .contents import Contents, StoredTensor
 
-_NEWEST_FORMAT_VERSION = 1
 _SINGLE_FILE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 
@@ -100,17 +100,6 @@ def _read_all_tensors(files: list[Path]) -> list[StoredTensor]:
     return list(tensors.values())
 
 
-def _check_format_version(quantization: dict[str, Any], path: Path) -> None:
-    version = quantization.get("format_version", _NEWEST_FORMAT_VERSION)
-    if type(version) is not int or version < 1:
-        raise ValueError(f"{path}: format_version must be a positive integer, got {version!r}")
-    if version > _NEWEST_FORMAT_VERSION:
-        raise ValueError(
-            f"{path} has format_version {version}, and this torch-metalq reads up to "
-            f"{_NEWEST_FORMAT_VERSION}; upgrade torch-metalq"
-        )
-
-
 def _as_packed(tensor: StoredTensor, format_name: str) -> StoredTensor:
     try:
         format = find_format(format_name)
@@ -146,9 +135,9 @@ def checkpoint_contents(folder: Path) -> Contents:
     config_path = folder / "config.json"
     config = _read_json(config_path) if config_path.exists() else {}
     quantization = _section(config, "quantization_config", config_path)
-    is_ours = quantization.get("quant_method") == "metalq"
+    is_ours = quantization.get("quant_method") == METHOD
     if is_ours:
-        _check_format_version(quantization, config_path)
+        check_format_version(quantization, config_path)
     files = _weight_files(folder)
     tensors = _read_all_tensors(files)
     if is_ours:

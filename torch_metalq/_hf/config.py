@@ -8,10 +8,8 @@ from torch import Tensor
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from .._formats import find_format
+from .._formats.checkpoint import FORMAT_VERSION, METHOD, check_format_version
 from .._formats.recipes import DEFAULT_RECIPE, find_recipe
-
-METHOD = "metalq"
-FORMAT_VERSION = 1
 
 
 class MetalQConfig(QuantizationConfigMixin):
@@ -50,12 +48,7 @@ class MetalQConfig(QuantizationConfigMixin):
     def from_dict(
         cls, config_dict: Mapping[str, Any], return_unused_kwargs: bool = False, **kwargs: Any
     ) -> Self | tuple[Self, dict[str, Any]]:
-        version = config_dict.get("format_version", FORMAT_VERSION)
-        if type(version) is not int or not 1 <= version <= FORMAT_VERSION:
-            raise ValueError(
-                f"this checkpoint has format version {version!r}, and this torch-metalq reads "
-                f"versions up to {FORMAT_VERSION}; upgrade torch-metalq"
-            )
+        check_format_version(config_dict, "this checkpoint")
         config = cls(
             config_dict.get("format", DEFAULT_RECIPE),
             config_dict.get("skip", ()),

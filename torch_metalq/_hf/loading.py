@@ -11,10 +11,11 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+from .._formats.checkpoint import METHOD
 from .._formats.recipes import DEFAULT_RECIPE
 from .._nn import QuantizationReport, quantize_model
 from .._nn.placeholders import packed_formats
-from .config import METHOD, MetalQConfig
+from .config import MetalQConfig
 
 # From a float model and its tokenizer.
 ImportanceSource = Callable[[Any, Any], Mapping[str, torch.Tensor]]
@@ -46,8 +47,7 @@ class Source:
         is_local = (
             path.is_absolute()
             or name.startswith((".", "~"))
-            or (path.parent.is_dir()
-            and path.suffix.lower() == ".gguf")
+            or (path.parent.is_dir() and path.suffix.lower() == ".gguf")
         )
         if is_local:
             raise ValueError(f"there is no file or folder {name}")

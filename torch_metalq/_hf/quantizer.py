@@ -14,11 +14,12 @@ from torch import Tensor, nn
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.quantizers.base import HfQuantizer
 
+from .._formats.checkpoint import METHOD
 from .._nn import QuantizationReport
 from .._nn.classes import unpack_model
 from .._nn.patch import AFTER_PACKING
 from .._nn.placeholders import adopt_packed, packed_formats
-from .config import METHOD, MetalQConfig
+from .config import MetalQConfig
 from .incoming import FloatWeights, PackedWeights, only_renamings
 
 _CPU = torch.device("cpu")

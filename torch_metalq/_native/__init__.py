@@ -5,7 +5,7 @@ setup.py loads this package on its own, so it imports nothing else from torch_me
 
 from .cpu import load_cpu_kernels
 from .encoders import load_encoders
-from .fallback import fall_back
+from .fallback import fall_back, warn_once
 from .library import NativeBuildError
 from .mps import load_mps_bridge
 from .paths import cache_dir, source_dir
@@ -18,4 +18,5 @@ __all__ = [
     "load_encoders",
     "load_mps_bridge",
     "source_dir",
+    "warn_once",
 ]

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-import gguf
 import numpy as np
 import torch
 from torch import Tensor
+
+from .._gguf import open_gguf
 
 _LONGEST_NAME = 512
 
@@ -23,19 +24,17 @@ class Entry:
 
 
 def _from_gguf(path: Path) -> dict[str, Entry]:
-    try:
-        tensors = {tensor.name: tensor.data for tensor in gguf.GGUFReader(path).tensors}
-    except (ValueError, IndexError, KeyError, OverflowError) as error:
-        raise ValueError(f"{path} is a GGUF file that is damaged or cut short") from error
-    names = [name.removesuffix(".in_sum2") for name in tensors if name.endswith(".in_sum2")]
+    file = open_gguf(path)
+    names = [name.removesuffix(".in_sum2") for name in file.tensors if name.endswith(".in_sum2")]
     if not names:
         raise ValueError(f"{path} is a GGUF file, but not an imatrix; is it a model?")
     entries = {}
     for name in names:
-        sums, counts = tensors[f"{name}.in_sum2"], tensors.get(f"{name}.counts")
-        if counts is None:
+        if f"{name}.counts" not in file.tensors:
             raise ValueError(f"{path} is damaged: it has no counts for {name}")
-        entries[name] = Entry(*(torch.tensor(a).flatten().float() for a in (sums, counts)))
+        entries[name] = Entry(
+            *(file.read(f"{name}.{part}").flatten().float() for part in ("in_sum2", "counts"))
+        )
     return entries
 
 
