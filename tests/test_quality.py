@@ -1,6 +1,7 @@
 """Real models against themselves in float32."""
 
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import pytest
 import torch
@@ -10,8 +11,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import torch_metalq as mq
 from tests.models import GRANITE, SMOLLM2
 from tests.tools import missing
+from torch_metalq._hf.evaluation import copy_sharing_weights
 
 WINDOWS, WINDOW_TOKENS = 2, 512
+# Tensor bytes and mean KL, as docs/quality.md measures them.
+LLAMA_CPP_Q4_K_M = {SMOLLM2: (103_668_480, 0.0557), GRANITE: (820_107_736, 0.0798)}
 
 
 def opticks_body():
@@ -35,16 +39,43 @@ def test_granite_in_q4_0_takes_under_800_megabytes():
     assert size < 800e6
 
 
-@pytest.mark.parametrize("name", [SMOLLM2, GRANITE])
-@torch.no_grad()
-def test_q8_0_stays_close_to_float32(name):
-    ids = AutoTokenizer.from_pretrained(name)(opticks_body(), return_tensors="pt").input_ids
-    windows = ids[0, : WINDOWS * WINDOW_TOKENS].view(WINDOWS, WINDOW_TOKENS)
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    exact = model(windows).logits.flatten(0, 1).log_softmax(-1)
-    assert_all_but_routers_are_packed(mq.quantize_model(model, "q8_0"))
+class Original:
+    """A float32 model, and what it predicts for the Opticks."""
 
-    packed = model(windows).logits.flatten(0, 1).log_softmax(-1)
-    divergence = F.kl_div(packed, exact, log_target=True, reduction="batchmean").item()
-    print(f"mean KL from float32: {divergence:.4f}")
-    assert 0 < divergence <= 0.006
+    def __init__(self, name):
+        self.tokenizer = AutoTokenizer.from_pretrained(name)
+        ids = self.tokenizer(opticks_body(), return_tensors="pt").input_ids
+        self.windows = ids[0, : WINDOWS * WINDOW_TOKENS].view(WINDOWS, WINDOW_TOKENS)
+        self.model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        self.exact = self.predictions(self.model)
+
+    @torch.no_grad()
+    def predictions(self, model):
+        return model(self.windows).logits.flatten(0, 1).log_softmax(-1)
+
+    def size_and_divergence(self, format, importance=None):
+        model = copy_sharing_weights(self.model)
+        report = mq.quantize_model(model, format, importance=importance)
+        assert_all_but_routers_are_packed(report)
+        packed = self.predictions(model)
+        divergence = F.kl_div(packed, self.exact, log_target=True, reduction="batchmean").item()
+        print(f"{format}: {report.bytes_after} bytes, mean KL from float32 {divergence:.4f}")
+        return report.bytes_after, divergence
+
+
+# One test for each model, so that it is loaded once however the tests are shared among workers.
+@pytest.mark.parametrize("name", [SMOLLM2, GRANITE])
+def test_q8_0_stays_close_to_float32_and_q4_k_m_is_as_good_as_llama_cpps(name):
+    original = Original(name)
+    assert 0 < original.size_and_divergence("q8_0")[1] <= 0.006
+
+    their_size, their_divergence = LLAMA_CPP_Q4_K_M[name]
+    size, divergence = original.size_and_divergence("q4_k_m")
+    assert size <= 1.02 * their_size
+    assert divergence <= their_divergence
+
+    # Calibrating granite would take another minute.
+    if name == SMOLLM2:
+        python_manual = topics["execmodel"] + topics["types"]
+        importance = mq.calibrate(original.model, original.tokenizer, python_manual, windows=4)
+        assert original.size_and_divergence("q4_k_m", importance)[1] < divergence

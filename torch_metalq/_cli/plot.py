@@ -2,8 +2,12 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from .._formats.recipes import RECIPES
+
+# Where a label may go, best first: an offset in points, and the side of the text that lies there.
+_PLACES = (((6, 2), "left"), ((6, -9), "left"), ((-6, -9), "right"), ((-6, 2), "right"))
 
 
 def check_plot_file(path: Path) -> None:
@@ -19,6 +23,21 @@ def check_plot_file(path: Path) -> None:
         raise ValueError(f"{path} is a folder; give the plot a file's name")
 
 
+def _label(axes: Any, points: Mapping[str, tuple[float, float]]) -> None:
+    """Formats of about the same size lie close together, so each label looks for a free place."""
+    axes.figure.draw_without_rendering()
+    dots = axes.transData.transform(list(points.values()))
+    taken: list[Any] = []
+    for name, point in points.items():
+        label = axes.annotate(name, point, (0, 0), textcoords="offset points", size=9)
+        for offset, side in _PLACES:
+            label.set(position=offset, horizontalalignment=side)
+            box = label.get_window_extent()
+            if not box.count_overlaps(taken) and not box.padded(4).count_contains(dots):
+                break
+        taken.append(box)
+
+
 def plot_kl_against_size(path: Path, title: str, points: Mapping[str, tuple[int, float]]) -> None:
     """`points` has the bytes and the mean KL of each format or recipe."""
     # Not pyplot, which would look for a display.
@@ -31,8 +50,6 @@ def plot_kl_against_size(path: Path, title: str, points: Mapping[str, tuple[int,
         if group:
             sizes, divergences = zip(*group, strict=True)
             axes.scatter([size / 1e6 for size in sizes], divergences, marker=marker, label=label)
-    for name, (size, divergence) in points.items():
-        axes.annotate(name, (size / 1e6, divergence), (5, 4), textcoords="offset points", size=9)
     # A lossless format has no place on a logarithmic axis.
     if all(divergence > 0 for _, divergence in points.values()):
         axes.set_yscale("log")
@@ -41,4 +58,5 @@ def plot_kl_against_size(path: Path, title: str, points: Mapping[str, tuple[int,
     axes.margins(0.12)
     axes.grid(alpha=0.3)
     axes.legend()
+    _label(axes, {name: (size / 1e6, kl) for name, (size, kl) in points.items()})
     figure.savefig(path)

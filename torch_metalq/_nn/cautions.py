@@ -44,7 +44,7 @@ def find_cautions(decisions: Sequence[Decision], calibrated: Container[Matrix]) 
     ]
     if uncalibrated:
         yield (
-            "the IQ2 formats lose much more without importance, and there is none for "
+            "the IQ2 formats can lose much more without importance, and there is none for "
             f"{format_names(uncalibrated)}. Pass importance=calibrate(...), or on the command "
             "line, --calibrate or --imatrix."
         )
