@@ -38,7 +38,10 @@ MODELS = {
         "gemma3_text",
         {"query_pre_attn_scalar": 16, "sliding_window": 6, "sliding_window_pattern": 2},
     ),
-    "gpt-oss": ("gpt_oss", EXPERTS | {"sliding_window": 6}),
+    "gpt-oss": (
+        "gpt_oss",
+        EXPERTS | {"sliding_window": 6, "layer_types": ["full_attention", "sliding_attention"]},
+    ),
 }
 
 
@@ -164,12 +167,22 @@ def test_the_models_end_tokens_are_kept(tokenizer, path):
         ("qwen3_moe", {"norm_topk_prob": False}, "implies norm_topk_prob=True"),
         ("qwen2_moe", {"mlp_only_layers": [0]}, "implies mlp_only_layers"),
         ("gemma3_text", {"query_pre_attn_scalar": 7}, "implies query_pre_attn_scalar=256"),
+        ("olmoe", {"num_key_value_heads": 4}, "implies num_key_value_heads=16"),
         ("olmoe", {"clip_qkv": 8.0}, "implies clip_qkv=None"),
     ],
 )
 def test_what_a_file_cannot_state_is_refused(kind, settings, message):
     with pytest.raises(ValueError, match=message):
         check_exportable(AutoConfig.for_model(kind, **settings))
+
+
+def test_gemma3_27b_scales_its_queries_as_llama_cpp_assumes():
+    sizes = {"hidden_size": 5376, "num_attention_heads": 32, "head_dim": 128}
+    config = AutoConfig.for_model("gemma3_text", **sizes, num_hidden_layers=62)
+    with pytest.raises(ValueError, match="implies query_pre_attn_scalar=168"):
+        check_exportable(config)
+    config.query_pre_attn_scalar = 168
+    check_exportable(config)
 
 
 def test_a_model_that_cannot_be_written_leaves_the_old_file(tokenizer, path):

@@ -11,6 +11,8 @@ from .metadata import Metadata
 WINDOW_KEY = "attention.sliding_window"
 WINDOW_PATTERN_KEY = "attention.sliding_window_pattern"
 
+_SILU = {"hidden_act": "silu"}
+
 
 @dataclass(frozen=True)
 class Architecture:
@@ -53,7 +55,6 @@ def _states_a_window(file: GgufFile) -> bool:
     return bool(file.metadata.get(f"llama.{WINDOW_KEY}"))
 
 
-_SILU = {"hidden_act": "silu"}
 _DENSE = {"intermediate_size": "feed_forward_length"}
 _ROUTED = {"num_local_experts": "expert_count", "num_experts_per_tok": "expert_used_count"}
 # The same, for configs that call the count otherwise.

@@ -129,7 +129,7 @@ def own_copy(config: PreTrainedConfig | str | os.PathLike[str]) -> Any:
     if isinstance(config, str | os.PathLike):
         path = Path(config).expanduser()
         config = AutoConfig.from_pretrained(path if path.exists() else os.fspath(config))
-    elif not isinstance(config, PreTrainedConfig):
+    if not isinstance(config, PreTrainedConfig):
         raise TypeError(
             f"config should be a transformers config, a name or a folder, got {config!r}"
         )

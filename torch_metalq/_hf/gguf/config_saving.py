@@ -34,6 +34,8 @@ def _check_assumptions(config: Any, architecture: Architecture, size: int) -> No
         assumed["query_pre_attn_scalar"] = gemma_query_scalar(layers, hidden, heads, size)
     if architecture.needs_square_query:
         assumed["head_dim"] = hidden // heads
+    if architecture.name == "olmoe":
+        assumed["num_key_value_heads"] = heads
     for name, value in assumed.items():
         if (own := getattr(config, name, value)) != value:
             raise ValueError(
@@ -52,7 +54,9 @@ def _describe_windows(config: Any, architecture: Architecture) -> dict[str, Any]
         return {WINDOW_KEY: window} if window else {}
     if slides == sliding_layers(len(slides), architecture.window_period):
         return {WINDOW_KEY: window}
-    return {WINDOW_KEY: window, WINDOW_PATTERN_KEY: slides}
+    # Older releases of llama.cpp read a period, but pass over a list.
+    periods = (n for n in range(len(slides) + 1) if slides == sliding_layers(len(slides), n))
+    return {WINDOW_KEY: window, WINDOW_PATTERN_KEY: next(periods, slides)}
 
 
 def describe_config(config: Any) -> Description:

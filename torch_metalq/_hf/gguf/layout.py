@@ -89,7 +89,8 @@ class Placement:
         # Whole rows move, so this serves packed bytes too.
         if not self.permuted_heads:
             return rows
-        return rows.unflatten(0, (self.permuted_heads, *head)).transpose(1, 2).flatten(0, 2)
+        by_head = torch.unflatten(rows, 0, (self.permuted_heads, *head))
+        return by_head.transpose(1, 2).flatten(0, 2)
 
 
 def _place(
