@@ -118,13 +118,15 @@ def test_bad_input_gets_one_clear_error(arguments, message, capsys):
 
 def test_bench_linear(capsys):
     command = ["bench", "linear", "--shape", "256x512", "--format", "q4_0", "--rotate-mb", "1"]
+    command += ["--device", "cpu"]
+    kernels = ("torch bf16", "torch float32", "torch int4", "metalq q4_0")
     status, out, _ = run(capsys, *command, "--tokens", "1", "9", "--json")
     report = json.loads(out)
     assert status == 0
     assert [(result["tokens"], result["kernel"]) for result in report["results"]] == [
-        (tokens, name) for tokens in (1, 9) for name in ("torch bf16", "torch int4", "metalq q4_0")
+        (tokens, name) for tokens in (1, 9) for name in kernels
     ]
-    baseline, _, ours = report["results"][:3]
+    baseline, _, _, ours = report["results"][:4]
     microseconds, rate = ours["microseconds"], ours["gb_per_s"]
     assert rate == pytest.approx(256 * 288 / microseconds / 1e3)
     assert ours["share_of_read_rate"] == pytest.approx(rate / report["read_gb_per_s"])

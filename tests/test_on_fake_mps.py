@@ -20,6 +20,7 @@ FILES = [
     "test_linear_kernels.py test_row_kernels.py",
     "test_expert_kernels.py",
     "test_pretrained.py test_other_models.py test_lora.py test_conversion.py",
+    "test_gguf_load.py test_gguf_save.py",
 ]
 
 

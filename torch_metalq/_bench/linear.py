@@ -1,4 +1,4 @@
-"""Our `linear` beside torch's bfloat16 and int4 ones."""
+"""Our `linear` beside torch's own."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -66,6 +66,8 @@ def _contenders(
 ) -> Iterator[_Contender]:
     weight = 0.02 * torch.randn(rows, width, device=device, dtype=torch.bfloat16)
     yield _Contender(BASELINE, torch.bfloat16, (weight,), F.linear)
+    if device.type == "cpu":
+        yield _Contender("torch float32", torch.float32, (weight.float(),), F.linear)
     if int4_takes(rows, width):
         yield _int4(rows, width, device)
     for format in formats:
