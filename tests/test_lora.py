@@ -80,6 +80,27 @@ def test_a_fine_tune_of_smollm2_lowers_its_loss():
     assert model(ids, labels=ids).loss.item() < 0.6 * before
 
 
+def test_packing_leaves_an_adapter_trainable():
+    model = with_lora(tiny_model(), ["q_proj"], init_lora_weights=False)
+    before = gradients(model, IDS)
+    mq.quantize_model(model, "q8_0")
+    assert relative_error(gradients(model, IDS), before) < 5e-2
+
+
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
+def test_an_adapter_that_carries_another_formats_table_warns(tmp_path):
+    original = tiny_model(tie_word_embeddings=False)
+    with_lora(packed_and_twin(original)[0], ["embed_tokens"]).save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match="whose format was not recorded"):
+        PeftModel.from_pretrained(packed_and_twin(original, "iq4_nl")[0], tmp_path)
+
+
+def test_an_adapter_on_packed_experts_is_refused():
+    base, _ = packed_and_twin(tiny_model("mixtral", num_local_experts=4))
+    with pytest.raises(RuntimeError, match="LoRA on experts"):
+        with_lora(base, [], target_parameters=["experts.down_proj"])(IDS)
+
+
 def test_an_adapter_is_saved_loaded_and_merged(tmp_path):
     base, twin = packed_and_twin(tiny_model())
     base.save_pretrained(tmp_path / "base")
@@ -95,5 +116,6 @@ def test_an_adapter_is_saved_loaded_and_merged(tmp_path):
     assert torch.equal(model(IDS).logits, expected)
 
     model.dequantize()
+    assert not any(parameter.requires_grad for parameter in model.parameters())
     exact = PeftModel.from_pretrained(twin, tmp_path / "adapter")(IDS).logits
     assert relative_error(model.merge_and_unload()(IDS).logits, exact) < 1e-5

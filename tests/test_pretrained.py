@@ -171,6 +171,29 @@ def test_a_checkpoint_loads_under_another_head(in_float, saved):
         assert logits(classifier).isfinite().all()
 
 
+@pytest.mark.parametrize("head", [{"overrides": {"lm_head": "iq4_nl"}}, {"skip": "lm_head"}, {}])
+def test_matrices_that_the_config_ties_but_the_model_keeps_apart(head, tmp_path):
+    model = tiny_model()
+    model.lm_head.weight = nn.Parameter(torch.randn_like(model.lm_head.weight))
+    mq.quantize_model(model, "q4_0", **head)
+    model.save_pretrained(tmp_path)
+    assert_same_model(load(tmp_path), model)
+
+
+def test_the_base_of_a_packed_model_saves_by_itself(in_float, tmp_path):
+    patched = load(in_float)
+    mq.quantize_model(patched, "q4_0")
+    for model in (patched, load(in_float, "q4_0")):
+        model.model.save_pretrained(tmp_path / "base")
+        assert_same_model(load(tmp_path / "base"), model)
+
+
+def test_a_float_model_saved_with_a_packed_ones_config(saved, tmp_path):
+    AutoModelForCausalLM.from_config(load(saved).config).save_pretrained(tmp_path / "float")
+    with pytest.raises(ValueError, match=r"is in float.*remove quantization_config"):
+        load(tmp_path / "float")
+
+
 def test_a_pickle_names_nothing_private(in_float, tmp_path):
     model = load(in_float, "q4_0")
     stored = pickle.dumps(model)

@@ -1,7 +1,7 @@
 """The two kinds of checkpoint that `from_pretrained` may be reading into a model on meta."""
 
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,10 +16,20 @@ from .._nn.survey import find_matrices
 from .config import MetalQConfig
 
 
+def _tie_on_meta(model: Any, stored_apart: Container[str] = ()) -> None:
+    """transformers ties only after loading, but a tied pair needs one format."""
+    for target, source in model.all_tied_weights_keys.items():
+        module_name, _, name = target.rpartition(".")
+        parameters = model.get_submodule(module_name)._parameters
+        if name in parameters and not (target in stored_apart and source in stored_apart):
+            parameters[name] = model.get_parameter(source)
+
+
 class FloatWeights:
     """Packs each matrix as it arrives. transformers calls it as a conversion op."""
 
     def __init__(self, model: Any, config: MetalQConfig) -> None:
+        _tie_on_meta(model)
         settings = (config.format, config.skip, config.overrides, config.importance)
         self.plan = plan = plan_packing(model, *settings, values_to_come=True)
         self._decisions = {use.key: d for d in plan.to_pack for use in d.matrix.uses}
@@ -85,9 +95,12 @@ class PackedWeights:
         self._prefix = f"{model.base_model_prefix}."
         self._renamings = only_renamings(get_model_conversion_mapping(model))
         saved = {self._key_in_model(key): name for key, name in config._formats.items()}
+        stored = self._read_headers(files)
+        # A config may tie two matrices that the checkpoint keeps apart, as Flan-T5's does.
+        _tie_on_meta(model, stored or saved)
         self.formats: dict[str, Format] = reserve_packed(model, saved)
-        if files and all(file.endswith(".safetensors") for file in files):
-            self._check_headers(model, files)
+        if stored:
+            self._check_headers(model, stored)
 
     def _key_in_model(self, key: str) -> str:
         """It may have been saved under another head, or before transformers renamed a module."""
@@ -100,14 +113,22 @@ class PackedWeights:
                     return known
         return key
 
-    def _check_headers(self, model: Any, files: Sequence[str]) -> None:
-        """transformers would try to fill a missing or misshapen matrix with random numbers."""
+    def _read_headers(self, files: Sequence[str]) -> dict[str, tuple[str, list[int]]]:
         stored = {}
-        for file in files:
+        for file in (file for file in files if file.endswith(".safetensors")):
             with safe_open(file, "pt") as tensors:
                 for key in tensors.keys():  # noqa: SIM118 (not a dict)
                     header = tensors.get_slice(key)
                     stored[self._key_in_model(key)] = (header.get_dtype(), header.get_shape())
+        return stored
+
+    def _check_headers(self, model: Any, stored: Mapping[str, tuple[str, list[int]]]) -> None:
+        """transformers would try to fill a missing or misshapen matrix with random numbers."""
+        if self.formats and all(dtype != "U8" for dtype, _ in stored.values()):
+            raise ValueError(
+                "this checkpoint is in float, but was saved with a packed model's config; "
+                "remove quantization_config from its config.json"
+            )
         for matrix in find_matrices(model):
             key, shape = matrix.uses[0].key, list(matrix.parameter.shape)
             found = [stored[use.key] for use in matrix.uses if use.key in stored]

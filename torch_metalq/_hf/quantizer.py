@@ -25,15 +25,6 @@ from .incoming import FloatWeights, PackedWeights, only_renamings
 _CPU = torch.device("cpu")
 
 
-def _tie_on_meta(model: Any) -> None:
-    """transformers ties only after loading, but a tied pair needs one format."""
-    for target, source in model.all_tied_weights_keys.items():
-        module_name, _, name = target.rpartition(".")
-        parameters = model.get_submodule(module_name)._parameters
-        if name in parameters:
-            parameters[name] = model.get_parameter(source)
-
-
 class MetalQQuantizer(HfQuantizer):
     quantization_config: MetalQConfig
 
@@ -71,7 +62,6 @@ class MetalQQuantizer(HfQuantizer):
 
     def preprocess_model(self, model: Any, dtype: Any = None, **settings: Any) -> None:
         super().preprocess_model(model, dtype, **settings)
-        _tie_on_meta(model)
         # As transformers would for their float weights, such as T5's that overflow float16.
         wider = model._get_dtype_plan(dtype)
         for key, parameter in model.named_parameters(remove_duplicate=False):
@@ -108,6 +98,7 @@ class MetalQQuantizer(HfQuantizer):
         self._incoming, self._dtypes = None, {}
         self.quantization_config.importance = None
         self.quantization_config._formats = packed_formats(model)
+        attach_quantizer(model)
         return model if self._device == _CPU else model.to(self._device)
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[None, dict[str, str]]:
@@ -125,8 +116,9 @@ class MetalQQuantizer(HfQuantizer):
     def dequantize(self, model: Any, dtype: Any = None) -> Any:
         """Without a dtype, each layer keeps the one that it computes in now."""
         self._dequantize(model, dtype)
-        self.remove_quantization_config(model)  # type: ignore[no-untyped-call]
-        model.__dict__.pop("_weight_conversions", None)
+        for part in _transformers_models(model):
+            self.remove_quantization_config(part)  # type: ignore[no-untyped-call]
+            part.__dict__.pop("_weight_conversions", None)
         return model if dtype is None else model.to(dtype)
 
     def is_serializable(self, *_: Any, **__: Any) -> bool:
@@ -141,14 +133,17 @@ class MetalQQuantizer(HfQuantizer):
         return True
 
 
+def _transformers_models(model: nn.Module) -> list[Any]:
+    """By their class, because a wrapper such as PEFT's passes other attributes through."""
+    return [module for module in model.modules() if hasattr(type(module), "dequantize")]
+
+
 def attach_quantizer(model: nn.Module) -> None:
     """Let each transformers model in `model` that has packed layers save and dequantise them."""
-    if not hasattr(type(model), "get_input_embeddings") or not hasattr(model, "dequantize"):
-        for child in model.children():
-            attach_quantizer(child)
-    elif (formats := packed_formats(model)) and getattr(model, "hf_quantizer", None) is None:
-        commonest = Counter(formats.values()).most_common(1)[0][0]
-        model.hf_quantizer = MetalQQuantizer(MetalQConfig(commonest))  # type: ignore[assignment]
+    for part in _transformers_models(model):
+        if getattr(part, "hf_quantizer", None) is None and (formats := packed_formats(part)):
+            commonest = Counter(formats.values()).most_common(1)[0][0]
+            part.hf_quantizer = MetalQQuantizer(MetalQConfig(commonest))
 
 
 register_quantization_config(METHOD)(MetalQConfig)

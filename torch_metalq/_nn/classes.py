@@ -62,13 +62,16 @@ def unpack_model(model: nn.Module, dtype: torch.dtype | None = None) -> None:
     }
     # A packed parameter is freed once its last user is unpacked, so its id is taken beforehand.
     ids = {(m, name): id(m._packed(name)) for m in modules for name in m._formats}
+    # Beside an adapter, the other parameters are frozen, and these should stay so.
+    trains = all(p.requires_grad for p in model.parameters() if p.is_floating_point())
     decoded: dict[int, nn.Parameter] = {}
     for module, float_class in modules.items():
         for name, format in module._formats.items():
             if (key := ids[module, name]) not in decoded:
                 values = _ops.dequantize(module._packed(name), format, dtype or module._dtype)
                 is_transposed = getattr(module, "is_transposed", False)
-                decoded[key] = nn.Parameter(values.mT.contiguous() if is_transposed else values)
+                values = values.mT.contiguous() if is_transposed else values
+                decoded[key] = nn.Parameter(values, trains)
         for name in module._formats:
             module._parameters[name] = decoded[ids[module, name]]
         for attribute in ("_formats", "_dtype", "_fused_activation"):

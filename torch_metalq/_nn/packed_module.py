@@ -1,5 +1,6 @@
 """What the layers with packed weights share."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -83,6 +84,12 @@ class PackedModule(nn.Module):
         if hasattr(destination, "_metadata"):
             destination._metadata[prefix[:-1]]["formats"] = dict(self._formats)
 
+    def _overwrites(self, name: str, value: torch.Tensor) -> bool:
+        packed = self._packed(name)
+        if packed.is_meta or value.is_meta or not packed.any():
+            return False
+        return not torch.equal(packed, value.to(packed.device))
+
     def _load_from_state_dict(
         self, state: Any, prefix: str, metadata: Any, strict: bool, *lists: list[str]
     ) -> None:
@@ -93,6 +100,13 @@ class PackedModule(nn.Module):
                 problems.append(f"{key}: saved as {saved}, but this layer is {format}")
             elif key in state and (problem := self._misfit(name, state[key])):
                 problems.append(f"{key}: {problem}")
+            elif key in state and "formats" not in metadata and self._overwrites(name, state[key]):
+                warnings.warn(
+                    f"{key} is being replaced by other packed bytes whose format was not recorded. "
+                    f"Unless they are {format}, this layer will be wrong. Save a PEFT adapter with "
+                    "save_embedding_layers=False to leave such bytes out.",
+                    stacklevel=2,
+                )
         if problems:
             lists[-1].extend(problems)
         else:

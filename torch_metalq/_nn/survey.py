@@ -153,6 +153,8 @@ def _obstacle_in_use(model: nn.Module, matrix: Matrix, use: Use) -> str | None:
             return "experts that share a weight with another layer"
         count = len(matrix.parameter)
         return None if 1 <= count <= MOST_EXPERTS else f"over {MOST_EXPERTS} experts"
+    if any(part.startswith("lora_") for part in use.key.split(".")):
+        return "part of an adapter, which is there to be trained"
     if is_router(model, use):
         return ROUTER_OBSTACLE
     if isinstance(module, nn.Embedding) and module.max_norm is not None:

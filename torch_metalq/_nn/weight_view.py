@@ -18,8 +18,10 @@ from .._formats import find_format
 from .._native import warn_once
 
 _READ_ONLY = (
-    "a packed weight cannot be changed in place. To merge an adapter, or change weights in any "
-    "other way, call model.dequantize() first, and quantize_model(model) afterwards."
+    "a packed weight cannot be changed in place, resized or parametrised. To merge an adapter or "
+    "change weights once, call model.dequantize() first, and quantize_model(model) afterwards. If "
+    "the model or an adapter does this as it runs, as LoRA on experts does, name the layer in "
+    "`skip` or leave it out of the adapter."
 )
 
 
