@@ -34,9 +34,10 @@ def test_the_readmes_command():
     assert result.returncode == 0, result.stderr
     assert re.match(r"The sky (is|appears) blue.*(scatter|light)", result.stdout, re.DOTALL)
     for line in (
-        "Quantising to q8_0: 100%",
+        "(?s)Quantising to q8_0 as the weights load.*100%",
         "backend: (cpu|cuda|metal) ",
-        r"memory: +269\.0 MB -> 143\.0 MB",
+        # The float model is float32 on the CPU, and bfloat16 on a GPU.
+        r"memory: +(538\.1|269\.0) MB -> 143\.0 MB",
         r"prefill: [\d.]+ tokens/s \(36 tokens\)",
         r"decode: +[\d.]+ tokens/s \(39 tokens\)",
     ):
@@ -102,8 +103,8 @@ def test_a_model_without_a_chat_template_continues_the_text(tmp_path, capsys):
         (["generate", "m", "Hi", "--temperature", "nan"], "a number from 0 up"),
         (["generate", "m", "Hi", "--max-new-tokens", "0"], "a whole number above 0"),
         (["generate", "m", " "], "the prompt is empty"),
-        (["generate", "./nowhere", "Hi"], "there is no folder ./nowhere"),
-        (["generate", __file__, "Hi"], "is a file"),
+        (["generate", "./nowhere", "Hi"], "there is no file or folder ./nowhere"),
+        (["generate", __file__, "Hi"], "not a GGUF file"),
         (["generate", str(Path(__file__).parent), "Hi"], "config.json"),
         (["bench", "linear", "--shape", "64"], "expected ROWSxK"),
         (["bench", "linear", "--shape", "64x100"], "multiple of 32, got 100"),

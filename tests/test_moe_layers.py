@@ -117,7 +117,9 @@ def assert_matches_twin(model, original):
 def test_each_family_matches_its_decoded_twin(device, kind):
     original = moe_model(kind)
     model = copy.deepcopy(original)
-    report = mq.quantize_model(model, "q4_0", overrides={"experts.down_proj": "q8_0"})
+    # Latent attention chains extra products, each of which adds the CPU's rounding.
+    overrides = {"experts.down_proj": "q8_0"} | ({"*_b_proj": "f16"} if "deepseek" in kind else {})
+    report = mq.quantize_model(model, "q4_0", overrides=overrides)
 
     assert list(model.state_dict()) == list(original.state_dict())
     left = [layer.skipped for layer in report.layers if layer.format is None]

@@ -42,7 +42,7 @@ def replacing(old, new):
         return source.replace(old, new)
     return edit
 
-WRONG_OFFSET = replacing("-8.0f * x.sum", "-7.0f * x.sum")
+WRONG_OFFSET = replacing("-float(Fields::ZERO), x", "1 - float(Fields::ZERO), x")
 
 def without_the_bridge(library):
     raise NativeBuildError("no compiler today")

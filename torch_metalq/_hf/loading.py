@@ -2,6 +2,7 @@
 
 import gc
 import re
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -127,5 +128,6 @@ def load_quantized(
     else:
         collected = importance
     config = MetalQConfig(format or DEFAULT_RECIPE, importance=collected)
+    print(f"Quantising to {config.format} as the weights load", file=sys.stderr, flush=True)
     model, tokenizer = source.load(device, dtype, quantization_config=config)
     return LoadedModel(model, tokenizer, model.hf_quantizer.report)
