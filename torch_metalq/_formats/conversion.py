@@ -29,6 +29,13 @@ def _decodable_type(ggml_type: int) -> gguf.GGMLQuantizationType:
     return kind
 
 
+def format_for(ggml_type: int) -> Format:
+    """The type's own format, or the one that it is converted to."""
+    if format := _BY_TYPE.get(ggml_type):
+        return format
+    return FORMATS["q2_0" if _decodable_type(ggml_type) in _TERNARY else "q8_0"]
+
+
 def _convert(blocks: Tensor, kind: gguf.GGMLQuantizationType, format: Format) -> Tensor:
     block_size, block_bytes = gguf.GGML_QUANT_SIZES[kind]
     if blocks.shape[-1] == 0 or blocks.shape[-1] % block_bytes:
@@ -56,11 +63,11 @@ def from_ggml(blocks: Tensor, ggml_type: int) -> tuple[Tensor, str]:
         raise TypeError(
             f"expected uint8 [..., rows, row_bytes], got {blocks.dtype} {list(blocks.shape)}"
         )
-    if format := _BY_TYPE.get(ggml_type):
+    format = format_for(ggml_type)
+    if format.ggml_type == ggml_type:
         format.row_width(blocks.shape[-1])
         return blocks, format.name
-    kind = _decodable_type(ggml_type)
-    format = FORMATS["q2_0" if kind in _TERNARY else "q8_0"]
+    kind = gguf.GGMLQuantizationType(ggml_type)
     packed = _convert(blocks, kind, format)
     block_size, block_bytes = gguf.GGML_QUANT_SIZES[kind]
     warnings.warn(

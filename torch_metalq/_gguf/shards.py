@@ -27,6 +27,14 @@ class _Place(NamedTuple):
         return f"shard {self.number} of {self.shards} of a model with {self.tensors} tensors"
 
 
+def shard_names(name: str) -> list[str]:
+    """The names of all the files of the whole, going by the name of any one."""
+    if not (shard := _SHARD_NAME.fullmatch(name)):
+        return [name]
+    stem, _, count, suffix = shard.groups()
+    return [f"{stem}-{n:05}-of-{count}{suffix}" for n in range(1, max(1, int(count)) + 1)]
+
+
 def _place(header: Header) -> _Place | None:
     values = [header.metadata.get(key) for key in SPLIT_KEYS]
     # llama-gguf-split leaves a count of 0 in a file that it has merged.
@@ -78,8 +86,7 @@ def read_shards(path: Path) -> list[Header]:
             f"name must end in -{place.number:05}-of-{place.shards:05}.gguf"
         )
     shards = []
-    for number in range(1, place.shards + 1):
-        sibling = path.with_name(f"{name[1]}-{number:05}-of-{name[3]}{name[4]}")
+    for number, sibling in enumerate(map(path.with_name, shard_names(path.name)), start=1):
         is_given = number == place.number
         shards.append(given if is_given else _read_shard(sibling, place._replace(number=number)))
     _check_tensors(shards, place.tensors)

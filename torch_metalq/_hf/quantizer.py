@@ -109,13 +109,9 @@ class MetalQQuantizer(HfQuantizer):
         model._weight_conversions = []
         return None, {}
 
-    def _dequantize(self, model: Any, dtype: Any = None) -> Any:
-        unpack_model(model, dtype)
-        return model
-
     def dequantize(self, model: Any, dtype: Any = None) -> Any:
         """Without a dtype, each layer keeps the one that it computes in now."""
-        self._dequantize(model, dtype)
+        unpack_model(model, dtype)
         for part in _transformers_models(model):
             self.remove_quantization_config(part)  # type: ignore[no-untyped-call]
             part.__dict__.pop("_weight_conversions", None)

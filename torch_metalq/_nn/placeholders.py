@@ -17,13 +17,12 @@ def reserve_packed(model: nn.Module, formats: Mapping[str, str]) -> dict[str, Fo
     Returns the format of every such key, and of those tied to one.
     """
     reserved = {}
-    # Shapes are read first: a half-reserved experts module would no longer give them.
-    for matrix, shape in [(matrix, matrix.shape) for matrix in find_matrices(model)]:
+    for matrix in find_matrices(model):
         name = next((formats[use.key] for use in matrix.uses if use.key in formats), None)
         if name is None:
             continue
         format = find_format(name)
-        size = (*shape[:-1], format.row_bytes(shape[-1]))
+        size = (*matrix.shape[:-1], format.row_bytes(matrix.shape[-1]))
         placeholder = frozen(torch.empty(size, dtype=torch.uint8, device="meta"))
         for use in matrix.uses:
             use.module._parameters[use.parameter_name] = placeholder
@@ -42,7 +41,7 @@ def adopt_packed(
             for name, key in keys.items()
             if key in formats and module.get_parameter(name).dtype == torch.uint8
         }
-        if own and not isinstance(module, PackedModule):
+        if own:
             make_packed(module, own, dtypes[keys[next(iter(own))]])
 
 

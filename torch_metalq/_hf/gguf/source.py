@@ -7,21 +7,14 @@ from pathlib import Path
 import huggingface_hub
 
 from ..._gguf import GgufFile, open_gguf
+from ..._gguf.shards import shard_names
 from ..._text import format_names
 
 _REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_SHARD = re.compile(r"(.*)-[0-9]{5}-of-([0-9]{5})(\.gguf)", re.IGNORECASE)
-
-
-def _shard_names(filename: str) -> list[str]:
-    if not (shard := _SHARD.fullmatch(filename)):
-        return [filename]
-    stem, count, suffix = shard.groups()
-    return [f"{stem}-{n:05}-of-{count}{suffix}" for n in range(1, max(1, int(count)) + 1)]
 
 
 def _download(repository: str, filename: str) -> Path:
-    paths = [huggingface_hub.hf_hub_download(repository, name) for name in _shard_names(filename)]
+    paths = [huggingface_hub.hf_hub_download(repository, name) for name in shard_names(filename)]
     return Path(paths[0])
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._formats import FORMATS, Format, check_encodable, decode, encode, row_chunks
-from ..._formats.conversion import from_ggml
+from ..._formats.conversion import format_for, from_ggml
 from ..._gguf import GgufError, GgufFile, TensorInfo
 from ..._gguf.errors import quote
 from ..._text import format_names
@@ -46,9 +46,7 @@ def _format_of(info: TensorInfo) -> Format | None:
     if info.format is not None or info.dtype.is_floating_point:
         return FORMATS[info.format] if info.format else None
     try:
-        with warnings.catch_warnings(action="ignore"):
-            no_rows = torch.empty(0, info.stored_shape[-1], dtype=torch.uint8, device=_CPU)
-            return FORMATS[from_ggml(no_rows, info.ggml_type)[1]]
+        return format_for(info.ggml_type)
     except ValueError as error:
         raise GgufError(f"{info.name} is {info.type_name}, which holds no weights here") from error
 
