@@ -1,6 +1,6 @@
 """What runs an op on each kind of device."""
 
-from .interface import Experts
+from .interface import Experts, Norm, Projection
 from .machine import device_name
 from .reference import ACTIVATIONS, apply_gate, entries_by_expert
 from .selection import backend, backend_for, present_device
@@ -8,6 +8,8 @@ from .selection import backend, backend_for, present_device
 __all__ = [
     "ACTIVATIONS",
     "Experts",
+    "Norm",
+    "Projection",
     "apply_gate",
     "backend",
     "backend_for",

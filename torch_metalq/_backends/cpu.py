@@ -3,12 +3,22 @@
 Loading them registers them with the dispatcher, so only the call that loads them comes this way.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from .._formats import CODEBOOK_NAMES, Format, codebook
 from .._native import load_cpu_kernels
-from .interface import Experts
+from .interface import Experts, Norm, Projection
+
+
+def _matrices(parts: Sequence[Projection]) -> list[object]:
+    return [argument for part in parts for argument in (part.packed, part.format.name)]
+
+
+def _biases_and_norm(parts: Sequence[Projection], norm: Norm | None) -> list[object]:
+    return [*(part.bias for part in parts), *(norm or ())]
 
 
 class CpuBackend:
@@ -38,4 +48,34 @@ class CpuBackend:
     def moe(self, x: Tensor, ids: Tensor, weights: Tensor, experts: Experts) -> Tensor:
         named = (part.name if isinstance(part, Format) else part for part in experts)
         y: Tensor = torch.ops.metalq.moe(x, ids, weights, *named)
+        return y
+
+    def qkv_linear(self, x: Tensor, parts: Sequence[Projection], norm: Norm | None) -> Tensor:
+        y: Tensor = torch.ops.metalq.qkv_linear(
+            x, *_matrices(parts), *_biases_and_norm(parts, norm)
+        )
+        return y
+
+    def gated_linear(
+        self, x: Tensor, parts: Sequence[Projection], activation: str, norm: Norm | None
+    ) -> Tensor:
+        y: Tensor = torch.ops.metalq.gated_linear(
+            x, *_matrices(parts), activation, *_biases_and_norm(parts, norm)
+        )
+        return y
+
+    def residual_linear(
+        self, x: Tensor, part: Projection, residual: Tensor, scale: float
+    ) -> Tensor:
+        y: Tensor = torch.ops.metalq.residual_linear(
+            x, *_matrices([part]), residual, part.bias, scale
+        )
+        return y
+
+    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
+        y: Tensor = torch.ops.metalq.rms_norm(x, *norm)
+        return y
+
+    def rotary(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        y: Tensor = torch.ops.metalq.rotary(x, cos, sin)
         return y

@@ -1,5 +1,6 @@
 """What every backend offers."""
 
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import torch
@@ -16,6 +17,20 @@ class Experts(NamedTuple):
     down: Tensor
     down_format: Format
     activation: str
+
+
+class Projection(NamedTuple):
+    packed: Tensor
+    format: Format
+    bias: Tensor | None = None
+
+
+class Norm(NamedTuple):
+    """An RMSNorm that multiplies by its weight, or by one plus its weight."""
+
+    weight: Tensor
+    eps: float
+    one_plus: bool = False
 
 
 class Backend(Protocol):
@@ -37,3 +52,17 @@ class Backend(Protocol):
     ) -> Tensor: ...
 
     def moe(self, x: Tensor, ids: Tensor, weights: Tensor, experts: Experts) -> Tensor: ...
+
+    def qkv_linear(self, x: Tensor, parts: Sequence[Projection], norm: Norm | None) -> Tensor: ...
+
+    def gated_linear(
+        self, x: Tensor, parts: Sequence[Projection], activation: str, norm: Norm | None
+    ) -> Tensor: ...
+
+    def residual_linear(
+        self, x: Tensor, part: Projection, residual: Tensor, scale: float
+    ) -> Tensor: ...
+
+    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor: ...
+
+    def rotary(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor: ...

@@ -1,6 +1,6 @@
 """The ops without our kernels: slow, but they run on any device. Also the last resort."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import torch
@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._formats import Format, decode, row_chunks
-from .interface import Experts
+from .interface import Experts, Norm, Projection
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
@@ -81,3 +81,33 @@ class ReferenceBackend:
                 result = self.linear(apply_gate(both, activation), down[expert], down_format, None)
                 total[token] += weight[token, None] * result
         return total.to(x.dtype)
+
+    def _side_by_side(self, x: Tensor, parts: Sequence[Projection], norm: Norm | None) -> Tensor:
+        x = self.rms_norm(x.float(), norm) if norm else x.float()
+        return torch.cat([self.linear(x, *part) for part in parts], dim=-1)
+
+    def qkv_linear(self, x: Tensor, parts: Sequence[Projection], norm: Norm | None) -> Tensor:
+        return self._side_by_side(x, parts, norm).to(x.dtype)
+
+    def gated_linear(
+        self, x: Tensor, parts: Sequence[Projection], activation: str, norm: Norm | None
+    ) -> Tensor:
+        return apply_gate(self._side_by_side(x, parts, norm), activation).to(x.dtype)
+
+    def residual_linear(
+        self, x: Tensor, part: Projection, residual: Tensor, scale: float
+    ) -> Tensor:
+        return self.linear(x.float(), *part).mul_(scale).add_(residual).to(x.dtype)
+
+    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
+        values = x.float()
+        values = values * (values.square().mean(-1, keepdim=True) + norm.eps).rsqrt()
+        return (values * (norm.weight.float() + norm.one_plus)).to(x.dtype).contiguous()
+
+    def rotary(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        y = x.clone(memory_format=torch.contiguous_format)
+        values = x[..., : cos.shape[-1]].float()
+        first, second = values.chunk(2, dim=-1)
+        turned = torch.cat([-second, first], dim=-1)
+        y[..., : cos.shape[-1]] = values * cos[:, None] + turned * sin[:, None]
+        return y

@@ -9,6 +9,7 @@ from .checks import (
     check_float_dtype,
     check_routing_weights,
 )
+from .fused import gated_linear, qkv_linear, residual_linear, rms_norm, rotary
 from .library import dequantize, embedding, grouped_linear, linear, moe
 
 __all__ = [
@@ -21,7 +22,12 @@ __all__ = [
     "check_routing_weights",
     "dequantize",
     "embedding",
+    "gated_linear",
     "grouped_linear",
     "linear",
     "moe",
+    "qkv_linear",
+    "residual_linear",
+    "rms_norm",
+    "rotary",
 ]

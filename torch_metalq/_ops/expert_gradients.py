@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._backends import ACTIVATIONS, apply_gate, entries_by_expert
+from .._backends import apply_gate, entries_by_expert
 from .._formats import find_format
-from .gradients import through_transposed
+from .gradients import gate_backward, through_transposed
 
 _ops = torch.ops.metalq
 
@@ -51,16 +51,6 @@ def save_for_moe_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> 
     ctx.save_for_backward(x, ids, weights, gate_up, down)
 
 
-def _gate_backward(grad: Tensor, gate_up: Tensor, activation: str) -> Tensor:
-    gate, up = gate_up.chunk(2, dim=-1)
-    if activation == "silu":
-        grad_gate = torch.ops.aten.silu_backward(grad * up, gate)
-    else:
-        approximate = "tanh" if activation == "gelu_tanh" else "none"
-        grad_gate = torch.ops.aten.gelu_backward(grad * up, gate, approximate=approximate)
-    return torch.cat([grad_gate, grad * ACTIVATIONS[activation](gate)], dim=-1)
-
-
 def moe_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     """Computes the gate again, so that nothing of the entries' size is kept from the forward."""
     x, ids, weights, gate_up, down = ctx.saved_tensors
@@ -74,7 +64,7 @@ def moe_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grad_weights = terms.sum(-1).to(weights.dtype)
     if needs_x:
         grad_gated = (unweighted * weights[..., None]).to(x.dtype)
-        grad_both = _gate_backward(grad_gated, both, ctx.activation)
+        grad_both = gate_backward(grad_gated, both, ctx.activation)
         grad_x = _ops._through_transposed_experts(grad_both, ids, gate_up, ctx.gate_up_format).sum(
             1
         )

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from .._backends import ACTIVATIONS
 from .._formats import find_format
 
 # The most weights that a backward pass holds decoded at once.
@@ -18,6 +19,16 @@ def through_transposed(grad: torch.Tensor, packed: torch.Tensor, format: str) ->
     for rows, grads in zip(packed.split(step), grad.split(step, dim=-1), strict=True):
         total = total + grads @ torch.ops.metalq.dequantize(rows, format, grad.dtype)
     return total.to(grad.dtype)
+
+
+def gate_backward(grad: torch.Tensor, gate_up: torch.Tensor, activation: str) -> torch.Tensor:
+    gate, up = gate_up.chunk(2, dim=-1)
+    if activation == "silu":
+        grad_gate = torch.ops.aten.silu_backward(grad * up, gate)
+    else:
+        approximate = "tanh" if activation == "gelu_tanh" else "none"
+        grad_gate = torch.ops.aten.gelu_backward(grad * up, gate, approximate=approximate)
+    return torch.cat([grad_gate, grad * ACTIVATIONS[activation](gate)], dim=-1)
 
 
 def save_for_linear_backward(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:

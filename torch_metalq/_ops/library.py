@@ -1,10 +1,5 @@
-"""The `torch.ops.metalq` operators.
+"""The operators on one packed weight, or on a layer of experts."""
 
-The kernels here serve any device. Native code overrides them for its own when it loads, and
-calls back to them for arguments that it does not accept.
-"""
-
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,6 +9,7 @@ from .._backends import backend_for
 from . import expert_gradients
 from .checks import check_dequantize, check_embedding, check_grouped_linear, check_linear, check_moe
 from .gradients import linear_backward, save_for_linear_backward
+from .registry import define
 
 
 def _linear(x: Tensor, packed: Tensor, format: str, bias: Tensor | None = None) -> Tensor:
@@ -70,48 +66,32 @@ def _fake_moe(x: Tensor, ids: Tensor, weights: Tensor, *experts: Any) -> Tensor:
     return x.new_empty(x.shape)
 
 
-_OPERATORS: dict[str, tuple[Callable[..., Tensor], Callable[..., Tensor]]] = {
-    "linear(Tensor x, Tensor packed, str format, Tensor? bias=None)": (_linear, _fake_linear),
-    "dequantize(Tensor packed, str format, ScalarType dtype)": (_dequantize, _fake_dequantize),
-    "embedding(Tensor ids, Tensor packed, str format, ScalarType dtype)": (
-        _embedding,
-        _fake_embedding,
-    ),
-    "grouped_linear(Tensor x, Tensor expert_ids, Tensor packed, str format, Tensor? bias=None)": (
-        _grouped_linear,
-        _fake_grouped_linear,
-    ),
+linear = define(
+    "linear(Tensor x, Tensor packed, str format, Tensor? bias=None)",
+    *(_linear, _fake_linear),
+    *(linear_backward, save_for_linear_backward),
+)
+define("dequantize(Tensor packed, str format, ScalarType dtype)", _dequantize, _fake_dequantize)
+embedding = define(
+    "embedding(Tensor ids, Tensor packed, str format, ScalarType dtype)",
+    *(_embedding, _fake_embedding),
+)
+grouped_linear = define(
+    "grouped_linear(Tensor x, Tensor expert_ids, Tensor packed, str format, Tensor? bias=None)",
+    *(_grouped_linear, _fake_grouped_linear),
+    *(expert_gradients.grouped_backward, expert_gradients.save_for_grouped_backward),
+)
+moe = define(
     "moe(Tensor x, Tensor expert_ids, Tensor expert_weights, Tensor gate_up, str gate_up_format, "
-    "Tensor down, str down_format, str activation='silu')": (_moe, _fake_moe),
-    "_through_transposed_experts(Tensor grad, Tensor expert_ids, Tensor packed, str format)": (
-        expert_gradients.through_transposed_experts,
-        expert_gradients.fake_through_transposed_experts,
-    ),
-}
-
-# The low-level interface: the `custom_op` decorator costs tens of microseconds a call.
-_library = torch.library.Library("metalq", "DEF")
-for _signature, (_kernel, _fake) in _OPERATORS.items():
-    _name = _library.define(f"{_signature} -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))
-    _library.impl(_name, _kernel, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"metalq::{_name}", _fake, lib=_library)
-for _name, _backward, _save in (
-    ("linear", linear_backward, save_for_linear_backward),
-    (
-        "grouped_linear",
-        expert_gradients.grouped_backward,
-        expert_gradients.save_for_grouped_backward,
-    ),
-    ("moe", expert_gradients.moe_backward, expert_gradients.save_for_moe_backward),
-):
-    torch.library.register_autograd(
-        f"metalq::{_name}", _backward, setup_context=_save, lib=_library
-    )
-
-linear = torch.ops.metalq.linear.default
-embedding = torch.ops.metalq.embedding.default
-grouped_linear = torch.ops.metalq.grouped_linear.default
-moe = torch.ops.metalq.moe.default
+    "Tensor down, str down_format, str activation='silu')",
+    *(_moe, _fake_moe),
+    *(expert_gradients.moe_backward, expert_gradients.save_for_moe_backward),
+)
+define(
+    "_through_transposed_experts(Tensor grad, Tensor expert_ids, Tensor packed, str format)",
+    expert_gradients.through_transposed_experts,
+    expert_gradients.fake_through_transposed_experts,
+)
 
 
 def dequantize(packed: Tensor, format: str, dtype: torch.dtype = torch.float32) -> Tensor:
