@@ -137,7 +137,7 @@ def build_driver(target, program):
             *compile_flags(target.isa, sys.platform),
             *target.flags,
             *("-std=c++17", "-Werror", "-pthread", f"-I{kernels}"),
-            *(kernels / "kernels.cpp", kernels / "experts.cpp"),
+            *(source for source in kernels.glob("*.cpp") if source.name != "ops.cpp"),
             Path(__file__).parent / "cpu_driver" / "driver.cpp",
             *("-o", program),
         ],

@@ -50,15 +50,15 @@ inline at::Tensor grouped_linear_op(Arguments arguments) {
   const bool is_shared = x.sizes().equals({tokens, width});
   if (!type || !(is_shared || x.sizes().equals({tokens, top_k, width}))) return {};
   at::Tensor bias;
-  if (!take_bias(arguments[4], x, leading_sizes(packed), bias)) return {};
+  if (!take_operand(arguments[4], x, leading_sizes(packed), bias)) return {};
 
   const PackedStack weight(packed, *format);
   const at::Tensor long_ids = dense_as(ids, at::kLong), rows = x.contiguous();
   at::Tensor out = empty_rows(ids.sizes(), packed.size(1), x.scalar_type());
-  grouped_linear({choices_of(long_ids, packed.size(0)), weight.matrices(), *type,
-                  rows.const_data_ptr(), is_shared ? top_k : 1,
-                  bias.defined() ? bias.const_data_ptr() : nullptr, out.mutable_data_ptr()},
-                 torch_threads, at::get_num_threads());
+  grouped_linear(
+      {choices_of(long_ids, packed.size(0)), weight.matrices(), *type, rows.const_data_ptr(),
+       is_shared ? top_k : 1, data_or_null(bias), out.mutable_data_ptr()},
+      torch_threads, at::get_num_threads());
   return out;
 }
 

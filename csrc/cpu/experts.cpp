@@ -1,9 +1,8 @@
-// Routed experts: each run of entries is gathered, and goes through its format's `linear`. So a
+// Routed experts: each run of entries is gathered, and goes through `linear`. So a
 // token's bits depend neither on the thread count nor on the other tokens.
 #include <memory>
 
 #include "float_io.h"
-#include "gate.h"
 #include "kernels.h"
 #include "routing.h"
 
@@ -14,10 +13,12 @@ constexpr FloatType kFloat = FloatType::kFloat32;
 // Bounds the results that wait to be combined.
 constexpr int64_t kMostChunkValues = 8 << 20;
 
-PackedMatrix matrix_of(const ExpertMatrices& matrices, int64_t expert) {
+Projection projection_of(const ExpertMatrices& matrices,
+                         int64_t expert,
+                         const float* bias = nullptr) {
   PackedMatrix matrix = matrices.first;
   matrix.data += expert * matrices.stride;
-  return matrix;
+  return {matrices.format, matrix, bias};
 }
 
 float* at_least(std::vector<float>& scratch, int64_t values) {
@@ -39,15 +40,6 @@ void scatter(const Run& run, const float* rows, int64_t width, void* out, FloatT
   }
 }
 
-void multiply(const ExpertMatrices& weight,
-              const Run& run,
-              const float* x,
-              const float* bias,
-              float* out,
-              ThreadPool pool) {
-  weight.format->linear({matrix_of(weight, run.expert), run.count, kFloat, x, bias, out}, pool);
-}
-
 struct GroupedWorker {
   const GroupedArgs& args;
   std::vector<float> scratch = {};
@@ -60,7 +52,8 @@ struct GroupedWorker {
       convert(element(args.bias, args.type, run.expert * rows), args.type, bias, kFloat, rows);
     }
     gather(run, args.x, args.type, args.x_entries, width, x);
-    multiply(args.weight, run, x, args.bias ? bias : nullptr, y, pool);
+    const Projection weight = projection_of(args.weight, run.expert, args.bias ? bias : nullptr);
+    linear({{weight}, run.count, kFloat, x, y}, pool);
     scatter(run, y, rows, args.out, args.type);
   }
 };
@@ -72,14 +65,14 @@ struct MoeWorker {
 
   void operator()(const Run& run, ThreadPool pool) {
     const int64_t hidden = args.gate_up.first.width, inner = args.down.first.width;
-    float* rows = at_least(scratch, run.count * (hidden + 3 * inner));
-    float *gate_up = rows + run.count * hidden, *gated = gate_up + run.count * 2 * inner;
+    float* rows = at_least(scratch, run.count * (hidden + inner));
+    float* gated = rows + run.count * hidden;
+    Projection gate = projection_of(args.gate_up, run.expert), up = gate;
+    gate.weight.rows = up.weight.rows = inner;
+    up.weight.data += inner * up.weight.row_stride;
     gather(run, args.x, args.type, args.choices.top_k, hidden, rows);
-    multiply(args.gate_up, run, rows, nullptr, gate_up, pool);
-    for (int64_t i = 0; i < run.count; ++i) {
-      apply_gate(gate_up + i * 2 * inner, args.activation, gated + i * inner, inner);
-    }
-    multiply(args.down, run, gated, nullptr, rows, pool);
+    linear({{gate, up}, run.count, kFloat, rows, gated, {}, args.activation}, pool);
+    linear({{projection_of(args.down, run.expert)}, run.count, kFloat, gated, rows}, pool);
     scatter(run, rows, hidden, results, kFloat);
   }
 };

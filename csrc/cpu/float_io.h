@@ -49,12 +49,19 @@ METALQ_INLINE void store_floats(void* target, FloatType type, Floats values, int
   std::memcpy(target, padded, count * size_of(type));
 }
 
+// Calls body(first, lanes) to cover `count` values. Only the last call has a partial vector.
+template <class Body>
+METALQ_INLINE void for_each_vector(int64_t count, Body body) {
+  int64_t first = 0;
+  for (; first + kLanes <= count; first += kLanes) body(first, kLanes);
+  if (first < count) body(first, static_cast<int>(count - first));
+}
+
 inline void convert(const void* source, FloatType from, void* target, FloatType to, int64_t count) {
-  for (int64_t i = 0; i < count; i += kLanes) {
-    const int lanes = std::min<int64_t>(kLanes, count - i);
+  for_each_vector(count, [&](int64_t i, int lanes) {
     const Floats values = load_floats(element(source, from, i), from, lanes);
     store_floats(element(target, to, i), to, values, lanes);
-  }
+  });
 }
 
 }  // namespace metalq

@@ -2,68 +2,81 @@
 // names its sixteen-bit type (kType) and widens the `first` and `second` value in a word.
 #pragma once
 
-#include <memory>
-
 #include "panel.h"
 #include "parallel.h"
+#include "scratch.h"
 #include "tile.h"
 
 namespace metalq {
 
-template <class Decoder>
 class FloatTile final : public Tile {
+ public:
   static constexpr int kStepValues = 8;  // one Quad
-  static constexpr int kStepBytes = 2 * kStepValues;
   using Step = std::array<float, kStepValues>;
 
- public:
-  static int64_t row_bytes(int64_t width) { return 2 * width; }
   static int64_t token_bytes(int64_t width) { return width * sizeof(float); }
 
   FloatTile(int64_t width, int tokens)
-      : whole_steps_(width / kStepValues),
-        tail_values_(width % kStepValues),
-        tokens_(tokens),
-        steps_(new Step[divide_up(width, kStepValues) * tokens]) {}
+      : whole_steps(width / kStepValues),
+        tail_values(width % kStepValues),
+        tokens(tokens),
+        steps(divide_up(width, kStepValues) * tokens) {}
 
   void set_token(int token, const float* values) override {
-    for (int64_t step = 0; step < whole_steps_; ++step) {
-      copy_step(values + step * kStepValues, kStepValues, steps_[step * tokens_ + token]);
+    for (int64_t step = 0; step < whole_steps; ++step) {
+      copy_step(values + step * kStepValues, kStepValues, steps[step * tokens + token]);
     }
-    if (tail_values_) {
-      Step& tail = steps_[whole_steps_ * tokens_ + token] = {};
-      copy_step(values + whole_steps_ * kStepValues, tail_values_, tail);
+    if (tail_values) {
+      Step& tail = steps[whole_steps * tokens + token] = {};
+      copy_step(values + whole_steps * kStepValues, tail_values, tail);
     }
   }
 
-  void multiply(Panel panel, int panels, Floats* sums) const override {
-    if (panels == 1) return multiply<1>(panel, sums);
-    multiply<kMaxPanels>(panel, sums);
+  const int64_t whole_steps;
+  const int tail_values;
+  const int tokens;
+  Scratch<Step> steps;  // [steps, tokens], the order in which products read
+
+ private:
+  // The zero turns an infinity into NaN, as rounding does for the quantised formats.
+  static METALQ_INLINE void copy_step(const float* __restrict values, int count, Step& step) {
+    for (int k = 0; k < count; ++k) step[k] = values[k] + 0 * values[k];
+  }
+};
+
+template <class Decoder>
+class FloatProduct {
+  using Step = FloatTile::Step;
+  static constexpr int kStepValues = FloatTile::kStepValues;
+  static constexpr int kStepBytes = 2 * kStepValues;
+
+ public:
+  static constexpr TileForm kForm = {};
+
+  static void multiply(const Tile& tile, Panel panel, int panels, Floats* sums) {
+    const auto& floats = static_cast<const FloatTile&>(tile);
+    if (panels == 1) return multiply_panels<1>(floats, panel, sums);
+    multiply_panels<Tile::kMaxPanels>(floats, panel, sums);
   }
 
  private:
   template <int kPanels>
-  void multiply(Panel panel, Floats* __restrict sums) const {
-    const int tokens = tokens_;
-    const Step* x = steps_.get();
+  static void multiply_panels(const FloatTile& tile, Panel panel, Floats* __restrict sums) {
+    const int tokens = tile.tokens;
+    const Step* x = tile.steps.data();
     Prefetcher prefetcher(panel, kPanels);
-    for (int64_t left = whole_steps_; left > 0; --left) {
+    for (int64_t left = tile.whole_steps; left > 0; --left) {
       prefetcher.advance(kPanels * kStepBytes);
       accumulate<kPanels>(panel, x, tokens, sums);
       panel = panel.from(kStepBytes);
       x += tokens;
     }
-    if (tail_values_) {
+    if (tile.tail_values) {
       constexpr int kRows = kPanels * kLanes;
       uint8_t zeros[kRows * kStepBytes] = {};
-      accumulate<kPanels>(pad_panel(panel, kRows, 2 * tail_values_, zeros, kStepBytes), x, tokens,
-                          sums);
+      accumulate<kPanels>(pad_panel(panel, kRows, 2 * tile.tail_values, zeros, kStepBytes), x,
+                          tokens, sums);
     }
-  }
-
-  // The zero turns an infinity into NaN, as rounding does for the quantised formats.
-  static METALQ_INLINE void copy_step(const float* __restrict values, int count, Step& step) {
-    for (int k = 0; k < count; ++k) step[k] = values[k] + 0 * values[k];
   }
 
   template <int kPanels>
@@ -93,11 +106,6 @@ class FloatTile final : public Tile {
         sums[token * kPanels + i] += products[i];
     }
   }
-
-  int64_t whole_steps_;
-  int tail_values_;
-  int tokens_;
-  std::unique_ptr<Step[]> steps_;  // [steps, tokens], the order in which `multiply` reads
 };
 
 }  // namespace metalq

@@ -43,16 +43,9 @@ METALQ_INLINE Floats lower_tail(Floats size, Activation activation) {
   return odds / (1.0f + odds);
 }
 
-// `gate_up` holds `count` gates and then `count` ups.
-inline void apply_gate(const float* gate_up, Activation activation, float* out, int64_t count) {
-  constexpr FloatType kType = FloatType::kFloat32;
-  for (int64_t i = 0; i < count; i += kLanes) {
-    const int lanes = std::min<int64_t>(kLanes, count - i);
-    const Floats gate = load_floats(gate_up + i, kType, lanes);
-    const Floats up = load_floats(gate_up + count + i, kType, lanes);
-    const Floats tail = lower_tail(magnitude(gate), activation);
-    store_floats(out + i, kType, gate * choose(gate < Floats{}, tail, 1.0f - tail) * up, lanes);
-  }
+METALQ_INLINE Floats apply_gate(Floats gate, Floats up, Activation activation) {
+  const Floats tail = lower_tail(magnitude(gate), activation);
+  return gate * choose(gate < Floats{}, tail, 1.0f - tail) * up;
 }
 
 }  // namespace metalq

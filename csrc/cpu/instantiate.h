@@ -3,15 +3,17 @@
 
 #include "dequantize.h"
 #include "float_tile.h"
-#include "integer_tile.h"
+#include "integer_product.h"
 #include "kernels.h"
-#include "linear.h"
 
 namespace metalq {
 
+template <class FormatProduct>
+constexpr Product kProduct = {FormatProduct::kForm, FormatProduct::multiply};
+
 template <class Decoder>
 constexpr FormatKernels quantized_kernels(std::string_view name) {
-  return {name, Decoder::kBlockValues, Decoder::kBlockBytes, linear<IntegerTile<Decoder>>,
+  return {name, Decoder::kBlockValues, Decoder::kBlockBytes, &kProduct<IntegerProduct<Decoder>>,
           dequantize<decode_blocks<Decoder>>};
 }
 
@@ -29,7 +31,7 @@ constexpr FormatKernels codebook_kernels(std::string_view name) {
 
 template <class Decoder>
 constexpr FormatKernels unquantized_kernels(std::string_view name) {
-  return {name, 1, size_of(Decoder::kType), linear<FloatTile<Decoder>>,
+  return {name, 1, size_of(Decoder::kType), &kProduct<FloatProduct<Decoder>>,
           dequantize<convert_values<Decoder::kType>>};
 }
 

@@ -2,6 +2,7 @@
 // kernels can be cross-compiled and tested alone. Arguments are trusted.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -26,15 +27,6 @@ struct PackedMatrix {
   int64_t width;       // values in a row: a positive multiple of the format's block
 };
 
-struct LinearArgs {
-  PackedMatrix weight;
-  int64_t tokens;
-  FloatType type;    // of x, bias and out
-  const void* x;     // [tokens, width]
-  const void* bias;  // [rows], or null
-  void* out;         // [tokens, rows]
-};
-
 struct DequantizeArgs {
   PackedMatrix weight;
   const int64_t* row_ids;  // [count], or null for rows 0 to count - 1
@@ -43,11 +35,13 @@ struct DequantizeArgs {
   void* out;  // [count, width]
 };
 
+struct Product;  // tile.h
+
 struct FormatKernels {
   std::string_view name;
   int64_t block_values;
   int64_t block_bytes;
-  void (*linear)(const LinearArgs&, ThreadPool);
+  const Product* product;
   void (*dequantize)(const DequantizeArgs&, ThreadPool);
   // Null unless the format has a codebook of its own. False if the values do not fit it.
   bool (*set_codebook)(const int8_t* values, int64_t count) = nullptr;
@@ -63,6 +57,97 @@ struct Codebook {
 // Copies the tables, which must happen before any kernel runs. Returns null, or a format whose
 // table is missing or does not fit it.
 const FormatKernels* set_codebooks(const Codebook* codebooks, int64_t count);
+
+enum class Activation { kSilu, kGelu, kGeluTanh };
+
+inline std::optional<Activation> activation_named(std::string_view name) {
+  if (name == "silu") return Activation::kSilu;
+  if (name == "gelu") return Activation::kGelu;
+  if (name == "gelu_tanh") return Activation::kGeluTanh;
+  return std::nullopt;
+}
+
+// x * rsqrt(mean(x^2) + eps) * weight, or times 1 + weight.
+struct Norm {
+  const void* weight = nullptr;  // [width]
+  float eps = 0;
+  bool one_plus = false;
+};
+
+struct Projection {
+  const FormatKernels* format = nullptr;
+  PackedMatrix weight = {};
+  const void* bias = nullptr;  // [rows], or null
+};
+
+constexpr int kMostProjections = 3;
+
+// Products of x with matrices of one width, side by side. Unused projections have no rows.
+struct LinearArgs {
+  std::array<Projection, kMostProjections> projections;
+  int64_t tokens;
+  FloatType type;  // of everything but the matrices
+  const void* x;   // [tokens, width]
+  void* out;       // [tokens, outputs()]
+  Norm norm = {};  // applied to x, if it has a weight
+  // Makes the result gate(first product) * second product.
+  std::optional<Activation> gate = std::nullopt;
+  // Makes the result residual + scale * result.
+  const void* residual = nullptr;  // like out
+  float scale = 1;
+
+  int64_t width() const { return projections[0].weight.width; }
+  int64_t outputs() const {
+    int64_t rows = 0;
+    for (const Projection& projection : projections) rows += projection.weight.rows;
+    return gate ? rows / 2 : rows;
+  }
+};
+
+void linear(const LinearArgs& args, ThreadPool pool);
+
+// Rows of adjacent values, at any strides in the dimensions before them.
+struct StridedRows {
+  const void* data;
+  const int64_t* sizes;    // [dims]
+  const int64_t* strides;  // [dims], in values
+  int64_t dims;
+
+  int64_t count() const {
+    int64_t rows = 1;
+    for (int64_t dim = 0; dim < dims; ++dim) rows *= sizes[dim];
+    return rows;
+  }
+  int64_t offset(int64_t row) const {
+    int64_t offset = 0;
+    for (int64_t dim = dims - 1; row > 0; row /= sizes[dim--]) {
+      offset += row % sizes[dim] * strides[dim];
+    }
+    return offset;
+  }
+};
+
+struct RmsNormArgs {
+  StridedRows x;
+  int64_t width;
+  Norm norm;
+  FloatType type;
+  void* out;  // [x.count(), width]
+};
+
+void rms_norm(const RmsNormArgs& args, ThreadPool pool);
+
+struct RotaryArgs {
+  StridedRows x;    // [batch, heads, tokens] rows of `width`
+  StridedRows cos;  // [batch or 1, tokens] rows of `rotated`
+  StridedRows sin;  // alike
+  int64_t width;
+  int64_t rotated;  // positive, even, and at most `width`
+  FloatType type;
+  void* out;  // [x.count(), width]
+};
+
+void rotary(const RotaryArgs& args, ThreadPool pool);
 
 // An entry is one of a token's `top_k` choices of expert. An id that names none drops its entry.
 struct Choices {
@@ -87,15 +172,6 @@ struct GroupedArgs {
   const void* bias;   // [experts, rows], or null
   void* out;          // [tokens, top_k, rows]
 };
-
-enum class Activation { kSilu, kGelu, kGeluTanh };
-
-inline std::optional<Activation> activation_named(std::string_view name) {
-  if (name == "silu") return Activation::kSilu;
-  if (name == "gelu") return Activation::kGelu;
-  if (name == "gelu_tanh") return Activation::kGeluTanh;
-  return std::nullopt;
-}
 
 struct MoeArgs {
   Choices choices;

@@ -5,30 +5,12 @@
 
 #include "../common/dispatch.h"
 #include "expert_ops.h"
+#include "linear_ops.h"
+#include "row_ops.h"
 #include "tensors.h"
 
 namespace metalq {
 namespace {
-
-at::Tensor linear(Arguments arguments) {
-  const at::Tensor& x = arguments[0].toTensor();
-  const at::Tensor& packed = arguments[1].toTensor();
-  const FormatKernels* format = format_of(packed, arguments[2]);
-  if (!format || packed.dim() != 2 || !is_dense_cpu(x)) return {};
-  const auto type = float_type(x.scalar_type());
-  const int64_t rows = packed.size(0), width = width_of(packed, *format);
-  if (!type || x.dim() == 0 || x.size(-1) != width) return {};
-  at::Tensor bias;
-  if (!take_bias(arguments[3], x, {rows}, bias)) return {};
-
-  const PackedRows weight(packed, *format);
-  const auto tokens = x.expect_contiguous();
-  at::Tensor out = empty_rows(leading_sizes(x), rows, x.scalar_type());
-  format->linear({weight.matrix(), x.numel() / width, *type, tokens->const_data_ptr(),
-                  bias.defined() ? bias.const_data_ptr() : nullptr, out.mutable_data_ptr()},
-                 torch_threads);
-  return out;
-}
 
 at::Tensor dequantize(Arguments arguments) {
   const at::Tensor& packed = arguments[0].toTensor();
@@ -76,7 +58,12 @@ void register_kernel(const char* op, torch::Library& cpu, torch::Library& autogr
 void register_kernels() {
   static auto cpu = MAKE_TORCH_LIBRARY_IMPL(metalq, CPU);
   static auto autograd = MAKE_TORCH_LIBRARY_IMPL(metalq, AutogradCPU);
-  register_kernel<linear>("linear", cpu, autograd);
+  register_kernel<linear_op>("linear", cpu, autograd);
+  register_kernel<qkv_linear_op>("qkv_linear", cpu, autograd);
+  register_kernel<gated_linear_op>("gated_linear", cpu, autograd);
+  register_kernel<residual_linear_op>("residual_linear", cpu, autograd);
+  register_kernel<rms_norm_op>("rms_norm", cpu, autograd);
+  register_kernel<rotary_op>("rotary", cpu, autograd);
   register_kernel<dequantize>("dequantize", cpu, autograd);
   register_kernel<embedding>("embedding", cpu, autograd);
   register_kernel<grouped_linear_op>("grouped_linear", cpu, autograd);

@@ -2,9 +2,9 @@
 #pragma once
 
 #include <cmath>
-#include <memory>
 
 #include "rounding.h"
+#include "scratch.h"
 #include "tile.h"
 
 namespace metalq {
@@ -28,13 +28,13 @@ struct RoundedRuns {
 };
 
 template <int kGroups>
-class RoundedTile : public Tile {
+class RoundedTile final : public Tile {
   using Rounded = RoundedRun<kGroups>;
 
  public:
   static int64_t token_bytes(int64_t width) { return width / kRunValues * sizeof(Rounded); }
 
-  void set_token(int token, const float* values) final {
+  void set_token(int token, const float* values) override {
     float remainders[kRunValues];
     double squares = 0;
     for (int64_t run = 0; run < runs_; ++run) {
@@ -48,20 +48,20 @@ class RoundedTile : public Tile {
     }
   }
 
- protected:
   // The weights' codes will have been raised by `code_shift`.
-  METALQ_OUTLINE RoundedTile(int64_t width, int tokens, int code_shift)
+  RoundedTile(int64_t width, int tokens, int code_shift)
       : runs_(width / kRunValues),
         tokens_(tokens),
         code_shift_(code_shift),
-        rounded_(new Rounded[2 * runs_ * tokens]),
+        rounded_(2 * runs_ * tokens),
         corrections_(&rounded_[runs_ * tokens]),
-        corrected_(new TokenSet[runs_]()) {}
-  ~RoundedTile() = default;
+        corrected_(runs_) {
+    std::fill_n(corrected_.data(), runs_, TokenSet{});
+  }
 
   int64_t runs() const { return runs_; }
   RoundedRuns<kGroups> activations() const {
-    return {rounded_.get(), corrections_, corrected_.get(), tokens_};
+    return {rounded_.data(), corrections_, corrected_.data(), tokens_};
   }
 
  private:
@@ -84,9 +84,9 @@ class RoundedTile : public Tile {
   int64_t runs_;
   int tokens_;
   int code_shift_;
-  std::unique_ptr<Rounded[]> rounded_;
+  Scratch<Rounded> rounded_;
   Rounded* corrections_;
-  std::unique_ptr<TokenSet[]> corrected_;
+  Scratch<TokenSet, 1024> corrected_;
 };
 
 }  // namespace metalq

@@ -33,6 +33,10 @@ inline bool is_dense_cpu(const at::Tensor& tensor) {
          !tensor.is_nested();
 }
 
+inline bool is_float_rows(const at::Tensor& tensor) {
+  return is_dense_cpu(tensor) && float_type(tensor.scalar_type()) && tensor.dim() >= 1;
+}
+
 // The named format, if `packed` holds rows of it.
 inline const FormatKernels* format_of(const at::Tensor& packed, const c10::IValue& name) {
   const FormatKernels* format = find_format(name.toStringRef());
@@ -84,16 +88,23 @@ inline at::Tensor dense_as(const at::Tensor& tensor, at::ScalarType dtype) {
   return (tensor.scalar_type() == dtype ? tensor : tensor.to(dtype)).contiguous();
 }
 
-// Makes an optional bias dense. False if it does not have x's dtype and this shape.
-inline bool take_bias(const c10::IValue& argument,
-                      const at::Tensor& x,
-                      at::IntArrayRef shape,
-                      at::Tensor& bias) {
+// Whether `tensor` has x's dtype and this shape.
+inline bool goes_with(const at::Tensor& tensor, const at::Tensor& x, at::IntArrayRef shape) {
+  return is_dense_cpu(tensor) && tensor.scalar_type() == x.scalar_type() && tensor.sizes() == shape;
+}
+
+inline const void* data_or_null(const at::Tensor& tensor) {
+  return tensor.defined() ? tensor.const_data_ptr() : nullptr;
+}
+
+// Makes an optional operand, such as a bias, dense. False if it does not go with x.
+inline bool take_operand(const c10::IValue& argument,
+                         const at::Tensor& x,
+                         at::IntArrayRef shape,
+                         at::Tensor& operand) {
   if (argument.isNone() || !argument.toTensor().defined()) return true;
-  bias = argument.toTensor();
-  if (!is_dense_cpu(bias) || bias.scalar_type() != x.scalar_type() || bias.sizes() != shape)
-    return false;
-  bias = bias.contiguous();
+  if (!goes_with(argument.toTensor(), x, shape)) return false;
+  operand = argument.toTensor().contiguous();
   return true;
 }
 

@@ -1,5 +1,5 @@
-// A tile is some tokens, held in the form that a format's product reads. The loops around it are
-// compiled once for all formats, and a call covers whole rows, so its being virtual costs nothing.
+// A tile is some tokens, held in the form that a format's product reads. The loops around a product
+// are compiled once for all formats, and a call covers whole rows, so its being indirect is free.
 #pragma once
 
 #include "panel.h"
@@ -15,12 +15,25 @@ class Tile {
   // Threads may set different tokens at once.
   virtual void set_token(int token, const float* values) = 0;
 
-  // Adds each token's product with `panel` and those below it to `sums`, which is [tokens, panels].
-  // There is one panel, or kMaxPanels if there is more than one token.
-  virtual void multiply(Panel panel, int panels, Floats* sums) const = 0;
-
  protected:
   ~Tile() = default;
+};
+
+// Formats with the same form can share a tile.
+struct TileForm {
+  int groups = 0;      // of a RoundedTile, or none for a FloatTile
+  int code_shift = 0;  // what a RoundedTile's weights have had added to their codes
+
+  bool operator==(const TileForm& other) const {
+    return groups == other.groups && code_shift == other.code_shift;
+  }
+};
+
+struct Product {
+  TileForm form;
+  // Adds each token's product with `panel` and those below it to `sums`, which is [tokens, panels].
+  // There is one panel, or kMaxPanels if there is more than one token.
+  void (*multiply)(const Tile& tile, Panel panel, int panels, Floats* sums);
 };
 
 }  // namespace metalq

@@ -101,8 +101,8 @@ int main() {
           run_on_threads, thread_count);
     } else if (is_linear) {
       const void* bias_data = bias.empty() ? nullptr : bias.data();
-      format_named(name).linear({weight, count, type, input.data(), bias_data, out.data()},
-                                run_on_threads);
+      linear({{{{&format_named(name), weight, bias_data}}}, count, type, input.data(), out.data()},
+             run_on_threads);
     } else {
       const auto* ids = input.empty() ? nullptr : reinterpret_cast<const int64_t*>(input.data());
       format_named(name).dequantize({weight, ids, count, type, out.data()}, run_on_threads);

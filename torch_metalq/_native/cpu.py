@@ -31,7 +31,9 @@ def cpu_library(isa: str, system: str = sys.platform) -> NativeLibrary:
     return NativeLibrary(
         name=f"metalq_cpu_{isa}",
         root=source_dir("csrc"),
-        sources=("cpu/ops.cpp", "cpu/kernels.cpp", "cpu/experts.cpp"),
+        sources=tuple(
+            f"cpu/{name}.cpp" for name in ("ops", "kernels", "linear", "experts", "row_kernels")
+        ),
         folders=("cpu", "common"),
         compile_flags=compile_flags(isa, system),
     )

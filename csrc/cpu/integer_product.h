@@ -18,44 +18,41 @@ constexpr int code_bound() {
 }
 
 template <class Decoder>
-class IntegerTile final : public RoundedTile<Decoder::Run::kGroups> {
+class IntegerProduct {
   using Run = typename Decoder::Run;
-  using Product = RunProduct<Run, code_bound<Decoder>()>;
+  using Runs = RunProduct<Run, code_bound<Decoder>()>;
+  using Rounded = RoundedTile<Run::kGroups>;
   static constexpr int kRuns = kBlockRuns<Decoder>;
   static constexpr int kRunBytes = divide_up(Decoder::kBlockBytes, kRuns);
   static_assert(kRuns <= kMostBlockRuns);
 
  public:
-  static int64_t row_bytes(int64_t width) {
-    return width / Decoder::kBlockValues * Decoder::kBlockBytes;
-  }
+  static constexpr TileForm kForm = {Run::kGroups, kCodeShift<Decoder>};
 
-  IntegerTile(int64_t width, int tokens)
-      : RoundedTile<Run::kGroups>(width, tokens, kCodeShift<Decoder>) {}
-
-  void multiply(Panel panel, int panels, Floats* sums) const override {
-    if (this->activations().tokens == 1) {
-      *sums = multiply_one_token(panel, *sums);
+  static void multiply(const Tile& tile, Panel panel, int panels, Floats* sums) {
+    const auto& rounded = static_cast<const Rounded&>(tile);
+    if (rounded.activations().tokens == 1) {
+      *sums = multiply_one_token(rounded, panel, *sums);
     } else if (panels == 1) {
-      multiply_tokens<1>(panel, sums);
+      multiply_tokens<1>(rounded, panel, sums);
     } else {
-      multiply_tokens<Tile::kMaxPanels>(panel, sums);
+      multiply_tokens<Tile::kMaxPanels>(rounded, panel, sums);
     }
   }
 
  private:
   // The sum stays in a register, and each run is multiplied as it is decoded.
-  Floats multiply_one_token(Panel panel, Floats sum) const {
-    auto x = this->activations();
+  static Floats multiply_one_token(const Rounded& tile, Panel panel, Floats sum) {
+    auto x = tile.activations();
     x.tokens = 1;  // now a constant
     Prefetcher prefetcher(panel, 1);
-    for (int64_t left = this->runs() / kRuns; left > 0; --left) {
+    for (int64_t left = tile.runs() / kRuns; left > 0; --left) {
       Decoder block(panel);
       UNROLL for (int index = 0; index < kRuns; ++index) {
         prefetcher.advance(kRunBytes);
         const Run weights = shifted_run(block, index);
-        sum = Product::add(weights, *x.rounded, sum);
-        if (*x.corrected) sum = Product::add(weights, *x.corrections, sum);
+        sum = Runs::add(weights, *x.rounded, sum);
+        if (*x.corrected) sum = Runs::add(weights, *x.corrections, sum);
         x.advance(1);
       }
       panel = panel.from(Decoder::kBlockBytes);
@@ -64,10 +61,10 @@ class IntegerTile final : public RoundedTile<Decoder::Run::kGroups> {
   }
 
   template <int kPanels>
-  void multiply_tokens(Panel panel, Floats* __restrict sums) const {
-    auto x = this->activations();
+  static void multiply_tokens(const Rounded& tile, Panel panel, Floats* __restrict sums) {
+    auto x = tile.activations();
     Prefetcher prefetcher(panel, kPanels);
-    for (int64_t left = this->runs() / kRuns; left > 0; --left) {
+    for (int64_t left = tile.runs() / kRuns; left > 0; --left) {
       if constexpr (kRuns == 1) {
         prefetcher.advance(kPanels * kRunBytes);
         Run weights[kPanels];
@@ -75,12 +72,12 @@ class IntegerTile final : public RoundedTile<Decoder::Run::kGroups> {
           Decoder block(panel.below(i));
           weights[i] = shifted_run(block, 0);
         }
-        Product::add_tokens(weights, x, sums);
+        Runs::add_tokens(weights, x, sums);
       } else {
         // Through memory, because a copy of the token loops for every run is slow to compile.
         Run blocks[kPanels][kMostBlockRuns];
         for (int i = 0; i < kPanels; ++i) decode_runs<Decoder>(panel.below(i), blocks[i]);
-        Product::template add_block<kPanels>(blocks, kRuns, x, prefetcher, kRunBytes, sums);
+        Runs::template add_block<kPanels>(blocks, kRuns, x, prefetcher, kRunBytes, sums);
       }
       x.advance(kRuns);
       panel = panel.from(Decoder::kBlockBytes);
