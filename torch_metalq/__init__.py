@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from ._backends import backend
 from ._formats import FORMATS, Format, quantize
 from ._formats.conversion import from_ggml
+from ._fuse import FusionReport, fuse
 from ._hf.registration import register_with_transformers as _register_with_transformers
 from ._nn import (
     LayerReport,
@@ -28,6 +29,7 @@ __version__ = "0.1.0"
 __all__ = [
     "FORMATS",
     "Format",
+    "FusionReport",
     "LayerReport",
     "MetalQConfig",
     "QuantEmbedding",
@@ -38,6 +40,7 @@ __all__ = [
     "calibrate",
     "dequantize",
     "from_ggml",
+    "fuse",
     "load_gguf",
     "load_gguf_tokenizer",
     "quantize",
@@ -47,7 +50,14 @@ __all__ = [
 ]
 
 # A pickle names a class by its module, and must not name a private one that may move.
-for _class in (LayerReport, QuantEmbedding, QuantizationReport, QuantLinear, QuantMoE):
+for _class in (
+    FusionReport,
+    LayerReport,
+    QuantEmbedding,
+    QuantizationReport,
+    QuantLinear,
+    QuantMoE,
+):
     _class.__module__ = __name__
 
 # These import transformers, which takes seconds.

@@ -19,7 +19,7 @@ from .moe import QuantMoE, packed_experts_class
 from .packed_module import PackedModule
 
 
-def _change_class(module: nn.Module, new_class: type) -> None:
+def change_class(module: nn.Module, new_class: type) -> None:
     module.__class__ = new_class
     # accelerate's hooks keep the method that they wrap.
     if "_old_forward" in module.__dict__:
@@ -31,15 +31,15 @@ def make_packed(module: nn.Module, formats: Mapping[str, Format], dtype: torch.d
     float_class: type = type(module)
     if experts := float_experts(module):
         activation = experts.fused_activation()
-        _change_class(module, packed_experts_class(float_class))
+        change_class(module, packed_experts_class(float_class))
         assert isinstance(module, QuantMoE)
         module._fused_activation = activation
     elif isinstance(module, nn.Embedding):
-        _change_class(module, packed_embedding_class(float_class))
+        change_class(module, packed_embedding_class(float_class))
     elif is_conv1d(float_class):
-        _change_class(module, packed_conv1d_class(float_class))
+        change_class(module, packed_conv1d_class(float_class))
     else:
-        _change_class(module, QuantLinear)
+        change_class(module, QuantLinear)
     assert isinstance(module, PackedModule)
     for name, format in formats.items():
         module._hold(name, module._packed(name), format, dtype)
@@ -76,4 +76,4 @@ def unpack_model(model: nn.Module, dtype: torch.dtype | None = None) -> None:
             module._parameters[name] = decoded[ids[module, name]]
         for attribute in ("_formats", "_dtype", "_fused_activation"):
             module.__dict__.pop(attribute, None)
-        _change_class(module, float_class)
+        change_class(module, float_class)
