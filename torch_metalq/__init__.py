@@ -22,6 +22,7 @@ from ._ops import dequantize
 
 if TYPE_CHECKING:
     from ._hf.config import MetalQConfig
+    from ._hf.generation import lean_generate
     from ._hf.gguf import load_gguf, load_gguf_tokenizer, save_gguf
 
 __version__ = "0.1.0"
@@ -41,6 +42,7 @@ __all__ = [
     "dequantize",
     "from_ggml",
     "fuse",
+    "lean_generate",
     "load_gguf",
     "load_gguf_tokenizer",
     "quantize",
@@ -63,6 +65,7 @@ for _class in (
 # These import transformers, which takes seconds.
 _ON_DEMAND = {
     "MetalQConfig": "._hf.config",
+    "lean_generate": "._hf.generation",
     **dict.fromkeys(("load_gguf", "load_gguf_tokenizer", "save_gguf"), "._hf.gguf"),
 }
 

@@ -1,0 +1,159 @@
+"""The loop that `generate` runs when it is given `custom_generate=lean_generate`."""
+
+import inspect
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.generation import GenerateDecoderOnlyOutput, GenerationMode
+
+from . import caches
+from .attention import static_attention
+from .choosing import Chooser
+from .compilation import explaining_failure
+from .handover import Handover
+from .steps import DirectStep, PreparedStep, takes_only_tokens
+
+_WITHHELD = ("streamer", "assistant_model", "synced_gpus")
+
+
+def _withheld_arguments() -> dict[str, Any]:
+    """`generate` takes these and hands them to its own loops alone, so they are read off its frame.
+
+    Otherwise a streamer would get the prompt, and then wait for ever.
+    """
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_code.co_name == "generate" and "generation_mode_kwargs" in frame.f_locals:
+            return {name: frame.f_locals.get(name) for name in _WITHHELD}
+    raise TypeError("use this as model.generate(..., custom_generate=lean_generate)")
+
+
+def _check_supported(model: Any, config: Any, withheld: dict[str, Any]) -> None:
+    mode = config.get_generation_mode(withheld["assistant_model"])
+    refused = {
+        mode.value.replace("_", " "): mode
+        not in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE),
+        "encoder-decoder models": model.config.is_encoder_decoder,
+        "output_attentions": config.output_attentions,
+        "output_hidden_states": config.output_hidden_states,
+        "synced_gpus": withheld["synced_gpus"],
+    }
+    for feature, is_asked in refused.items():
+        if is_asked:
+            raise ValueError(
+                f"lean_generate does not support {feature}; leave out custom_generate to use "
+                "transformers' own loop"
+            )
+
+
+def _prompt_length(prompt: Tensor, config: Any, arguments: dict[str, Any]) -> int:
+    """With what is already cached: a caller may pass only the new tokens, and the whole mask."""
+    mask = arguments.get("attention_mask")
+    length: int = (
+        getattr(config, "_mask_length", prompt.shape[1]) if mask is None else mask.shape[1]
+    )
+    return length
+
+
+def _check_cache(cache: Any, cached_tokens: int, prompt_length: int) -> None:
+    if cache is None:
+        return
+    # Writing past the end would be a device-side assertion on a GPU, which ends the process.
+    for layer in cache.layers:
+        capacity = -1 if getattr(layer, "is_sliding", True) else layer.get_max_length()
+        if 0 <= capacity < cached_tokens:
+            raise ValueError(
+                f"the cache holds {capacity} tokens, but this call may need {cached_tokens}; "
+                "make a larger one, or lower max_new_tokens"
+            )
+    if caches.is_plain_static(cache) and (held := int(cache.get_seq_length())) >= prompt_length:
+        raise ValueError(
+            f"the cache already holds {held} tokens, and the prompt has only {prompt_length}; "
+            "pass the whole conversation, or reset() the cache"
+        )
+
+
+def _decode(step: Any, chooser: Chooser, logits: Tensor, streamer: Any, is_wanted: bool) -> None:
+    """`is_wanted` says that the caller will see the cache afterwards."""
+    handover = Handover(len(logits), chooser.sequences.device)
+    # The GPU starts on the next step while the host learns whether it is needed.
+    can_run_ahead = handover.is_asynchronous and (
+        not is_wanted or (isinstance(step, DirectStep) and caches.can_forget_a_token(step.cache))
+    )
+    is_first = True
+    while True:
+        handover.send(chooser.choose(logits), chooser.finished)
+        # The first step may compile, and the first token should not wait for that.
+        runs_ahead = can_run_ahead and chooser.room > 0 and not is_first
+        if runs_ahead:
+            logits = step(chooser.sequences)
+        tokens, has_ended = handover.receive()
+        if streamer is not None:
+            streamer.put(tokens)
+        if has_ended or chooser.room == 0:
+            if runs_ahead and is_wanted:
+                caches.forget_a_token(step.cache)
+            return
+        if not runs_ahead:
+            logits = step(chooser.sequences)
+        is_first = False
+
+
+def lean_generate(
+    model: Any,
+    input_ids: Tensor,
+    logits_processor: Any,
+    stopping_criteria: Any,
+    generation_config: Any,
+    **model_kwargs: Any,
+) -> Any:
+    """Greedy search and sampling, as `model.generate(..., custom_generate=lean_generate)`.
+
+    With a static cache, on any device, the step is compiled once and kept with the model, and on
+    NVIDIA it replays as a CUDA graph. `disable_compile` and `compile_config` apply as usual.
+    """
+    config, arguments, withheld = generation_config, model_kwargs, _withheld_arguments()
+    _check_supported(model, config, withheld)
+    chooser = Chooser(input_ids, logits_processor, stopping_criteria, config)
+    batch, steps = len(input_ids), chooser.room - 1
+    length = _prompt_length(input_ids, config, arguments)
+    is_direct = takes_only_tokens(model, arguments)
+    cache, name = caches.find_cache(arguments), caches.cache_argument()
+    is_wanted = bool(config.return_dict_in_generate or getattr(cache, "_is_user_defined", False))
+
+    with ExitStack() as stack:
+        if cache is not None and config.cache_implementation == "static":
+            # The one that `generate` made fits this call alone, and has no memory yet.
+            tokens = max(length + steps, getattr(config, "max_cache_len", None) or 0)
+            if is_wanted:
+                cache = caches.replayable_cache(model.config, tokens)
+            else:
+                _, cache = taken = caches.take_kept_cache(model, batch, tokens)
+                stack.callback(caches.keep_cache, model, taken)
+            arguments[name] = cache
+        _check_cache(cache, length + steps, length)
+        stack.enter_context(explaining_failure(model.device))
+        trims = is_direct and stack.enter_context(static_attention(model, cache))
+        if trims and arguments.get("attention_mask") is None:
+            arguments["attention_mask"] = input_ids.new_ones(batch, length)
+
+        outputs = model._prefill(input_ids, config, arguments)
+        # Older releases change how float experts run once the prompt is done.
+        if hasattr(model, "_optimize_model_for_decode"):
+            stack.enter_context(model._optimize_model_for_decode())
+        step = (
+            DirectStep(model, arguments, config, batch, steps, trims)
+            if is_direct
+            else PreparedStep(model, arguments, config, outputs)
+        )
+        _decode(step, chooser, outputs.logits, withheld["streamer"], is_wanted)
+
+    if withheld["streamer"] is not None:
+        withheld["streamer"].end()
+    sequences = chooser.sequences.clone(memory_format=torch.contiguous_format)
+    if not config.return_dict_in_generate:
+        return sequences
+    results: dict[str, Any] = {"scores": chooser.scores, "logits": chooser.logits, name: step.cache}
+    return GenerateDecoderOnlyOutput(sequences=sequences, **results)  # type: ignore[arg-type]

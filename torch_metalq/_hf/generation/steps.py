@@ -1,0 +1,113 @@
+"""From the sequences so far to the logits of their next tokens, once the prompt is in the cache."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationMixin
+
+from .caches import cache_argument, find_cache, is_fixed_size
+from .compilation import compiled_for
+
+_HOOKS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
+_CONSTANTS = ("use_cache", "logits_to_keep")
+
+
+def takes_only_tokens(model: Any, arguments: dict[str, Any]) -> bool:
+    """Whether a step needs nothing but a token, its position, the mask and the cache."""
+    given = {name for name, value in arguments.items() if value is not None}
+    return (
+        all(getattr(type(model), hook) is getattr(GenerationMixin, hook) for hook in _HOOKS)
+        and given <= {*_CONSTANTS, "attention_mask", "position_ids", cache_argument()}
+        and "position_ids" in given
+        and arguments["position_ids"].dim() == 2
+        and find_cache(arguments) is not None
+        and arguments["use_cache"]
+        and not model.is_remote_code()
+    )
+
+
+def _forward(model: Any, inputs: dict[str, Any]) -> Any:
+    return model(**inputs, return_dict=True)
+
+
+class DirectStep:
+    """Calls the model on buffers that are made once."""
+
+    def __init__(
+        self,
+        model: Any,
+        arguments: dict[str, Any],
+        config: Any,
+        batch: int,
+        steps: int,
+        trims: bool,
+    ) -> None:
+        """`trims` says that attention stops where the mask does, short of a static cache's end."""
+        self._model, self.cache = model, find_cache(arguments)
+        self._compiles = is_fixed_size(self.cache) and not config.disable_compile
+        self._forward = (
+            compiled_for(model, _forward, config.compile_config) if self._compiles else _forward
+        )
+        device, given = model.device, arguments.get("attention_mask")
+        self._length = int(self.cache.get_seq_length()) if given is None else given.shape[1]
+        # A graph on a GPU is recorded for one shape. Causality hides the positions to come.
+        self._mask_grows = not self._compiles or (trims and device.type == "cpu")
+        self._mask = None
+        if trims or (given is not None and not given.all()):
+            width = max(self._length + steps, self.cache.get_max_length())
+            self._mask = torch.ones(batch, width, dtype=torch.bool, device=device)
+            if given is not None:
+                self._mask[:, : self._length] = given
+
+        self._tokens = torch.zeros(batch, 1, dtype=torch.long, device=device)
+        self._positions = torch.zeros_like(self._tokens).copy_(arguments["position_ids"][:, -1:])
+        self._inputs = {name: arguments[name] for name in _CONSTANTS if name in arguments} | {
+            "input_ids": self._tokens,
+            "position_ids": self._positions,
+            "attention_mask": self._mask,
+            cache_argument(): self.cache,
+        }
+
+    def __call__(self, sequences: Tensor) -> Tensor:
+        self._tokens.copy_(sequences[:, -1:])
+        self._positions.add_(1)
+        self._length += 1
+        if self._mask is not None and self._mask_grows:
+            mask = self._mask[:, : self._length]
+            if self._compiles:
+                # Dense and no view, or its strides and its base would be compiled in.
+                mask = mask.clone(memory_format=torch.contiguous_format)
+                torch._dynamo.maybe_mark_dynamic(mask, 1)
+            self._inputs["attention_mask"] = mask
+        if self._compiles:
+            torch.compiler.cudagraph_mark_step_begin()
+        logits: Tensor = self._forward(self._model, self._inputs).logits
+        return logits
+
+
+class PreparedStep:
+    """Lets the model prepare each step's inputs, for one that has its own way to."""
+
+    def __init__(self, model: Any, arguments: dict[str, Any], config: Any, outputs: Any) -> None:
+        self._model = model
+        self._arguments = model._update_model_kwargs_for_generation(outputs, arguments)
+        compiles = is_fixed_size(self.cache) and not config.disable_compile
+        self._forward = (
+            compiled_for(model, _forward, config.compile_config) if compiles else _forward
+        )
+
+    @property
+    def cache(self) -> Any:
+        return self._arguments.get(cache_argument(), self._arguments.get("cache_params"))
+
+    def __call__(self, sequences: Tensor) -> Tensor:
+        model, arguments = self._model, self._arguments
+        count = 1 if arguments["use_cache"] else None
+        inputs = model.prepare_inputs_for_generation(
+            sequences, next_sequence_length=count, **arguments
+        )
+        outputs = self._forward(model, inputs)
+        self._arguments = model._update_model_kwargs_for_generation(outputs, arguments)
+        logits: Tensor = outputs.logits
+        return logits
