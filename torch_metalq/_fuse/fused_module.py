@@ -84,7 +84,8 @@ def linear_operands(linear: Any, dtype: torch.dtype) -> Operands | None:
     if type(linear) is not QuantLinear or is_watched(linear):
         return None
     parameters: dict[str, Any] = linear._parameters
-    bias = parameters["bias"] if "bias" in parameters else linear.bias
+    # Reading `linear.bias` would take longer than all the rest.
+    bias = parameters["bias"] if "bias" in parameters else linear.bias  # noqa: SIM401
     if bias is not None and bias.dtype != dtype:
         bias = bias.to(dtype)
     return parameters["weight"], linear._formats["weight"], bias

@@ -84,7 +84,9 @@ class FusedLayer(FusedModule):
             down = body._modules["down_proj"]
             return _project_and_add(x, body._gated(x, before), down, after, scale)
         y = body(x if before is None else before(x))
-        return _add(x, y[0] if isinstance(y, tuple) else y, after, scale)
+        # Some blocks of experts add their router's scores, and Llama 4's flattens the tokens.
+        y = y[0] if isinstance(y, tuple) else y
+        return _add(x, y if y.dim() == x.dim() else y.view(x.shape), after, scale)
 
 
 def looks_like_layer(module: nn.Module) -> bool:

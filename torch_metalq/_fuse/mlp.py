@@ -11,7 +11,7 @@ from .. import _ops
 from .._backends import ACTIVATIONS
 from .fused_module import Bystanders, FusedModule, can_skip, has_global_hooks, linear_operands
 from .norm import absorb
-from .probes import Probe, activations, agree, bystanders, probing, require, twin
+from .probes import Probe, activations, agree, bystanders, require, twin
 
 # Apart, or as one matrix with the gate first.
 _INPUTS = (("gate_proj", "up_proj"), ("gate_up_proj",))
@@ -79,16 +79,15 @@ def confirm_mlp(mlp: Any) -> MlpPlan:
     parts = (*inputs, "down_proj")
     others = bystanders(mlp, parts)
     require(len(signature(type(mlp).forward).parameters) == 2, "it takes further arguments")
-    with probing():
-        x = activations(0, mlp._modules[inputs[0]].in_features)
-        answers = [activations(i, mlp._modules[n].out_features) for i, n in enumerate(parts, 1)]
-        gated = {name: _gate(name, answers[:-1]) for name in ACTIVATIONS}
-        for training in (False, True):
-            probes = {name: Probe(answer) for name, answer in zip(parts, answers, strict=True)}
-            y = twin(mlp, training, probes)(x.clone())
-            require(all(agree(probes[n].input(), x) for n in inputs), "it alters its input")
-            require(agree(y, answers[-1]), "it alters the down projection's output")
-            found = probes["down_proj"].input()
-            gated = {name: value for name, value in gated.items() if agree(found, value)}
-            require(gated, f"its gate is none of {', '.join(ACTIVATIONS)}")
+    x = activations(0, mlp._modules[inputs[0]].in_features)
+    answers = [activations(i, mlp._modules[n].out_features) for i, n in enumerate(parts, 1)]
+    gated = {name: _gate(name, answers[:-1]) for name in ACTIVATIONS}
+    for training in (False, True):
+        probes = {name: Probe(answer) for name, answer in zip(parts, answers, strict=True)}
+        y = twin(mlp, training, probes)(x.clone())
+        require(all(agree(probes[n].input(), x) for n in inputs), "it alters its input")
+        require(agree(y, answers[-1]), "it alters the down projection's output")
+        found = probes["down_proj"].input()
+        gated = {name: value for name, value in gated.items() if agree(found, value)}
+        require(gated, f"its gate is none of {', '.join(ACTIVATIONS)}")
     return MlpPlan(type(mlp).forward, inputs, next(iter(gated)), others)

@@ -11,7 +11,7 @@ from .layer import FusedLayer, confirm_layer, looks_like_layer
 from .mlp import FusedMlp, confirm_mlp, looks_like_mlp
 from .norm import FusedNorm, confirm_norm, looks_like_norm
 from .outcomes import describe
-from .probes import UnconfirmedError
+from .probes import UnconfirmedError, probing
 from .report import FusionReport
 
 _KINDS = (
@@ -35,7 +35,8 @@ def _fuse_module(module: nn.Module) -> str | None:
         if "forward" in vars(module) and "_old_forward" not in vars(module):
             return "its forward method has been replaced"
         try:
-            fused_class.adopt(module, confirm(module))
+            with probing():
+                fused_class.adopt(module, confirm(module))
         except UnconfirmedError as reason:
             return str(reason)
         break

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from .. import _ops
 from .fused_module import FusedModule, is_watched
-from .probes import activations, agree, probing, require, twin
+from .probes import activations, agree, require, twin
 
 # A norm's weight, its epsilon, and whether it scales by one plus the weight.
 NormOperands = tuple[Tensor | None, float, bool]
@@ -70,16 +70,15 @@ def confirm_norm(norm: Any) -> NormPlan:
     tensors = [*norm.parameters(), *norm.buffers()]
     require(len(tensors) == 1 and tensors[0].dim() == 1 and not norm._modules, other)
     require(len(signature(type(norm).forward).parameters) == 2, other)
-    with probing():
-        x = activations(0, len(norm.weight))
-        variants = {False, True}
-        # With another epsilon too, to see that the attribute is what the norm reads.
-        for training, epsilon in ((False, getattr(norm, name)), (True, 0.3)):
-            copy = twin(norm, training)
-            setattr(copy, name, epsilon)
-            found, unit = copy(x.clone()), x * (x.square().mean(-1, keepdim=True) + epsilon).rsqrt()
-            variants = {v for v in variants if agree(found, unit * (copy.weight + v))}
-        require(variants, other)
-        copy._parameters["weight"] = copy.weight.bfloat16()
-        require(copy(x.bfloat16()).dtype == torch.bfloat16, "it changes its input's dtype")
+    x = activations(0, len(norm.weight))
+    variants = {False, True}
+    # With another epsilon too, to see that the attribute is what the norm reads.
+    for training, epsilon in ((False, getattr(norm, name)), (True, 0.3)):
+        copy = twin(norm, training)
+        setattr(copy, name, epsilon)
+        found, unit = copy(x.clone()), x * (x.square().mean(-1, keepdim=True) + epsilon).rsqrt()
+        variants = {v for v in variants if agree(found, unit * (copy.weight + v))}
+    require(variants, other)
+    copy._parameters["weight"] = copy.weight.bfloat16()
+    require(copy(x.bfloat16()).dtype == torch.bfloat16, "it changes its input's dtype")
     return NormPlan(type(norm).forward, name, variants.pop())

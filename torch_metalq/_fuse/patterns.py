@@ -40,6 +40,8 @@ _NORMS = (
 )
 _FEED_FORWARDS = ("mlp", "block_sparse_moe", "feed_forward")
 _SCALES = ("residual_multiplier", None)
+# A cast does nothing in float32.
+_REVEALING_DTYPES = ((torch.float16, torch.float16), (torch.bfloat16, torch.float32))
 
 
 @dataclass(frozen=True)
@@ -102,11 +104,16 @@ def _width(layer: nn.Module) -> int:
 
 
 def _trial(
-    layer: nn.Module, pattern: Pattern, dtype: torch.dtype, training: bool, kwargs: dict[str, Any]
+    layer: nn.Module,
+    pattern: Pattern,
+    kwargs: dict[str, Any],
+    training: bool = False,
+    dtypes: tuple[torch.dtype, torch.dtype] = (torch.float32, torch.float32),
 ) -> dict[str, Any]:
-    """Returns the keywords that reached attention."""
-    x, *answers = (activations(i, _width(layer)).to(dtype) for i in range(len(pattern.parts) + 1))
-    probes = {name: Probe(y) for name, y in zip(pattern.parts, answers, strict=True)}
+    """`dtypes` are the input's and the children's. Returns the keywords that reached attention."""
+    width = _width(layer)
+    x = activations(0, width).to(dtypes[0])
+    probes = {n: Probe(activations(i, width).to(dtypes[1])) for i, n in enumerate(pattern.parts, 1)}
     probes["self_attn"].is_paired = True
     made, scale = twin(layer, training, probes), 1.0
     if pattern.scale:
@@ -143,15 +150,15 @@ def _confirm(layer: Any, pattern: Pattern) -> Arguments:
     require(first.name == "hidden_states" and is_usual, changed)
 
     given = {name: _Opaque() for name in (*(p.name for p in named), "any_other_keyword")}
-    passed = _trial(layer, pattern, torch.float32, False, given)
+    passed = _trial(layer, pattern, given)
     require(all(value is given.get(name, given) for name, value in passed.items()), changed)
     require("any_other_keyword" in passed, changed)
-    # Again with the defaults, and as it trains, and in the dtypes that some layers single out.
     defaults = {p.name: p.default for p in named if p.default is not p.empty}
     required = {p.name: given[p.name] for p in named if p.name not in defaults}
     expected = {name: value for name, value in (defaults | required).items() if name in passed}
-    for dtype, training in ((torch.float32, True), (torch.bfloat16, False), (torch.float16, False)):
-        require(_trial(layer, pattern, dtype, training, required) == expected, changed)
+    require(_trial(layer, pattern, required, training=True) == expected, changed)
+    for dtypes in _REVEALING_DTYPES:
+        _trial(layer, pattern, required, dtypes=dtypes)
 
     assumed = signature(type(layer.self_attn).forward).parameters
     unassumed = (

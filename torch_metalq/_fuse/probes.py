@@ -1,7 +1,7 @@
 """Tools for finding out what a forward method computes.
 
 The method runs on a twin of its module, on the CPU, whose children give made-up values. So the
-weights, their rounding, the device and the model's size can neither hide a difference nor cause one.
+weights, their rounding and the device can neither hide a difference nor cause one.
 """
 
 from collections.abc import Iterator
