@@ -18,6 +18,7 @@ _DTYPES = {
     **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
 }
 
+MODEL_HELP = "a name on the Hugging Face Hub, a folder, a GGUF file, or OWNER/REPO/FILE.gguf"
 RECIPE_HELP = (
     f"a recipe ({', '.join(RECIPES)}) or a format ({', '.join(FORMATS)}) "
     f"(default: {DEFAULT_RECIPE}, and a model that is already packed stays as it is)"
@@ -63,10 +64,7 @@ positive_int = number(int, "a whole number above 0", lambda value: value > 0)
 
 
 def add_model(parser: argparse.ArgumentParser, name: str = "model") -> None:
-    parser.add_argument(
-        name,
-        help="a name on the Hugging Face Hub, a folder, a GGUF file, or OWNER/REPO/FILE.gguf",
-    )
+    parser.add_argument(name, help=MODEL_HELP)
 
 
 def add_dtype(parser: argparse.ArgumentParser) -> None:

@@ -1,0 +1,90 @@
+"""The model under test, packed or in float."""
+
+import copy
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import torch
+
+from ..._formats.recipes import DEFAULT_RECIPE
+from ..._nn.survey import find_matrices, parameter_bytes
+from .shapes import SHAPES
+
+_CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Subject:
+    # What the command line calls a MODEL, or a key of SHAPES.
+    name: str
+    is_shape: bool
+    device: torch.device
+    dtype: torch.dtype
+    # Cuts a shape short.
+    layers: int | None = None
+
+    def _config(self) -> Any:
+        from ..._hf.loading import Source
+        from ..._hf.random_models import config_of
+
+        if self.is_shape:
+            depth = {"num_hidden_layers": self.layers} if self.layers else {}
+            return config_of(SHAPES[self.name] | depth)
+        source = Source.named(self.name)
+        # On the CPU a file is only mapped.
+        return source.load(_CPU, self.dtype)[0].config if source.is_gguf else source.config
+
+    def _random(self, format: str | None) -> Any:
+        from ..._hf.random_models import random_model
+
+        return random_model(self._config(), format, self.device, self.dtype)
+
+    def packed(self, format: str | None) -> tuple[Any, Any, str]:
+        """The model, its tokenizer, and a name for its weights."""
+        from ..._hf.loading import load_quantized
+        from ..._hf.random_models import byte_tokenizer
+
+        label = format or DEFAULT_RECIPE
+        if self.is_shape:
+            return self._random(label), byte_tokenizer(), label
+        loaded = load_quantized(self.name, format, self.device, self.dtype)
+        return loaded.model, loaded.tokenizer, label if loaded.report else "as stored"
+
+    def in_float(self) -> Any:
+        from ..._hf.loading import Source
+
+        if self.is_shape:
+            return self._random(None)
+        source = Source.named(self.name)
+        model, _ = source.load(self.device, self.dtype)
+        return model.dequantize() if source.comes_packed else model
+
+    def outline(self) -> Any:
+        """The float model without its values."""
+        from ..._hf.assembly import empty_packed_model
+
+        return empty_packed_model(self._config(), {}, self.dtype)
+
+
+def sharing_weights(model: Any) -> Any:
+    """A copy of the modules over the same tensors."""
+    return copy.deepcopy(model, {id(t): t for t in chain(model.parameters(), model.buffers())})
+
+
+def _shares_read(model: Any) -> dict[int, float]:
+    """By a parameter's id, the share of it that a token reads, where that is not all."""
+    config, shares = model.config.get_text_config(), {}
+    for matrix in find_matrices(model):
+        if all(isinstance(use.module, torch.nn.Embedding) for use in matrix.uses):
+            shares[id(matrix.parameter)] = 1 / len(matrix.parameter)
+        elif matrix.parameter.dim() == 3 and hasattr(config, "num_experts_per_tok"):
+            shares[id(matrix.parameter)] = config.num_experts_per_tok / len(matrix.parameter)
+    return shares
+
+
+def bytes_per_token(model: Any) -> int:
+    """Of weights: the chosen experts alone, and one row of a table that is not also the head."""
+    shares = _shares_read(model)
+    unread = sum(p.nbytes * (1 - shares.get(id(p), 1)) for p in model.parameters())
+    return round(parameter_bytes(model) - unread)

@@ -1,0 +1,12 @@
+"""`torch-metalq bench`."""
+
+from typing import Any
+
+from . import linear, model, moe
+
+
+def add_parser(commands: Any) -> None:
+    bench = commands.add_parser("bench", help="time kernels and models on this machine")
+    benchmarks = bench.add_subparsers(title="benchmarks", metavar="BENCHMARK", required=True)
+    for benchmark in (linear, moe, model):
+        benchmark.add_parser(benchmarks)

@@ -1,0 +1,65 @@
+"""The flags and the output that the benchmarks share."""
+
+import argparse
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from typing import Any
+
+import torch
+
+from ..._backends import backend, device_name, present_device
+from ..._formats import FORMATS
+from .. import options
+
+
+def add_kernel_options(parser: Any, tokens: list[int], formats: list[str]) -> None:
+    for flag, kind, default in (
+        ("--tokens", options.positive_int, tokens),
+        ("--format", options.format_name, formats),
+    ):
+        shown = " ".join(map(str, default))
+        parser.add_argument(flag, type=kind, nargs="+", default=default, help=f"default: {shown}")
+    options.add_device(parser)
+    parser.add_argument(
+        "--dtype",
+        type=options.float_dtype,
+        help="of our activations (default: float32 on the CPU, float16 on a GPU)",
+    )
+    parser.add_argument(
+        "--rotate-mb",
+        type=options.positive_int,
+        default=500,
+        help="megabytes of weights to cycle through (default: %(default)s)",
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
+
+
+@contextmanager
+def timing(
+    arguments: argparse.Namespace, widths: Sequence[int]
+) -> Iterator[tuple[torch.device, torch.dtype, int]]:
+    """Gives the device, the activations' dtype, and the bytes to rotate through."""
+    device = present_device(arguments.device)
+    for width in widths:
+        for format in arguments.format:
+            FORMATS[format].row_bytes(width)
+    dtype = arguments.dtype or (torch.float32 if device.type == "cpu" else torch.float16)
+    # CUDA graphs capture on the current device.
+    with torch.inference_mode(), torch.cuda.device(device if device.type == "cuda" else -1):
+        yield device, dtype, arguments.rotate_mb * 10**6
+
+
+def print_json(device: torch.device, results: Sequence[Any], **facts: object) -> None:
+    machine = {
+        "device": device_name(device),
+        "backend": backend(device),
+        "torch": torch.__version__,
+    }
+    print(json.dumps({**machine, **facts, "results": list(map(asdict, results))}, indent=2))
+
+
+def print_table(device: torch.device, facts: str, table: str) -> None:
+    print(f"{device_name(device)}; backend {backend(device)}; torch {torch.__version__}")
+    print(f"{facts}\n\n{table}")
