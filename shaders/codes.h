@@ -79,18 +79,18 @@ struct LinearCodes {
            Slice::step(j) / Fields::SCALE_RUNS != Slice::step(j + 1) / Fields::SCALE_RUNS;
   }
 
-  template <typename T>
-  static Activations prepare(PackedRow<true> any_row, const device T* x, uint slice) {
+  template <bool ARE_HALVES>
+  static Activations prepare(PackedRow<true> any_row, const thread float* x, uint slice) {
     Activations out;
-    read_slice<Slice>(x, slice, out.values);
-    const Lift lift = choose_lift<T, SLICE_VALUES>(out.values);
+    const Lift lift = choose_lift<ARE_HALVES, SLICE_VALUES>(x);
     float sum = 0.0f;
     UNROLL for (uint j = 0; j < Slice::RUNS; ++j) {
       const uint shift = whole(slice_codes<Layout>(any_row, slice, j).shift);
       const float gain = lift.gain * as_type<float>((127u - shift) << 23);
       UNROLL for (uint i = 0; i < RUN_VALUES; ++i) {
-        sum += out.values[j * RUN_VALUES + i];
-        out.values[j * RUN_VALUES + i] *= gain * (1.0f / float(1u << Fields::position(i)));
+        const uint k = j * RUN_VALUES + i;
+        sum += x[k];
+        out.values[k] = x[k] * (gain * (1.0f / float(1u << Fields::position(i))));
       }
       out.sums[j] = sum * (lift.gain * masked_to_float(1));
       if (ends_scale(j)) sum = 0.0f;
@@ -145,10 +145,10 @@ struct LevelCodes {
     float values[SLICE_VALUES];
   };
 
-  template <typename T>
-  static Activations prepare(PackedRow<true>, const device T* x, uint slice) {
+  template <bool ARE_HALVES>
+  static Activations prepare(PackedRow<true>, const thread float* x, uint) {
     Activations out;
-    read_slice<Slice>(x, slice, out.values);
+    UNROLL for (uint k = 0; k < SLICE_VALUES; ++k) { out.values[k] = x[k]; }
     return out;
   }
 

@@ -19,3 +19,8 @@ constant constexpr uint LIVE_STEP = 16;
 inline uint divide_up(uint count, uint step) {
   return (count + step - 1) / step;
 }
+
+// Parameters are all integers, so a float comes as its bits.
+inline float float_param(long bits) {
+  return as_type<float>(uint(bits));
+}

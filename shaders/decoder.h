@@ -11,11 +11,12 @@
 //
 // and, for a block format, whose one token is multiplied faster than by decoding:
 //
+//   using Slice = SliceShape<...>;
 //   enum { SLICE_VALUES = ... };
 //       A row is cut into slices, in whatever order suits its bytes. A lane takes one at a time.
 //   using Activations = ...;
-//   template <typename T>
-//   static Activations prepare(PackedRow<true> any_row, const device T* x, uint slice);
+//   template <bool ARE_HALVES>
+//   static Activations prepare(PackedRow<true> any_row, const thread float* x, uint slice);
 //   static float dot(PackedRow<true> row, uint slice, const thread Activations& x);
 //
 // codes.h makes all of this from a description of the block.

@@ -1,4 +1,4 @@
-// What turns an expert's sums into its outputs. An output takes PARTS sums.
+// What turns sums into outputs in a feed-forward layer. An output takes PARTS sums.
 #include "common.h"
 
 struct NoGate {

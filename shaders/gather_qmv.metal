@@ -40,14 +40,14 @@ kernel void gather_qmv(const device T* x [[buffer(0)]],
     return;
   }
 
-  PackedRow<WIDE> rows[ROWS];
+  Operands<T, WIDE, 1, ROWS> in;
   UNROLL for (uint r = 0; r < ROWS; ++r) {
     const ulong offset = weight_offset_of<Gate>(uint(id), first_row + r, params);
-    rows[r] = {weight + offset, uint(params.width), codebook};
+    in.rows[r] = {weight + offset, uint(params.width), codebook};
   }
-  const ulong x_offset = x_offset_of(entry, params);
-  const float sum =
-      multiply_rows<Product, 1, ROWS, SHARERS>(rows, x, &x_offset, shares, simdgroup, lane);
+  in.x = x;
+  in.x_offsets[0] = x_offset_of(entry, params);
+  const float sum = multiply_rows<Product, NoNorm, SHARERS>(in, shares, simdgroup, lane).product;
   const float gated = Gate::apply(sum, simd_shuffle_xor(sum, 1));
   if (writes) {
     y[y_offset_of(entry, output, params)] =

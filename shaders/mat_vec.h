@@ -1,6 +1,37 @@
 // The body of every mat-vec. Each lane walks its own slices of K through several rows, so one load
 // of activations serves them all.
 #include "decoder.h"
+#include "norm.h"
+#include "slice.h"
+
+// What a simdgroup multiplies. Past an edge the last row or token is read again, which keeps
+// branches out of the loop.
+template <typename T, bool WIDE, uint TOKEN_COUNT, uint ROW_COUNT>
+struct Operands {
+  enum : uint { TOKENS = TOKEN_COUNT, ROWS = ROW_COUNT, OUTPUTS = TOKEN_COUNT * ROW_COUNT };
+  static_assert(OUTPUTS <= LANES, "each output is written by a lane of its own");
+
+  PackedRow<WIDE> rows[ROWS];
+  const device T* x;
+  ulong x_offsets[TOKENS];
+  const device T* norm_weight;
+
+  static void set_rows(
+      thread Operands& in, PackedRow<WIDE> row_zero, long stride, uint first, uint count) {
+    UNROLL for (uint r = 0; r < ROWS; ++r) {
+      in.rows[r] = row_zero;
+      in.rows[r].bytes += ulong(min(first + r, count - 1)) * ulong(stride);
+    }
+  }
+
+  static void set_tokens(
+      thread Operands& in, const device T* x, long stride, uint first, uint count) {
+    in.x = x;
+    UNROLL for (uint t = 0; t < TOKENS; ++t) {
+      in.x_offsets[t] = ulong(min(first + t, count - 1)) * ulong(stride);
+    }
+  }
+};
 
 // One token, through the format's own `prepare` and `dot`.
 template <typename Format>
@@ -9,16 +40,24 @@ struct CodeProduct {
 
   static uint slices(uint width) { return width / Format::SLICE_VALUES; }
 
-  template <uint TOKENS, uint ROWS, typename T>
-  static void add(const thread PackedRow<true>* rows,
-                  const device T* x,
-                  const thread ulong* x_offsets,
+  template <typename Norm, typename T, uint ROWS>
+  static void add(const thread Operands<T, true, 1, ROWS>& in,
                   uint slice,
-                  thread float* sums) {
-    static_assert(TOKENS == 1, "a few tokens are cheaper through DecodedProduct");
+                  thread float* sums,
+                  thread float* squares) {
+    float values[Format::SLICE_VALUES];
+    read_slice<typename Format::Slice>(in.x + in.x_offsets[0], slice, values);
+    if (Norm::ON) {
+      float weights[Format::SLICE_VALUES];
+      read_slice<typename Format::Slice>(in.norm_weight, slice, weights);
+      Norm::template weigh<Format::SLICE_VALUES>(values, weights, squares[0]);
+    }
+    constexpr bool ARE_HALVES = is_same_v<T, half> && !Norm::ON;
     const typename Format::Activations activations =
-        Format::prepare(rows[0], x + x_offsets[0], slice);
-    UNROLL for (uint r = 0; r < ROWS; ++r) { sums[r] += Format::dot(rows[r], slice, activations); }
+        Format::template prepare<ARE_HALVES>(in.rows[0], values, slice);
+    UNROLL for (uint r = 0; r < ROWS; ++r) {
+      sums[r] += Format::dot(in.rows[r], slice, activations);
+    }
   }
 };
 
@@ -31,21 +70,24 @@ struct DecodedProduct {
 
   static uint slices(uint width) { return divide_up(width, GROUP_VALUES) * GROUP_SLICES; }
 
-  template <uint TOKENS, uint ROWS, typename T, bool WIDE>
-  static void add(const thread PackedRow<WIDE>* rows,
-                  const device T* x,
-                  const thread ulong* x_offsets,
+  template <typename Norm, typename T, bool WIDE, uint TOKENS, uint ROWS>
+  static void add(const thread Operands<T, WIDE, TOKENS, ROWS>& in,
                   uint slice,
-                  thread float* sums) {
+                  thread float* sums,
+                  thread float* squares) {
     const uint group = slice / GROUP_SLICES;
+    const uint width = in.rows[0].width;
     UNROLL for (uint j = 0; j < RUNS; ++j) {
       const uint run = slice % GROUP_SLICES + j * GROUP_SLICES;
       const uint k = group * GROUP_VALUES + run * RUN_VALUES;
       float weights[ROWS][RUN_VALUES];
-      UNROLL for (uint r = 0; r < ROWS; ++r) { Format::decode(rows[r], group, run, weights[r]); }
+      UNROLL for (uint r = 0; r < ROWS; ++r) { Format::decode(in.rows[r], group, run, weights[r]); }
+      float norm_weights[RUN_VALUES];
+      if (Norm::ON) widen(read_run<WIDE>(in.norm_weight, k, width), norm_weights);
       UNROLL for (uint t = 0; t < TOKENS; ++t) {
         float activations[RUN_VALUES];
-        widen(read_run<WIDE>(x + x_offsets[t], k, rows[0].width), activations);
+        widen(read_run<WIDE>(in.x + in.x_offsets[t], k, width), activations);
+        if (Norm::ON) Norm::template weigh<RUN_VALUES>(activations, norm_weights, squares[t]);
         UNROLL for (uint r = 0; r < ROWS; ++r) {
           UNROLL for (uint i = 0; i < RUN_VALUES; ++i) {
             sums[t * ROWS + r] = fma(weights[r][i], activations[i], sums[t * ROWS + r]);
@@ -56,39 +98,72 @@ struct DecodedProduct {
   }
 };
 
-// A simdgroup sums TOKENS x ROWS outputs. SHARERS neighbouring simdgroups split K between them and
-// merge in a fixed order through `shares`, which has room for every simdgroup's outputs. In the
-// first of them, lane t * ROWS + r gets the sum for token t and row r.
-template <typename Product, uint TOKENS, uint ROWS, uint SHARERS, typename T, bool WIDE>
-inline float multiply_rows(const thread PackedRow<WIDE>* rows,
-                           const device T* x,
-                           const thread ulong* x_offsets,
-                           threadgroup float* shares,
-                           uint simdgroup,
-                           uint lane) {
-  constexpr uint OUTPUTS = TOKENS * ROWS;
-  static_assert(OUTPUTS <= LANES, "each output is written by a lane of its own");
-  const uint share = simdgroup % SHARERS;
-  float sums[OUTPUTS];
-  UNROLL for (uint i = 0; i < OUTPUTS; ++i) { sums[i] = 0.0f; }
-  const uint slices = Product::slices(rows[0].width);
+// An output's sum and, for a norm, the sum of its token's squares.
+struct OutputSum {
+  float product;
+  float squares;
+};
+
+// Sums one of SHARERS shares of K. Lane t * ROWS + r gets the sum for token t and row r.
+template <typename Product, typename Norm, uint SHARERS, typename In>
+inline OutputSum sum_share(const thread In& in, uint share, uint lane) {
+  float sums[In::OUTPUTS];
+  float squares[In::TOKENS];
+  UNROLL for (uint i = 0; i < In::OUTPUTS; ++i) { sums[i] = 0.0f; }
+  UNROLL for (uint t = 0; t < In::TOKENS; ++t) { squares[t] = 0.0f; }
+  const uint slices = Product::slices(in.rows[0].width);
   for (uint slice = share * LANES + lane; slice < slices; slice += SHARERS * LANES) {
-    Product::template add<TOKENS, ROWS>(rows, x, x_offsets, slice, sums);
+    Product::template add<Norm>(in, slice, sums, squares);
   }
 
-  float total = 0.0f;
-  UNROLL for (uint i = 0; i < OUTPUTS; ++i) {
+  OutputSum own = {0.0f, 0.0f};
+  UNROLL for (uint i = 0; i < In::OUTPUTS; ++i) {
     const float sum = simd_sum(sums[i]);
-    if (lane == i) total = sum;
+    if (lane == i) own.product = sum;
   }
-  if (SHARERS > 1) {
-    if (lane < OUTPUTS) shares[simdgroup * OUTPUTS + lane] = total;
-    threadgroup_barrier(mem_flags::mem_threadgroup);
-    if (share == 0 && lane < OUTPUTS) {
-      UNROLL for (uint s = 1; s < SHARERS; ++s) {
-        total += shares[(simdgroup + s) * OUTPUTS + lane];
-      }
+  UNROLL for (uint t = 0; t < In::TOKENS; ++t) {
+    if (!Norm::ON) continue;
+    const float sum = simd_sum(squares[t]);
+    if (lane / In::ROWS == t) own.squares = sum;
+  }
+  return own;
+}
+
+// How simdgroups hand their sums to one of them: FLOATS of threadgroup memory for each.
+template <typename Norm, uint OUTPUTS>
+struct Shares {
+  enum : uint { FLOATS = Norm::ON ? 2 * OUTPUTS : OUTPUTS };
+
+  // Every thread of the threadgroup must call this.
+  static void publish(OutputSum own, threadgroup float* shares, uint simdgroup, uint lane) {
+    if (lane < OUTPUTS) {
+      shares[simdgroup * FLOATS + lane] = own.product;
+      if (Norm::ON) shares[simdgroup * FLOATS + OUTPUTS + lane] = own.squares;
     }
+    threadgroup_barrier(mem_flags::mem_threadgroup);
   }
-  return total;
+
+  // Adds those of COUNT simdgroups, in a fixed order.
+  template <uint COUNT>
+  static OutputSum add(OutputSum sum, const threadgroup float* shares, uint first, uint lane) {
+    UNROLL for (uint s = 0; s != COUNT; ++s) {
+      sum.product += shares[(first + s) * FLOATS + lane];
+      if (Norm::ON) sum.squares += shares[(first + s) * FLOATS + OUTPUTS + lane];
+    }
+    return sum;
+  }
+};
+
+// SHARERS neighbouring simdgroups split K between them, and the first gets the whole sums.
+template <typename Product, typename Norm, uint SHARERS, typename In>
+inline OutputSum multiply_rows(const thread In& in,
+                               threadgroup float* shares,
+                               uint simdgroup,
+                               uint lane) {
+  using Merge = Shares<Norm, In::OUTPUTS>;
+  const OutputSum own = sum_share<Product, Norm, SHARERS>(in, simdgroup % SHARERS, lane);
+  if (SHARERS == 1) return own;
+  Merge::publish(own, shares, simdgroup, lane);
+  if (simdgroup % SHARERS != 0 || lane >= In::OUTPUTS) return own;
+  return Merge::template add<SHARERS - 1>(own, shares, simdgroup + 1, lane);
 }

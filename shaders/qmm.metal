@@ -3,12 +3,13 @@
 #include "tiled.h"
 
 // With params.splits above one, Out is float and y is [splits, tokens, rows], for `merge_splits` to
-// add up.
+// add up and finish.
 template <typename Format,
           typename T,
           bool WIDE,
           typename Element,
           typename Out,
+          typename Finish,
           uint TOKENS,
           uint ROWS,
           uint DEPTH,
@@ -17,8 +18,9 @@ template <typename Format,
 kernel void qmm(const device T* x [[buffer(0)]],
                 const device uchar* weight [[buffer(1)]],
                 const device T* bias [[buffer(2)]],
-                device Out* y [[buffer(3)]],
-                constant LinearParams& params [[buffer(4)]],
+                const device T* other [[buffer(3)]],
+                device Out* y [[buffer(4)]],
+                constant LinearParams& params [[buffer(5)]],
                 uint tile [[threadgroup_position_in_grid]],
                 uint simdgroup [[simdgroup_index_in_threadgroup]],
                 uint lane [[thread_index_in_simdgroup]]) {
@@ -33,7 +35,7 @@ kernel void qmm(const device T* x [[buffer(0)]],
   stage_codebook<typename Format::Codebook, Tiled::THREADS>(codebook, thread_index);
 
   const uint token_count = uint(params.tokens);
-  const uint row_count = uint(params.rows);
+  const uint row_count = uint(params.weight.rows);
   const uint width = uint(params.width);
   // Tiles that read the same weights are neighbours, so all but the first find them in cache.
   const uint token_tiles = divide_up(token_count, TOKENS);
@@ -51,7 +53,7 @@ kernel void qmm(const device T* x [[buffer(0)]],
   PackedRow<WIDE> rows[Weights::PASSES];
   UNROLL for (uint pass = 0; pass < Weights::PASSES; ++pass) {
     const uint row = min(first_row + Weights::row_of(thread_index, pass), row_count - 1);
-    rows[pass] = {weight + row * ulong(params.weight_stride), width, codebook};
+    rows[pass] = {weight + row * ulong(params.weight.stride), width, codebook};
   }
   ulong x_offsets[Tokens::RUNS];
   UNROLL for (uint j = 0; j < Tokens::RUNS; ++j) {
@@ -71,8 +73,8 @@ kernel void qmm(const device T* x [[buffer(0)]],
       const uint out_row = first_row + Tiled::first_row(simdgroup) + i % SIMD_ROWS;
       if (token < token_count && out_row < row_count) {
         const float sum = strip[i / SIMD_ROWS * Tiled::STRIP_STRIDE + i % SIMD_ROWS];
-        split_y[ulong(token) * row_count + out_row] =
-            static_cast<Out>(sum + (split == 0 ? bias_at(bias, out_row, params) : 0.0f));
+        const float offset = split == 0 ? bias_at(bias, out_row, params.weight.has_bias) : 0.0f;
+        write_sum<Finish>(sum + offset, other, split_y, token, out_row, params);
       }
     }
   }

@@ -91,28 +91,26 @@ class Target:
             return replace(backend, runtime=Poisoning(backend.runtime))
         return backend
 
+    def run(self, op, *arguments, geometry=None):
+        """Any of the backend's methods."""
+        moved = tree_map_only(torch.Tensor, lambda tensor: move(tensor, self.device), arguments)
+        return getattr(self.backend(geometry), op)(*moved).cpu()
+
     def linear(self, x, packed, format, bias=None, geometry=None):
-        x, packed, bias = (move(t, self.device) for t in (x, packed, bias))
-        return self.backend(geometry).linear(x, packed, find_format(format), bias).cpu()
+        return self.run("linear", x, packed, find_format(format), bias, geometry=geometry)
 
     def dequantize(self, packed, format, dtype=torch.float32):
-        packed = move(packed, self.device)
-        return self.backend().dequantize(packed, find_format(format), dtype).cpu()
+        return self.run("dequantize", packed, find_format(format), dtype)
 
     def embedding(self, ids, packed, format, dtype=torch.float32):
-        ids, packed = move(ids, self.device), move(packed, self.device)
-        return self.backend().embedding(ids, packed, find_format(format), dtype).cpu()
+        return self.run("embedding", ids, packed, find_format(format), dtype)
 
     def grouped_linear(self, x, ids, packed, format, bias=None, geometry=None):
-        x, ids, packed, bias = (move(t, self.device) for t in (x, ids, packed, bias))
-        backend = self.backend(geometry)
-        return backend.grouped_linear(x, ids, packed, find_format(format), bias).cpu()
+        arguments = (x, ids, packed, find_format(format), bias)
+        return self.run("grouped_linear", *arguments, geometry=geometry)
 
     def moe(self, x, ids, weights, experts, geometry=None):
-        x, ids, weights, experts = tree_map_only(
-            torch.Tensor, lambda tensor: move(tensor, self.device), (x, ids, weights, experts)
-        )
-        return self.backend(geometry).moe(x, ids, weights, experts).cpu()
+        return self.run("moe", x, ids, weights, experts, geometry=geometry)
 
 
 SHADER_TARGETS = []

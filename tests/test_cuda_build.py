@@ -1,16 +1,19 @@
 """The shaders compile for NVIDIA GPUs. NVRTC needs no GPU, so this runs everywhere on Linux."""
 
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
 
 import torch_metalq as mq
 from tests.expert_cases import random_experts, random_routing
+from tests.fused_cases import OPS, random_case
 from tests.references import random_weight
 from tests.targets import (
     DTYPES,
     UNLIKE_FORMATS,
+    Target,
     every_expert_geometry,
     linear_plans,
     parametrize,
@@ -97,6 +100,17 @@ def test_expert_kernels_compile(profile, geometry, format, dtype):
     x, (ids, weights) = torch.zeros(3, 64, dtype=dtype), random_routing(3, 2, 4)
     backend.moe(x, ids, weights, experts)
     backend.grouped_linear(x, ids, experts.gate_up, experts.gate_up_format, None)
+    assert are_binaries(runtime.binaries)
+
+
+@parametrize("op", OPS)
+@parametrize("geometry", [NVIDIA.one_token, replace(NVIDIA.tiles[0], splits=2)])
+def test_fused_kernels_compile(op, geometry):
+    runtime = CompileOnly(NVIDIA, HOPPER)
+    target = Target("nvrtc", "cpu", lambda: ShaderBackend("cuda", runtime, NVIDIA))
+    x = torch.zeros(1, 256, dtype=torch.bfloat16)
+    random_case(op, x, ["q4_k", "q4_k", "iq4_xs"], norm="plain").run(target, geometry)
+    target.run("rotary", x[None, None], x[None], x[None])
     assert are_binaries(runtime.binaries)
 
 

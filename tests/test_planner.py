@@ -78,7 +78,7 @@ def test_the_kernel_follows_the_shape(profile):
 def test_plans_are_cached_and_printable():
     plan = plan_linear(problem(1, 4096, 4096), APPLE)
     assert plan is plan_linear(problem(1, 4096, 4096), APPLE)
-    assert str(plan) == "qmv<CodeProduct<Q4_0>, half, true, 1, 4, 2, 1>: 512 x 64 threads"
+    assert str(plan) == "qmv<CodeProduct<Q4_0>, KeepSum, half, true, 1, 4, 2, 1>: 512 x 64 threads"
 
 
 def test_metal_source_needs_no_file_and_no_nvidia_text():

@@ -1,5 +1,7 @@
 """The self-test's tiny cases, and `torch-metalq doctor`, which runs them too."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -18,9 +20,15 @@ from torch_metalq._plan import (
     Choices,
     ExpertMatrix,
     GroupedProblem,
+    JointProblem,
     LinearProblem,
     MoeProblem,
+    NormKind,
+    NormProblem,
+    Residual,
+    RotaryProblem,
     RowsProblem,
+    StridedRows,
     geometries_for,
     plan_for,
 )
@@ -43,8 +51,18 @@ def problems(draw):
     dtype, id_dtype = pick(*DTYPES), pick(torch.int32, torch.int64)
     tokens, m = pick(1, 2, 5, 8, 9, 64, 9000), matrix()
     choices, shape = Choices(tokens, pick(1, 8), pick(8, 128), id_dtype), (tokens, m.outputs)
+    linear = LinearProblem(
+        m.format, dtype, shape, *shape, m.width, m.width, m.stride, False, m.wide
+    )
+    other = replace(linear, format=pick(*mq.FORMATS.values())) if m.wide else linear
+    norm = NormKind(1e-5, pick(False, True))
+    rows = StridedRows((1, 2, tokens), (0, 0, m.width), pick(64, m.width))
     return pick(
-        LinearProblem(m.format, dtype, shape, *shape, m.width, m.width, m.stride, False, m.wide),
+        replace(linear, residual=pick(None, Residual(0, 1.0))),
+        JointProblem((linear, replace(other, rows=pick(0, 8)), other), None, pick(None, norm)),
+        JointProblem((linear, other), pick(*GATES), pick(None, norm)),
+        NormProblem(dtype, shape, rows, m.wide, norm),
+        RotaryProblem(dtype, rows, 32, 0),
         RowsProblem(m.format, dtype, (tokens, m.width), 9, m.stride, m.wide, pick(None, id_dtype)),
         GroupedProblem(choices, dtype, m.width, 1, m, False),
         MoeProblem(choices, dtype, m.width, pick(*DTYPES), matrix(pick(*GATES)), m),
@@ -56,7 +74,7 @@ class Idle:
         pass
 
 
-@settings(max_examples=120)
+@settings(max_examples=160)
 @given(problems())
 def test_a_probe_runs_the_kernels_it_vouches_for_and_can_tell_right_from_idle(problem):
     for geometry in geometries_for(problem, APPLE):
@@ -75,7 +93,7 @@ def test_doctor_checks_each_family_format_and_dtype(device, capsys):
     assert ["torch", torch.__version__] in [line.split() for line in lines]
     rows = [line.split() for line in lines if line.split(" ")[0] in formats]
     assert len(rows) == len(formats) * len(DTYPES)
-    assert all(len(row) == 11 and row[-2:] == ["exact", "exact"] for row in rows)
+    assert all(len(row) == 15 and row[-2:] == ["exact", "exact"] for row in rows)
     assert lines[-1] == "Every check passed."
 
 

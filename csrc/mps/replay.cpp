@@ -6,6 +6,7 @@
 // returned, it is remembered. Plans depend on nothing but what `signature_of` reads, so it can be
 // replayed.
 #include <ATen/ops/empty.h>
+#include <c10/util/bit_cast.h>
 #include <torch/library.h>
 
 #include <memory>
@@ -70,6 +71,10 @@ std::optional<std::string> signature_of(const c10::OperatorHandle& op,
       signature += argument.toStringRef();
     } else if (argument.isInt()) {
       append(signature, {'i', argument.toInt()});
+    } else if (argument.isBool()) {
+      append(signature, {'b', argument.toBool()});
+    } else if (argument.isDouble()) {
+      append(signature, {'d', c10::bit_cast<int64_t>(argument.toDouble())});
     } else if (argument.isNone()) {
       append(signature, 'n');
     } else {

@@ -76,6 +76,9 @@ struct ulong2 {
   ulong2(ulong x, ulong y) : x(x), y(y) {}
 };
 
+// CUDA's own takes a double.
+#define rsqrt rsqrtf
+
 inline uint popcount(uint bits) {
   return __popc(bits);
 }

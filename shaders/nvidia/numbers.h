@@ -41,12 +41,12 @@ struct Lift {
 };
 
 // Lifts the largest activation to just under 2^127, so that products with subnormals are normal.
-template <typename T, uint COUNT>
+template <bool ARE_HALVES, uint COUNT>
 inline Lift choose_lift(const thread float* values) {
   float largest = 0.5f;
   UNROLL for (uint i = 0; i < COUNT; ++i) { largest = max(largest, fabs(values[i])); }
   // A half's range is narrow enough for one fixed gain.
-  if (is_same_v<T, half>) largest = 65504.0f;
+  if (ARE_HALVES) largest = 65504.0f;
   const uint power = as_type<uint>(largest) & 0x7F800000u;
   return {as_type<float>(((253u + 127u) << 23) - power), as_type<float>(power)};
 }

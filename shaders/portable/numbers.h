@@ -27,7 +27,7 @@ struct Lift {
   float unit;
 };
 
-template <typename T, uint COUNT>
+template <bool ARE_HALVES, uint COUNT>
 inline Lift choose_lift(const thread float*) {
   return {1.0f, 1.0f};
 }

@@ -7,8 +7,16 @@ from typing import NamedTuple
 import torch
 
 from .._formats import Format
-from .._plan import Geometry, Profile
-from .probes import Probe, grouped_probe, linear_probe, moe_probe, rows_probe
+from .._plan import Geometry, NormKind, Profile
+from .probes import (
+    Probe,
+    grouped_probe,
+    joint_probe,
+    linear_probe,
+    moe_probe,
+    rotary_probe,
+    rows_probe,
+)
 
 
 class FamilyCase(NamedTuple):
@@ -27,6 +35,12 @@ def family_cases(profile: Profile, format: Format, dtype: torch.dtype) -> Iterat
     }
     for family, geometry in products.items():
         yield FamilyCase(family, geometry, linear_probe(format, dtype, geometry, wide=True))
+    norm, few = NormKind(0.5, one_plus=False), products["few-token"]
+    yield FamilyCase("QKV", one_token, joint_probe([format] * 3, dtype, one_token, None, norm))
+    yield FamilyCase("gated", few, joint_probe([format] * 2, dtype, few, "silu", norm))
+    split = products["split-K"]
+    yield FamilyCase("prompt", split, joint_probe([format] * 3, dtype, split, None, norm))
+    yield FamilyCase("rotary", None, rotary_probe(dtype))
     dtypes, tile = (dtype, torch.int64, dtype), profile.expert_tiles[-1]
     products = {"MoE few": profile.expert_mat_vec, "MoE tiled": tile}
     for family, geometry in products.items():

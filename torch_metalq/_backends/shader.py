@@ -1,9 +1,8 @@
 """The ops on any runtime that can launch the shaders."""
 
-import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass, replace
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -15,18 +14,31 @@ from .._plan import (
     ExpertMatrix,
     Geometry,
     GroupedProblem,
+    JointProblem,
     LinearProblem,
     MoeProblem,
+    NormKind,
+    NormProblem,
     Plan,
     Problem,
     Profile,
+    Residual,
+    RotaryProblem,
     RowsProblem,
     plan_for,
 )
-from .interface import Experts
+from .interface import Experts, Norm, Projection
+from .operands import (
+    WIDE_LOAD_BYTES,
+    Rows,
+    activation_rows,
+    as_rows,
+    dense,
+    strided_rows,
+    weight_rows,
+)
 from .reference import ReferenceBackend
 
-_WIDE_LOAD_BYTES = 16
 _LAST_RESORT = ReferenceBackend()
 
 
@@ -35,54 +47,48 @@ class Runtime(Protocol):
         """Compile what is new in the plan and enqueue its launches."""
 
 
-class _Rows(NamedTuple):
-    """A tensor read as `count` dense rows, `stride` elements apart."""
-
-    tensor: Tensor
-    count: int  # type: ignore[assignment]
-    stride: int
-
-    def is_aligned(self, to_bytes: int) -> bool:
-        size = self.tensor.element_size()
-        # An MPS tensor has no address, but its buffer starts on a page.
-        base = 0 if self.tensor.is_mps else self.tensor.untyped_storage().data_ptr()
-        start = base + int(self.tensor.storage_offset()) * size
-        return start % to_bytes == 0 and self.stride * size % to_bytes == 0
-
-
-def _as_rows(tensor: Tensor, alignment: int) -> _Rows:
-    """Read the tensor in place where one stride spans its rows, else from a copy."""
-    *outer, width = tensor.shape
-    count = math.prod(outer)
-    steps = [(size, step) for size, step in zip(outer, tensor.stride(), strict=False) if size > 1]
-    if (width == 1 or tensor.stride(-1) == 1) and all(
-        steps[i - 1][1] == size * step for i, (size, step) in enumerate(steps) if i
-    ):
-        rows = _Rows(tensor, count, steps[-1][1] if steps else 0)
-        if rows.is_aligned(alignment):
-            return rows
-    return _Rows(tensor.clone(memory_format=torch.contiguous_format), count, width)
-
-
-def _weight_rows(packed: Tensor, format: Format) -> tuple[_Rows, int, bool]:
-    """The rows, their width in values, and whether kernels may use wide loads."""
-    # As shaders/block.h expects.
-    weight = _as_rows(packed, math.gcd(format.block_bytes, _WIDE_LOAD_BYTES))
-    width = format.row_width(packed.shape[-1])
-    wide = format.block_size > 1 or (
-        width % GROUP_VALUES == 0 and weight.is_aligned(_WIDE_LOAD_BYTES)
+def _products(
+    x: Tensor, parts: Sequence[Projection]
+) -> tuple[tuple[LinearProblem, ...], list[Tensor], list[Tensor]]:
+    """A problem for each part; x and the weights; and the biases that there are."""
+    weights, widths, wides = zip(*(weight_rows(*part[:2]) for part in parts), strict=True)
+    wide = any(wides)
+    if wide and not all(wides):
+        weights = tuple(as_rows(weight.tensor, WIDE_LOAD_BYTES) for weight in weights)
+    tokens = activation_rows(x, wide)
+    problems = tuple(
+        LinearProblem(
+            format=part.format,
+            dtype=x.dtype,
+            out_shape=(*x.shape[:-1], weight.count),
+            tokens=tokens.count,
+            rows=weight.count,
+            width=widths[0],
+            x_stride=tokens.stride,
+            weight_stride=weight.stride,
+            has_bias=part.bias is not None,
+            wide=wide,
+        )
+        for part, weight in zip(parts, weights, strict=True)
     )
-    return weight, width, wide
+    biases = [part.bias.contiguous() for part in parts if part.bias is not None]
+    return problems, [tokens.tensor, *(weight.tensor for weight in weights)], biases
 
 
-def _activation_rows(x: Tensor, wide: bool) -> _Rows:
-    return _as_rows(x, _WIDE_LOAD_BYTES if wide else x.element_size())
+def _joint(
+    x: Tensor, parts: Sequence[Projection], activation: str | None, norm: Norm | None
+) -> tuple[JointProblem, list[Tensor]]:
+    problems, operands, biases = _products(x, parts)
+    if norm is None:
+        return JointProblem(problems, activation, None), operands + biases
+    weight = dense(norm.weight, problems[0].wide)
+    return JointProblem(problems, activation, NormKind(*norm[1:])), [*operands, *biases, weight]
 
 
 def _expert_matrix(
     packed: Tensor, format: Format, activation: str | None = None
 ) -> tuple[Tensor, ExpertMatrix]:
-    weight, width, wide = _weight_rows(packed, format)
+    weight, width, wide = weight_rows(packed, format)
     outputs = packed.shape[1] // (2 if activation else 1)
     return weight.tensor, ExpertMatrix(format, outputs, width, weight.stride, wide, activation)
 
@@ -102,33 +108,54 @@ class ShaderBackend:
     vetted_plan: Callable[[Problem], Plan | None] | None = None
 
     def linear(self, x: Tensor, packed: Tensor, format: Format, bias: Tensor | None) -> Tensor:
-        weight, width, wide = _weight_rows(packed, format)
-        tokens = _activation_rows(x, wide)
-        problem = LinearProblem(
-            format=format,
-            dtype=x.dtype,
-            out_shape=(*x.shape[:-1], weight.count),
-            tokens=tokens.count,
-            rows=weight.count,
-            width=width,
-            x_stride=tokens.stride,
-            weight_stride=weight.stride,
-            has_bias=bias is not None,
-            wide=wide,
-        )
-        inputs = [tokens.tensor, weight.tensor, *([] if bias is None else [bias.contiguous()])]
-        y = self._run(problem, inputs)
+        (problem,), operands, biases = _products(x, [Projection(packed, format, bias)])
+        y = self._run(problem, operands + biases)
         return _LAST_RESORT.linear(x, packed, format, bias) if y is None else y
 
+    def residual_linear(
+        self, x: Tensor, part: Projection, residual: Tensor, scale: float
+    ) -> Tensor:
+        (problem,), operands, biases = _products(x, [part])
+        rows = activation_rows(residual, wide=False)
+        problem = replace(problem, residual=Residual(rows.stride, scale))
+        y = self._run(problem, [*operands, rows.tensor, *biases])
+        return _LAST_RESORT.residual_linear(x, part, residual, scale) if y is None else y
+
+    def qkv_linear(self, x: Tensor, parts: Sequence[Projection], norm: Norm | None) -> Tensor:
+        y = self._run(*_joint(x, parts, None, norm))
+        return _LAST_RESORT.qkv_linear(x, parts, norm) if y is None else y
+
+    def gated_linear(
+        self, x: Tensor, parts: Sequence[Projection], activation: str, norm: Norm | None
+    ) -> Tensor:
+        y = self._run(*_joint(x, parts, activation, norm))
+        return _LAST_RESORT.gated_linear(x, parts, activation, norm) if y is None else y
+
+    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
+        tensor, rows = strided_rows(x)
+        wide = rows.width % GROUP_VALUES == 0 and all(
+            Rows(tensor, 0, stride).is_aligned(WIDE_LOAD_BYTES) for stride in rows.strides
+        )
+        problem = NormProblem(x.dtype, tuple(x.shape), rows, wide, NormKind(*norm[1:]))
+        y = self._run(problem, [tensor, dense(norm.weight, wide)])
+        return _LAST_RESORT.rms_norm(x, norm) if y is None else y
+
+    def rotary(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        tensor, rows = strided_rows(x)
+        sequences, tokens, turned = cos.shape
+        problem = RotaryProblem(x.dtype, rows, turned, tokens * turned if sequences > 1 else 0)
+        y = self._run(problem, [tensor, cos.contiguous(), sin.contiguous()])
+        return _LAST_RESORT.rotary(x, cos, sin) if y is None else y
+
     def dequantize(self, packed: Tensor, format: Format, dtype: torch.dtype) -> Tensor:
-        weight, width, wide = _weight_rows(packed, format)
+        weight, width, wide = weight_rows(packed, format)
         shape = (*packed.shape[:-1], width)
         problem = RowsProblem(format, dtype, shape, weight.count, weight.stride, wide, None)
         rows = self._run(problem, [weight.tensor])
         return _LAST_RESORT.dequantize(packed, format, dtype) if rows is None else rows
 
     def embedding(self, ids: Tensor, packed: Tensor, format: Format, dtype: torch.dtype) -> Tensor:
-        weight, width, wide = _weight_rows(packed, format)
+        weight, width, wide = weight_rows(packed, format)
         shape = (*ids.shape, width)
         if weight.count == 0:
             # An empty tensor has no buffer to bind, and every id is out of range.
@@ -143,7 +170,7 @@ class ShaderBackend:
         if ids.numel() == 0 or packed.shape[1] == 0:
             return x.new_empty(*ids.shape, packed.shape[1])
         weight, matrix = _expert_matrix(packed, format)
-        rows = _activation_rows(x, matrix.wide)
+        rows = activation_rows(x, matrix.wide)
         problem = GroupedProblem(
             choices=_choices(ids, packed),
             dtype=x.dtype,
@@ -161,7 +188,7 @@ class ShaderBackend:
             return x.new_zeros(x.shape)
         gate_up, first = _expert_matrix(experts.gate_up, experts.gate_up_format, experts.activation)
         down, second = _expert_matrix(experts.down, experts.down_format)
-        rows = _activation_rows(x, first.wide)
+        rows = activation_rows(x, first.wide)
         problem = MoeProblem(
             _choices(ids, down), x.dtype, rows.stride, weights.dtype, first, second
         )

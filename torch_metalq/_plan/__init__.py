@@ -1,12 +1,15 @@
 """From shapes, a format and a kind of GPU to launches. A plan never depends on tensor contents."""
 
-from .experts import GATES, Choices, ExpertMatrix, GroupedProblem, MoeProblem
+from .bodies import GATES
+from .experts import Choices, ExpertMatrix, GroupedProblem, MoeProblem
 from .geometry import PLAINEST_MAT_VEC, Geometry, MatVec, Tiled
+from .joint import JointProblem
 from .launch import GROUP_VALUES, LANES, Kernel, Launch, Plan
-from .linear import LinearProblem, choose_geometry, plan_linear
+from .linear import LinearProblem, Residual, choose_geometry, plan_linear
 from .planner import Problem, geometries_for, plan_for
 from .profiles import APPLE, NVIDIA, Profile
 from .rows import RowsProblem
+from .rowwise import NormKind, NormProblem, RotaryProblem, StridedRows
 from .source import inline_includes, metal_source
 
 __all__ = [
@@ -20,15 +23,21 @@ __all__ = [
     "ExpertMatrix",
     "Geometry",
     "GroupedProblem",
+    "JointProblem",
     "Kernel",
     "Launch",
     "LinearProblem",
     "MatVec",
     "MoeProblem",
+    "NormKind",
+    "NormProblem",
     "Plan",
     "Problem",
     "Profile",
+    "Residual",
+    "RotaryProblem",
     "RowsProblem",
+    "StridedRows",
     "Tiled",
     "choose_geometry",
     "geometries_for",

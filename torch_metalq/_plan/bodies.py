@@ -9,14 +9,16 @@ from .geometry import MatVec, Tiled
 from .launch import GROUP_VALUES, LANES, METAL_TYPES, Kernel
 from .profiles import Profile
 
-_MOST_SHARERS = 8
+# The activations that shaders/gate.h fuses.
+GATES = {"silu": "SiluGate", "gelu": "GeluGate", "gelu_tanh": "GeluTanhGate"}
+MOST_SIMDGROUPS = 8
 
 
 def share_k(geometry: MatVec, simdgroups: int, width: int, profile: Profile) -> MatVec:
     """Split K among simdgroups while `simdgroups` alone would leave the GPU idle."""
     sharers = 1
     while (
-        sharers < _MOST_SHARERS
+        sharers < MOST_SIMDGROUPS
         and simdgroups * sharers < profile.busy_simdgroups
         and width >= 2 * sharers * profile.share_values
     ):
@@ -33,7 +35,7 @@ def mat_vec_product(format: Format, geometry: MatVec) -> str:
 def tiled_kernel(
     family: str, format: Format, dtype: torch.dtype, wide: bool, epilogue: str, tile: Tiled
 ) -> Kernel:
-    """`epilogue` is the family's own template argument."""
+    """`epilogue` is the family's own template arguments."""
     # The matrix units take both operands in one type, which must hold either's range.
     element = torch.float32 if dtype == torch.float16 and not format._fits_half else dtype
     # Float tiles are half as deep, so that they take the same threadgroup memory.

@@ -8,14 +8,11 @@ from typing import NamedTuple
 import torch
 
 from .._formats import Format
-from .bodies import mat_vec_product, share_k, tiled_kernel
+from .bodies import GATES, mat_vec_product, share_k, tiled_kernel
 from .geometry import PLAINEST_MAT_VEC, Geometry, MatVec, Tiled
 from .launch import LANES, METAL_TYPES, Allocation, Kernel, Launch, Plan, divide_up
 from .profiles import Profile
 from .routing import Routing
-
-# The activations that shaders/gate.h fuses.
-GATES = {"silu": "SiluGate", "gelu": "GeluGate", "gelu_tanh": "GeluTanhGate"}
 
 # Operand numbers. Every buffer must be bound, so x also stands in for a missing bias.
 _X, _IDS = 0, 1

@@ -43,6 +43,13 @@ class Tiled:
         return (self.tokens // self.simd_tokens) * (self.rows // self.simd_rows) * LANES
 
 
+@dataclass(frozen=True)
+class TiledInTurn(Tiled):
+    """One tile for several matrices, each of which splits K in its own way."""
+
+    each_splits: tuple[int, ...] = ()
+
+
 Geometry = MatVec | Tiled
 
 # One simdgroup, few registers, no barrier, and no format's own `dot`.

@@ -1,5 +1,6 @@
 """What a plan is: allocations and kernel launches, as data that any GPU runtime can replay."""
 
+import ctypes
 import re
 from dataclasses import dataclass
 from functools import cached_property
@@ -21,6 +22,11 @@ METAL_TYPES = {
 
 def divide_up(count: int, step: int) -> int:
     return -(-count // step)
+
+
+def float_param(value: float) -> int:
+    """The bits of the nearest float32, as shaders/common.h reads them."""
+    return ctypes.c_uint32.from_buffer(ctypes.c_float(value)).value
 
 
 @dataclass(frozen=True)

@@ -1,19 +1,27 @@
-"""Plans for `x @ weight.T + bias`. The operands are x, the packed weight and the bias."""
+"""Plans for `x @ weight.T + bias`. The operands are x, the weight, a residual and the bias."""
 
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import NamedTuple
 
 import torch
 
 from .._formats import Format
 from .bodies import mat_vec_product, share_k, tiled_kernel
 from .geometry import PLAINEST_MAT_VEC, Geometry, MatVec, Tiled
-from .launch import METAL_TYPES, Allocation, Kernel, Launch, Plan, divide_up
+from .launch import METAL_TYPES, Allocation, Kernel, Launch, Plan, divide_up, float_param
 from .profiles import Profile
 
 _MERGE_THREADS = 256
 # A shorter share of K would not repay the merge's launch.
 _LEAST_SPLIT_VALUES = 512
+
+
+class Residual(NamedTuple):
+    """Rows that the product, times `scale`, is added to."""
+
+    stride: int
+    scale: float
 
 
 @dataclass(frozen=True)
@@ -29,6 +37,11 @@ class LinearProblem:
     has_bias: bool
     # Whether rows are whole groups that 16-byte loads can read.
     wide: bool
+    residual: Residual | None = None
+
+    @property
+    def matrix_params(self) -> tuple[int, int, int]:
+        return self.rows, self.weight_stride, int(self.has_bias)
 
 
 def _mat_vec_for(problem: LinearProblem, profile: Profile) -> MatVec:
@@ -45,7 +58,7 @@ def _mat_vec_for(problem: LinearProblem, profile: Profile) -> MatVec:
     return share_k(geometry, simdgroups, problem.width, profile)
 
 
-def _tile_for(problem: LinearProblem, profile: Profile) -> Tiled:
+def tile_for(problem: LinearProblem, profile: Profile) -> Tiled:
     tile = next((t for t in profile.tiles if problem.tokens <= t.tokens), profile.tiles[-1])
     groups = divide_up(problem.tokens, tile.tokens) * divide_up(problem.rows, tile.rows)
     splits = min(tile.busy_groups // groups, problem.width // _LEAST_SPLIT_VALUES)
@@ -55,7 +68,7 @@ def _tile_for(problem: LinearProblem, profile: Profile) -> Tiled:
 def choose_geometry(problem: LinearProblem, profile: Profile) -> Geometry:
     if problem.tokens <= profile.mat_vec_tokens:
         return _mat_vec_for(problem, profile)
-    return _tile_for(problem, profile)
+    return tile_for(problem, profile)
 
 
 def linear_geometries(problem: LinearProblem, profile: Profile) -> list[Geometry]:
@@ -66,60 +79,81 @@ def linear_geometries(problem: LinearProblem, profile: Profile) -> list[Geometry
     return [best, PLAINEST_MAT_VEC, profile.tiles[0]]
 
 
-def _launch(problem: LinearProblem, kernel: Kernel, groups: int, splits: int = 1) -> Launch:
-    # Every buffer must be bound, so x stands in for a missing bias.
-    bias, y = (2, 3) if problem.has_bias else (0, 2)
-    params = (
-        problem.tokens,
-        problem.rows,
-        problem.width,
-        problem.x_stride,
-        problem.weight_stride,
-        int(problem.has_bias),
-        splits,
+class Sink(NamedTuple):
+    """Where a product's sums go, and how linear_params.h finishes them. Tensors are operands."""
+
+    y: int
+    y_stride: int
+    y_start: int = 0
+    finish: str = "KeepSum"
+    # Every buffer must be bound, so x stands in where there is no other.
+    other: int = 0
+    other_stride: int = 0
+    scale: float = 1.0
+
+
+def _params(problem: LinearProblem, sink: Sink, splits: int = 1) -> tuple[int, ...]:
+    return (
+        *(problem.tokens, problem.width, problem.x_stride, *problem.matrix_params, splits),
+        *(sink.y_start, sink.y_stride, sink.other_stride, float_param(sink.scale)),
     )
-    return Launch(kernel, groups, (0, 1, bias, y if splits == 1 else y + 1), params)
 
 
-def _plan_mat_vec(problem: LinearProblem, geometry: MatVec) -> Plan:
+def _mat_vec_launch(
+    problem: LinearProblem, geometry: MatVec, inputs: tuple[int, int, int], sink: Sink
+) -> Launch:
     format = problem.format
     arguments = (
-        *(mat_vec_product(format, geometry), METAL_TYPES[problem.dtype], problem.wide),
+        *(mat_vec_product(format, geometry), sink.finish, METAL_TYPES[problem.dtype], problem.wide),
         *(geometry.tokens, geometry.rows, geometry.simdgroups, geometry.sharers),
     )
     kernel = Kernel("qmv", arguments, geometry.threads, (format._header,))
     row_tiles = divide_up(problem.rows, geometry.group_rows)
-    launch = _launch(problem, kernel, divide_up(problem.tokens, geometry.tokens) * row_tiles)
-    return Plan((Allocation(problem.out_shape, problem.dtype),), (launch,))
+    groups = divide_up(problem.tokens, geometry.tokens) * row_tiles
+    return Launch(kernel, groups, (*inputs, sink.other, sink.y), _params(problem, sink))
 
 
-def _plan_tiled(problem: LinearProblem, tile: Tiled) -> Plan:
-    dtype = problem.dtype
-    out = METAL_TYPES[dtype if tile.splits == 1 else torch.float32]
-    kernel = tiled_kernel("qmm", problem.format, dtype, problem.wide, out, tile)
-    groups = divide_up(problem.tokens, tile.tokens) * divide_up(problem.rows, tile.rows)
-    launch = _launch(problem, kernel, groups * tile.splits, tile.splits)
-    y = Allocation(problem.out_shape, dtype)
-    if tile.splits == 1:
-        return Plan((y,), (launch,))
-
-    count = problem.tokens * problem.rows
-    shares = launch.operands[-1]
-    merge = Launch(
-        Kernel("merge_splits", (METAL_TYPES[dtype],), _MERGE_THREADS),
-        divide_up(count, _MERGE_THREADS),
-        (shares, shares - 1),
-        (count, tile.splits),
+def tiled_launches(
+    problem: LinearProblem, tile: Tiled, inputs: tuple[int, int, int], sink: Sink, shares: int
+) -> tuple[Launch, ...]:
+    """`inputs` are x, the weight and the bias. `shares` is scratch, for a split K."""
+    dtype, is_split = problem.dtype, tile.splits > 1
+    first = Sink(shares, problem.rows) if is_split else sink
+    epilogue = f"{METAL_TYPES[torch.float32 if is_split else dtype]}, {first.finish}"
+    product = Launch(
+        tiled_kernel("qmm", problem.format, dtype, problem.wide, epilogue, tile),
+        divide_up(problem.tokens, tile.tokens) * divide_up(problem.rows, tile.rows) * tile.splits,
+        (*inputs, first.other, first.y),
+        _params(problem, first, tile.splits),
     )
-    return Plan((y, Allocation((tile.splits, count), torch.float32)), (launch, merge))
+    if not is_split:
+        return (product,)
+    return product, Launch(
+        Kernel("merge_splits", (METAL_TYPES[dtype], sink.finish), _MERGE_THREADS),
+        divide_up(problem.tokens * problem.rows, _MERGE_THREADS),
+        (shares, sink.other, sink.y),
+        _params(problem, sink, tile.splits),
+    )
+
+
+def share_floats(problem: LinearProblem, tile: Tiled) -> int:
+    return tile.splits * problem.tokens * problem.rows if tile.splits > 1 else 0
 
 
 @lru_cache(maxsize=4096)
 def plan_linear(problem: LinearProblem, profile: Profile, geometry: Geometry | None = None) -> Plan:
     """Plan with the given geometry, or with the one that suits the problem."""
+    out = Allocation(problem.out_shape, problem.dtype)
     if problem.tokens == 0 or problem.rows == 0:
-        return Plan((Allocation(problem.out_shape, problem.dtype),), ())
+        return Plan((out,), ())
     geometry = geometry or choose_geometry(problem, profile)
+    bias = 3 if problem.residual else 2
+    inputs, y = ((0, 1, bias), bias + 1) if problem.has_bias else ((0, 1, 0), bias)
+    sink = Sink(y, problem.rows)
+    if problem.residual:
+        sink = Sink(y, problem.rows, 0, "AddResidual", 2, *problem.residual)
     if isinstance(geometry, MatVec):
-        return _plan_mat_vec(problem, geometry)
-    return _plan_tiled(problem, geometry)
+        return Plan((out,), (_mat_vec_launch(problem, geometry, inputs, sink),))
+    floats = share_floats(problem, geometry)
+    scratch = [Allocation((floats,), torch.float32)] if floats else []
+    return Plan((out, *scratch), tiled_launches(problem, geometry, inputs, sink, y + 1))

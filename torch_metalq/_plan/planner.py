@@ -2,12 +2,14 @@
 
 from .experts import ExpertsProblem, expert_geometries, plan_experts
 from .geometry import Geometry
+from .joint import JointProblem, joint_geometries, plan_joint
 from .launch import Plan
 from .linear import LinearProblem, linear_geometries, plan_linear
 from .profiles import Profile
 from .rows import RowsProblem, plan_rows
+from .rowwise import NormProblem, RotaryProblem, plan_norm, plan_rotary
 
-Problem = LinearProblem | RowsProblem | ExpertsProblem
+Problem = LinearProblem | JointProblem | ExpertsProblem | RowsProblem | NormProblem | RotaryProblem
 
 
 def plan_for(problem: Problem, profile: Profile, geometry: Geometry | None = None) -> Plan:
@@ -16,6 +18,12 @@ def plan_for(problem: Problem, profile: Profile, geometry: Geometry | None = Non
         return plan_linear(problem, profile, geometry)
     if isinstance(problem, ExpertsProblem):
         return plan_experts(problem, profile, geometry)
+    if isinstance(problem, JointProblem):
+        return plan_joint(problem, profile, geometry)
+    if isinstance(problem, NormProblem):
+        return plan_norm(problem)
+    if isinstance(problem, RotaryProblem):
+        return plan_rotary(problem)
     return plan_rows(problem)
 
 
@@ -27,4 +35,6 @@ def geometries_for(problem: Problem, profile: Profile) -> list[Geometry | None]:
         return list(dict.fromkeys(linear_geometries(problem, profile)))
     if isinstance(problem, ExpertsProblem):
         return list(dict.fromkeys(expert_geometries(problem, profile)))
+    if isinstance(problem, JointProblem):
+        return list(dict.fromkeys(joint_geometries(problem, profile)))
     return [None]

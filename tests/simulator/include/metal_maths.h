@@ -9,6 +9,9 @@
 
 namespace metal {
 
+template <typename A, typename B>
+constant constexpr bool is_same_v = __is_same(A, B);
+
 template <typename T>
 metal_sim::Require<METAL_SIM_IS_REAL(T) || METAL_SIM_IS_INTEGER(T), T> min(T a, T b) {
   // The builtin promotes a narrow scalar to int.
@@ -33,6 +36,11 @@ metal_sim::Require<__is_same(T, uint), T> popcount(T bits) {
 template <typename T>
 metal_sim::Require<METAL_SIM_IS(T, float), T> exp(T value) {
   return __builtin_expf(value);
+}
+
+template <typename T>
+metal_sim::Require<METAL_SIM_IS(T, float), T> rsqrt(T value) {
+  return 1.0f / __builtin_sqrtf(value);
 }
 
 template <typename T>
