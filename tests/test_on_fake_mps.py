@@ -19,6 +19,8 @@ FILES = [
     "test_layers.py test_quantize_model.py test_moe_layers.py",
     "test_linear_kernels.py test_row_kernels.py",
     "test_expert_kernels.py",
+    "test_fused_kernels.py test_fused_ops.py",
+    "test_fuse.py",
     "test_pretrained.py test_other_models.py test_lora.py test_conversion.py",
     "test_gguf_load.py test_gguf_save.py",
 ]

@@ -19,7 +19,7 @@ from .report import FusionReport
 # A projection's packed weight, format and bias.
 Operands = tuple[Tensor, str, Tensor | None]
 # The name and class of each child that a fused forward does not call: activations and dropouts.
-Bystanders = tuple[tuple[str, type], ...]
+Bystanders = tuple[tuple[str, Any], ...]
 
 has_global_hooks: Callable[[], Any] = torch.nn.modules.module._has_any_global_hook
 
@@ -31,7 +31,8 @@ class FusedModule(nn.Module):
 
     @classmethod
     def over(cls, unfused: type, plan: Any) -> type[Self]:
-        return _subclass(cls, unfused, plan)
+        made: type[Self] = _subclass(cls, unfused, plan)  # type: ignore[arg-type]
+        return made
 
     @classmethod
     def adopt(cls, module: nn.Module, plan: Any) -> None:

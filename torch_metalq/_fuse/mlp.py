@@ -43,9 +43,8 @@ class FusedMlp(FusedModule):
             half = packed.shape[0] // 2
             gate = packed[:half], format, None if bias is None else bias[:half]
             up = packed[half:], format, None if bias is None else bias[half:]
-        y: Tensor
         if gate is not None and up is not None:
-            y = _ops.gated_linear(
+            y: Tensor = _ops.gated_linear(
                 x, gate[0], gate[1], up[0], up[1], plan.activation, gate[2], up[2], *normalise
             )
             return y

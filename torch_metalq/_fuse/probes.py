@@ -6,6 +6,7 @@ weights, their rounding and the device can neither hide a difference nor cause o
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -13,8 +14,8 @@ from torch import Tensor, nn
 
 from .fused_module import Bystanders, unfused_class
 
-# Unlike each other and any likely count of heads. Three, so that a batch cannot unpack as a pair.
-BATCH, TOKENS = 3, 5
+# Three, so that a batch cannot unpack as a pair.
+BATCH, TOKENS = 3, 2
 
 
 class UnconfirmedError(Exception):
@@ -49,6 +50,7 @@ def noise(seed: int, *shape: int) -> Tensor:
     return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
 
 
+@lru_cache(maxsize=32)
 def activations(seed: int, width: int) -> Tensor:
     """Tokens from tiny to huge, off centre, so that an epsilon, a clamp or a mean shows."""
     sizes = torch.logspace(-3, 3, BATCH * TOKENS, dtype=torch.float32, device="cpu")

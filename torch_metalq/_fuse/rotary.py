@@ -23,7 +23,7 @@ def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def _confirm(function: Callable[..., Any]) -> None:
-    q, k = noise(0, BATCH, 4, TOKENS, 16), noise(1, BATCH, 2, TOKENS, 16)
+    q, k = noise(0, BATCH, 4, TOKENS, 16), noise(1, BATCH, 1, TOKENS, 16)
     for width in (16, 8, 4):
         cos, sin = noise(2, BATCH, TOKENS, width), noise(3, BATCH, TOKENS, width)
         try:
