@@ -1,6 +1,6 @@
 """What runs an op on each kind of device."""
 
-from .interface import Experts, Norm, Projection
+from .interface import Experts, Norm, PackedCache, Projection, Scoring
 from .machine import device_name
 from .reference import ACTIVATIONS, apply_gate, entries_by_expert
 from .selection import backend, backend_for, present_device
@@ -9,7 +9,9 @@ __all__ = [
     "ACTIVATIONS",
     "Experts",
     "Norm",
+    "PackedCache",
     "Projection",
+    "Scoring",
     "apply_gate",
     "backend",
     "backend_for",

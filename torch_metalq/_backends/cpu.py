@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._formats import CODEBOOK_NAMES, Format, codebook
 from .._native import load_cpu_kernels
-from .interface import Experts, Norm, Projection
+from .interface import Experts, Norm, PackedCache, Projection, Scoring
 
 
 def _matrices(parts: Sequence[Projection]) -> list[object]:
@@ -79,3 +79,19 @@ class CpuBackend:
     def rotary(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         y: Tensor = torch.ops.metalq.rotary(x, cos, sin)
         return y
+
+    def kv_append(
+        self, cache: PackedCache, keys: Tensor, values: Tensor, keep: Tensor | None
+    ) -> Tensor:
+        length: Tensor = torch.ops.metalq._kv_append(*cache, keys, values, keep)
+        return length
+
+    def kv_attention(
+        self, cache: PackedCache, queries: Tensor, sinks: Tensor | None, scoring: Scoring
+    ) -> Tensor:
+        y: Tensor = torch.ops.metalq._kv_attention(*cache, queries, sinks, *scoring)
+        return y
+
+    def kv_read(self, rows: Tensor, centroids: Tensor | None) -> Tensor:
+        sums: Tensor = torch.ops.metalq._kv_read(rows, centroids)
+        return sums

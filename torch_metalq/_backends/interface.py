@@ -33,6 +33,37 @@ class Norm(NamedTuple):
     one_plus: bool = False
 
 
+class PackedCache(NamedTuple):
+    """A layer's keys and values. Position p is in slot `p % capacity`.
+
+    A vector is `scale * levels @ rotation[1]`, and a key is then `/ key_gain + key_mean`. A byte's
+    level is `code - 128`. A nibble's is its centroid, and the low one comes first.
+    """
+
+    # uint8 [batch, heads, capacity, D or D / 2].
+    key_codes: Tensor
+    value_codes: Tensor
+    # float32 [batch, heads, capacity, 2]: the key's, which is -1 for padding, and the value's.
+    scales: Tensor
+    # int64 [1]: how many positions have been appended.
+    length: Tensor
+    # float32, as is all that follows. [2, D, D].
+    rotation: Tensor
+    # [16], or [16, D].
+    centroids: Tensor
+    # [batch, heads, D].
+    key_mean: Tensor
+    key_gain: Tensor
+
+
+class Scoring(NamedTuple):
+    scale: float
+    # How many positions a query sees, its own among them; 0 for all.
+    window: int = 0
+    # 0 for none.
+    softcap: float = 0.0
+
+
 class Backend(Protocol):
     """The ops, on arguments that have already been checked."""
 
@@ -66,3 +97,13 @@ class Backend(Protocol):
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor: ...
 
     def rotary(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor: ...
+
+    def kv_append(
+        self, cache: PackedCache, keys: Tensor, values: Tensor, keep: Tensor | None
+    ) -> Tensor: ...
+
+    def kv_attention(
+        self, cache: PackedCache, queries: Tensor, sinks: Tensor | None, scoring: Scoring
+    ) -> Tensor: ...
+
+    def kv_read(self, rows: Tensor, centroids: Tensor | None) -> Tensor: ...

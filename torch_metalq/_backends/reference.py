@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._formats import Format, decode, row_chunks
+from . import reference_cache
 from .interface import Experts, Norm, Projection
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -33,6 +34,10 @@ def entries_by_expert(ids: Tensor, experts: int) -> Iterator[tuple[int, Tensor, 
 
 class ReferenceBackend:
     name = "reference"
+
+    kv_append = staticmethod(reference_cache.append)
+    kv_attention = staticmethod(reference_cache.attention)
+    kv_read = staticmethod(reference_cache.read)
 
     def linear(self, x: Tensor, packed: Tensor, format: Format, bias: Tensor | None) -> Tensor:
         y = x.new_empty(*x.shape[:-1], len(packed))

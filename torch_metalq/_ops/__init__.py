@@ -1,5 +1,6 @@
 """The operators. Importing this registers them as `torch.ops.metalq`."""
 
+from .cache import kv_append, kv_attention, kv_read
 from .checks import (
     FLOAT_DTYPES,
     MOST_EXPERTS,
@@ -24,6 +25,9 @@ __all__ = [
     "embedding",
     "gated_linear",
     "grouped_linear",
+    "kv_append",
+    "kv_attention",
+    "kv_read",
     "linear",
     "moe",
     "qkv_linear",

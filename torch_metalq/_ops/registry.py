@@ -19,9 +19,8 @@ def define(
     fake: Callable[..., Any],
     backward: Callable[..., Any] | None = None,
     save_for_backward: Callable[..., None] | None = None,
-    returns: str = "Tensor",
 ) -> Any:
-    name = _library.define(f"{signature} -> {returns}", tags=(torch.Tag.pt2_compliant_tag,))
+    name = _library.define(f"{signature} -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))
     _library.impl(name, kernel, "CompositeExplicitAutograd")
     torch.library.register_fake(f"metalq::{name}", fake, lib=_library)
     if backward:

@@ -82,10 +82,9 @@ def _plan_mat_vec(problem: JointProblem, geometry: MatVec) -> Plan:
         family = "qkv_qmv"
         row_tiles = sum(divide_up(part.rows, geometry.group_rows) for part in parts)
     norm = problem.norm
-    arguments = (
-        *(*kinds, norm.type_name if norm else "NoNorm", METAL_TYPES[first.dtype]),
-        *(first.wide, geometry.tokens, geometry.rows, geometry.simdgroups, geometry.sharers),
-    )
+    kinds += [norm.type_name if norm else "NoNorm", METAL_TYPES[first.dtype]]
+    sizes = (geometry.tokens, geometry.rows, geometry.simdgroups, geometry.sharers)
+    arguments: tuple[str | int, ...] = (*kinds, first.wide, *sizes)
     launch = Launch(
         Kernel(family, arguments, geometry.threads, tuple(part.format._header for part in parts)),
         divide_up(first.tokens, geometry.tokens) * row_tiles,
