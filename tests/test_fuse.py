@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import transformers
+from accelerate.hooks import ModelHook, add_hook_to_module, remove_hook_from_module
 from peft import LoraConfig, get_peft_model
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -258,6 +259,28 @@ def test_a_part_that_is_changed_later_is_called_until_it_is_restored(part, way):
     assert operators(fused).keys() & set(FOUR)
     handle.remove() if way == "hook" else delattr(module, "forward")
     assert operators(fused) == before
+
+
+def test_fusing_again_spares_a_wrapper_round_the_fused_method():
+    fused, unfused = models = fused_and_not()
+    for layer in (model.model.layers[0] for model in models):
+        layer.forward = lambda *a, own=layer.forward, **k: own(*a, **k) / 2
+    assert mq.fuse(fused).fused["model.layers.0"] == EVERYTHING
+    assert_agree(logits(fused), logits(unfused))
+    assert mq.fuse(unfused).left == {"model.layers.0": "its forward method has been replaced"}
+
+
+def test_accelerates_hooks_can_come_and_go():
+    _, model = fused_and_not()
+    expected = logits(model)
+    for module in model.modules():
+        add_hook_to_module(module, ModelHook())
+    mq.fuse(model)
+    assert_agree(logits(model), expected)
+    remove_hook_from_module(model, recurse=True)
+    assert not mq.fuse(model).left
+    assert_agree(logits(model), expected)
+    assert operators(model)["residual_linear"] == 4
 
 
 @parametrize("kind", ["pre", "backward", "global"])

@@ -1,5 +1,6 @@
 """Fuses a model in place."""
 
+from types import MethodType
 from typing import Any
 
 from torch import nn
@@ -23,16 +24,21 @@ _KINDS = (
 
 def _fuse_module(module: nn.Module) -> str | None:
     """Returns the reason if the module looks like something that can be fused, but is not."""
-    if unfused_class(module) is not type(module):
+    state = vars(module)
+    # Removing accelerate's hooks leaves the module's own method behind as an attribute.
+    if state.get("forward") == MethodType(type(module).forward, module):
+        del state["forward"]
+    # While those hooks are on, their replacement follows the class.
+    is_replaced = "forward" in state and "_old_forward" not in state
+    if isinstance(module, FusedModule):
+        # A replacement, or a subclass such as a parametrisation's, may call the fused method.
+        if is_replaced or unfused_class(module) is type(module):
+            return None
         change_class(module, unfused_class(module))
-    elif isinstance(module, FusedModule):
-        # Its class has been extended since, as by a parametrisation.
-        return None
     for looks_like, confirm, fused_class in _KINDS:
         if not looks_like(module):
             continue
-        # accelerate's replacement calls the class's method.
-        if "forward" in vars(module) and "_old_forward" not in vars(module):
+        if is_replaced:
             return "its forward method has been replaced"
         try:
             with probing():
@@ -48,6 +54,7 @@ class FusedOnLoad(FusedModule):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
+        change_class(self, self._unfused)
         _fuse_module(self)
 
 
