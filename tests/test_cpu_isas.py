@@ -8,12 +8,13 @@ import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 import torch
 
 import torch_metalq as mq
-from tests.expert_cases import float_moe, random_experts, random_routing
+from tests.expert_cases import ACTIVATIONS, float_moe, random_experts, random_routing
 from tests.macos.once import made_once
 from tests.references import ggml_decode
 from tests.tools import require_tool
@@ -86,43 +87,88 @@ class Weight:
         return x.double() @ self.values.double().T + (0 if bias is None else bias.double())
 
 
+def matrix_fields(packed, width, row_gap=0):
+    spaced = torch.nn.functional.pad(packed, (0, row_gap), value=0xFF)
+    without_last_gap = raw_bytes(spaced)[: spaced.numel() - row_gap]
+    return without_last_gap, *spaced.shape[-2:], width
+
+
+def stack_fields(packed, format, width):
+    return format.name, *matrix_fields(packed, width), packed[0].numel()
+
+
+def rows_fields(view):
+    """The memory from a view's first value to its last, and where its rows lie in that."""
+    span = 1 + sum((size - 1) * step for size, step in zip(view.shape, view.stride(), strict=True))
+    layout = (torch.tensor(numbers[:-1]) for numbers in (view.shape, view.stride()))
+    return view.as_strided((span,), (1,)), *layout, view.dim() - 1
+
+
+class Norm(NamedTuple):
+    weight: torch.Tensor | None = None
+    eps: float = 1e-6
+    one_plus: int = 0
+
+    def exact(self, x):
+        if self.weight is None:
+            return x.double()
+        weight = self.weight.double() + self.one_plus
+        return torch.nn.functional.rms_norm(x.double(), weight.shape, weight, self.eps)
+
+
+NO_NORM = Norm()
+
+
 class Driver:
     def __init__(self, process):
         self.process = process
-        tables = [(name.encode(), raw_bytes(codebook(name))) for name in CODEBOOK_NAMES]
-        self._send([len(tables)], itertools.chain(*tables))
+        tables = [(name.encode(), codebook(name)) for name in CODEBOOK_NAMES]
+        self._send(len(tables), *itertools.chain(*tables))
 
     def linear(self, x, weight, bias=None, threads=1, row_gap=0):
-        shape = (len(x), len(weight.packed))
-        return self._request("linear", weight, x, bias, shape, x.dtype, threads, row_gap)
+        return self.fused(x, [(weight, bias)], threads=threads, row_gap=row_gap)
+
+    def fused(self, x, parts, norm=NO_NORM, gate="", residual=None, scale=1, threads=1, row_gap=0):
+        fields = [len(x), x, *norm, gate or "none", residual, scale, len(parts)]
+        for weight, bias in parts:
+            fields += [weight.format, *matrix_fields(weight.packed, x.shape[1], row_gap), bias]
+        rows = sum(len(weight.packed) for weight, _ in parts) // (2 if gate else 1)
+        return self._request("linear", (len(x), rows), x.dtype, threads, *fields)
 
     def dequantize(self, weight, dtype, ids=None, threads=1, row_gap=0):
-        shape = (len(weight.packed if ids is None else ids), weight.values.shape[1])
-        return self._request("dequantize", weight, ids, None, shape, dtype, threads, row_gap)
-
-    def _request(self, op, weight, operand, bias, shape, dtype, threads, row_gap):
-        rows, width = weight.values.shape
-        spaced = torch.nn.functional.pad(weight.packed, (0, row_gap), value=0xFF)
-        fields = (op, weight.format, DTYPES.index(dtype), threads, rows, spaced.shape[1], width)
-        without_last_gap = raw_bytes(spaced)[: spaced.numel() - row_gap]
-        buffers = (without_last_gap, raw_bytes(operand), raw_bytes(bias))
-        return self._exchange(fields, buffers, shape, dtype)
+        count, width = len(weight.packed if ids is None else ids), weight.values.shape[1]
+        fields = (weight.format, *matrix_fields(weight.packed, width, row_gap), ids, count)
+        return self._request("dequantize", (count, width), dtype, threads, *fields)
 
     def moe(self, x, ids, weights, experts, threads):
-        gate_up, format, down, _, activation = experts
-        sizes = (len(down), gate_up.shape[1] // 2, x.shape[1])
-        fields = (activation, format.name, DTYPES.index(x.dtype), threads, *sizes)
-        buffers = map(raw_bytes, (gate_up, x, down, ids, weights))
-        return self._exchange(fields, buffers, x.shape, x.dtype)
+        gate_up, gate_up_format, down, down_format, activation = experts
+        fields = (
+            *(ids, *ids.shape, len(down)),
+            *stack_fields(gate_up, gate_up_format, x.shape[1]),
+            *stack_fields(down, down_format, gate_up.shape[1] // 2),
+            *(activation, x, weights),
+        )
+        return self._request("moe", x.shape, x.dtype, threads, *fields)
 
-    def _send(self, fields, buffers):
-        self.process.stdin.write(" ".join(map(str, fields)).encode() + b"\n")
-        for buffer in buffers:
-            self.process.stdin.write(b"%d\n" % len(buffer) + buffer)
+    def rms_norm(self, x, norm, threads=1):
+        fields = (*rows_fields(x), x.shape[-1], *norm)
+        return self._request("rms_norm", x.shape, x.dtype, threads, *fields)
+
+    def rotary(self, x, cos, sin, threads=1):
+        fields = (*rows_fields(x), *rows_fields(cos), *rows_fields(sin), x.shape[-1], cos.shape[-1])
+        return self._request("rotary", x.shape, x.dtype, threads, *fields)
+
+    def _send(self, *fields):
+        for field in fields:
+            if isinstance(field, str | int | float):
+                self.process.stdin.write(f"{field}\n".encode())
+            else:
+                buffer = field if isinstance(field, bytes) else raw_bytes(field)
+                self.process.stdin.write(b"%d\n" % len(buffer) + buffer)
         self.process.stdin.flush()
 
-    def _exchange(self, fields, buffers, shape, dtype):
-        self._send((*fields, shape[0]), buffers)
+    def _request(self, op, shape, dtype, threads, *fields):
+        self._send(op, DTYPES.index(dtype), threads, math.prod(shape), *fields)
         size = math.prod(shape) * dtype.itemsize
         reply = self.process.stdout.read(size)
         assert len(reply) == size, f"the driver ended with status {self.process.wait()}"
@@ -349,3 +395,89 @@ def test_a_layer_of_experts(driver, format, inner, activation, dtype, bound):
     x, (ids, weights) = (5 * torch.randn(130, 64)).to(dtype), random_routing(130, 3, 5)
     y, exact = driver.moe(x, ids, weights, experts, threads=3), float_moe(x, ids, weights, experts)
     assert (y - exact).norm() <= bound * exact.norm()
+
+
+def random_parts(formats, rows, width, dtype):
+    """Every other matrix has a bias."""
+    weights = [
+        random_weight(format, max(n, 1), width) for format, n in zip(formats, rows, strict=True)
+    ]
+    return [
+        (Weight(w.format, w.packed[:n], w.values[:n]), None if i % 2 else torch.randn(n).to(dtype))
+        for i, (w, n) in enumerate(zip(weights, rows, strict=True))
+    ]
+
+
+@pytest.mark.parametrize(
+    ("formats", "rows"),
+    [
+        (("q4_0", "q4_0", "q4_0"), (96, 32, 32)),
+        (("q4_0", "q8_0", "q4_1"), (37, 1, 50)),  # alike but for the shift of their codes
+        (("q4_k", "f16", "q6_k"), (50, 19, 33)),
+        (("q6_k", "bf16", "f16"), (0, 45, 3)),
+    ],
+)
+def test_products_side_by_side_have_the_bits_of_separate_ones(driver, formats, rows):
+    for tokens, dtype in zip((1, 3, 66), DTYPES, strict=True):
+        parts = random_parts(formats, rows, 256, dtype)
+        x = torch.distributions.StudentT(3.0).sample((tokens, 256)).to(dtype)
+        apart = [driver.linear(x, weight, bias) for weight, bias in parts if len(weight.packed)]
+        assert_same_bits(driver.fused(x, parts, threads=3), torch.cat(apart, dim=1))
+
+
+@pytest.mark.parametrize(
+    ("formats", "width", "gate", "bound"),
+    [
+        (("q4_0", "q6_k"), 256, "silu", 2e-2),
+        (("f16", "bf16"), 77, "gelu", 2e-5),
+        (("f16", "f16"), 3, "gelu_tanh", 2e-5),
+    ],
+)
+def test_a_gate_after_a_norm(driver, formats, width, gate, bound):
+    parts = random_parts(formats, (133, 133), width, torch.float32)
+    x, norm = 30 * torch.randn(66, width), Norm(torch.randn(width), 100.0, width % 2)
+    x[5, -1] = math.nan
+    gates, ups = (weight.product(norm.exact(x), bias) for weight, bias in parts)
+    exact = ups * ACTIVATIONS[gate](gates)
+    y = driver.fused(x, parts, norm, gate, threads=3)
+    assert torch.equal(y.isnan(), exact.isnan())
+    assert relative_error(y.nan_to_num(), exact.nan_to_num()) < bound
+    assert_same_bits(driver.fused(x[-1:], parts, norm, gate, threads=2), y[-1:])
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_a_residual_takes_a_scaled_product(driver, dtype):
+    for format, tokens in [("q4_0", 1), ("bf16", 66)]:
+        ((weight, bias),) = parts = random_parts([format], [133], 96, dtype)
+        x, residual = random_tokens(tokens, weight).to(dtype), torch.randn(tokens, 133).to(dtype)
+        y = driver.fused(x, parts, residual=residual, scale=0.22, threads=2)
+        exact = residual + 0.22 * weight.product(x, bias)
+        assert relative_error(y, exact) < error_bound(format, dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_the_norm_of_strided_rows(driver, dtype):
+    for width in (1, 37, 128):
+        x = torch.randn(2, 40, 5, width + 3).to(dtype)[:, :, 1:4, 2:-1].transpose(0, 1)
+        norm = Norm(torch.randn(width).to(dtype), 0.25, width % 2)
+        y = driver.rms_norm(x, norm, threads=2)
+        assert relative_error(y, norm.exact(x)) < error_bound("f16", dtype)
+
+
+def test_the_norm_takes_values_whose_squares_are_out_of_range(driver):
+    x = torch.randn(4, 99) * torch.tensor([1e-35, 1e-22, 1e22, 1e36])[:, None]
+    norm = Norm(torch.randn(99), eps=0.0)
+    assert relative_error(driver.rms_norm(x, norm), norm.exact(x), dim=1).max() < 1e-5
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_rotating_strided_heads(driver, dtype):
+    for batch, size, rotated in [(1, 64, 64), (2, 81, 42), (2, 2, 2)]:
+        x = torch.randn(2, 23, 5, size).to(dtype)[:, :, 1:4].transpose(1, 2)
+        cos, sin = torch.randn(batch, 23, 2, rotated).to(dtype).unbind(2)
+        exact = x.double()
+        first, second = exact[..., :rotated].chunk(2, dim=-1)
+        turned = torch.cat([-second, first], dim=-1)
+        exact[..., :rotated] = exact[..., :rotated] * cos[:, None] + turned * sin[:, None]
+        y = driver.rotary(x, cos, sin, threads=2)
+        assert relative_error(y, exact) < error_bound("f16", dtype)

@@ -77,4 +77,14 @@ METALQ_INLINE Floats low_float16(Words words) {
   return simd::from_float16(simd::low_halves(words));
 }
 
+// The float16 that starts each row of a block.
+METALQ_INLINE Floats first_float16(Panel block) {
+  // Inserting a few lanes one by one is quicker than transposing them.
+  if constexpr (kLanes > 8) return low_float16(block.quad(0)[0]);
+  Halves halves{};
+  UNROLL for (int lane = 0; lane < kLanes; ++lane)
+    halves[lane] = simd::load<uint16_t>(block.first + lane * block.stride);
+  return simd::from_float16(halves);
+}
+
 }  // namespace metalq

@@ -1,8 +1,6 @@
 // The ops on routed experts. Each returns an undefined tensor to refuse its arguments.
 #pragma once
 
-#include <ATen/Parallel.h>
-
 #include "tensors.h"
 
 namespace metalq {
@@ -58,7 +56,7 @@ inline at::Tensor grouped_linear_op(Arguments arguments) {
   grouped_linear(
       {choices_of(long_ids, packed.size(0)), weight.matrices(), *type, rows.const_data_ptr(),
        is_shared ? top_k : 1, data_or_null(bias), out.mutable_data_ptr()},
-      torch_threads, at::get_num_threads());
+      torch_threads());
   return out;
 }
 
@@ -88,7 +86,7 @@ inline at::Tensor moe_op(Arguments arguments) {
   moe({choices_of(long_ids, experts), first.matrices(), second.matrices(), *activation, *type,
        rows.const_data_ptr(), static_cast<const float*>(float_weights.const_data_ptr()),
        out.mutable_data_ptr()},
-      torch_threads, at::get_num_threads());
+      torch_threads());
   return out;
 }
 

@@ -92,17 +92,17 @@ void combine(const MoeArgs& args, const float* results, int64_t token) {
 
 }  // namespace
 
-void grouped_linear(const GroupedArgs& args, ThreadPool pool, int threads) {
+void grouped_linear(const GroupedArgs& args, ThreadPool pool) {
   const int64_t rows = args.weight.first.rows;
   if (rows == 0) return;
   for (int64_t entry = 0; entry < args.choices.tokens * args.choices.top_k; ++entry) {
     if (is_kept(args.choices.ids[entry], args.choices)) continue;
     std::memset(element(args.out, args.type, entry * rows), 0, rows * size_of(args.type));
   }
-  for_each_run(Routing(args.choices), pool, threads, GroupedWorker{args});
+  for_each_run(Routing(args.choices), pool, GroupedWorker{args});
 }
 
-void moe(const MoeArgs& args, ThreadPool pool, int threads) {
+void moe(const MoeArgs& args, ThreadPool pool) {
   const int64_t tokens = args.choices.tokens, top_k = args.choices.top_k;
   const int64_t hidden = args.gate_up.first.width, token_values = top_k * hidden;
   const int64_t step = std::min(tokens, kMostChunkValues / (token_values + 1) + 1);
@@ -114,7 +114,7 @@ void moe(const MoeArgs& args, ThreadPool pool, int threads) {
     chunk.weights += first * top_k;
     chunk.x = element(args.x, args.type, first * hidden);
     chunk.out = element(args.out, args.type, first * hidden);
-    for_each_run(Routing(chunk.choices), pool, threads, MoeWorker{chunk, results.get()});
+    for_each_run(Routing(chunk.choices), pool, MoeWorker{chunk, results.get()});
     parallel_for(pool, chunk.choices.tokens, token_values / 4, [&](int64_t begin, int64_t end) {
       for (int64_t token = begin; token < end; ++token) combine(chunk, results.get(), token);
     });

@@ -47,15 +47,29 @@ class IntegerProduct {
     x.tokens = 1;  // now a constant
     Prefetcher prefetcher(panel, 1);
     for (int64_t left = tile.runs() / kRuns; left > 0; --left) {
-      Decoder block(panel);
-      UNROLL for (int index = 0; index < kRuns; ++index) {
-        prefetcher.advance(kRunBytes);
-        const Run weights = shifted_run(block, index);
-        sum = Runs::add(weights, *x.rounded, sum);
-        if (*x.corrected) sum = Runs::add(weights, *x.corrections, sum);
-        x.advance(1);
+      // With few registers, keeping a run in case it has a correction would spill some every time.
+      if (kRuns == 1 && simd::kRegisters < 32 && !*x.corrected) {
+        Panel own = panel;
+        asm("" : "+r"(own.first));  // or the compiler would decode before the branch after all
+        sum = add_block<false>(own, x, prefetcher, sum);
+      } else {
+        sum = add_block<true>(panel, x, prefetcher, sum);
       }
+      x.advance(kRuns);
       panel = panel.from(Decoder::kBlockBytes);
+    }
+    return sum;
+  }
+
+  template <bool kMayCorrect>
+  static METALQ_INLINE Floats
+  add_block(Panel panel, typename Runs::Activations x, Prefetcher& prefetcher, Floats sum) {
+    Decoder block(panel);
+    UNROLL for (int index = 0; index < kRuns; ++index) {
+      prefetcher.advance(kRunBytes);
+      const Run weights = shifted_run(block, index);
+      sum = Runs::add(weights, x.rounded[index], sum);
+      if (kMayCorrect && x.corrected[index]) sum = Runs::add(weights, x.corrections[index], sum);
     }
     return sum;
   }

@@ -16,9 +16,13 @@ constexpr int64_t size_of(FloatType type) {
   return type == FloatType::kFloat32 ? 4 : 2;
 }
 
-// Calls `body` on ranges that cover [0, count) once, on several threads if count exceeds `grain`.
 using RangeBody = void (*)(int64_t begin, int64_t end, void* context);
-using ThreadPool = void (*)(int64_t count, int64_t grain, RangeBody body, void* context);
+
+struct ThreadPool {
+  // Calls `body` on ranges that cover [0, count) once, on several threads if count exceeds `grain`.
+  void (*run)(int64_t count, int64_t grain, RangeBody body, void* context);
+  int threads;
+};
 
 struct PackedMatrix {
   const uint8_t* data;  // any alignment
@@ -184,9 +188,8 @@ struct MoeArgs {
   void* out;             // [tokens, hidden]
 };
 
-// `threads` is the size of the pool.
-void grouped_linear(const GroupedArgs& args, ThreadPool pool, int threads);
-void moe(const MoeArgs& args, ThreadPool pool, int threads);
+void grouped_linear(const GroupedArgs& args, ThreadPool pool);
+void moe(const MoeArgs& args, ThreadPool pool);
 
 // Ignores case. Null for an unknown name.
 const FormatKernels* find_format(std::string_view name);

@@ -39,7 +39,7 @@ class TileCall {
     int64_t panels = 0;
     for (int index = 0; index < sections(); ++index) panels += divide_up(rows_of(index), kLanes);
     const int64_t panel_cycles = (width + width * args_.tokens / 4) * (args_.gate ? 2 : 1);
-    parallel_for(pool, panels, panel_cycles,
+    balanced_for(pool, panels, Tile::kMaxPanels, panel_cycles,
                  [&](int64_t begin, int64_t end) { compute_panels(begin, end); });
   }
 

@@ -52,7 +52,7 @@ class LinearCall {
     args_.type = *float_type(x_.scalar_type());
     args_.x = tokens->const_data_ptr();
     args_.out = out.mutable_data_ptr();
-    linear(args_, torch_threads);
+    linear(args_, torch_threads());
     return out;
   }
 

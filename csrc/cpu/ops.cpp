@@ -22,7 +22,8 @@ at::Tensor dequantize(Arguments arguments) {
   const PackedRows rows(packed, *format);
   const PackedMatrix weight = rows.matrix();
   at::Tensor out = empty_rows(leading_sizes(packed), weight.width, dtype);
-  format->dequantize({weight, nullptr, weight.rows, *type, out.mutable_data_ptr()}, torch_threads);
+  format->dequantize({weight, nullptr, weight.rows, *type, out.mutable_data_ptr()},
+                     torch_threads());
   return out;
 }
 
@@ -45,7 +46,7 @@ at::Tensor embedding(Arguments arguments) {
   }
   at::Tensor out = empty_rows(ids.sizes(), table.width, dtype);
   format->dequantize({table, row_ids.data(), ids.numel(), *type, out.mutable_data_ptr()},
-                     torch_threads);
+                     torch_threads());
   return out;
 }
 

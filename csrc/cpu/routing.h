@@ -60,17 +60,14 @@ class Routing {
 // Calls worker(run, pool) for every run, with one copy of `worker` for each thread. While there are
 // runs to go round, a thread takes whole ones; the threads share each of the last few.
 template <class Worker>
-void for_each_run(const Routing& routing, ThreadPool pool, int threads, Worker worker) {
+void for_each_run(const Routing& routing, ThreadPool pool, Worker worker) {
   const std::vector<Run>& runs = routing.runs();
-  const size_t whole = runs.size() / threads * threads;
+  const size_t whole = runs.size() / pool.threads * pool.threads;
   std::atomic<size_t> next{0};
-  const ThreadPool this_thread = [](int64_t count, int64_t, RangeBody body, void* context) {
-    body(0, count, context);
-  };
   if (whole > 0) {
-    parallel_for(pool, threads, kCyclesWorthAThread, [&](int64_t, int64_t) {
+    parallel_for(pool, pool.threads, kCyclesWorthAThread, [&](int64_t, int64_t) {
       Worker own = worker;
-      for (size_t i = next++; i < whole; i = next++) own(runs[i], this_thread);
+      for (size_t i = next++; i < whole; i = next++) own(runs[i], kThisThread);
     });
   }
   for (size_t i = whole; i < runs.size(); ++i) worker(runs[i], pool);

@@ -31,7 +31,7 @@ inline at::Tensor rms_norm_op(Arguments arguments) {
                   arguments[3].toBool()};
   at::Tensor out = at::detail::empty_cpu(x.sizes(), x.scalar_type());
   rms_norm({rows.rows(), x.size(-1), norm, *float_type(x.scalar_type()), out.mutable_data_ptr()},
-           torch_threads);
+           torch_threads());
   return out;
 }
 
@@ -49,7 +49,7 @@ inline at::Tensor rotary_op(Arguments arguments) {
   at::Tensor out = at::detail::empty_cpu(x.sizes(), x.scalar_type());
   rotary({rows.rows(), cosines.rows(), sines.rows(), x.size(3), rotated,
           *float_type(x.scalar_type()), out.mutable_data_ptr()},
-         torch_threads);
+         torch_threads());
   return out;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/EmptyTensor.h>
+#include <ATen/Parallel.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/core/ivalue.h>
 #include <torch/csrc/stable/c/shim.h>
@@ -16,9 +17,13 @@ using Arguments = c10::ArrayRef<c10::IValue>;
 
 // This is at::parallel_for as compiled into libtorch. The inline one would need OpenMP flags here,
 // and with another compiler than torch's it would start a second pool of threads.
-inline void torch_threads(int64_t count, int64_t grain, RangeBody body, void* context) {
+inline void run_on_torch_threads(int64_t count, int64_t grain, RangeBody body, void* context) {
   TORCH_CHECK(torch_parallel_for(0, count, grain, body, context) == AOTI_TORCH_SUCCESS,
               "a torch-metalq CPU kernel could not allocate its scratch memory");
+}
+
+inline ThreadPool torch_threads() {
+  return {run_on_torch_threads, at::get_num_threads()};
 }
 
 inline std::optional<FloatType> float_type(at::ScalarType dtype) {

@@ -1,15 +1,15 @@
 // Runs the CPU kernels without torch. Standard input starts with the number of codebooks, and for
-// each a buffer with its format's name and one with its values. A request is then the line
+// each a buffer with its format's name and one with its values. A buffer follows a line with its
+// size. A request is then the line
 //
-//   OP FORMAT TYPE THREADS ROWS ROW_STRIDE WIDTH COUNT
+//   OP TYPE THREADS RESULT_VALUES
 //
-// and three buffers, each after a line with its size: the weights; x or the row ids; the bias.
-// OP may also be an activation, for a layer of ROWS experts whose inner width is ROW_STRIDE. Its
-// buffers are gate_up, x, down, the ids and their weights.
-// The result's bytes go to standard output.
+// and the words and buffers that the op's function below reads. The result's bytes go to standard
+// output.
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
+#include <map>
 #include <string>
 #include <thread>
 #include <vector>
@@ -33,10 +33,20 @@ void run_on_threads(int64_t count, int64_t, RangeBody body, void* context) {
   for (std::thread& thread : threads) thread.join();
 }
 
-const FormatKernels& format_named(std::string_view name) {
-  const FormatKernels* format = find_format(name);
+std::string read_word() {
+  char word[32];
+  if (std::scanf("%31s", word) != 1) std::abort();
+  return word;
+}
+
+int64_t read_integer() {
+  return std::stoll(read_word());
+}
+
+const FormatKernels* read_format() {
+  const FormatKernels* format = find_format(read_word());
   if (!format) std::abort();
-  return *format;
+  return format;
 }
 
 // Exactly as large as its contents, so that a sanitizer sees any access beyond them.
@@ -63,51 +73,81 @@ void read_codebooks() {
   if (set_codebooks(codebooks.data(), count)) std::abort();
 }
 
-ExpertMatrices stack_of(const std::vector<uint8_t>& packed,
-                        const char* format,
-                        int64_t experts,
-                        int64_t rows,
-                        int64_t width) {
-  const int64_t stride = packed.size() / experts;
-  return {&format_named(format), {packed.data(), rows, stride / rows, width}, stride};
-}
+// Operands are read in braced lists, whose order of evaluation is fixed.
+class Request {
+ public:
+  Request()
+      : type_(static_cast<FloatType>(read_integer())),
+        pool_{run_on_threads, thread_count = static_cast<int>(read_integer())},
+        // All ones is a NaN in every type, so an output that is never written shows.
+        out_(read_integer() * size_of(type_), 0xFF) {}
+
+  void linear() {
+    LinearArgs args{{}, read_integer(), type_, array(), out_.data(), norm()};
+    args.gate = activation_named(read_word());
+    args.residual = array();
+    args.scale = std::stof(read_word());
+    const int64_t count = read_integer();
+    for (int64_t i = 0; i < count; ++i) args.projections[i] = {read_format(), matrix(), array()};
+    metalq::linear(args, pool_);
+  }
+
+  void dequantize() {
+    const FormatKernels* format = read_format();
+    format->dequantize({matrix(), array<int64_t>(), read_integer(), type_, out_.data()}, pool_);
+  }
+
+  void moe() {
+    const Choices choices{array<int64_t>(), read_integer(), read_integer(), read_integer()};
+    metalq::moe({choices, stack(), stack(), activation_named(read_word()).value(), type_, array(),
+                 array<float>(), out_.data()},
+                pool_);
+  }
+
+  void rms_norm() { metalq::rms_norm({rows(), read_integer(), norm(), type_, out_.data()}, pool_); }
+
+  void rotary() {
+    metalq::rotary({rows(), rows(), rows(), read_integer(), read_integer(), type_, out_.data()},
+                   pool_);
+  }
+
+  void reply() const {
+    if (!out_.empty()) std::fwrite(out_.data(), out_.size(), 1, stdout);
+    std::fflush(stdout);
+  }
+
+ private:
+  // Null if it is empty.
+  template <class T = uint8_t>
+  const T* array() {
+    const std::vector<uint8_t>& buffer = buffers_.emplace_back(read_buffer());
+    return buffer.empty() ? nullptr : reinterpret_cast<const T*>(buffer.data());
+  }
+
+  PackedMatrix matrix() { return {array(), read_integer(), read_integer(), read_integer()}; }
+  ExpertMatrices stack() { return {read_format(), matrix(), read_integer()}; }
+  Norm norm() { return {array(), std::stof(read_word()), read_integer() != 0}; }
+  StridedRows rows() { return {array(), array<int64_t>(), array<int64_t>(), read_integer()}; }
+
+  FloatType type_;
+  ThreadPool pool_;
+  std::vector<uint8_t> out_;
+  std::vector<std::vector<uint8_t>> buffers_;
+};
 
 }  // namespace
 
 int main() {
+  const std::map<std::string, void (Request::*)()> ops = {
+      {"linear", &Request::linear}, {"dequantize", &Request::dequantize},
+      {"moe", &Request::moe},       {"rms_norm", &Request::rms_norm},
+      {"rotary", &Request::rotary},
+  };
   read_codebooks();
-  char op[16], name[16];
-  int type_index;
-  long long rows, row_stride, width, count;
-  while (std::scanf("%15s %15s %d %d %lld %lld %lld %lld", op, name, &type_index, &thread_count,
-                    &rows, &row_stride, &width, &count) == 8) {
-    const auto packed = read_buffer(), input = read_buffer(), bias = read_buffer();
-    const auto type = static_cast<FloatType>(type_index);
-    const PackedMatrix weight{packed.data(), rows, row_stride, width};
-    const bool is_linear = std::string_view(op) == "linear";
-    // All ones is a NaN in every type, so an output that is never written shows.
-    std::vector<uint8_t> out(count * (is_linear ? rows : width) * size_of(type), 0xFF);
-    if (const auto activation = activation_named(op)) {
-      const auto ids = read_buffer(), weights = read_buffer();
-      const int64_t top_k = weights.size() / sizeof(float) / count;
-      moe({{reinterpret_cast<const int64_t*>(ids.data()), count, top_k, rows},
-           stack_of(packed, name, rows, 2 * row_stride, width),
-           stack_of(bias, name, rows, width, row_stride),
-           *activation,
-           type,
-           input.data(),
-           reinterpret_cast<const float*>(weights.data()),
-           out.data()},
-          run_on_threads, thread_count);
-    } else if (is_linear) {
-      const void* bias_data = bias.empty() ? nullptr : bias.data();
-      linear({{{{&format_named(name), weight, bias_data}}}, count, type, input.data(), out.data()},
-             run_on_threads);
-    } else {
-      const auto* ids = input.empty() ? nullptr : reinterpret_cast<const int64_t*>(input.data());
-      format_named(name).dequantize({weight, ids, count, type, out.data()}, run_on_threads);
-    }
-    if (!out.empty()) std::fwrite(out.data(), out.size(), 1, stdout);
-    std::fflush(stdout);
+  char op[16];
+  while (std::scanf("%15s", op) == 1) {
+    Request request;
+    (request.*ops.at(op))();
+    request.reply();
   }
 }

@@ -17,7 +17,7 @@ struct IQ4_NL {
 
   METALQ_INLINE Run run(int) const {
     Run run{};
-    run.scale[0] = low_float16(block.quad(0)[0]);
+    run.scale[0] = first_float16(block);
     codebook.decode(block.quad(2), run.codes);
     return run;
   }

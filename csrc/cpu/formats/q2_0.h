@@ -14,7 +14,7 @@ struct Q2_0 {
   Quad pairs;
 
   METALQ_INLINE explicit Q2_0(Panel block)
-      : scale(low_float16(block.quad(0)[0])), pairs(block.quad(2)) {}
+      : scale(first_float16(block)), pairs(block.quad(2)) {}
 
   METALQ_INLINE Run run(int index) const {
     Run run{};

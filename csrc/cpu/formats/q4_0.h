@@ -17,7 +17,7 @@ struct Q4_0 {
 
   METALQ_INLINE Run run(int) const {
     Run run{};
-    run.scale[0] = low_float16(block.quad(0)[0]);
+    run.scale[0] = first_float16(block);
     const Quad nibbles = block.quad(2);
     UNROLL for (int word = 0; word < kRunWords; ++word) {
       run.codes[word] = split_nibbles(nibbles, word) - 8;

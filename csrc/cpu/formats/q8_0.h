@@ -16,7 +16,7 @@ struct Q8_0 {
 
   METALQ_INLINE Run run(int) const {
     Run run{};
-    run.scale[0] = low_float16(block.quad(0)[0]);
+    run.scale[0] = first_float16(block);
     const Quad front = block.quad(2), back = block.quad(18);
     UNROLL for (int word = 0; word < 4; ++word) {
       run.codes[word] = Bytes(front[word]);
