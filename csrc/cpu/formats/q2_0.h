@@ -13,8 +13,7 @@ struct Q2_0 {
   Floats scale;
   Quad pairs;
 
-  METALQ_INLINE explicit Q2_0(Panel block)
-      : scale(first_float16(block)), pairs(block.quad(2)) {}
+  METALQ_INLINE explicit Q2_0(Panel block) : scale(first_float16(block)), pairs(block.quad(2)) {}
 
   METALQ_INLINE Run run(int index) const {
     Run run{};
