@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from .._backends import backend, present_device
+from .._fuse import fuse
 from . import importance, options
 from .notes import describe_layers, describe_memory, describe_weights
 
@@ -32,6 +33,12 @@ def add_parser(commands: Any) -> None:
     parser.add_argument("--report", action="store_true", help="print what became of each layer")
     parser.add_argument(
         "--max-new-tokens", type=options.positive_int, default=256, help="default: %(default)s"
+    )
+    parser.add_argument("--no-fuse", action="store_true", help="run each layer's parts one by one")
+    parser.add_argument(
+        "--compile",
+        action="store_true",
+        help="decode faster with torch.compile, which first takes a minute or two",
     )
     importance.add_arguments(parser)
 
@@ -108,14 +115,21 @@ def _run(arguments: argparse.Namespace) -> None:
     source = importance.from_arguments(arguments)
     _note(f"Loading {arguments.model}")
     from .._hf.conversation import Conversation, Sampling
+    from .._hf.generation import CompilationError
     from .._hf.loading import activation_dtype, load_quantized
 
     activations = activation_dtype(device, arguments.dtype)
     loaded = load_quantized(arguments.model, arguments.format, device, activations, source)
     if arguments.report:
         _note(describe_layers(loaded))
+    if not arguments.no_fuse:
+        fusion = fuse(loaded.model)
+        if arguments.report:
+            _note(f"\n{fusion}")
     sampling = Sampling(**{f.name: getattr(arguments, f.name) for f in fields(Sampling)})
-    conversation = Conversation(loaded.model, loaded.tokenizer, sampling, arguments.system)
+    conversation = Conversation(
+        loaded.model, loaded.tokenizer, sampling, arguments.system, arguments.compile
+    )
     if not conversation.has_template:
         _note("This model has no chat template, so it will continue your text.")
     dtype = str(loaded.model.dtype).removeprefix("torch.")
@@ -124,7 +138,12 @@ def _run(arguments: argparse.Namespace) -> None:
         f"backend: {backend(device)} ({device}, {weights} weights, {dtype} activations)",
         f"memory:  {describe_memory(loaded)}",
     ]
-    conversation.warm_up(arguments.prompt)
+    if arguments.compile:
+        _note("Compiling; later runs of this model reuse most of the work")
+    try:
+        conversation.warm_up(arguments.prompt)
+    except CompilationError as error:
+        raise RuntimeError(f"{error.problem}; leave out --compile") from error
     if arguments.seed is not None:
         torch.manual_seed(arguments.seed)
 

@@ -8,6 +8,11 @@ from typing import Any
 import torch
 from transformers import TextStreamer
 
+from .generation import cache_argument, lean_generate, replayable_cache
+
+# A CUDA graph is warmed up in one step, and recorded in the next.
+_COMPILING_TOKENS = 4
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -63,8 +68,18 @@ class _TimingStreamer(TextStreamer):
 class Conversation:
     """Without a chat template, each prompt is plain text that the model continues."""
 
-    def __init__(self, model: Any, tokenizer: Any, sampling: Sampling, system: str | None) -> None:
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any,
+        sampling: Sampling,
+        system: str | None,
+        compiles: bool = False,
+    ) -> None:
         self._model, self._tokenizer, self._sampling = model, tokenizer, sampling
+        self._compiles = compiles
+        # Kept from turn to turn, because a CUDA graph records its addresses.
+        self._static_cache: Any = None
         self.has_template = tokenizer.chat_template is not None
         if system is not None and not self.has_template:
             raise ValueError("this model has no chat template, so it cannot take a system prompt")
@@ -79,13 +94,26 @@ class Conversation:
 
     def warm_up(self, prompt: str | None) -> None:
         """Compile kernels now, so that a reply's times do not include it."""
+        self.clear()
+        length = len(self._encode(prompt or "Hello"))
         # The CPU's kernels do not depend on the token count, and its prefill is slow.
-        compiles = self._model.device.type != "cpu"
-        lengths = {1, len(self._encode(prompt or "Hello")) if compiles else 1}
-        with torch.inference_mode():
-            for length in lengths:
-                ids = torch.ones(1, length, dtype=torch.long, device=self._model.device)
-                self._model.generate(ids, **self._arguments(ids, max_new_tokens=2))
+        for count in {1, 1 if self._model.device.type == "cpu" else length}:
+            new_tokens = _COMPILING_TOKENS if self._compiles else 2
+            cache = self._empty_cache(length + max(new_tokens, self._room(length)))
+            self._generate([1] * count, new_tokens, min_new_tokens=new_tokens, **cache)
+
+    def _empty_cache(self, tokens: int) -> dict[str, Any]:
+        if not self._compiles:
+            return {}
+        if self._has_space(tokens):
+            self._static_cache.reset()
+        else:
+            self._static_cache = replayable_cache(self._model.config, tokens)
+        return {cache_argument(): self._static_cache}
+
+    def _has_space(self, tokens: int) -> bool:
+        cache = self._static_cache
+        return not self._compiles or (cache is not None and tokens <= cache.get_max_length())
 
     def _encode(self, prompt: str) -> list[int]:
         if self.has_template:
@@ -110,33 +138,38 @@ class Conversation:
         most, context = self._sampling.max_new_tokens, self._context()
         return most if context is None else min(most, context - used)
 
-    def _arguments(self, ids: torch.Tensor, max_new_tokens: int) -> dict[str, Any]:
-        arguments = self._sampling.generate_arguments()
-        arguments |= {"attention_mask": torch.ones_like(ids), "max_new_tokens": max_new_tokens}
-        if self._model.generation_config.pad_token_id is None:
+    def _generate(self, ids: list[int], max_new_tokens: int, **others: Any) -> Any:
+        arguments = self._sampling.generate_arguments() | others
+        config = self._model.generation_config
+        if config.pad_token_id is None:
             arguments["pad_token_id"] = self._tokenizer.eos_token_id
-        return arguments
+        if self._compiles and config.cache_implementation is not None:
+            arguments["cache_implementation"] = None
+        # Inference mode saves time in eager operators, and the compiler is better tried without.
+        with torch.no_grad() if self._compiles else torch.inference_mode():
+            batch = torch.tensor([ids], device=self._model.device)
+            return self._model.generate(
+                batch,
+                **arguments | {"max_new_tokens": max_new_tokens},
+                attention_mask=torch.ones_like(batch),
+                disable_compile=not self._compiles,
+                return_dict_in_generate=True,
+                custom_generate=lean_generate,
+            )
 
     def reply(self, prompt: str, write: Callable[[str], None]) -> Reply:
         """Pass the reply to `write` piece by piece. If interrupted, the turn is forgotten."""
         ids = self._encode(prompt)
         # A template may rewrite earlier turns, and then the cache no longer matches.
         known = len(self._cached_ids)
+        room = self._room(len(ids))
         reuse = 0 < known < len(ids) and ids[:known] == self._cached_ids
-        cache = self._cache if reuse else {}
+        reuse = reuse and self._has_space(len(ids) + room)
+        cache = self._cache if reuse else self._empty_cache(len(ids) + room)
         self._cache, self._cached_ids = {}, []
 
-        room = self._room(len(ids))
         streamer = _TimingStreamer(self._tokenizer, write)
-        with torch.inference_mode():
-            batch = torch.tensor([ids], device=self._model.device)
-            output = self._model.generate(
-                batch,
-                streamer=streamer,
-                return_dict_in_generate=True,
-                **self._arguments(batch, room),
-                **cache,
-            )
+        output = self._generate(ids, room, streamer=streamer, **cache)
         sequence = output.sequences[0].tolist()
         new_ids = sequence[len(ids) :]
         text = self._tokenizer.decode(
@@ -147,7 +180,7 @@ class Conversation:
             self._messages.append({"role": "user", "content": prompt})
             self._messages.append({"role": "assistant", "content": text})
             # A cache that the generation config names is sized for one call.
-            if self._model.generation_config.cache_implementation is None:
+            if self._compiles or self._model.generation_config.cache_implementation is None:
                 self._cache = {k: v for k, v in output.items() if k in ("cache", "past_key_values")}
                 self._cached_ids = sequence[:-1] if self._cache else []
         start, first, last = streamer.arrivals[0], streamer.arrivals[1], streamer.arrivals[-1]

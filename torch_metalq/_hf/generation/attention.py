@@ -13,21 +13,31 @@ from transformers.masking_utils import sdpa_mask
 
 from .caches import is_plain_static
 
+# On the CPU, a compiled step reads the cache in whole blocks of this many positions.
+BLOCK = 16
+
 _NAME = "metalq_static_sdpa"
 _EXTRAS = ("position_bias", "softcap", "s_aux", "dropout")
 
 
-def _mask(*, kv_length: int, attention_mask: Tensor | None = None, **settings: Any) -> Any:
-    if attention_mask is not None:
-        kv_length = attention_mask.shape[-1]
-    return sdpa_mask(kv_length=kv_length, attention_mask=attention_mask, **settings)
+def _mask(*, attention_mask: Tensor | None = None, **settings: Any) -> Any:
+    if attention_mask is not None and settings.get("kv_offset", 0) == 0:
+        settings["kv_length"] = attention_mask.shape[-1]
+    return sdpa_mask(attention_mask=attention_mask, **settings)
 
 
 def _as_reductions(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> Tensor:
-    """For the compiler, which spreads these over the GPU. SDPA gives a head only one block."""
+    """For the compiler, which spreads these over the device. SDPA gives each head one worker."""
     scores = (query[..., None, :].float() * key[:, :, None].float()).sum(-1) * scale
-    weights = scores.masked_fill(~mask, -torch.inf).softmax(-1)
-    return (weights[..., None] * value[:, :, None].float()).sum(-2).to(query.dtype)
+    scores = scores.masked_fill(~mask, -torch.inf)
+    weights = (scores - scores.amax(-1, keepdim=True)).exp()
+    if query.is_cpu:
+        # By blocks, so that values are read in order and not down their columns.
+        blocks = weights.unflatten(3, (-1, BLOCK)).transpose(2, 3)[..., None]
+        total = (blocks * value.unflatten(2, (-1, 1, BLOCK)).float()).sum(-2).sum(2)
+    else:
+        total = (weights[..., None] * value[:, :, None].float()).sum(-2)
+    return (total / weights.sum(-1, keepdim=True)).to(query.dtype)
 
 
 def _attend(
@@ -35,6 +45,7 @@ def _attend(
 ) -> tuple[Tensor, None]:
     if mask is None:
         return sdpa_attention_forward(module, query, key, value, mask, **settings)
+    has_blocks = key.is_cpu and key.shape[2] % BLOCK == 0
     key, value = key[:, :, : mask.shape[-1]], value[:, :, : mask.shape[-1]]
     batch, heads, tokens, width = query.shape
     extras = [settings.get(name) for name in _EXTRAS]
@@ -45,7 +56,9 @@ def _attend(
     # The heads that share a key head pass for its tokens.
     query = query.reshape(batch, key.shape[1], -1, width)
     scale = width**-0.5 if settings.get("scaling") is None else settings["scaling"]
-    if query.is_cuda and torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() and (
+        key.is_cuda or (has_blocks and key.shape[2] % BLOCK == 0)
+    ):
         output = _as_reductions(query, key, value, mask, scale)
     else:
         output = F.scaled_dot_product_attention(query, key, value, mask, scale=scale)

@@ -6,6 +6,13 @@ import torch
 from torch import Tensor
 
 
+def _likeliest(scores: Tensor) -> Tensor:
+    if scores.is_cpu and scores.dtype == torch.float32:
+        # NumPy's is vectorised, and torch's is not.
+        return torch.from_numpy(scores.numpy().argmax(-1))
+    return scores.argmax(-1)
+
+
 class Chooser:
     def __init__(self, prompt: Tensor, processors: Any, criteria: Any, config: Any) -> None:
         self._processors, self._criteria, self._config = processors, criteria, config
@@ -39,7 +46,7 @@ class Chooser:
         if self._config.do_sample:
             tokens = torch.multinomial(scores.softmax(-1), 1).squeeze(1)
         else:
-            tokens = scores.argmax(-1)
+            tokens = _likeliest(scores)
         if self._padding is not None:
             tokens = torch.where(self.finished, self._padding, tokens)
 

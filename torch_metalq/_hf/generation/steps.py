@@ -1,11 +1,13 @@
 """From the sequences so far to the logits of their next tokens, once the prompt is in the cache."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import GenerationMixin
 
+from .attention import BLOCK
 from .caches import cache_argument, find_cache, is_fixed_size
 from .compilation import compiled_for
 
@@ -53,6 +55,7 @@ class DirectStep:
         self._length = int(self.cache.get_seq_length()) if given is None else given.shape[1]
         # A graph on a GPU is recorded for one shape. Causality hides the positions to come.
         self._mask_grows = not self._compiles or (trims and device.type == "cpu")
+        self._shown = 0
         self._mask = None
         if trims or (given is not None and not given.all()):
             width = max(self._length + steps, self.cache.get_max_length())
@@ -69,17 +72,24 @@ class DirectStep:
             cache_argument(): self.cache,
         }
 
+    def _show_more(self, whole: Tensor) -> None:
+        if self._compiles:
+            # A single block would be compiled for separately.
+            self._shown = max(2, math.ceil(self._length / BLOCK)) * BLOCK
+            # Dense and no view, or its strides and its base would be compiled in.
+            mask = whole[:, : self._shown].clone(memory_format=torch.contiguous_format)
+            torch._dynamo.maybe_mark_dynamic(mask, 1)
+        else:
+            self._shown = self._length
+            mask = whole[:, : self._shown]
+        self._inputs["attention_mask"] = mask
+
     def __call__(self, sequences: Tensor) -> Tensor:
         self._tokens.copy_(sequences[:, -1:])
         self._positions.add_(1)
         self._length += 1
-        if self._mask is not None and self._mask_grows:
-            mask = self._mask[:, : self._length]
-            if self._compiles:
-                # Dense and no view, or its strides and its base would be compiled in.
-                mask = mask.clone(memory_format=torch.contiguous_format)
-                torch._dynamo.maybe_mark_dynamic(mask, 1)
-            self._inputs["attention_mask"] = mask
+        if self._mask is not None and self._mask_grows and self._length > self._shown:
+            self._show_more(self._mask)
         if self._compiles:
             torch.compiler.cudagraph_mark_step_begin()
         logits: Tensor = self._forward(self._model, self._inputs).logits
