@@ -8,8 +8,8 @@ export PYTORCH_NO_CUDA_MEMORY_CACHING=1
 # The backend checks the status of each call that it makes.
 for tool in ${TOOLS:-memcheck racecheck}; do
   compute-sanitizer --tool "$tool" --target-processes all --error-exitcode 1 --report-api-errors no \
-    --kernel-name 'regex=^(qmv|qmm|merge_splits|dequantize|gather|moe|qkv|gated|rms_norm|rotary)_' \
+    --kernel-name 'regex=^(qmv|qmm|merge_splits|dequantize|gather|moe|qkv|gated|rms_norm|rotary|kv)_' \
     "${PYTHON:-python3}" -m pytest -q -k cuda "$@" \
     tests/test_linear_kernels.py tests/test_row_kernels.py tests/test_fused_kernels.py \
-    tests/test_expert_kernels.py tests/test_routing.py
+    tests/test_expert_kernels.py tests/test_routing.py tests/test_cache_kernels.py
 done

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from torch_metalq import FORMATS
-from torch_metalq._backends.families import family_cases
+from torch_metalq._backends.families import family_cases, weightless_cases
 from torch_metalq._backends.shader import ShaderBackend
 from torch_metalq._ops import FLOAT_DTYPES
 from torch_metalq._plan import APPLE, Plan, metal_source
@@ -30,7 +30,10 @@ def main(folder: str, *formats: str) -> None:
     writer = Writer(Path(folder))
     writer.folder.mkdir(parents=True, exist_ok=True)
     for format, dtype in product(formats or FORMATS, FLOAT_DTYPES):
-        for _, geometry, probe in family_cases(APPLE, FORMATS[format], dtype):
+        for _, geometry, probe in [
+            *family_cases(APPLE, FORMATS[format], dtype),
+            *weightless_cases(dtype),
+        ]:
             getattr(ShaderBackend("metal", writer, APPLE, geometry), probe.op)(*probe.arguments)
 
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import torch_metalq as mq
+from tests.cache_cases import empty_cache
 from tests.expert_cases import random_experts, random_routing
 from tests.fused_cases import OPS, random_case
 from tests.references import random_weight
@@ -20,7 +21,7 @@ from tests.targets import (
     sample,
 )
 from tests.tools import missing
-from torch_metalq._backends import nvrtc
+from torch_metalq._backends import Scoring, nvrtc
 from torch_metalq._backends.shader import ShaderBackend
 from torch_metalq._plan import APPLE, NVIDIA
 
@@ -111,6 +112,17 @@ def test_fused_kernels_compile(op, geometry):
     x = torch.zeros(1, 256, dtype=torch.bfloat16)
     random_case(op, x, ["q4_k", "q4_k", "iq4_xs"], norm="plain").run(target, geometry)
     target.run("rotary", x[None, None], x[None], x[None])
+    assert are_binaries(runtime.binaries)
+
+
+@parametrize("size, per_coordinate", [(128, False), (80, True)])
+def test_cache_kernels_compile(size, per_coordinate):
+    runtime = CompileOnly(NVIDIA, HOPPER)
+    backend = ShaderBackend("cuda", runtime, NVIDIA)
+    cache, x = empty_cache(1, 1, 8, size, per_coordinate=per_coordinate), torch.ones(1, 4, 1, size)
+    backend.kv_append(cache, x[:, :1], x[:, :1], None)
+    backend.kv_attention(cache, x, None, Scoring(1.0))
+    backend.kv_read(x[0, 0].half(), None)
     assert are_binaries(runtime.binaries)
 
 

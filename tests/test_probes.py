@@ -17,6 +17,9 @@ from torch_metalq._cli import main
 from torch_metalq._plan import (
     APPLE,
     GATES,
+    AppendProblem,
+    AttentionProblem,
+    CacheLayout,
     Choices,
     ExpertMatrix,
     GroupedProblem,
@@ -25,6 +28,7 @@ from torch_metalq._plan import (
     MoeProblem,
     NormKind,
     NormProblem,
+    ReadProblem,
     Residual,
     RotaryProblem,
     RowsProblem,
@@ -57,7 +61,12 @@ def problems(draw):
     other = replace(linear, format=pick(*mq.FORMATS.values())) if m.wide else linear
     norm = NormKind(1e-5, pick(False, True))
     rows = StridedRows((1, 2, tokens), (0, 0, m.width), pick(64, m.width))
+    cache = CacheLayout(2, 999, pick(64, 80, 256), pick(4, 8), pick(4, 8), pick(False, True))
+    heads = StridedRows((1, 2 * pick(1, 2, 3, 16), tokens), (0, 0, 0), cache.size)
     return pick(
+        AppendProblem(cache, dtype, heads, heads, False),
+        AttentionProblem(cache, dtype, heads, False, 1.0, pick(0, 70), 0.0),
+        ReadProblem(tokens, cache.size, pick(False, True)),
         replace(linear, residual=pick(None, Residual(0, 1.0))),
         JointProblem((linear, replace(other, rows=pick(0, 8)), other), None, pick(None, norm)),
         JointProblem((linear, other), pick(*GATES), pick(None, norm)),
@@ -93,7 +102,8 @@ def test_doctor_checks_each_family_format_and_dtype(device, capsys):
     assert ["torch", torch.__version__] in [line.split() for line in lines]
     rows = [line.split() for line in lines if line.split(" ")[0] in formats]
     assert len(rows) == len(formats) * len(DTYPES)
-    assert all(len(row) == 15 and row[-2:] == ["exact", "exact"] for row in rows)
+    assert all(len(row) == 14 and row[-2:] == ["exact", "exact"] for row in rows)
+    assert ["dtype", "rotary", "cache", "append", "cache", "attention"] in map(str.split, lines)
     assert lines[-1] == "Every check passed."
 
 

@@ -78,6 +78,8 @@ struct ulong2 {
 
 // CUDA's own takes a double.
 #define rsqrt rsqrtf
+#define INFINITY as_type<float>(0x7F800000u)
+#define NAN as_type<float>(0x7FC00000u)
 
 inline uint popcount(uint bits) {
   return __popc(bits);
@@ -93,6 +95,13 @@ inline T simd_shuffle_xor(T value, ushort mask) {
 inline float simd_sum(float value) {
   UNROLL for (int distance = 16; distance > 0; distance /= 2) {
     value += __shfl_xor_sync(WHOLE_WARP, value, distance);
+  }
+  return value;
+}
+
+inline float simd_max(float value) {
+  UNROLL for (int distance = 16; distance > 0; distance /= 2) {
+    value = fmaxf(value, __shfl_xor_sync(WHOLE_WARP, value, distance));
   }
   return value;
 }

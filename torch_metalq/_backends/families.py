@@ -7,9 +7,11 @@ from typing import NamedTuple
 import torch
 
 from .._formats import Format
-from .._plan import Geometry, NormKind, Profile
+from .._plan import CacheLayout, Geometry, NormKind, Profile
 from .probes import (
     Probe,
+    append_probe,
+    attention_probe,
     grouped_probe,
     joint_probe,
     linear_probe,
@@ -40,7 +42,6 @@ def family_cases(profile: Profile, format: Format, dtype: torch.dtype) -> Iterat
     yield FamilyCase("gated", few, joint_probe([format] * 2, dtype, few, "silu", norm))
     split = products["split-K"]
     yield FamilyCase("prompt", split, joint_probe([format] * 3, dtype, split, None, norm))
-    yield FamilyCase("rotary", None, rotary_probe(dtype))
     dtypes, tile = (dtype, torch.int64, dtype), profile.expert_tiles[-1]
     products = {"MoE few": profile.expert_mat_vec, "MoE tiled": tile}
     for family, geometry in products.items():
@@ -49,3 +50,13 @@ def family_cases(profile: Profile, format: Format, dtype: torch.dtype) -> Iterat
     yield FamilyCase("grouped", tile, grouped_probe(format, dtype, torch.int64, tile, wide=True))
     yield FamilyCase("decode", None, rows_probe(format, dtype, None, wide=True))
     yield FamilyCase("gather", None, rows_probe(format, dtype, torch.int64, wide=True))
+
+
+def weightless_cases(dtype: torch.dtype) -> Iterator[FamilyCase]:
+    """The kernels that read no packed weight."""
+    layout = CacheLayout(
+        key_heads=2, capacity=0, size=128, key_bits=8, value_bits=4, per_coordinate=False
+    )
+    yield FamilyCase("rotary", None, rotary_probe(dtype))
+    yield FamilyCase("cache append", None, append_probe(layout, dtype))
+    yield FamilyCase("cache attention", None, attention_probe(layout, dtype, group=4))

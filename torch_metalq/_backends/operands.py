@@ -57,7 +57,10 @@ def activation_rows(x: Tensor, wide: bool) -> Rows:
 
 
 def dense(tensor: Tensor, wide: bool = False) -> Tensor:
-    return activation_rows(tensor.contiguous(), wide).tensor
+    """Contiguous and, for wide loads, starting at an aligned address."""
+    if tensor.is_contiguous() and (not wide or Rows(tensor, 1, 0).is_aligned(WIDE_LOAD_BYTES)):
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def strided_rows(x: Tensor) -> tuple[Tensor, StridedRows]:

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from .._plan import READ_BLOCK
 from .interface import PackedCache, Scoring
 
 # Bounds the scores, and the decoded keys, that are held at once.
@@ -116,7 +117,9 @@ def attention(
 
 def read(rows: Tensor, centroids: Tensor | None) -> Tensor:
     size = rows.shape[1] * (1 if centroids is None else 2)
-    total = rows.new_zeros(size, dtype=torch.float32)
-    for part in rows.split(_CHUNK_VALUES // size):
-        total += (part.float() if centroids is None else levels_of(part, centroids, size)).sum(0)
-    return total
+    sums = rows.new_empty(-(-len(rows) // READ_BLOCK), size, dtype=torch.float32)
+    for total, part in zip(sums, rows.split(READ_BLOCK), strict=False):
+        total.copy_(
+            (part.float() if centroids is None else levels_of(part, centroids, size)).sum(0)
+        )
+    return sums

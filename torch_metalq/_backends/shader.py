@@ -10,6 +10,9 @@ from torch import Tensor
 from .._formats import Format
 from .._plan import (
     GROUP_VALUES,
+    AppendProblem,
+    AttentionProblem,
+    CacheLayout,
     Choices,
     ExpertMatrix,
     Geometry,
@@ -22,12 +25,13 @@ from .._plan import (
     Plan,
     Problem,
     Profile,
+    ReadProblem,
     Residual,
     RotaryProblem,
     RowsProblem,
     plan_for,
 )
-from .interface import Experts, Norm, Projection
+from .interface import Experts, Norm, PackedCache, Projection, Scoring
 from .operands import (
     WIDE_LOAD_BYTES,
     Rows,
@@ -71,7 +75,7 @@ def _products(
         )
         for part, weight in zip(parts, weights, strict=True)
     )
-    biases = [part.bias.contiguous() for part in parts if part.bias is not None]
+    biases = _present(*(part.bias for part in parts))
     return problems, [tokens.tensor, *(weight.tensor for weight in weights)], biases
 
 
@@ -95,6 +99,17 @@ def _expert_matrix(
 
 def _choices(ids: Tensor, packed: Tensor) -> Choices:
     return Choices(ids.shape[0], ids.shape[1], experts=len(packed), dtype=ids.dtype)
+
+
+def _layout(cache: PackedCache) -> CacheLayout:
+    _, heads, capacity, _ = cache.scales.shape
+    size = cache.rotation.shape[-1]
+    key_bits, value_bits = (8 * codes.shape[-1] // size for codes in cache[:2])
+    return CacheLayout(heads, capacity, size, key_bits, value_bits, cache.centroids.dim() == 2)
+
+
+def _present(*tensors: Tensor | None) -> list[Tensor]:
+    return [tensor.contiguous() for tensor in tensors if tensor is not None]
 
 
 @dataclass(frozen=True)
@@ -194,6 +209,31 @@ class ShaderBackend:
         )
         y = self._run(problem, [rows.tensor, ids.contiguous(), weights.contiguous(), gate_up, down])
         return _LAST_RESORT.moe(x, ids, weights, experts) if y is None else y
+
+    def kv_append(
+        self, cache: PackedCache, keys: Tensor, values: Tensor, keep: Tensor | None
+    ) -> Tensor:
+        if keys.numel() == 0:
+            return cache.length + keys.shape[2]
+        (keys, key_rows), (values, value_rows) = strided_rows(keys), strided_rows(values)
+        problem = AppendProblem(_layout(cache), keys.dtype, key_rows, value_rows, keep is not None)
+        length = self._run(problem, [*cache, keys, values, *_present(keep)])
+        return _LAST_RESORT.kv_append(cache, keys, values, keep) if length is None else length
+
+    def kv_attention(
+        self, cache: PackedCache, queries: Tensor, sinks: Tensor | None, scoring: Scoring
+    ) -> Tensor:
+        queries, rows = strided_rows(queries)
+        problem = AttentionProblem(_layout(cache), queries.dtype, rows, sinks is not None, *scoring)
+        codes = [dense(codes, wide=True) for codes in cache[:2]]
+        y = self._run(problem, [*codes, *cache[2:], queries, *_present(sinks)])
+        return _LAST_RESORT.kv_attention(cache, queries, sinks, scoring) if y is None else y
+
+    def kv_read(self, rows: Tensor, centroids: Tensor | None) -> Tensor:
+        size = rows.shape[1] * (1 if centroids is None else 2)
+        problem = ReadProblem(len(rows), size, centroids is not None)
+        sums = self._run(problem, [dense(rows, wide=True), *_present(centroids)])
+        return _LAST_RESORT.kv_read(rows, centroids) if sums is None else sums
 
     def _run(self, problem: Problem, inputs: list[Tensor]) -> Tensor | None:
         if self.vetted_plan is None or self.geometry is not None:

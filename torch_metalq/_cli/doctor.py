@@ -3,6 +3,7 @@
 import argparse
 import os
 import platform
+from collections.abc import Iterator
 from dataclasses import replace
 from importlib import metadata
 from typing import Any
@@ -12,7 +13,7 @@ from tqdm.auto import tqdm
 
 from .. import __version__
 from .._backends import device_name, present_device
-from .._backends.families import FamilyCase, family_cases
+from .._backends.families import FamilyCase, family_cases, weightless_cases
 from .._backends.interface import Backend
 from .._backends.probes import run_probe
 from .._backends.selection import selection_for
@@ -79,20 +80,41 @@ def _check(case: FamilyCase, backend: Backend, device: torch.device) -> tuple[st
     return f"{outcome.error:.1e}" if outcome.error else "exact", None
 
 
-def _check_kernels(backend: Backend, device: torch.device, formats: list[str]) -> list[str]:
-    """Print the table, and return the failures."""
-    profile = backend.profile if isinstance(backend, ShaderBackend) else APPLE
-    pairs = [(format, dtype) for format in formats for dtype in FLOAT_DTYPES]
+def _check_table(
+    backend: Backend,
+    device: torch.device,
+    header: tuple[str, ...],
+    cases: dict[tuple[str, ...], Iterator[FamilyCase]],
+) -> list[str]:
+    """Print a row for each key, and return the failures."""
     rows, failures = [], []
-    for format, dtype in tqdm(pairs, "Checking", disable=None, leave=False):
-        dtype_name, cells = str(dtype).removeprefix("torch."), {}
-        for case in family_cases(profile, FORMATS[format], dtype):
+    for labels, row_cases in tqdm(cases.items(), "Checking", disable=None, leave=False):
+        cells = {}
+        for case in row_cases:
             cells[case.family], fault = _check(case, backend, device)
             if fault:
-                failures.append(f"{device}, {case.family}, {format}, {dtype_name}: {fault}")
-        rows.append((format, dtype_name, *cells.values()))
-    print(format_table([("format", "dtype", *cells), *rows], "<<" + ">" * len(cells)))
+                failures.append(f"{device}, {case.family}, {', '.join(labels)}: {fault}")
+        rows.append((*labels, *cells.values()))
+    print(format_table([(*header, *cells), *rows], "<" * len(header) + ">" * len(cells)))
     return failures
+
+
+def _check_kernels(backend: Backend, device: torch.device, formats: list[str]) -> list[str]:
+    profile = backend.profile if isinstance(backend, ShaderBackend) else APPLE
+    dtypes = {str(dtype).removeprefix("torch."): dtype for dtype in FLOAT_DTYPES}
+    failures = _check_table(
+        *(backend, device, ("format", "dtype")),
+        {
+            (format, name): family_cases(profile, FORMATS[format], dtype)
+            for format in formats
+            for name, dtype in dtypes.items()
+        },
+    )
+    print()
+    return failures + _check_table(
+        *(backend, device, ("dtype",)),
+        {(name,): weightless_cases(dtype) for name, dtype in dtypes.items()},
+    )
 
 
 def _run(arguments: argparse.Namespace) -> int:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .._backends import PackedCache, Scoring, backend_for
 from .._formats.kv_tables import LEVELS, check_head_size
+from .._plan import READ_BLOCK
 from .checks import check_float_dtype
 from .registry import define
 
@@ -120,7 +121,8 @@ def _read(rows: Tensor, centroids: Tensor | None) -> Tensor:
 
 
 def _fake_read(rows: Tensor, centroids: Tensor | None) -> Tensor:
-    return rows.new_empty(_check_read(rows, centroids), dtype=torch.float32)
+    size = _check_read(rows, centroids)
+    return rows.new_empty((rows.shape[0] + READ_BLOCK - 1) // READ_BLOCK, size, dtype=torch.float32)
 
 
 # Encodes [batch, heads, tokens, D] from position `length` on, and returns the new length. A token
@@ -138,5 +140,6 @@ kv_attention = define(
     "Tensor queries, Tensor? sinks, float scale, int window, float softcap)",
     *(_attention, _fake_attention, _refuse_gradient),
 )
-# For `bench kv`: the float32 sum of each column, of float16 rows or of nibbles and a [16, D] table.
+# For `bench kv`: float32 column sums for each READ_BLOCK rows, which are of float16, or of nibbles
+# with a [16, D] table.
 kv_read = define("_kv_read(Tensor rows, Tensor? centroids)", _read, _fake_read)

@@ -1,6 +1,7 @@
 """From shapes, a format and a kind of GPU to launches. A plan never depends on tensor contents."""
 
 from .bodies import GATES
+from .cache import READ_BLOCK, AppendProblem, AttentionProblem, CacheLayout, ReadProblem
 from .experts import Choices, ExpertMatrix, GroupedProblem, MoeProblem
 from .geometry import PLAINEST_MAT_VEC, Geometry, MatVec, Tiled
 from .joint import JointProblem
@@ -19,6 +20,10 @@ __all__ = [
     "LANES",
     "NVIDIA",
     "PLAINEST_MAT_VEC",
+    "READ_BLOCK",
+    "AppendProblem",
+    "AttentionProblem",
+    "CacheLayout",
     "Choices",
     "ExpertMatrix",
     "Geometry",
@@ -34,6 +39,7 @@ __all__ = [
     "Plan",
     "Problem",
     "Profile",
+    "ReadProblem",
     "Residual",
     "RotaryProblem",
     "RowsProblem",

@@ -50,6 +50,18 @@ class TiledInTurn(Tiled):
     each_splits: tuple[int, ...] = ()
 
 
+@dataclass(frozen=True)
+class Attention:
+    """See kv_attend.metal."""
+
+    # The most query heads that share a read.
+    heads: int
+    simdgroups: int
+    chunk: int
+    # The sequence is split until there are about this many threadgroups.
+    busy_groups: int
+
+
 Geometry = MatVec | Tiled
 
 # One simdgroup, few registers, no barrier, and no format's own `dot`.

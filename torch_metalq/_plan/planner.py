@@ -1,5 +1,13 @@
 """One door to the planner, for every kind of problem."""
 
+from .cache import (
+    AppendProblem,
+    AttentionProblem,
+    ReadProblem,
+    plan_append,
+    plan_attention,
+    plan_read,
+)
 from .experts import ExpertsProblem, expert_geometries, plan_experts
 from .geometry import Geometry
 from .joint import JointProblem, joint_geometries, plan_joint
@@ -9,7 +17,17 @@ from .profiles import Profile
 from .rows import RowsProblem, plan_rows
 from .rowwise import NormProblem, RotaryProblem, plan_norm, plan_rotary
 
-Problem = LinearProblem | JointProblem | ExpertsProblem | RowsProblem | NormProblem | RotaryProblem
+Problem = (
+    LinearProblem
+    | JointProblem
+    | ExpertsProblem
+    | RowsProblem
+    | NormProblem
+    | RotaryProblem
+    | AppendProblem
+    | AttentionProblem
+    | ReadProblem
+)
 
 
 def plan_for(problem: Problem, profile: Profile, geometry: Geometry | None = None) -> Plan:
@@ -24,6 +42,12 @@ def plan_for(problem: Problem, profile: Profile, geometry: Geometry | None = Non
         return plan_norm(problem)
     if isinstance(problem, RotaryProblem):
         return plan_rotary(problem)
+    if isinstance(problem, AppendProblem):
+        return plan_append(problem)
+    if isinstance(problem, AttentionProblem):
+        return plan_attention(problem, profile.attention)
+    if isinstance(problem, ReadProblem):
+        return plan_read(problem)
     return plan_rows(problem)
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from .geometry import MatVec, Tiled
+from .geometry import Attention, MatVec, Tiled
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +33,8 @@ class Profile:
     sorted_entries: float
     expert_tiles: tuple[Tiled, ...]
 
+    attention: Attention
+
 
 # The shapes that MLX and ggml ship for Apple GPUs. No figure here was measured on one.
 APPLE = Profile(
@@ -53,6 +55,7 @@ APPLE = Profile(
         Tiled(tokens=16, rows=32, depth=32, simd_tokens=16, simd_rows=16),
         Tiled(tokens=32, rows=64, depth=32, simd_tokens=16, simd_rows=32),
     ),
+    attention=Attention(heads=4, simdgroups=4, chunk=256, busy_groups=256),
 )
 
 # Measured on an H200.
@@ -80,4 +83,5 @@ NVIDIA = Profile(
         Tiled(tokens=32, rows=64, depth=128, simd_tokens=32, simd_rows=16),
         Tiled(tokens=64, rows=128, depth=64, simd_tokens=64, simd_rows=32),
     ),
+    attention=Attention(heads=4, simdgroups=4, chunk=512, busy_groups=528),
 )

@@ -39,6 +39,11 @@ metal_sim::Require<METAL_SIM_IS(T, float), T> exp(T value) {
 }
 
 template <typename T>
+metal_sim::Require<METAL_SIM_IS(T, float), T> sqrt(T value) {
+  return __builtin_sqrtf(value);
+}
+
+template <typename T>
 metal_sim::Require<METAL_SIM_IS(T, float), T> rsqrt(T value) {
   return 1.0f / __builtin_sqrtf(value);
 }

@@ -5,15 +5,19 @@ tile edges, and leaves the caller's random numbers alone.
 """
 
 from ..._plan import (
+    AppendProblem,
+    AttentionProblem,
     Geometry,
     GroupedProblem,
     JointProblem,
     LinearProblem,
     NormProblem,
     Problem,
+    ReadProblem,
     RotaryProblem,
     RowsProblem,
 )
+from .cache import append_probe, attention_probe, read_probe
 from .cases import Probe
 from .dense import joint_probe, linear_probe, norm_probe, rotary_probe, rows_probe
 from .experts import grouped_probe, moe_probe
@@ -21,6 +25,8 @@ from .running import run_probe
 
 __all__ = [
     "Probe",
+    "append_probe",
+    "attention_probe",
     "grouped_probe",
     "joint_probe",
     "linear_probe",
@@ -41,6 +47,12 @@ def probe_for(problem: Problem, geometry: Geometry | None) -> Probe:
         return norm_probe(problem.dtype, problem.kind, problem.x.width, problem.wide)
     if isinstance(problem, RotaryProblem):
         return rotary_probe(problem.dtype)
+    if isinstance(problem, AppendProblem):
+        return append_probe(problem.cache, problem.dtype)
+    if isinstance(problem, AttentionProblem):
+        return attention_probe(problem.cache, problem.dtype, problem.group)
+    if isinstance(problem, ReadProblem):
+        return read_probe(problem.size, problem.has_table)
     assert geometry is not None
     if isinstance(problem, JointProblem):
         parts = problem.parts

@@ -1,7 +1,9 @@
 """What a probe is, and what probes are made from."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -30,6 +32,8 @@ class Probe:
     expected: torch.Tensor
     bound: float
     cpu_bound: float
+    # For an op that writes to its arguments: from its result and those, what `expected` is of.
+    observe: Callable[[torch.Tensor, Any], torch.Tensor] | None = None
 
 
 class Data:

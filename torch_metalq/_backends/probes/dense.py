@@ -81,7 +81,7 @@ def norm_probe(dtype: torch.dtype, kind: NormKind, width: int, wide: bool) -> Pr
     width = width if wide or width % GROUP_VALUES else width - 1
     x = (2 * data.normal(2, 3, 3, width)).to(dtype)
     norm, expected = _norm(data, x, kind)
-    return Probe("rms_norm", (x, norm), expected, *[MAT_VEC_BOUNDS[dtype]] * 2)
+    return Probe("rms_norm", (x, norm), expected, MAT_VEC_BOUNDS[dtype], MAT_VEC_BOUNDS[dtype])
 
 
 def rotary_probe(dtype: torch.dtype) -> Probe:
@@ -91,7 +91,7 @@ def rotary_probe(dtype: torch.dtype) -> Probe:
     turned = torch.cat([first, second], -1) * cos[:, None]
     turned += torch.cat([-second, first], -1) * sin[:, None]
     expected = torch.cat([turned, rest], -1)
-    return Probe("rotary", (x, cos, sin), expected, *[MAT_VEC_BOUNDS[dtype]] * 2)
+    return Probe("rotary", (x, cos, sin), expected, MAT_VEC_BOUNDS[dtype], MAT_VEC_BOUNDS[dtype])
 
 
 def rows_probe(

@@ -45,8 +45,12 @@ def run_probe(probe: Probe, backend: Backend, device: torch.device) -> Outcome:
     if isinstance(backend, ShaderBackend):
         watched = _Watched(backend.runtime)
         backend = replace(backend, runtime=watched, vetted_plan=None)
-    arguments = tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), probe.arguments)
+    arguments = tree_map_only(
+        torch.Tensor, lambda tensor: tensor.to(device, copy=True), probe.arguments
+    )
     result = getattr(backend, probe.op)(*arguments).cpu().double()
+    if probe.observe:
+        result = probe.observe(result, tree_map_only(torch.Tensor, torch.Tensor.cpu, arguments))
     error = ((result - probe.expected).norm() / probe.expected.norm()).item()
     bound = probe.cpu_bound if backend.name == "cpu" else probe.bound
     return Outcome(error, bound, watched.kernels if watched else ())

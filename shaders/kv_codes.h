@@ -1,0 +1,117 @@
+// How the packed cache holds a rotated vector of SIZE coordinates: a byte or a nibble for each.
+// A lane reads a span of 16 coordinates, and the lanes that share a vector are a team.
+#include "run.h"
+
+constant constexpr uint SPAN_VALUES = 16;
+
+// The levels of a nibble: sixteen, or sixteen for each coordinate.
+template <uint SIZE, bool PER_COORDINATE>
+struct Centroids {
+  enum : uint {
+    SPANS = SIZE / SPAN_VALUES,
+    FLOATS = PER_COORDINATE ? 16 * SIZE : 16,
+  };
+
+  static float given(const device float* centroids, uint code, uint coordinate) {
+    return centroids[PER_COORDINATE ? code * SIZE + coordinate : code];
+  }
+
+  // A team's entries are neighbours, so they fall in different banks whatever their codes.
+  static uint place(uint code, uint span, uint i) {
+    return PER_COORDINATE ? (i * 16 + code) * SPANS + span : code;
+  }
+
+  // A barrier must follow.
+  template <uint THREADS>
+  static void stage(threadgroup float* table, const device float* centroids, uint thread_index) {
+    for (uint i = thread_index; i < FLOATS; i += THREADS) {
+      const uint code = PER_COORDINATE ? i / SIZE : i;
+      table[place(code, i % SIZE / SPAN_VALUES, i % SPAN_VALUES)] = centroids[i];
+    }
+  }
+};
+
+struct ByteCodes {
+  enum : uint { BITS = 8 };
+  using Words = uint4;
+
+  template <typename Table>
+  static void levels(Words words, const threadgroup float*, uint, thread float* out) {
+    UNROLL for (uint i = 0; i < SPAN_VALUES; ++i) {
+      out[i] = centred_code(uint(words[i / 4]) >> (i % 4 / 2 * 16), 255, i % 2 * 8, 128.0f);
+    }
+  }
+
+  // `unit` is the coordinate over the largest one, and `standard` over their root mean square.
+  template <typename Table>
+  static uint encode(float unit, float, const device float*, uint, thread float& level) {
+    const uint code = uint(min(max(fma(unit, 127.0f, 128.5f), 0.0f), 255.0f));
+    level = float(code) - 128.0f;
+    return code;
+  }
+};
+
+struct NibbleCodes {
+  enum : uint { BITS = 4 };
+  using Words = uint2;
+
+  template <typename Table>
+  static void levels(Words words, const threadgroup float* table, uint span, thread float* out) {
+    UNROLL for (uint i = 0; i < SPAN_VALUES; ++i) {
+      out[i] = table[Table::place((i < 8 ? words.x : words.y) >> (i % 8 * 4) & 15u, span, i)];
+    }
+  }
+
+  template <typename Table>
+  static uint encode(
+      float, float standard, const device float* centroids, uint coordinate, thread float& level) {
+    uint nearest = 0;
+    level = Table::given(centroids, 0, coordinate);
+    UNROLL for (uint code = 1; code < 16; ++code) {
+      const float other = Table::given(centroids, code, coordinate);
+      if (fabs(standard - other) < fabs(standard - level)) {
+        nearest = code;
+        level = other;
+      }
+    }
+    return nearest;
+  }
+};
+
+// How THREADS threads share vectors. Each keeps AHEAD loads in flight while it works on the last.
+template <uint SIZE, uint THREADS>
+struct Teams {
+  enum : uint {
+    SPANS = SIZE / SPAN_VALUES,
+    MEMBERS = SPANS <= 4 ? 4
+    : SPANS <= 8         ? 8
+                         : 16,
+    COUNT = THREADS / MEMBERS,
+    AHEAD = 4,
+    BATCH = COUNT * AHEAD,
+  };
+
+  // A member past the last span reads that span again.
+  static uint span(uint thread_index) { return min(thread_index % MEMBERS, uint(SPANS) - 1); }
+  static uint vector(uint first, uint ahead, uint thread_index) {
+    return first + ahead * COUNT + thread_index / MEMBERS;
+  }
+
+  // Past the last of `count` vectors it is read again, which keeps branches out of the loop.
+  template <typename Words>
+  static void fetch(
+      thread Words* words, const device uchar* vectors, uint first, uint count, uint thread_index) {
+    const device Words* own = reinterpret_cast<const device Words*>(vectors) + span(thread_index);
+    UNROLL for (uint a = 0; a < AHEAD; ++a) {
+      words[a] = own[min(vector(first, a, thread_index), count - 1) * SPANS];
+    }
+  }
+
+  // Over the teams of a simdgroup.
+  static float sum(float value) {
+    UNROLL for (uint mask = MEMBERS; mask < LANES; mask *= 2) {
+      value += simd_shuffle_xor(value, ushort(mask));
+    }
+    return value;
+  }
+};
