@@ -45,6 +45,16 @@ def float_dtype(text: str) -> torch.dtype:
     return _DTYPES[text.lower()]
 
 
+def kv_bits(text: str) -> tuple[int, int]:
+    """The widths of keys and of values. One number serves for both."""
+    widths = [part.strip() for part in text.split(",")]
+    if len(widths) > 2 or not set(widths) <= {"4", "8"}:
+        raise argparse.ArgumentTypeError(
+            f"expected 4 or 8, or one for keys and one for values such as 8,4; got {text!r}"
+        )
+    return int(widths[0]), int(widths[-1])
+
+
 def number(
     kind: type[_Number], expected: str, accepts: Callable[[_Number], bool]
 ) -> Callable[[str], _Number]:
