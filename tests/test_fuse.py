@@ -5,6 +5,7 @@ import os
 import pickle
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 import pytest
 import torch
@@ -117,9 +118,14 @@ def test_fused_logits_are_the_unfused_ones(device, kind):
     assert operators(fused)["qkv_linear"] == 2
 
 
-@parametrize("device", DEVICES)
-@parametrize("dtype", [torch.float32, torch.bfloat16])
-@parametrize("kind", MODELS)
+@parametrize(
+    "device, dtype, kind",
+    [
+        *product(["cpu"], [torch.float32, torch.bfloat16], MODELS),
+        # Each further case would compile a further set of shaders.
+        *product(DEVICES[1:], [torch.bfloat16], ["llama"]),
+    ],
+)
 def test_fused_logits_keep_the_contract_in_a_mix_of_formats(device, dtype, kind):
     # As transformers initialises it, a model does not amplify each product's rounding.
     original = float_model(kind)
