@@ -191,6 +191,66 @@ struct MoeArgs {
 void grouped_linear(const GroupedArgs& args, ThreadPool pool);
 void moe(const MoeArgs& args, ThreadPool pool);
 
+// These repeat _formats/kv_tables.py and _plan/cache.py.
+constexpr int kCacheLevels = 16;
+constexpr int kHeadSizeStep = 16;
+constexpr int kLargestHeadSize = 256;
+constexpr int64_t kReadBlock = 2048;
+
+struct CacheCodes {
+  uint8_t* data;      // [batch, heads, capacity, row_bytes]
+  int64_t row_bytes;  // the head size, or half of it
+};
+
+// `PackedCache` in _backends/interface.py gives the meaning of each.
+struct PackedCache {
+  int64_t batch;
+  int64_t heads;
+  int64_t capacity;
+  int64_t size;
+  CacheCodes keys;
+  CacheCodes values;
+  float* scales;  // [batch, heads, capacity, 2]
+  int64_t length;
+  const float* rotation;   // [2, size, size]
+  const float* centroids;  // [16], or [16, size]
+  bool per_coordinate;
+  const float* key_mean;  // [batch, heads, size]
+  const float* key_gain;  // alike
+};
+
+struct AppendArgs {
+  PackedCache cache;
+  FloatType type;
+  StridedRows keys;    // [batch, heads, tokens] rows; the tokens do not exceed the capacity
+  StridedRows values;  // alike
+  const bool* keep;    // [batch, tokens], or null
+};
+
+// The cache holds every position that a query sees.
+struct AttentionArgs {
+  PackedCache cache;
+  FloatType type;       // of queries, sinks and out
+  StridedRows queries;  // [batch, query heads, tokens] rows, and at least one
+  const void* sinks;    // [query heads], or null
+  float scale;
+  int64_t window;  // 0 for none
+  float softcap;   // 0 for none
+  void* out;       // [batch, tokens, query heads, size]
+};
+
+struct ReadArgs {
+  const uint8_t* rows;     // float16, or nibbles if there are centroids
+  const float* centroids;  // [16, size], or null
+  int64_t count;
+  int64_t size;
+  float* out;  // [count / kReadBlock rounded up, size]
+};
+
+void kv_append(const AppendArgs& args, ThreadPool pool);
+void kv_attention(const AttentionArgs& args, ThreadPool pool);
+void kv_read(const ReadArgs& args, ThreadPool pool);
+
 // Ignores case. Null for an unknown name.
 const FormatKernels* find_format(std::string_view name);
 

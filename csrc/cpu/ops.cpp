@@ -4,6 +4,7 @@
 #include <torch/library.h>
 
 #include "../common/dispatch.h"
+#include "cache_ops.h"
 #include "expert_ops.h"
 #include "linear_ops.h"
 #include "row_ops.h"
@@ -69,6 +70,9 @@ void register_kernels() {
   register_kernel<embedding>("embedding", cpu, autograd);
   register_kernel<grouped_linear_op>("grouped_linear", cpu, autograd);
   register_kernel<moe_op>("moe", cpu, autograd);
+  register_kernel<kv_append_op>("_kv_append", cpu, autograd);
+  register_kernel<kv_attention_op>("_kv_attention", cpu, autograd);
+  register_kernel<kv_read_op>("_kv_read", cpu, autograd);
 }
 
 }  // namespace

@@ -13,6 +13,8 @@ from .library import NativeBuildError, NativeLibrary
 from .loader import load_library
 from .paths import source_dir
 
+_UNITS = ("ops", "kernels", "cache_kernels", "linear", "experts", "row_kernels")
+
 _lock = threading.Lock()
 _loaded_isa: str | None = None
 
@@ -31,9 +33,7 @@ def cpu_library(isa: str, system: str = sys.platform) -> NativeLibrary:
     return NativeLibrary(
         name=f"metalq_cpu_{isa}",
         root=source_dir("csrc"),
-        sources=tuple(
-            f"cpu/{name}.cpp" for name in ("ops", "kernels", "linear", "experts", "row_kernels")
-        ),
+        sources=tuple(f"cpu/{name}.cpp" for name in _UNITS),
         folders=("cpu", "common"),
         compile_flags=compile_flags(isa, system),
     )

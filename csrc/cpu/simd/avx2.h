@@ -13,6 +13,16 @@ METALQ_INLINE Ints load_signed_bytes(const void* source) {
   return Ints(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(source))));
 }
 
+METALQ_INLINE Ints load_unsigned_bytes(const void* source) {
+  return Ints(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(source))));
+}
+
+METALQ_INLINE Floats look_up_floats(const FloatTable& table, Words indices) {
+  return _mm256_blendv_ps(_mm256_permutevar8x32_ps(table[0], __m256i(indices)),
+                          _mm256_permutevar8x32_ps(table[1], __m256i(indices)),
+                          Floats(indices << 28));
+}
+
 METALQ_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
   return _mm256_fmadd_ps(a, b, c);
 }

@@ -12,6 +12,14 @@ METALQ_INLINE Ints load_signed_bytes(const void* source) {
   return Ints(_mm512_cvtepi8_epi32(load<__m128i>(source)));
 }
 
+METALQ_INLINE Ints load_unsigned_bytes(const void* source) {
+  return Ints(_mm512_cvtepu8_epi32(load<__m128i>(source)));
+}
+
+METALQ_INLINE Floats look_up_floats(const FloatTable& table, Words indices) {
+  return _mm512_permutexvar_ps(__m512i(indices), table[0]);
+}
+
 METALQ_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
   return _mm512_fmadd_ps(a, b, c);
 }

@@ -24,6 +24,18 @@ METALQ_INLINE Ints load_signed_bytes(const void* source) {
   return Ints{bytes[0], bytes[1], bytes[2], bytes[3]};
 }
 
+METALQ_INLINE Ints load_unsigned_bytes(const void* source) {
+  const auto* bytes = static_cast<const uint8_t*>(source);
+  return Ints{bytes[0], bytes[1], bytes[2], bytes[3]};
+}
+
+METALQ_INLINE Floats look_up_floats(const FloatTable& table, Words indices) {
+  const auto at = [&](int lane) {
+    return load<float>(reinterpret_cast<const uint8_t*>(&table) + 4 * (indices[lane] & 15));
+  };
+  return Floats{at(0), at(1), at(2), at(3)};
+}
+
 METALQ_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
   return a * b + c;
 }

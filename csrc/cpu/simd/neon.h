@@ -25,6 +25,17 @@ METALQ_INLINE Ints load_signed_bytes(const void* source) {
   return Ints(vmovl_s16(vget_low_s16(vmovl_s8(bytes))));
 }
 
+METALQ_INLINE Ints load_unsigned_bytes(const void* source) {
+  const auto bytes = uint8x8_t(vdup_n_u32(load<uint32_t>(source)));
+  return Ints(vmovl_u16(vget_low_u16(vmovl_u8(bytes))));
+}
+
+METALQ_INLINE Floats look_up_floats(const FloatTable& table, Words indices) {
+  const uint8x16x4_t bytes = {
+      {uint8x16_t(table[0]), uint8x16_t(table[1]), uint8x16_t(table[2]), uint8x16_t(table[3])}};
+  return Floats(vqtbl4q_u8(bytes, uint8x16_t((indices & 15) * 0x04040404 + 0x03020100)));
+}
+
 METALQ_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
   return Floats(vfmaq_f32(float32x4_t(c), float32x4_t(a), float32x4_t(b)));
 }

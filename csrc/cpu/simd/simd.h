@@ -3,6 +3,9 @@
 //   kRegisters                   how many vector registers there are
 //   load_quad(first, stride)     sixteen bytes for each lane, lane i's from first + i * stride
 //   load_signed_bytes(source)    one int8 for each lane
+//   load_unsigned_bytes(source)  one uint8 for each lane
+//   look_up_floats(table, indices)
+//       table[index & 15] for each lane
 //   multiply_add(a, b, c)        a * b + c
 //   low_halves(words)            the low sixteen bits of each lane
 //   from_float16, to_float16     conversions, rounding to nearest even

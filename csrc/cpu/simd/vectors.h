@@ -33,6 +33,9 @@ using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));  // one to a l
 // Sixteen bytes for each lane: element i holds bytes 4i to 4i + 3.
 using Quad = std::array<Words, 4>;
 
+// Sixteen floats, which can stay in registers.
+using FloatTable = std::array<Floats, 16 / kLanes>;
+
 template <class T>
 METALQ_INLINE T load(const void* source) {
   T value;
@@ -55,6 +58,23 @@ METALQ_INLINE Ints splat(int32_t value) {
 
 METALQ_INLINE Floats to_floats(Ints values) {
   return __builtin_convertvector(values, Floats);
+}
+
+METALQ_INLINE Ints lane_numbers() {
+  Ints numbers{};
+  UNROLL for (int lane = 0; lane < kLanes; ++lane)
+    numbers[lane] = lane;
+  return numbers;
+}
+
+// A nibble in the low bits of each lane, with others above it.
+METALQ_INLINE Words load_nibbles(const uint8_t* source) {
+  Words words = Words{} + (kLanes == 4 ? load<uint16_t>(source) : load<uint32_t>(source));
+  if constexpr (kLanes == 16) {
+    const Words is_upper = Words(lane_numbers() >= 8);
+    words = (words & ~is_upper) | (load<uint32_t>(source + 4) & is_upper);
+  }
+  return words >> (4 * Words(lane_numbers()) & 31);
 }
 
 // For a byte shuffle within 128 bits: where each lane finds its own byte `index`, four times.
