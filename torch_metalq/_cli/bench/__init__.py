@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from . import linear, model, moe
+from . import kv, linear, model, moe
 
 
 def add_parser(commands: Any) -> None:
     bench = commands.add_parser("bench", help="time kernels and models on this machine")
     benchmarks = bench.add_subparsers(title="benchmarks", metavar="BENCHMARK", required=True)
-    for benchmark in (linear, moe, model):
+    for benchmark in (linear, moe, kv, model):
         benchmark.add_parser(benchmarks)

@@ -21,17 +21,21 @@ def add_kernel_options(parser: Any, tokens: list[int], formats: list[str]) -> No
     ):
         shown = " ".join(map(str, default))
         parser.add_argument(flag, type=kind, nargs="+", default=default, help=f"default: {shown}")
+    add_timing_options(parser, dtype_of="our activations", rotated="weights")
+
+
+def add_timing_options(parser: Any, dtype_of: str, rotated: str) -> None:
     options.add_device(parser)
     parser.add_argument(
         "--dtype",
         type=options.float_dtype,
-        help="of our activations (default: float32 on the CPU, float16 on a GPU)",
+        help=f"of {dtype_of} (default: float32 on the CPU, float16 on a GPU)",
     )
     parser.add_argument(
         "--rotate-mb",
         type=options.positive_int,
         default=500,
-        help="megabytes of weights to cycle through (default: %(default)s)",
+        help=f"megabytes of {rotated} to cycle through (default: %(default)s)",
     )
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
 
