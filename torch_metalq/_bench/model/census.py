@@ -6,7 +6,6 @@ from itertools import accumulate
 from typing import Any
 
 import torch
-from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
 from ..timing import Call
@@ -43,7 +42,7 @@ def count_launches(call: Call, device: torch.device) -> int:
         call()
         torch.get_device_module(device).synchronize()
     if on_nvidia:
-        return sum(event.device_type == DeviceType.CUDA for event in run.events())
+        return sum(event.device_type.name == "CUDA" for event in run.events())
     return sum(_operators_in(event) for event in run.events() if event.cpu_parent is None)
 
 
@@ -62,6 +61,6 @@ def peak_growth(call: Call, device: torch.device) -> int:
         return max(0, torch.mps.driver_allocated_memory() - before)
     with _profile(ProfilerActivity.CPU, profile_memory=True) as run:
         call()
-    events = run.profiler.kineto_results.events()  # type: ignore[union-attr]
+    events = run.profiler.kineto_results.events()
     changes = sorted((e.start_ns(), e.nbytes()) for e in events if e.name() == "[memory]")
     return max(accumulate((size for _, size in changes), initial=0))

@@ -26,18 +26,42 @@ def _mask(*, attention_mask: Tensor | None = None, **settings: Any) -> Any:
     return sdpa_mask(attention_mask=attention_mask, **settings)
 
 
+def _stored(values: Tensor) -> Tensor:
+    """Or inductor would compute them, rotary sines and all, again for every key."""
+    return values.as_strided(values.shape, values.stride())
+
+
+def _weights(query: Tensor, key: Tensor, mask: Tensor, scale: float) -> Tensor:
+    """Softmax, but for its division."""
+    scores = (_stored(query.float() * scale)[..., None, :] * key[:, :, None].float()).sum(-1)
+    scores = scores + _stored(torch.where(mask, 0.0, -torch.inf))
+    return (scores - scores.amax(-1, keepdim=True)).exp()
+
+
 def _as_reductions(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> Tensor:
-    """For the compiler, which spreads these over the device. SDPA gives each head one worker."""
-    scores = (query[..., None, :].float() * key[:, :, None].float()).sum(-1) * scale
-    scores = scores.masked_fill(~mask, -torch.inf)
-    weights = (scores - scores.amax(-1, keepdim=True)).exp()
-    if query.is_cpu:
-        # By blocks, so that values are read in order and not down their columns.
-        blocks = weights.unflatten(3, (-1, BLOCK)).transpose(2, 3)[..., None]
-        total = (blocks * value.unflatten(2, (-1, 1, BLOCK)).float()).sum(-2).sum(2)
-    else:
-        total = (weights[..., None] * value[:, :, None].float()).sum(-2)
-    return (total / weights.sum(-1, keepdim=True)).to(query.dtype)
+    """For the compiler, which spreads these over the GPU. SDPA gives each head one block."""
+    weights = _weights(query, key, mask, scale)
+    return (weights[..., None] * value[:, :, None].float()).sum(-2) / weights.sum(-1, keepdim=True)
+
+
+def _by_blocks(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> Tensor:
+    """The same for the CPU, where values must be read in order and not down their columns."""
+    # The compiler copies nothing for an index. A slice would be compiled again once it is whole.
+    # The last block may reach past the cache, where the mask hides it.
+    used = torch.arange(mask.shape[-1], device=key.device).clamp(max=key.shape[2] - 1)
+    weights = _weights(query, key[:, :, used], mask, scale)
+    blocks = weights.unflatten(3, (-1, BLOCK)).transpose(2, 3)[..., None]
+    sums: Tensor = (blocks * value[:, :, used.view(-1, 1, BLOCK)].float()).sum(-2)
+    return sums.sum(2) / weights.sum(-1, keepdim=True)
+
+
+def _as_sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> Tensor:
+    return F.scaled_dot_product_attention(query, *_trimmed(key, value, mask), scale=scale)
+
+
+def _trimmed(key: Tensor, value: Tensor, mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    used = mask.shape[-1]
+    return key[:, :, :used], value[:, :, :used], mask[..., : key.shape[2]]
 
 
 def _attend(
@@ -45,24 +69,22 @@ def _attend(
 ) -> tuple[Tensor, None]:
     if mask is None:
         return sdpa_attention_forward(module, query, key, value, mask, **settings)
-    has_blocks = key.is_cpu and key.shape[2] % BLOCK == 0
-    key, value = key[:, :, : mask.shape[-1]], value[:, :, : mask.shape[-1]]
     batch, heads, tokens, width = query.shape
     extras = [settings.get(name) for name in _EXTRAS]
     is_ordinary = all(e is None or (not isinstance(e, Tensor) and e == 0) for e in extras)
     if tokens > 1 or mask.shape[1] > 1 or mask.dtype != torch.bool or not is_ordinary:
-        return sdpa_attention_forward(module, query, key, value, mask, **settings)
+        return sdpa_attention_forward(module, query, *_trimmed(key, value, mask), **settings)
 
-    # The heads that share a key head pass for its tokens.
-    query = query.reshape(batch, key.shape[1], -1, width)
+    attend = _as_sdpa
+    if torch.compiler.is_compiling():
+        if key.is_cpu and mask.shape[-1] % BLOCK == 0:
+            attend = _by_blocks
+        elif key.is_cuda and mask.shape[-1] == key.shape[2]:
+            attend = _as_reductions
     scale = width**-0.5 if settings.get("scaling") is None else settings["scaling"]
-    if torch.compiler.is_compiling() and (
-        key.is_cuda or (has_blocks and key.shape[2] % BLOCK == 0)
-    ):
-        output = _as_reductions(query, key, value, mask, scale)
-    else:
-        output = F.scaled_dot_product_attention(query, key, value, mask, scale=scale)
-    return output.reshape(batch, 1, heads, -1), None
+    # The heads that share a key head pass for its tokens.
+    output = attend(query.reshape(batch, key.shape[1], -1, width), key, value, mask, scale)
+    return output.to(query.dtype).reshape(batch, 1, heads, -1), None
 
 
 @contextmanager

@@ -10,18 +10,22 @@ from weakref import WeakKeyDictionary
 import torch
 from torch._dynamo.exc import TorchDynamoException
 
+from .replay import RecordingBackend
+
 Forward = Callable[..., Any]
 
-_CPU_OPTIONS: dict[str, Any] = {}
+# Starting threads costs more than a loop of fewer steps than this for each.
+_CPU_OPTIONS = {"cpp.min_chunk_size": 8192}
 
-# By model: the settings, and what was compiled with them.
-_kept: WeakKeyDictionary[Any, tuple[dict[str, Any], Forward]] = WeakKeyDictionary()
+# By model: what was asked for, and the result.
+_kept: WeakKeyDictionary[Any, tuple[object, Forward]] = WeakKeyDictionary()
 _serial_numbers = count()
 
 
 class CompilationError(RuntimeError):
     def __init__(self, device: torch.device, cause: BaseException) -> None:
-        reason = next(iter(str(cause).strip().splitlines()), type(cause).__name__)
+        cause = getattr(cause, "inner_exception", cause)
+        reason = str(cause).strip().partition("\n")[0] or type(cause).__name__
         self.problem = f"torch.compile failed on this model's step on {device.type}: {reason}"
         super().__init__(f"{self.problem}\nPass disable_compile=True to generate without it.")
 
@@ -61,6 +65,10 @@ def _own_copy(function: Any) -> Forward:
 def compiled_for(model: Any, forward: Forward, config: Any) -> Forward:
     """`config` is a CompileConfig, or None. Guards notice if the model has changed since."""
     settings = _settings(model.device, config)
-    if model not in _kept or _kept[model][0] != settings:
-        _kept[model] = settings, torch.compile(_own_copy(forward), **settings)
+    if model not in _kept or _kept[model][0] != (forward, settings):
+        given = dict(settings)
+        if model.device.type == "cpu":
+            backend = given.get("backend", "inductor")
+            given["backend"] = RecordingBackend(backend, given.pop("options", None))
+        _kept[model] = (forward, settings), torch.compile(_own_copy(forward), **given)
     return _kept[model][1]

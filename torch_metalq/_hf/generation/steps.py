@@ -1,6 +1,8 @@
 """From the sequences so far to the logits of their next tokens, once the prompt is in the cache."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +12,7 @@ from transformers import GenerationMixin
 from .attention import BLOCK
 from .caches import cache_argument, find_cache, is_fixed_size
 from .compilation import compiled_for
+from .replay import has_hooks, record
 
 _HOOKS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
 _CONSTANTS = ("use_cache", "logits_to_keep")
@@ -33,6 +36,22 @@ def _forward(model: Any, inputs: dict[str, Any]) -> Any:
     return model(**inputs, return_dict=True)
 
 
+def _forward_by_blocks(model: Any, inputs: dict[str, Any]) -> Any:
+    """The mask comes as `[batch, blocks, BLOCK]`, so the compiler knows that its length divides."""
+    mask = inputs["attention_mask"].flatten(1)
+    return model(**{**inputs, "attention_mask": mask}, return_dict=True)
+
+
+def _blocks_for(positions: int) -> int:
+    # A single block would be compiled for separately.
+    return max(2, math.ceil(positions / BLOCK))
+
+
+def _logits(forward: Any, model: Any, inputs: dict[str, Any]) -> Tensor:
+    logits: Tensor = forward(model, inputs).logits
+    return logits
+
+
 class DirectStep:
     """Calls the model on buffers that are made once."""
 
@@ -48,17 +67,22 @@ class DirectStep:
         """`trims` says that attention stops where the mask does, short of a static cache's end."""
         self._model, self.cache = model, find_cache(arguments)
         self._compiles = is_fixed_size(self.cache) and not config.disable_compile
-        self._forward = (
-            compiled_for(model, _forward, config.compile_config) if self._compiles else _forward
-        )
         device, given = model.device, arguments.get("attention_mask")
-        self._length = int(self.cache.get_seq_length()) if given is None else given.shape[1]
         # A graph on a GPU is recorded for one shape. Causality hides the positions to come.
-        self._mask_grows = not self._compiles or (trims and device.type == "cpu")
+        self._by_blocks = self._compiles and trims and device.type == "cpu"
+        self._mask_grows = self._by_blocks or not self._compiles
+        self._forward = _forward_by_blocks if self._by_blocks else _forward
+        if self._compiles:
+            self._forward = compiled_for(model, self._forward, config.compile_config)
+        self._can_replay = self._by_blocks and not has_hooks(model)
+        self._replay: Callable[[], Tensor] | None = None
+
+        self._length = int(self.cache.get_seq_length()) if given is None else given.shape[1]
         self._shown = 0
         self._mask = None
         if trims or (given is not None and not given.all()):
             width = max(self._length + steps, self.cache.get_max_length())
+            width = _blocks_for(width) * BLOCK if self._by_blocks else width
             self._mask = torch.ones(batch, width, dtype=torch.bool, device=device)
             if given is not None:
                 self._mask[:, : self._length] = given
@@ -73,11 +97,11 @@ class DirectStep:
         }
 
     def _show_more(self, whole: Tensor) -> None:
-        if self._compiles:
-            # A single block would be compiled for separately.
-            self._shown = max(2, math.ceil(self._length / BLOCK)) * BLOCK
+        if self._by_blocks:
+            self._shown = _blocks_for(self._length) * BLOCK
             # Dense and no view, or its strides and its base would be compiled in.
-            mask = whole[:, : self._shown].clone(memory_format=torch.contiguous_format)
+            mask = whole[:, : self._shown].view(len(whole), -1, BLOCK)
+            mask = mask.clone(memory_format=torch.contiguous_format)
             torch._dynamo.maybe_mark_dynamic(mask, 1)
         else:
             self._shown = self._length
@@ -90,10 +114,15 @@ class DirectStep:
         self._length += 1
         if self._mask is not None and self._mask_grows and self._length > self._shown:
             self._show_more(self._mask)
+            if self._can_replay:
+                step = partial(_logits, self._forward, self._model, self._inputs)
+                logits, self._replay = record(step, self._tokens)
+                return logits
+        if self._replay is not None:
+            return self._replay()
         if self._compiles:
             torch.compiler.cudagraph_mark_step_begin()
-        logits: Tensor = self._forward(self._model, self._inputs).logits
-        return logits
+        return _logits(self._forward, self._model, self._inputs)
 
 
 class PreparedStep:
