@@ -1,4 +1,4 @@
-"""Compile a packed model as one graph.
+"""Fuse a packed model, and generate with one compiled step.
 
 python examples/compile_model.py [MODEL]
 """
@@ -14,10 +14,12 @@ name = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruc
 tokenizer = AutoTokenizer.from_pretrained(name)
 model = AutoModelForCausalLM.from_pretrained(name, quantization_config=mq.MetalQConfig("q8_0"))
 model.to(torch.accelerator.current_accelerator(check_available=True) or "cpu")
-compiled = torch.compile(model, fullgraph=True)
+mq.fuse(model)
 
-ids = tokenizer("The capital of France is", return_tensors="pt").input_ids.to(model.device)
-with torch.no_grad():
-    for label, run in (("eager", model), ("compiled", compiled)):
-        logits = run(ids, use_cache=False).logits
-        print(f"{label}: {tokenizer.decode(logits[0, -1].argmax())!r}")
+inputs = tokenizer("The capital of France is", return_tensors="pt").to(model.device)
+# A static cache is what asks for compiling. Later calls reuse the step.
+for label, cache in (("eager", "dynamic"), ("compiled", "static")):
+    ids = model.generate(
+        **inputs, max_new_tokens=8, cache_implementation=cache, custom_generate=mq.lean_generate
+    )
+    print(f"{label}: {tokenizer.decode(ids[0])!r}")

@@ -66,6 +66,44 @@ def test_dtype_and_report(tiny, capsys):
     assert "decode:  not measured" in err
 
 
+def test_generate_fuses_unless_told_not_to(tiny, capsys):
+    def answer(*flags):
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            status, out, _ = run(capsys, "generate", tiny, "Hi", "--max-new-tokens", "4", *flags)
+        return status, out, any(e.name == "metalq::gated_linear" for e in profile.events())
+
+    status, out, is_fused = answer()
+    assert (status, is_fused) == (0, True)
+    assert answer("--no-fuse") == (0, out, False)
+
+
+def test_a_compiled_chat_compiles_once(tiny, capsys, monkeypatch):
+    def chat(*flags):
+        monkeypatch.setattr("sys.stdin", io.StringIO("Hi\nAnd then?\n/clear\nWhy?"))
+        status, out, err = run(capsys, "generate", tiny, "--max-new-tokens", "4", *flags)
+        return status, out, re.findall(r"\((\d+) tokens\)", err)
+
+    graphs, compile = [], torch.compile
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph.forward
+
+    monkeypatch.setattr(torch, "compile", lambda step, **_: compile(step, backend=backend))
+    assert chat("--compile") == chat()
+    assert len(graphs) == 1
+
+
+def test_a_failed_compile_is_one_line(tiny, capsys, monkeypatch):
+    def fail(*_):
+        raise torch._dynamo.exc.TorchDynamoException("no such kernel\nand a page of advice")
+
+    monkeypatch.setattr(torch, "compile", lambda *_, **__: fail)
+    status, out, err = run(capsys, "generate", tiny, "Hi", "--compile")
+    assert (status, out) == (1, "")
+    assert re.search(r"torch.compile failed .*: no such kernel; leave out --compile\n$", err)
+
+
 def test_a_chat_outlives_a_message_that_is_too_long(tiny, capsys, monkeypatch):
     lines = ["Hi", "", "word " * 200, "/clear", "Hi", "/exit", "unread"]
     monkeypatch.setattr("sys.stdin", io.StringIO("\n".join(lines)))
