@@ -2,7 +2,6 @@
 // sequence for HEADS heads of one token, CHUNK positions at a time. In the softmax and in the
 // result, each thread serves head thread_index % HEADS.
 #include "kv_chunk.h"
-#include "kv_params.h"
 
 // The largest, or the sum, over the threads of each head. The last call's `room` must be read out.
 template <bool IS_MAX, uint HEADS, uint SIMDGROUPS>
@@ -71,12 +70,11 @@ kernel void kv_attend(const device uchar* key_codes [[buffer(0)]],
   const uint split = tile / head_tiles / tokens % splits;
   const uint key_head = tile / head_tiles / tokens / splits;
   // Past the group's last head, that head is served again.
-  ulong queries[HEADS];
+  rotated += ((key_head * group + first_head) * ulong(tokens) + token) * (SIZE + QUERY_EXTRAS);
+  uint queries[HEADS];
   UNROLL for (uint g = 0; g < HEADS; ++g) {
-    const uint head = key_head * group + min(first_head + (g ^ (lane % HEADS)), group - 1);
-    queries[g] = (head * ulong(tokens) + token) * (SIZE + QUERY_EXTRAS);
+    queries[g] = min(g ^ (lane % HEADS), group - 1 - first_head) * tokens * (SIZE + QUERY_EXTRAS);
   }
-  const float mean_score = rotated[queries[0] + SIZE];
   const float softcap = float_param(params.softcap);
 
   // The splits share what the cache holds now, not its capacity.
@@ -98,26 +96,25 @@ kernel void kv_attend(const device uchar* key_codes [[buffer(0)]],
     const ulong slot = key_head * ulong(capacity) + position % capacity;
     position += count;
 
-    float own_scales[2 * CHUNK / THREADS];
     UNROLL for (uint k = 0; k < 2 * CHUNK / THREADS; ++k) {
       const uint i = k * THREADS + thread_index;
-      own_scales[k] = i < 2 * count ? scales[2 * slot + i] : float(i % 2) - 1.0f;
+      chunk_scales[i] = i < 2 * count ? scales[2 * slot + i] : float(i % 2) - 1.0f;
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
     Chunk::template score<KeyCodes>(key_codes + slot * (SIZE * KeyCodes::BITS / 8), count, rotated,
                                     queries, table, weights, thread_index);
-    UNROLL for (uint k = 0; k < 2 * CHUNK / THREADS; ++k) {
-      chunk_scales[k * THREADS + thread_index] = own_scales[k];
-    }
     const device uchar* values = value_codes + slot * (SIZE * ValueCodes::BITS / 8);
     typename ValueCodes::Words first_values[Team::AHEAD];
     Team::fetch(first_values, values, 0, count, thread_index);
+    const float mean_score = rotated[queries[0] + SIZE + QUERY_MEAN_SCORE];
+    const float query_sum = rotated[queries[0] + SIZE + QUERY_SUM];
+    const Lift lift = lift_of<SIZE>(rotated + queries[0]);
     threadgroup_barrier(mem_flags::mem_threadgroup);
 
     const float before = largest;
     for (uint i = thread_index; i < entries; i += THREADS) {
       const float key_scale = chunk_scales[i / HEADS * 2];
-      float score = fma(weights[i], key_scale, mean_score);
+      float score = fma(KeyCodes::dot(weights[i], lift, query_sum), key_scale, mean_score);
       if (softcap != 0.0f) score = soft_capped(score, softcap);
       score = key_scale < 0.0f ? -INFINITY : score;
       weights[i] = score;

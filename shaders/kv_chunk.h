@@ -1,19 +1,26 @@
 // The two products of attention over a chunk of the cache, for HEADS queries that share each read.
 // `weights` holds a number for each position and head, with the heads side by side.
 #include "kv_codes.h"
+#include "kv_params.h"
+
+template <uint SIZE>
+inline Lift lift_of(const device float* query) {
+  const float largest = query[SIZE + QUERY_LARGEST];
+  return choose_lift<false, 1>(&largest);
+}
 
 template <typename Table, uint SIZE, uint HEADS, uint THREADS>
 struct CacheChunk {
   using Team = Teams<SIZE, THREADS>;
   static_assert(HEADS <= 4 && (HEADS & (HEADS - 1)) == 0, "a team's members take a head each");
 
-  // Each query's dot product with each key's levels. queries[g] must be that of head
+  // Each query's dot product with each key's terms. queries[g] must be that of head
   // g ^ thread_index % HEADS: then a team adds its sums, and shares the heads out, with no selects.
   template <typename Codes>
   static void score(const device uchar* keys,
                     uint count,
                     const device float* rotated,
-                    const thread ulong* queries,
+                    const thread uint* queries,
                     const threadgroup float* table,
                     threadgroup float* weights,
                     uint thread_index) {
@@ -26,20 +33,23 @@ struct CacheChunk {
       UNROLL for (uint i = 0; i < SPAN_VALUES; i += RUN_VALUES) {
         widen(read_run<true>(rotated + queries[g], span * SPAN_VALUES + i, SIZE), query[g] + i);
       }
+      const Lift lift = lift_of<SIZE>(rotated + queries[g]);
+      UNROLL for (uint i = 0; i < SPAN_VALUES; ++i) { query[g][i] *= Codes::query_gain(lift, i); }
     }
 
     for (uint first = 0; first < count; first += Team::BATCH) {
       typename Codes::Words words[Team::AHEAD];
       UNROLL for (uint a = 0; a < Team::AHEAD; ++a) { words[a] = next[a]; }
       Team::fetch(next, keys, first + Team::BATCH, count, thread_index);
+      float scores[Team::AHEAD];
       UNROLL for (uint a = 0; a < Team::AHEAD; ++a) {
-        float levels[SPAN_VALUES];
-        Codes::template levels<Table>(words[a], table, span, levels);
+        float terms[SPAN_VALUES];
+        Codes::template terms<Table>(words[a], table, span, terms);
         float dots[HEADS];
         UNROLL for (uint g = 0; g < HEADS; ++g) {
           dots[g] = -0.0f;
           UNROLL for (uint i = 0; i < SPAN_VALUES; ++i) {
-            dots[g] = fma(query[g][i], levels[i], dots[g]);
+            dots[g] = fma(query[g][i], terms[i], dots[g]);
           }
           if (member >= Team::SPANS) dots[g] = 0.0f;
         }
@@ -51,8 +61,11 @@ struct CacheChunk {
         UNROLL for (uint mask = HEADS; mask < Team::MEMBERS; mask *= 2) {
           dots[0] += simd_shuffle_xor(dots[0], ushort(mask));
         }
-        if (member < HEADS)
-          weights[Team::vector(first, a, thread_index) * HEADS + member] = dots[0];
+        scores[a] = dots[0];
+      }
+      if (member < HEADS) {
+        threadgroup float* own = weights + Team::vector(first, 0, thread_index) * HEADS + member;
+        UNROLL for (uint a = 0; a < Team::AHEAD; ++a) { own[a * Team::COUNT * HEADS] = scores[a]; }
       }
     }
   }

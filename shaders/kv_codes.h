@@ -42,6 +42,20 @@ struct ByteCodes {
     }
   }
 
+  // Scores take the codes masked in place, one instruction each. The query carries their place
+  // values and the lift for `masked_to_float`, and `dot` takes out the lift and the zero point.
+  template <typename Table>
+  static void terms(Words words, const threadgroup float*, uint, thread float* out) {
+    UNROLL for (uint i = 0; i < SPAN_VALUES; ++i) {
+      const uint word = words[i / 4];
+      out[i] = masked_to_float(i % 4 == 3 ? word >> 24 : word & 255u << (i % 4 * 8));
+    }
+  }
+  static float query_gain(Lift lift, uint i) { return lift.gain / float(1u << (i % 4 % 3 * 8)); }
+  static float dot(float products, Lift lift, float query_sum) {
+    return fma(query_sum, -128.0f, lower(products, lift.unit));
+  }
+
   // `unit` is the coordinate over the largest one, and `standard` over their root mean square.
   template <typename Table>
   static uint encode(float unit, float, const device float*, uint, thread float& level) {
@@ -58,9 +72,22 @@ struct NibbleCodes {
   template <typename Table>
   static void levels(Words words, const threadgroup float* table, uint span, thread float* out) {
     UNROLL for (uint i = 0; i < SPAN_VALUES; ++i) {
-      out[i] = table[Table::place((i < 8 ? words.x : words.y) >> (i % 8 * 4) & 15u, span, i)];
+      // Four codes at once become offsets in bytes, which leaves one instruction for each.
+      const uint word = i < 8 ? words.x : words.y;
+      const uint offsets = (i % 2 == 0 ? word << 2 : word >> 2) & 0x3C3C3C3Cu;
+      const threadgroup uchar* first =
+          reinterpret_cast<const threadgroup uchar*>(table + Table::place(0, span, i));
+      const uint offset = byte_of(offsets, i % 8 / 2) * Table::place(1, 0, 0);
+      out[i] = *reinterpret_cast<const threadgroup float*>(first + offset);
     }
   }
+
+  template <typename Table>
+  static void terms(Words words, const threadgroup float* table, uint span, thread float* out) {
+    levels<Table>(words, table, span, out);
+  }
+  static float query_gain(Lift, uint) { return 1.0f; }
+  static float dot(float products, Lift, float) { return products; }
 
   template <typename Table>
   static uint encode(
@@ -97,13 +124,16 @@ struct Teams {
     return first + ahead * COUNT + thread_index / MEMBERS;
   }
 
-  // Past the last of `count` vectors it is read again, which keeps branches out of the loop.
+  // Past `count` vectors the last span is read again, which keeps branches out of the loop.
   template <typename Words>
   static void fetch(
       thread Words* words, const device uchar* vectors, uint first, uint count, uint thread_index) {
-    const device Words* own = reinterpret_cast<const device Words*>(vectors) + span(thread_index);
+    constexpr uint SPAN_BYTES = sizeof(Words);
+    constexpr uint STEP = COUNT * SPANS * SPAN_BYTES;
+    const uint own = (vector(first, 0, thread_index) * SPANS + span(thread_index)) * SPAN_BYTES;
+    const uint last = (count * SPANS - 1) * SPAN_BYTES;
     UNROLL for (uint a = 0; a < AHEAD; ++a) {
-      words[a] = own[min(vector(first, a, thread_index), count - 1) * SPANS];
+      words[a] = *reinterpret_cast<const device Words*>(vectors + min(own + a * STEP, last));
     }
   }
 

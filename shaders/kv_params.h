@@ -13,8 +13,9 @@ struct AttentionParams {
   long has_sinks;
 };
 
-// After a rotated query's coordinates comes its score against the mean key, and padding.
-constant constexpr uint QUERY_EXTRAS = 4;
+// After a rotated query's coordinates come its score against the mean key, their sum, the largest
+// of their magnitudes, and padding.
+enum : uint { QUERY_MEAN_SCORE, QUERY_SUM, QUERY_LARGEST, QUERY_EXTRAS = 4 };
 // After a split's weighted values come its largest score, and the sum of its weights.
 constant constexpr uint SPLIT_EXTRAS = 2;
 // Below any score, but finite, so that a split which sees nothing has weights of zero.

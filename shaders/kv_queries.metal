@@ -27,11 +27,21 @@ kernel void kv_queries(const device T* queries [[buffer(0)]],
   if (lane == 0) offsets[simdgroup] = offset;
   Rotate::apply(own / key_gain[channel], rotation, vector, parts, simdgroup, lane);
 
+  if (simdgroup != 0) return;
   device float* out = rotated + row * ulong(SIZE + QUERY_EXTRAS);
-  if (thread_index < SIZE) out[thread_index] = Rotate::total(parts, thread_index);
-  if (thread_index == 0) {
-    float sum = 0.0f;
-    UNROLL for (uint s = 0; s < SIMDGROUPS; ++s) { sum += offsets[s]; }
-    out[SIZE] = sum;
+  float sum = 0.0f;
+  float largest = 0.0f;
+  for (uint i = lane; i < SIZE; i += LANES) {
+    const float value = Rotate::total(parts, i);
+    out[i] = value;
+    sum += value;
+    largest = max(largest, fabs(value));
   }
+  sum = simd_sum(sum);
+  largest = simd_max(largest);
+  const float mean_score = simd_sum(lane < SIMDGROUPS ? offsets[lane] : 0.0f);
+  if (lane != 0) return;
+  out[SIZE + QUERY_MEAN_SCORE] = mean_score;
+  out[SIZE + QUERY_SUM] = sum;
+  out[SIZE + QUERY_LARGEST] = largest;
 }

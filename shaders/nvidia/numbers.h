@@ -20,6 +20,12 @@ inline uint round_pair<bfloat>(float low, float high) {
   return pair;
 }
 
+inline uint byte_of(uint word, uint index) {
+  uint byte;
+  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(byte) : "r"(word), "r"(0x4440u + index));
+  return byte;
+}
+
 // The code goes into the mantissa of the power of two at which its lowest bit is worth one.
 inline float centred_code(uint bits, uint mask, uint position, float zero) {
   const uint power = (127 + 23 - position) << 23;

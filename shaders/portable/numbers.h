@@ -11,12 +11,16 @@ inline uint round_pair(float low, float high) {
                                                           << 16;
 }
 
+inline uint byte_of(uint word, uint index) {
+  return word >> (8 * index) & 255u;
+}
+
 // `(bits >> position & mask) - zero`, exactly, for a code within the low 16 bits.
 inline float centred_code(uint bits, uint mask, uint position, float zero) {
   return fma(float(bits & (mask << position)), 1.0f / float(1u << position), -zero);
 }
 
-// A float proportional to `masked`, which is below 2^16. A target may return a tiny multiple;
+// A float proportional to `masked`, which is below 2^24. A target may return a tiny multiple;
 // the other factor is then multiplied by `Lift::gain` first, and `lower` undoes both.
 inline float masked_to_float(uint masked) {
   return float(masked);
