@@ -1,5 +1,6 @@
 """What runs an op on each kind of device."""
 
+from .cuda_replay import replaying
 from .interface import Experts, Norm, PackedCache, Projection, Scoring
 from .machine import device_name
 from .reference import ACTIVATIONS, apply_gate, entries_by_expert
@@ -18,4 +19,5 @@ __all__ = [
     "device_name",
     "entries_by_expert",
     "present_device",
+    "replaying",
 ]

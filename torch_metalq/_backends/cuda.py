@@ -1,13 +1,16 @@
 """Launches the shaders on torch's current CUDA stream."""
 
 import ctypes
+import struct
 import threading
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
 
 from .._plan import APPLE, NVIDIA, Kernel, Launch, Plan, Profile
+from .cuda_replay import note_launch
 from .nvrtc import checked, compile_cubin, cuda_source, nvrtc_version
 from .shader import ShaderBackend
 
@@ -39,6 +42,7 @@ class CudaRuntime:
         self._context = checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(index))))
         self._functions: dict[Kernel, Any] = {}
         self._arguments = _Arguments()
+        self._prepared = lru_cache(maxsize=4096)(self._prepare)
 
     def _function(self, launch: Launch) -> Any:
         kernel = launch.kernel
@@ -51,21 +55,25 @@ class CudaRuntime:
             self._functions[kernel] = function
         return function
 
+    def _prepare(self, plan: Plan) -> list[tuple[Launch, tuple[Any, ...]]]:
+        """Each launch, with the driver's arguments up to the stream."""
+        return [
+            (launch, (self._function(launch), launch.groups, 1, 1, launch.kernel.threads, 1, 1, 0))
+            for launch in plan.launches
+        ]
+
     def launch(self, plan: Plan, operands: Sequence[torch.Tensor]) -> None:
+        note_launch(self.launch, plan, operands)
         driver, arguments = self._driver, self._arguments
         stream = torch._C._cuda_getCurrentRawStream(self._index)
+        addresses = [operand.data_ptr() for operand in operands]
         # This thread may have another device's context, or none yet.
         checked(driver.cuCtxPushCurrent(self._context))
         try:
-            for launch in plan.launches:
-                function = self._function(launch)
-                values: list[Any] = [
-                    *(operands[i].data_ptr() for i in launch.operands),
-                    *launch.params,
-                ]
-                arguments.values[: len(values)] = values
-                grid = (launch.groups, 1, 1, launch.kernel.threads, 1, 1)
-                checked(driver.cuLaunchKernel(function, *grid, 0, stream, arguments.address, 0))
+            for launch, grid in self._prepared(plan):
+                values = [*map(addresses.__getitem__, launch.operands), *launch.params]
+                struct.pack_into(f"{len(values)}q", arguments.values, 0, *values)
+                checked(driver.cuLaunchKernel(*grid, stream, arguments.address, 0))
         finally:
             checked(driver.cuCtxPopCurrent())
 

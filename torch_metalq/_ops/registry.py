@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from .._backends import replaying
+
 # The low-level interface: the `custom_op` decorator costs tens of microseconds a call.
 _library = torch.library.Library("metalq", "DEF")
 
@@ -22,6 +24,7 @@ def define(
 ) -> Any:
     name = _library.define(f"{signature} -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))
     _library.impl(name, kernel, "CompositeExplicitAutograd")
+    _library.impl(name, replaying(kernel), "CUDA")
     torch.library.register_fake(f"metalq::{name}", fake, lib=_library)
     if backward:
         torch.library.register_autograd(
