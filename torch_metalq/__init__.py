@@ -21,6 +21,7 @@ from ._nn import (
 from ._ops import dequantize
 
 if TYPE_CHECKING:
+    from ._hf.cache import QuantKVCache
     from ._hf.config import MetalQConfig
     from ._hf.generation import lean_generate
     from ._hf.gguf import load_gguf, load_gguf_tokenizer, save_gguf
@@ -34,6 +35,7 @@ __all__ = [
     "LayerReport",
     "MetalQConfig",
     "QuantEmbedding",
+    "QuantKVCache",
     "QuantLinear",
     "QuantMoE",
     "QuantizationReport",
@@ -65,6 +67,7 @@ for _class in (
 # These import transformers, which takes seconds.
 _ON_DEMAND = {
     "MetalQConfig": "._hf.config",
+    "QuantKVCache": "._hf.cache",
     "lean_generate": "._hf.generation",
     **dict.fromkeys(("load_gguf", "load_gguf_tokenizer", "save_gguf"), "._hf.gguf"),
 }

@@ -1,0 +1,126 @@
+"""The cache that a user passes to a model."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import Cache
+
+from . import support
+from .attention import Pending, register_detour
+from .detour import Detour, usual_name
+from .layer import PackedLayer, Settings, cropped_length
+from .masks import OWN_OFFSET
+from .tables import Tables
+
+
+def _final_length(names: dict[str, Any]) -> int:
+    """From the variables with which `generate` would have sized a cache of its own."""
+    length, config = names.get("max_cache_length", 0), names.get("generation_config")
+    mask = names.get("model_kwargs", {}).get("attention_mask")
+    # A caller may pass only the new tokens, and then the mask alone counts the earlier ones.
+    prompt = mask.shape[-1] if isinstance(mask, Tensor) else getattr(config, "_mask_length", 0)
+    if prompt and (new := getattr(config, "max_new_tokens", None)):
+        length = max(length, prompt + new - 1)
+    return int(length)
+
+
+class QuantKVCache(Cache):
+    """Holds a model's keys and values in 4 or 8 bits. Attention reads the codes directly.
+
+    Pass it to `model.generate` or to the model, as you would any cache. It grows as needed, unless
+    `max_cache_len` fixes its size, and then it can be compiled. `centroids`, of shape `[16]` or
+    `[16, head_dim]`, replace the levels of a 4-bit code, and `seed` chooses the rotation. The first
+    prompt attends to itself in float, unless `exact_prompt` is false.
+    """
+
+    layers: list[Any]
+
+    def __init__(
+        self,
+        model: Any,
+        key_bits: int = 8,
+        value_bits: int = 4,
+        *,
+        max_cache_len: int | None = None,
+        centroids: Tensor | None = None,
+        seed: int = 0,
+        exact_prompt: bool = True,
+    ) -> None:
+        for name, bits in (("key_bits", key_bits), ("value_bits", value_bits)):
+            if not isinstance(bits, int) or bits not in (4, 8):
+                raise ValueError(f"{name} must be 4 or 8, got {bits!r}")
+        if max_cache_len is not None and (type(max_cache_len) is not int or max_cache_len < 1):
+            raise ValueError(f"max_cache_len must be a whole number above 0, got {max_cache_len!r}")
+        if not isinstance(seed, int):
+            raise TypeError(f"seed must be an int, got {seed!r}")
+        config = support.served_config(model)
+        self._settings = Settings(key_bits, value_bits, max_cache_len, exact_prompt)
+        tables = Tables(support.head_sizes(model, config), centroids, seed)
+        layers = [PackedLayer(self._settings, tables, w) for w in support.windows(config)]
+        super().__init__(layers=[*layers])
+        self._detour = Detour(config)
+        register_detour(usual_name(config))
+
+    def __repr__(self) -> str:
+        return (
+            f"QuantKVCache(key_bits={self._settings.key_bits}, "
+            f"value_bits={self._settings.value_bits}, max_cache_len={self._settings.most_tokens})"
+        )
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that the layers hold, spare slots included."""
+        return sum(layer.nbytes for layer in self.layers)
+
+    @property
+    def _is_user_defined(self) -> bool:
+        return True
+
+    @_is_user_defined.setter
+    def _is_user_defined(self, _: bool) -> None:
+        """`generate` sets this before any work. It tells a cache nothing else of its plans."""
+        frame: Any = inspect.currentframe()
+        length = _final_length(frame.f_back.f_locals)
+        for layer in self.layers:
+            layer.check_room(length)
+            layer.final_length = length
+
+    def update(
+        self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
+    ) -> tuple[Any, Any]:
+        layer, detour = self.layers[layer_idx], self._detour
+        pending = Pending(key_states, layer, detour), Pending(value_states, layer, detour)
+        detour.begin()
+        return pending
+
+    def get_query_offset(self, layer_idx: int = 0) -> Any:
+        return self.layers[layer_idx or 0].offset()
+
+    def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
+        if not torch.compiler.is_compiling():
+            self._check_whole()
+            # The model's implementation may have been changed since.
+            register_detour(usual_name(self._detour.config))
+        end, _ = self.layers[layer_idx or 0].get_mask_sizes(query_length)
+        self._detour.begin()
+        return end - OWN_OFFSET, OWN_OFFSET
+
+    def _check_whole(self) -> None:
+        first, last = self.layers[0].count, self.layers[-1].count
+        if first != last and None not in (first, last):
+            raise ValueError(
+                f"an interrupted call left {first} tokens in the cache's first layer and {last} "
+                "in its last; crop() it to the smaller number, or reset() it"
+            )
+
+    def crop(self, tokens_to_remove: int) -> None:
+        """`crop(-n)` removes the last n tokens, and `crop(n)` keeps the first n."""
+        if tokens_to_remove == 0:
+            return
+        length = min(cropped_length(x.get_seq_length(), tokens_to_remove) for x in self.layers)
+        for layer in self.layers:
+            layer.check_rewind(length)
+        for layer in self.layers:
+            layer.rewind(length)

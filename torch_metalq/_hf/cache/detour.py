@@ -1,0 +1,58 @@
+"""Leads one look-up of a model's attention or mask function to the cache's own.
+
+A model calls its cache just before each look-up, which goes by a name in its config. So the cache
+changes that name, and the function that is then found changes it back. The model keeps no hook.
+"""
+
+import threading
+from typing import Any, NoReturn
+
+import torch
+
+_PREFIX = "metalq_kv:"
+
+_lock = threading.Lock()
+# By config: the threads that are between the two steps.
+_travellers: dict[int, set[int]] = {}
+
+
+def detour_name(usual: str) -> str:
+    return _PREFIX + usual
+
+
+def usual_name(config: Any) -> str:
+    name: str = config._attn_implementation_internal or "eager"
+    return name[len(_PREFIX) :] if name.startswith(_PREFIX) else name
+
+
+def end_detour(config: Any) -> None:
+    if torch.compiler.is_compiling():
+        config._attn_implementation_internal = usual_name(config)
+        return
+    with _lock:
+        threads = _travellers.get(id(config), set())
+        threads.discard(threading.get_ident())
+        if not threads:
+            _travellers.pop(id(config), None)
+            config._attn_implementation_internal = usual_name(config)
+
+
+class Detour:
+    def __init__(self, config: Any) -> None:
+        self.config = config
+
+    def begin(self) -> None:
+        config = self.config
+        if torch.compiler.is_compiling():
+            config._attn_implementation_internal = detour_name(usual_name(config))
+            return
+        with _lock:
+            _travellers.setdefault(id(config), set()).add(threading.get_ident())
+            config._attn_implementation_internal = detour_name(usual_name(config))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Detour":
+        # A copy of a cache serves the same model, unless that has just been copied too.
+        return Detour(memo.get(id(self.config), self.config))
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a QuantKVCache belongs to a live model, so it cannot be pickled")

@@ -1,0 +1,260 @@
+"""One layer's packed keys and values."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import CacheLayerMixin
+
+from ... import _ops
+from ..._backends import PackedCache, Scoring
+from .prompt import attend_to_prompt
+from .statistics import key_statistics
+from .tables import Tables
+
+# A step reads the whole cache anyway, so one copy in this many steps costs next to nothing.
+_LEAST_GROWTH = 128
+# Spare slots stay under one in this many, which keeps the promised saving.
+_GROWTH_DIVISOR = 64
+# A sliding layer's slots beyond its window: the queries of one launch, and how far `crop` goes.
+RING_SLACK = 64
+
+_BY_SLOT = ("key_codes", "value_codes", "scales")
+_BY_ROW = (*_BY_SLOT, "key_mean", "key_gain")
+
+
+@dataclass(frozen=True)
+class Settings:
+    key_bits: int
+    value_bits: int
+    # None for a cache that grows.
+    most_tokens: int | None
+    exact_prompt: bool
+
+
+class PackedLayer(CacheLayerMixin):
+    is_croppable = True
+
+    def __init__(self, settings: Settings, tables: Tables, window: int) -> None:
+        super().__init__()
+        self._settings, self._tables, self.window = settings, tables, window
+        self.is_sliding, self.is_compileable = window > 0, settings.most_tokens is not None
+        self.packed: Any = None
+        # Where the present `generate` will stop, if that is known. Growth goes no further.
+        self.final_length = 0
+        self._is_empty = True
+        # The length, on the host. None after a compiled step, which cannot count here.
+        self.count: int | None = 0
+        # Positions before this are known to have been overwritten in the ring.
+        self._oldest = 0
+
+    @property
+    def nbytes(self) -> int:
+        return sum(getattr(self.packed, name).nbytes for name in _BY_ROW) if self.packed else 0
+
+    def _capacity_for(self, tokens: int) -> int:
+        capacity = self._settings.most_tokens
+        if capacity is None:
+            capacity = tokens + max(_LEAST_GROWTH, tokens // _GROWTH_DIVISOR)
+            if tokens <= self.final_length:
+                capacity = min(capacity, self.final_length)
+        return min(capacity, self.window + RING_SLACK) if self.window else capacity
+
+    def _adopt(self, packed: PackedCache) -> None:
+        self.packed, self.is_initialized = packed, True
+        self.batch_size, self.device = len(packed.scales), packed.scales.device
+        if self.is_compileable and not torch.compiler.is_compiling():
+            for tensor in packed:
+                torch._dynamo.mark_static_address(tensor)
+
+    def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
+        (batch, heads, tokens, size), device = key_states.shape, key_states.device
+        if value_states.shape != key_states.shape:
+            raise ValueError(
+                "QuantKVCache needs keys and values of one shape, got "
+                f"{list(key_states.shape)} and {list(value_states.shape)}"
+            )
+        slots = batch, heads, self._capacity_for(tokens)
+        key_bits, value_bits = self._settings.key_bits, self._settings.value_bits
+        # Tensors made in inference mode could not be written in a later turn outside it.
+        with torch.inference_mode(False):
+            packed = PackedCache(
+                torch.empty(*slots, size * key_bits // 8, dtype=torch.uint8, device=device),
+                torch.empty(*slots, size * value_bits // 8, dtype=torch.uint8, device=device),
+                torch.empty(*slots, 2, dtype=torch.float32, device=device),
+                torch.zeros(1, dtype=torch.int64, device=device),
+                *self._tables.on(device, size),
+                torch.zeros(batch, heads, size, dtype=torch.float32, device=device),
+                torch.ones(batch, heads, size, dtype=torch.float32, device=device),
+            )
+        self._adopt(packed)
+
+    def _grow(self, held: int, needed: int) -> None:
+        capacity = self._capacity_for(needed)
+        if capacity <= self.packed.scales.shape[2]:
+            return
+        # A ring wraps only at its full size, so every position is still in its own slot.
+        larger = {}
+        with torch.inference_mode(False):
+            for name in _BY_SLOT:
+                old = getattr(self.packed, name)
+                larger[name] = old.new_empty(*old.shape[:2], capacity, old.shape[3])
+                larger[name][:, :, :held] = old[:, :, :held]
+        self._adopt(self.packed._replace(**larger))
+
+    def _make_room(self, keys: Tensor, values: Tensor) -> None:
+        batch, heads, tokens, _ = keys.shape
+        fits = self.is_initialized and self.packed.key_mean.shape[:2] == (batch, heads)
+        if not (fits and self.device == keys.device):
+            if not self._is_empty:
+                raise ValueError(
+                    f"the cache holds a batch of {self.batch_size} on {self.device}, but got one "
+                    f"of {batch} on {keys.device}; reset() it, or use batch_repeat_interleave"
+                )
+            self.lazy_initialization(keys, values)
+        most = self._settings.most_tokens
+        if most is not None and torch.compiler.is_compiling():
+            torch._assert_async(self.packed.length[0] + tokens <= most, "the QuantKVCache is full")
+            self.count = None
+            return
+        held = self.get_seq_length()
+        self.check_room(held + tokens)
+        if held + tokens > self.packed.scales.shape[2]:
+            self._grow(held, held + tokens)
+        self.count = held + tokens
+
+    def check_room(self, tokens: int) -> None:
+        most = self._settings.most_tokens
+        if most is not None and tokens > most:
+            raise ValueError(
+                f"the cache holds {most} tokens, but this call may need {tokens}; "
+                "raise max_cache_len, or lower max_new_tokens"
+            )
+
+    def _append(self, keys: Tensor, values: Tensor, keep: Tensor | None) -> None:
+        packed = self.packed
+        length = _ops.kv_append(*packed, keys, values, keep)
+        if self.is_compileable:
+            packed.length.copy_(length)
+        else:
+            self.packed = PackedCache(*packed[:3], length, *packed[4:])
+
+    def attend(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        keep: Tensor | None,
+        sinks: Tensor | None,
+        scoring: Scoring,
+    ) -> Tensor:
+        """Appends `[batch, heads, tokens, D]`, and gives `[batch, tokens, heads, D]`."""
+        self._make_room(keys, values)
+        exact = None
+        if self._is_empty and self._settings.exact_prompt:
+            exact = attend_to_prompt(queries, keys, values, keep, sinks, scoring)
+        if keys.requires_grad or values.requires_grad:
+            keys, values = keys.detach(), values.detach()
+        if self._is_empty:
+            mean, gain = key_statistics(queries.detach(), keys, keep)
+            self.packed.key_mean.copy_(mean)
+            self.packed.key_gain.copy_(gain)
+            self._is_empty = False
+
+        tokens, step = keys.shape[2], self.packed.scales.shape[2]
+        if exact is None and step == self.window + RING_SLACK and self.window:
+            # More would overwrite what the first of them attend to.
+            step = RING_SLACK
+        if exact is None and tokens <= step:
+            self._append(keys, values, keep)
+            out: Tensor = _ops.kv_attention(*self.packed, queries, sinks, *scoring)
+            return out
+        parts = []
+        for first in range(0, tokens, step):
+            part = slice(first, first + step)
+            kept = None if keep is None else keep[:, part]
+            self._append(keys[:, :, part], values[:, :, part], kept)
+            if exact is None:
+                parts.append(_ops.kv_attention(*self.packed, queries[:, :, part], sinks, *scoring))
+        return torch.cat(parts, 1) if exact is None else exact
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        raise ValueError("a QuantKVCache's layers are filled by the model's attention alone")
+
+    def offset(self) -> Any:
+        """The length, without waiting for the device."""
+        if self._is_empty:
+            return 0
+        if self.is_compileable and (torch.compiler.is_compiling() or self.count is None):
+            return self.packed.length[0].clone()
+        return self.count
+
+    def get_seq_length(self) -> Any:
+        if torch.compiler.is_compiling():
+            return self.offset()
+        if self.count is None:
+            self.count = int(self.packed.length)
+        return self.count
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return self._settings.most_tokens or self.get_seq_length() + query_length, 0
+
+    def get_max_length(self) -> int:
+        return self._settings.most_tokens or -1
+
+    def check_rewind(self, length: int) -> None:
+        if not self.window or self._is_empty:
+            return
+        self._oldest = max(self._oldest, self.get_seq_length() - self.packed.scales.shape[2])
+        if length and max(0, length + 1 - self.window) < self._oldest:
+            raise ValueError(
+                f"cannot crop to {length} tokens: a sliding layer keeps only {RING_SLACK} beyond "
+                f"its window, so it can go back to {self._oldest + self.window - 1}"
+            )
+
+    def rewind(self, length: int) -> None:
+        self.count, self._is_empty = length, length == 0
+        self._oldest = self._oldest if length else 0
+        if self.is_initialized and self.is_compileable:
+            self.packed.length.fill_(length)
+        elif self.is_initialized:
+            self.packed = self.packed._replace(length=torch.full_like(self.packed.length, length))
+
+    def crop(self, tokens_to_remove: int) -> None:
+        length = cropped_length(self.get_seq_length(), tokens_to_remove)
+        self.check_rewind(length)
+        self.rewind(length)
+
+    def reset(self) -> None:
+        self.rewind(0)
+        self.final_length = 0
+        if not self.is_compileable:
+            self.packed, self.is_initialized = None, False
+
+    def _change_rows(self, change: Callable[[Tensor], Tensor]) -> None:
+        if self._is_empty:
+            return
+        with torch.inference_mode(False):
+            changed = {name: change(getattr(self.packed, name)).contiguous() for name in _BY_ROW}
+        if self.is_compileable and len(changed["scales"]) == self.batch_size:
+            # A compiled step has recorded the addresses.
+            for name, tensor in changed.items():
+                getattr(self.packed, name).copy_(tensor)
+        else:
+            self._adopt(self.packed._replace(**changed))
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        self._change_rows(lambda rows: rows.index_select(0, beam_idx.to(rows.device)))
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        self._change_rows(lambda rows: rows[torch.as_tensor(indices, device=rows.device)])
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self._change_rows(lambda rows: rows.repeat_interleave(repeats, 0))
+
+
+def cropped_length(held: int, tokens: int) -> int:
+    """A negative count removes that many. A positive one keeps them, as older releases meant it."""
+    return min(held, int(tokens)) if tokens > 0 else max(0, held + int(tokens))
