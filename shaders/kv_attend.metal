@@ -69,12 +69,9 @@ kernel void kv_attend(const device uchar* key_codes [[buffer(0)]],
   const uint token = tile / head_tiles % tokens;
   const uint split = tile / head_tiles / tokens % splits;
   const uint key_head = tile / head_tiles / tokens / splits;
-  // Past the group's last head, that head is served again.
-  rotated += ((key_head * group + first_head) * ulong(tokens) + token) * (SIZE + QUERY_EXTRAS);
-  uint queries[HEADS];
-  UNROLL for (uint g = 0; g < HEADS; ++g) {
-    queries[g] = min(g ^ (lane % HEADS), group - 1 - first_head) * tokens * (SIZE + QUERY_EXTRAS);
-  }
+  const ulong first_row = (key_head * group + first_head) * ulong(tokens) + token;
+  const Queries<SIZE> queries = {rotated + first_row * (SIZE + QUERY_EXTRAS), tokens,
+                                 group - 1 - first_head};
   const float softcap = float_param(params.softcap);
 
   // The splits share what the cache holds now, not its capacity.
@@ -101,14 +98,15 @@ kernel void kv_attend(const device uchar* key_codes [[buffer(0)]],
       chunk_scales[i] = i < 2 * count ? scales[2 * slot + i] : float(i % 2) - 1.0f;
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
-    Chunk::template score<KeyCodes>(key_codes + slot * (SIZE * KeyCodes::BITS / 8), count, rotated,
-                                    queries, table, weights, thread_index);
+    Chunk::template score<KeyCodes>(key_codes + slot * (SIZE * KeyCodes::BITS / 8), count, queries,
+                                    table, weights, thread_index);
     const device uchar* values = value_codes + slot * (SIZE * ValueCodes::BITS / 8);
     typename ValueCodes::Words first_values[Team::AHEAD];
     Team::fetch(first_values, values, 0, count, thread_index);
-    const float mean_score = rotated[queries[0] + SIZE + QUERY_MEAN_SCORE];
-    const float query_sum = rotated[queries[0] + SIZE + QUERY_SUM];
-    const Lift lift = lift_of<SIZE>(rotated + queries[0]);
+    const device float* query = query_of(queries, lane % HEADS);
+    const float mean_score = query[SIZE + QUERY_MEAN_SCORE];
+    const float query_sum = query[SIZE + QUERY_SUM];
+    const Lift lift = lift_of<SIZE>(query);
     threadgroup_barrier(mem_flags::mem_threadgroup);
 
     const float before = largest;
@@ -140,7 +138,7 @@ kernel void kv_attend(const device uchar* key_codes [[buffer(0)]],
 
   total = over_head<false, HEADS, SIMDGROUPS>(total, room, simdgroup, lane);
   if (first_head + lane % HEADS >= group) return;
-  const ulong row = (key_head * group + first_head + lane % HEADS) * ulong(tokens) + token;
+  const ulong row = first_row + lane % HEADS * ulong(tokens);
   device float* out = partial + (row * splits + split) * (SIZE + SPLIT_EXTRAS);
   UNROLL for (uint k = 0; k < OWN_SUMS; ++k) {
     const uint coordinate = (k * THREADS + thread_index) / HEADS;

@@ -2,6 +2,21 @@
 // `weights` holds a number for each position and head, with the heads side by side.
 #include "kv_codes.h"
 #include "kv_params.h"
+#include "target/byte_products.h"
+
+// The rotated queries of one token. Past the last head, that head is served again.
+template <uint SIZE>
+struct Queries {
+  const device float* first;
+  uint tokens;
+  uint last_head;
+};
+
+template <uint SIZE>
+inline const device float* query_of(Queries<SIZE> queries, uint head) {
+  return queries.first +
+         min(head, queries.last_head) * ulong(queries.tokens) * (SIZE + QUERY_EXTRAS);
+}
 
 template <uint SIZE>
 inline Lift lift_of(const device float* query) {
@@ -14,26 +29,33 @@ struct CacheChunk {
   using Team = Teams<SIZE, THREADS>;
   static_assert(HEADS <= 4 && (HEADS & (HEADS - 1)) == 0, "a team's members take a head each");
 
-  // Each query's dot product with each key's terms. queries[g] must be that of head
-  // g ^ thread_index % HEADS: then a team adds its sums, and shares the heads out, with no selects.
+  // Each query's dot product with each key's terms.
   template <typename Codes>
   static void score(const device uchar* keys,
                     uint count,
-                    const device float* rotated,
-                    const thread uint* queries,
+                    Queries<SIZE> queries,
                     const threadgroup float* table,
                     threadgroup float* weights,
                     uint thread_index) {
+    if (HAS_BYTE_PRODUCTS && Codes::BITS == 8) {
+      const uint lane = thread_index % LANES;
+      const device float* query = query_of(queries, lane / 8 % HEADS);
+      ByteProducts<SIZE, HEADS, THREADS / LANES>::multiply(
+          keys, count, query, query[SIZE + QUERY_LARGEST], weights, thread_index / LANES, lane);
+      return;
+    }
     const uint member = thread_index % Team::MEMBERS;
     const uint span = Team::span(thread_index);
     typename Codes::Words next[Team::AHEAD];
     Team::fetch(next, keys, 0, count, thread_index);
+    // With the heads in this order, a team adds its sums and shares them out with no selects.
     float query[HEADS][SPAN_VALUES];
     UNROLL for (uint g = 0; g < HEADS; ++g) {
+      const device float* own = query_of(queries, g ^ (member % HEADS));
       UNROLL for (uint i = 0; i < SPAN_VALUES; i += RUN_VALUES) {
-        widen(read_run<true>(rotated + queries[g], span * SPAN_VALUES + i, SIZE), query[g] + i);
+        widen(read_run<true>(own, span * SPAN_VALUES + i, SIZE), query[g] + i);
       }
-      const Lift lift = lift_of<SIZE>(rotated + queries[g]);
+      const Lift lift = lift_of<SIZE>(own);
       UNROLL for (uint i = 0; i < SPAN_VALUES; ++i) { query[g][i] *= Codes::query_gain(lift, i); }
     }
 

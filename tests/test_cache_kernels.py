@@ -148,6 +148,15 @@ def test_lengths_across_the_edges_of_splits(target, length):
 
 
 @each_target
+@parametrize("size", [1e-12, 1e12])
+def test_queries_and_keys_keep_their_range(target, size):
+    cache = filled(
+        empty_cache(1, 1, 40, 128, plain=True), 40, keys=torch.randn(1, 1, 40, 128) / size
+    )
+    assert_attention_is_right(target, cache, torch.randn(1, 4, 1, 128) * size)
+
+
+@each_target
 def test_a_later_turn_carries_its_softmax_from_chunk_to_chunk(target):
     # So many queries that the sequence is not split. Later keys score ever higher.
     keys = torch.randn(1, 1, 1100, 16) + torch.linspace(-3, 3, 1100)[:, None]
