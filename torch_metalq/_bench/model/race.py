@@ -90,10 +90,10 @@ class _Race:
 
     @contextmanager
     def _surviving(self, title: str) -> Iterator[None]:
-        """A failed compile should not cost the others their minutes."""
+        """A failed compile, or a model that an engine lacks, should not cost the others."""
         try:
             yield
-        except (RuntimeError, MemoryError) as error:
+        except (RuntimeError, ValueError, MemoryError) as error:
             self.note(f"{title} failed: {error}")
             self.failures.append(error)
 
