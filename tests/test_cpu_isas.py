@@ -14,13 +14,17 @@ import pytest
 import torch
 
 import torch_metalq as mq
+from tests import test_cache_kernels as cache_suite
+from tests.cache_cases import empty_cache
 from tests.expert_cases import ACTIVATIONS, float_moe, random_experts, random_routing
 from tests.macos.once import made_once
 from tests.references import ggml_decode
 from tests.tools import require_tool
+from torch_metalq._backends import Scoring
 from torch_metalq._formats import CODEBOOK_NAMES, codebook
 from torch_metalq._native import source_dir
 from torch_metalq._native.isa import compile_flags, supported_isas
+from torch_metalq._plan import READ_BLOCK
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)  # in the order of FloatType
 
@@ -104,6 +108,15 @@ def rows_fields(view):
     return view.as_strided((span,), (1,)), *layout, view.dim() - 1
 
 
+def cache_fields(cache):
+    return (
+        *(*cache.scales.shape[:3], cache.rotation.shape[-1]),
+        *itertools.chain(*((codes, codes.shape[-1]) for codes in cache[:2])),
+        *(cache.scales, int(cache.length), cache.rotation, cache.centroids),
+        *(cache.centroids.dim() - 1, cache.key_mean, cache.key_gain),
+    )
+
+
 class Norm(NamedTuple):
     weight: torch.Tensor | None = None
     eps: float = 1e-6
@@ -120,6 +133,8 @@ NO_NORM = Norm()
 
 
 class Driver:
+    device = "cpu"
+
     def __init__(self, process):
         self.process = process
         tables = [(name.encode(), codebook(name)) for name in CODEBOOK_NAMES]
@@ -158,6 +173,27 @@ class Driver:
         fields = (*rows_fields(x), *rows_fields(cos), *rows_fields(sin), x.shape[-1], cos.shape[-1])
         return self._request("rotary", x.shape, x.dtype, threads, *fields)
 
+    def run(self, op, *arguments):
+        """As a target of the cache's suite."""
+        return getattr(self, op)(*arguments)
+
+    def kv_append(self, cache, keys, values, keep):
+        fields = (*cache_fields(cache), *rows_fields(keys), *rows_fields(values), keep)
+        self._send("kv_append", DTYPES.index(keys.dtype), 3, 0, *fields)
+        for stored in cache[:3]:
+            stored.copy_(self._receive(stored.shape, stored.dtype))
+        return cache.length + keys.shape[2]
+
+    def kv_attention(self, cache, queries, sinks, scoring, threads=2):
+        fields = (*cache_fields(cache), *rows_fields(queries), sinks, *scoring)
+        shape = queries.transpose(1, 2).shape
+        return self._request("kv_attention", shape, queries.dtype, threads, *fields)
+
+    def kv_read(self, rows, centroids):
+        size = rows.shape[1] * (1 if centroids is None else 2)
+        shape = (-(-len(rows) // READ_BLOCK), size)
+        return self._request("kv_read", shape, torch.float32, 2, rows, centroids, len(rows), size)
+
     def _send(self, *fields):
         for field in fields:
             if isinstance(field, str | int | float):
@@ -169,7 +205,12 @@ class Driver:
 
     def _request(self, op, shape, dtype, threads, *fields):
         self._send(op, DTYPES.index(dtype), threads, math.prod(shape), *fields)
+        return self._receive(shape, dtype)
+
+    def _receive(self, shape, dtype):
         size = math.prod(shape) * dtype.itemsize
+        if size == 0:
+            return torch.empty(shape, dtype=dtype)
         reply = self.process.stdout.read(size)
         assert len(reply) == size, f"the driver ended with status {self.process.wait()}"
         return torch.frombuffer(bytearray(reply), dtype=dtype).view(shape)
@@ -481,3 +522,46 @@ def test_rotating_strided_heads(driver, dtype):
         exact[..., :rotated] = exact[..., :rotated] * cos[:, None] + turned * sin[:, None]
         y = driver.rotary(x, cos, sin, threads=2)
         assert relative_error(y, exact) < error_bound("f16", dtype)
+
+
+@pytest.mark.parametrize(
+    ("size", "widths", "per_coordinate", "group", "dtype"),
+    [
+        (128, (8, 4), False, 4, torch.float32),
+        (48, (4, 8), False, 3, torch.float32),
+        (80, (4, 4), True, 1, torch.float16),
+        (32, (8, 4), True, 2, torch.bfloat16),
+        (16, (4, 4), False, 7, torch.float32),
+    ],
+)
+def test_the_packed_cache(driver, size, widths, per_coordinate, group, dtype):
+    layout = (size, widths, per_coordinate, group, dtype)
+    cache_suite.test_append_stores_the_nearest_levels_at_each_vectors_norm(driver, *layout)
+    # Full to its last slot, so that the sanitizer sees a read beyond it.
+    keep = torch.arange(131)[None] >= 70
+    cache = cache_suite.filled(empty_cache(1, 2, 77, size, widths, per_coordinate), 131, keep)
+    queries = (2 * torch.randn(1, 2, 2 * group + 1, size)).to(dtype)[:, :, 1:].transpose(1, 2)
+    sinks = torch.randn(2 * group).to(dtype)
+    cache_suite.assert_attention_is_right(driver, cache, queries[:, :, :1], window=77)
+    cache_suite.assert_attention_is_right(driver, cache, queries, sinks, window=50, softcap=3.0)
+
+
+def test_the_packed_cache_with_extreme_vectors(driver):
+    cache_suite.test_zero_tiny_huge_and_bad_vectors(driver)
+    cache_suite.test_a_query_that_sees_only_padding_gives_zeros(driver)
+    cache_suite.test_a_bad_key_spoils_only_the_queries_that_see_it(driver)
+
+
+@pytest.mark.parametrize(("length", "tokens"), [(3100, 1), (2050, 23), (70, 70)])
+def test_attention_in_pieces_has_the_same_bits_on_any_threads(driver, length, tokens):
+    # In the longest, the whole first piece is padding.
+    keep = torch.arange(length)[None] >= length - 2000
+    cache = cache_suite.filled(empty_cache(1, 1, length, 16), length, keep)
+    queries, sinks = 3 * torch.randn(1, 3, tokens, 16), 8 + torch.randn(3)
+    y = cache_suite.assert_attention_is_right(driver, cache, queries, sinks)
+    assert_same_bits(driver.kv_attention(cache, queries, sinks, Scoring(0.25), threads=1), y)
+    assert_same_bits(driver.kv_attention(cache, queries, sinks, Scoring(0.25), threads=5), y)
+
+
+def test_the_read_benchmarks_kernels(driver):
+    cache_suite.test_the_read_benchmarks_kernels_add_up_every_value(driver, 32)

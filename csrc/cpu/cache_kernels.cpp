@@ -36,7 +36,10 @@ void append_rows(const AppendArgs& args, int64_t head, int64_t first, int rows) 
     load(args.keys, key);
     load(args.values, value);
     const float *mean = cache.key_mean + head * size, *gain = cache.key_gain + head * size;
-    for (int64_t i = 0; i < size; ++i) key[i] = (key[i] - mean[i]) * gain[i];
+    for (int64_t i = 0; i < size; i += kLanes) {
+      const auto at = [&](const float* vector) { return simd::load<Floats>(vector + i); };
+      simd::store(key + i, (at(key) - at(mean)) * at(gain));
+    }
   }
   rotate(given.data(), 2 * rows, cache.rotation, size, rotated.data());
 
@@ -57,21 +60,27 @@ void append_rows(const AppendArgs& args, int64_t head, int64_t first, int rows) 
 // Far enough ahead to hide the latency of memory.
 constexpr int64_t kReadAhead = 4096;
 
-void add_halves(const uint8_t* rows, int64_t count, int64_t size, float* sums) {
-  const auto add = [&](int64_t row, auto height) {
-    prefetch(rows, 2 * row * size + kReadAhead, 2 * height() * size);
-    for (int64_t first = 0; first < size; first += kLanes) {
-      Floats sum = simd::load<Floats>(sums + first);
-      for (int i = 0; i < height(); ++i)
-        sum += simd::from_float16(simd::load<Halves>(rows + 2 * ((row + i) * size + first)));
-      simd::store(sums + first, sum);
-    }
+METALQ_OUTLINE void add_halves(const uint8_t* rows, int64_t count, int64_t size, float* sums) {
+  const auto at = [&](int64_t row, int64_t first) {
+    return simd::from_float16(simd::load<Halves>(rows + 2 * (row * size + first)));
+  };
+  const auto add = [&](int64_t first, Floats values) {
+    simd::store(sums + first, simd::load<Floats>(sums + first) + values);
   };
   std::fill_n(sums, size, 0.0f);
-  for_each_tile(count, add);
+  int64_t row = 0;
+  for (; row + 4 <= count; row += 4) {
+    prefetch(rows, 2 * row * size + kReadAhead, 8 * size);
+    for (int64_t i = 0; i < size; i += kLanes) {
+      add(i, (at(row, i) + at(row + 1, i)) + (at(row + 2, i) + at(row + 3, i)));
+    }
+  }
+  for (; row < count; ++row) {
+    for (int64_t i = 0; i < size; i += kLanes) add(i, at(row, i));
+  }
 }
 
-void add_nibbles(
+METALQ_OUTLINE void add_nibbles(
     const uint8_t* rows, int64_t count, int64_t size, const CoordinateTables& tables, float* sums) {
   Floats columns[kLargestHeadSize];
   std::fill_n(columns, size, Floats{});
@@ -87,7 +96,7 @@ void add_nibbles(
       columns[i] += choose(is_row, levels, Floats{});
     });
   }
-  for (int64_t i = 0; i < size; ++i) sums[i] = sum_of_lanes(columns[i]);
+  for (int64_t i = 0; i < size; i += kLanes) simd::store(sums + i, sum_of_each(columns + i));
 }
 
 }  // namespace
@@ -116,8 +125,7 @@ void kv_attention(const AttentionArgs& args, ThreadPool pool) {
   const int64_t pieces =
       std::clamp<int64_t>(seen / kShortestPiece, 1, divide_up(kEnoughTasks, blocks));
 
-  std::optional<CoordinateTables> tables;
-  if (cache.per_coordinate) tables.emplace(cache.centroids, size);
+  const NibbleDecoder nibbles(cache);
   const int64_t saved_rows = pieces == 1 ? 0 : blocks * pieces * block_rows;
   Scratch<Softmax, 1024> softmaxes(saved_rows);
   FloatScratch sums(saved_rows * size);
@@ -127,8 +135,7 @@ void kv_attention(const AttentionArgs& args, ThreadPool pool) {
     const int64_t block = task / pieces, head = block / head_blocks;
     const int64_t first = block % head_blocks * kBlockRows;
     const int count = std::min(block_rows, head_rows - first);
-    QueryBlock queries(args, tables ? &*tables : nullptr,
-                       {head / cache.heads, head % cache.heads, first, count});
+    QueryBlock queries(args, nibbles, {head / cache.heads, head % cache.heads, first, count});
     queries.attend(task % pieces, pieces);
     if (pieces > 1) {
       queries.save(&softmaxes[task * block_rows], sums.data() + task * block_rows * size);

@@ -111,6 +111,28 @@ class Request {
                    pool_);
   }
 
+  // The result is the bytes of the key codes, the value codes and the scales.
+  void kv_append() {
+    const size_t first = buffers_.size();
+    metalq::kv_append({cache(), type_, rows(), rows(), array<bool>()}, pool_);
+    out_.clear();
+    for (size_t i = first; i < first + 3; ++i) {
+      out_.insert(out_.end(), buffers_[i].begin(), buffers_[i].end());
+    }
+  }
+
+  void kv_attention() {
+    metalq::kv_attention({cache(), type_, rows(), array(), std::stof(read_word()), read_integer(),
+                          std::stof(read_word()), out_.data()},
+                         pool_);
+  }
+
+  void kv_read() {
+    metalq::kv_read({array(), array<float>(), read_integer(), read_integer(),
+                     reinterpret_cast<float*>(out_.data())},
+                    pool_);
+  }
+
   void reply() const {
     if (!out_.empty()) std::fwrite(out_.data(), out_.size(), 1, stdout);
     std::fflush(stdout);
@@ -119,15 +141,22 @@ class Request {
  private:
   // Null if it is empty.
   template <class T = uint8_t>
-  const T* array() {
-    const std::vector<uint8_t>& buffer = buffers_.emplace_back(read_buffer());
-    return buffer.empty() ? nullptr : reinterpret_cast<const T*>(buffer.data());
+  T* array() {
+    std::vector<uint8_t>& buffer = buffers_.emplace_back(read_buffer());
+    return buffer.empty() ? nullptr : reinterpret_cast<T*>(buffer.data());
   }
 
   PackedMatrix matrix() { return {array(), read_integer(), read_integer(), read_integer()}; }
   ExpertMatrices stack() { return {read_format(), matrix(), read_integer()}; }
   Norm norm() { return {array(), std::stof(read_word()), read_integer() != 0}; }
   StridedRows rows() { return {array(), array<int64_t>(), array<int64_t>(), read_integer()}; }
+  CacheCodes codes() { return {array(), read_integer()}; }
+  PackedCache cache() {
+    return {read_integer(), read_integer(), read_integer(),      read_integer(),
+            codes(),        codes(),        array<float>(),      read_integer(),
+            array<float>(), array<float>(), read_integer() != 0, array<float>(),
+            array<float>()};
+  }
 
   FloatType type_;
   ThreadPool pool_;
@@ -139,9 +168,14 @@ class Request {
 
 int main() {
   const std::map<std::string, void (Request::*)()> ops = {
-      {"linear", &Request::linear}, {"dequantize", &Request::dequantize},
-      {"moe", &Request::moe},       {"rms_norm", &Request::rms_norm},
+      {"linear", &Request::linear},
+      {"dequantize", &Request::dequantize},
+      {"moe", &Request::moe},
+      {"rms_norm", &Request::rms_norm},
       {"rotary", &Request::rotary},
+      {"kv_append", &Request::kv_append},
+      {"kv_attention", &Request::kv_attention},
+      {"kv_read", &Request::kv_read},
   };
   read_codebooks();
   char op[16];

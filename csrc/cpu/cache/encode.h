@@ -23,7 +23,7 @@ METALQ_INLINE Encoded nearest_byte(Floats unit) {
 METALQ_INLINE Encoded nearest_centroid(const PackedCache& cache, Floats standard, int64_t first) {
   Encoded best{};
   Floats least = splat(INFINITY);
-  for (int code = 0; code < kCacheLevels; ++code) {
+  NO_UNROLL for (int code = 0; code < kCacheLevels; ++code) {
     const Floats level = cache.per_coordinate
                              ? simd::load<Floats>(cache.centroids + code * cache.size + first)
                              : splat(cache.centroids[code]);
@@ -36,7 +36,10 @@ METALQ_INLINE Encoded nearest_centroid(const PackedCache& cache, Floats standard
 }
 
 // Returns the scale at which the levels have the vector's own norm. Overwrites `vector`.
-inline float encode(const PackedCache& cache, float* vector, int64_t row_bytes, uint8_t* codes) {
+METALQ_OUTLINE inline float encode(const PackedCache& cache,
+                                   float* vector,
+                                   int64_t row_bytes,
+                                   uint8_t* codes) {
   const int64_t size = cache.size;
   Floats peaks{}, squares{}, level_squares{};
   for (int64_t i = 0; i < size; i += kLanes)

@@ -30,7 +30,7 @@ METALQ_INLINE float sum_of_lanes(Floats values) {
 }
 
 // Lane i is the sum of the lanes of vectors[i].
-METALQ_INLINE Floats sum_of_each(const Floats (&vectors)[kLanes]) {
+METALQ_INLINE Floats sum_of_each(const Floats* vectors) {
   const auto four_lanes = [&](int first) {
     const simd::Quad quad =
         simd::load_quad(reinterpret_cast<const uint8_t*>(vectors) + 4 * first, sizeof(Floats));

@@ -1,6 +1,8 @@
 // Rows of levels, as they are stored. `at(row, first)` gives a vector of a row's coordinates.
 #pragma once
 
+#include <optional>
+
 #include "../scratch.h"
 #include "lane_math.h"
 
@@ -35,22 +37,36 @@ struct ByteLevels {
   }
 };
 
-struct NibbleLevels {
-  const uint8_t* codes;
-  int64_t row_bytes;
-  simd::FloatTable table;
-
-  METALQ_INLINE Floats at(int64_t row, int64_t first) const {
-    return simd::look_up_floats(table, simd::load_nibbles(codes + row * row_bytes + (first >> 1)));
+METALQ_OUTLINE inline void decode_bytes(const uint8_t* codes, int64_t count, float* out) {
+  const ByteLevels levels{codes, count};
+  for (int64_t first = 0; first < count; first += kHeadSizeStep) {
+    UNROLL for (int i = 0; i < kHeadSizeStep; i += kLanes)
+      simd::store(out + first + i, levels.at(0, first + i));
   }
-};
+}
+
+// `out` has room for `count` rounded up to a multiple of 32.
+METALQ_OUTLINE inline void decode_nibbles(const simd::NibbleTable& given,
+                                          const uint8_t* codes,
+                                          int64_t count,
+                                          float* out) {
+  const simd::NibbleTable table = given;  // which no store can change, so it stays in registers
+  int64_t first = 0;
+  for (; first + 32 <= count; first += 32)
+    simd::decode_nibbles(table, codes + first / 2, out + first);
+  if (first < count) {
+    uint8_t padded[16] = {};
+    std::memcpy(padded, codes + first / 2, kHeadSizeStep / 2);
+    simd::decode_nibbles(table, padded, out + first);
+  }
+}
 
 // A table for each coordinate. Rows are read side by side, one to a lane, so that a vector needs
 // only one table and no gather.
 class CoordinateTables {
  public:
   // `centroids` is [16, size].
-  CoordinateTables(const float* centroids, int64_t size)
+  METALQ_OUTLINE CoordinateTables(const float* centroids, int64_t size)
       : size_(size), tables_(size * kCacheLevels) {
     for (int64_t i = 0; i < size; ++i) {
       for (int level = 0; level < kCacheLevels; ++level) {
@@ -73,7 +89,8 @@ class CoordinateTables {
     }
     for (int64_t first = 0; first < size; first += 32) {
       const simd::Quad quad = simd::load_quad(codes + first / 2, row_bytes);
-      for (int word = 0; word < 4 && first + 8 * word < size; ++word) {
+      const int words = size - first < 32 ? 2 : 4;
+      NO_UNROLL for (int word = 0; word < words; ++word) {
         UNROLL for (int nibble = 0; nibble < 8; ++nibble) {
           const int64_t i = first + 8 * word + nibble;
           const auto& table = *reinterpret_cast<const simd::FloatTable*>(tables + i * kCacheLevels);
@@ -106,16 +123,24 @@ class CoordinateTables {
   FloatScratch tables_;  // [size, 16]
 };
 
-template <class Levels>
-METALQ_OUTLINE void decode(Levels levels, int rows, int64_t size, float* out) {
-  for (int row = 0; row < rows; ++row) {
-    for (int64_t first = 0; first < size; first += kHeadSizeStep) {
-      UNROLL for (int i = 0; i < kHeadSizeStep; i += kLanes) {
-        simd::store(out + row * size + first + i, levels.at(row, first + i));
-      }
-    }
+// Whichever table a cache has.
+class NibbleDecoder {
+ public:
+  explicit NibbleDecoder(const PackedCache& cache) : size_(cache.size), shared_(cache.centroids) {
+    if (cache.per_coordinate) own_.emplace(cache.centroids, size_);
   }
-}
+
+  // `out` has room for `rows` rounded up to a multiple of kLanes.
+  void decode(const uint8_t* codes, int rows, float* out) const {
+    if (own_) return own_->decode(codes, rows, out);
+    decode_nibbles(shared_, codes, rows * size_, out);
+  }
+
+ private:
+  int64_t size_;
+  simd::NibbleTable shared_;
+  std::optional<CoordinateTables> own_;
+};
 
 METALQ_INLINE void prefetch(const void* first, int64_t offset, int64_t bytes) {
   // The address may be beyond the array, which a prefetch allows but a pointer does not.

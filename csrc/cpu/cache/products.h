@@ -8,8 +8,9 @@
 namespace metalq::kv {
 
 constexpr int kTileRows = 4;
-// A tile's sums take half of the registers.
-constexpr int kTileVectors = simd::kRegisters / 2 / kTileRows;
+// As many as the registers have room for beside a tile's sums.
+template <int kRows>
+constexpr int kVectorsFor = 4 * kRows <= simd::kRegisters / 2 ? 4 : 2;
 
 // Calls body(first, height), with the height as a type, for tiles that cover `rows`.
 template <class Body>
@@ -24,39 +25,39 @@ METALQ_INLINE void for_each_tile(int rows, Body body) {
 
 template <int kRows, class Levels>
 METALQ_OUTLINE void dot_tile(
-    const float* x, const Levels& given, int count, int64_t size, float* out, int64_t out_stride) {
-  const Levels levels = given;
+    const float* x, Levels levels, int count, int64_t size, float* out, int64_t out_stride) {
+  constexpr int kVectors = kVectorsFor<kRows>;
   Floats partial[kRows][kLanes];
-  for (int lane = 0; lane < kLanes; lane += kTileVectors) {
-    Floats sums[kRows][kTileVectors] = {};
+  NO_UNROLL for (int lane = 0; lane < kLanes; lane += kVectors) {
+    Floats sums[kRows][kVectors] = {};
     for (int64_t first = 0; first < size; first += kLanes) {
-      Floats level[kTileVectors];
-      UNROLL for (int i = 0; i < kTileVectors; ++i)
+      Floats level[kVectors];
+      UNROLL for (int i = 0; i < kVectors; ++i)
         level[i] = levels.at(std::min(lane + i, count - 1), first);
       UNROLL for (int row = 0; row < kRows; ++row) {
         const Floats own = simd::load<Floats>(x + row * size + first);
-        UNROLL for (int i = 0; i < kTileVectors; ++i)
+        UNROLL for (int i = 0; i < kVectors; ++i)
           sums[row][i] = multiply_add(own, level[i], sums[row][i]);
       }
     }
     UNROLL for (int row = 0; row < kRows; ++row) {
-      UNROLL for (int i = 0; i < kTileVectors; ++i)
+      UNROLL for (int i = 0; i < kVectors; ++i)
         partial[row][lane + i] = sums[row][i];
     }
   }
-  for (int row = 0; row < kRows; ++row)
-    simd::store(out + row * out_stride, sum_of_each(partial[row]));
+  NO_UNROLL for (int row = 0; row < kRows; ++row)
+      simd::store(out + row * out_stride, sum_of_each(partial[row]));
 }
 
 // out[row][i] = x[row] . levels[i], for up to kLanes rows of levels. The last fills spare lanes.
 template <class Levels>
-void dot_rows(const float* x,
-              int rows,
-              const Levels& levels,
-              int count,
-              int64_t size,
-              float* out,
-              int64_t out_stride) {
+METALQ_OUTLINE void dot_rows(const float* x,
+                             int rows,
+                             Levels levels,
+                             int count,
+                             int64_t size,
+                             float* out,
+                             int64_t out_stride) {
   for_each_tile(rows, [&](int row, auto height) {
     dot_tile<height()>(x + row * size, levels, count, size, out + row * out_stride, out_stride);
   });
@@ -70,7 +71,7 @@ struct Weights {
 
 template <int kRows, int kVectors, class Levels>
 METALQ_INLINE void mix_columns(
-    Weights weights, const Levels& levels, int64_t first, int64_t size, float* out) {
+    Weights weights, Levels levels, int64_t first, int64_t size, float* out) {
   Floats sums[kRows][kVectors] = {};
   for (int64_t term = 0; term < weights.count; ++term) {
     Floats level[kVectors];
@@ -91,12 +92,11 @@ METALQ_INLINE void mix_columns(
 }
 
 template <int kRows, class Levels>
-METALQ_OUTLINE void mix_tile(Weights weights, const Levels& given, int64_t size, float* out) {
-  const Levels levels = given;
-  constexpr int kStep = kTileVectors * kLanes;
+METALQ_OUTLINE void mix_tile(Weights weights, Levels levels, int64_t size, float* out) {
+  constexpr int kVectors = kVectorsFor<kRows>, kStep = kVectors * kLanes;
   int64_t first = 0;
   for (; first + kStep <= size; first += kStep)
-    mix_columns<kRows, kTileVectors>(weights, levels, first, size, out);
+    mix_columns<kRows, kVectors>(weights, levels, first, size, out);
   if constexpr (kStep > kHeadSizeStep) {
     for (; first < size; first += kLanes) mix_columns<kRows, 1>(weights, levels, first, size, out);
   }
@@ -104,7 +104,7 @@ METALQ_OUTLINE void mix_tile(Weights weights, const Levels& given, int64_t size,
 
 // out += weights @ levels
 template <class Levels>
-void mix_rows(Weights weights, int rows, const Levels& levels, int64_t size, float* out) {
+METALQ_OUTLINE void mix_rows(Weights weights, int rows, Levels levels, int64_t size, float* out) {
   for_each_tile(rows, [&](int row, auto height) {
     const Weights own{weights.data + row * weights.stride, weights.stride, weights.count};
     mix_tile<height()>(own, levels, size, out + row * size);
@@ -112,7 +112,8 @@ void mix_rows(Weights weights, int rows, const Levels& levels, int64_t size, flo
 }
 
 // out = x @ matrix
-inline void rotate(const float* x, int rows, const float* matrix, int64_t size, float* out) {
+METALQ_OUTLINE inline void rotate(
+    const float* x, int rows, const float* matrix, int64_t size, float* out) {
   std::fill_n(out, rows * size, 0.0f);
   mix_rows({x, size, size}, rows, FloatLevels{matrix, size}, size, out);
 }

@@ -12,6 +12,8 @@ namespace metalq::kv {
 constexpr int kBlockRows = 64;
 // Positions that are scored before their values are read.
 constexpr int kChunk = 64;
+// Few enough to stay in the first-level cache.
+constexpr int kDecodedRows = 32;
 
 // A key head's rows are its query heads for the first token, then for the second, and so on.
 struct RowRange {
@@ -29,11 +31,10 @@ struct Softmax {
 
 class QueryBlock {
  public:
-  // `tables` is null if the coordinates share one.
-  QueryBlock(const AttentionArgs& args, const CoordinateTables* tables, RowRange rows)
+  QueryBlock(const AttentionArgs& args, const NibbleDecoder& nibbles, RowRange rows)
       : args_(args),
         cache_(args.cache),
-        tables_(tables),
+        nibbles_(nibbles),
         rows_(rows),
         size_(cache_.size),
         group_(args.queries.sizes[1] / cache_.heads),
@@ -41,7 +42,7 @@ class QueryBlock {
         queries_(rows.count * size_),
         sums_(rows.count * size_),
         weights_(rows.count * kChunk),
-        decoded_(tables || rows.count > kTileRows ? kChunk * size_ : 0) {
+        decoded_(kDecodedRows * size_) {
     for (int row = 0; row < rows.count; ++row) load_query(row, sums_.data() + row * size_);
     rotate(sums_.data(), rows.count, cache_.rotation, size_, queries_.data());
     std::fill_n(sums_.data(), rows.count * size_, 0.0f);
@@ -79,7 +80,11 @@ class QueryBlock {
   void merge(const Softmax* softmaxes, const float* sums) {
     for (int row = 0; row < rows_.count; ++row) {
       const float weight = admit(row, softmaxes[row]);
-      for (int64_t i = row * size_; i < (row + 1) * size_; ++i) sums_.data()[i] += weight * sums[i];
+      for (int64_t i = row * size_; i < (row + 1) * size_; i += kLanes) {
+        float* own = sums_.data() + i;
+        simd::store(own, multiply_add(splat(weight), simd::load<Floats>(sums + i),
+                                      simd::load<Floats>(own)));
+      }
     }
   }
 
@@ -134,7 +139,7 @@ class QueryBlock {
       simd::store(sums + i, simd::load<Floats>(sums + i) * factor);
   }
 
-  void raise_largest(int row, float score) {
+  METALQ_OUTLINE void raise_largest(int row, float score) {
     RowState& state = states_[row];
     if (!(score > state.largest)) return;
     const float fade = exponential(state.largest - score);
@@ -144,40 +149,37 @@ class QueryBlock {
   }
 
   // Adds to a row's total, and returns the factor that brings `other` to the row's own scale.
-  float admit(int row, Softmax other) {
+  METALQ_OUTLINE float admit(int row, Softmax other) {
     raise_largest(row, other.largest);
     const float weight = exponential(other.largest - states_[row].largest);
     states_[row].totals[0] += weight * other.total;
     return weight;
   }
 
-  // One tile reads the codes themselves. Several share a decoded copy.
+  // A single tile widens bytes as it goes. Otherwise the tiles share a decoded copy.
   template <class Use>
   void with_levels(CacheCodes stored, int64_t slot, int count, Use use) {
     const uint8_t* codes = stored.data + slot * stored.row_bytes;
-    const auto read = [&](const auto& levels) {
-      if (rows_.count <= kTileRows) return use(levels);
-      decode(levels, count, size_, decoded_.data());
-      use(FloatLevels{decoded_.data(), size_});
-    };
-    if (stored.row_bytes == size_) return read(ByteLevels{codes, size_});
-    if (!tables_)
-      return read(
-          NibbleLevels{codes, stored.row_bytes, simd::load<simd::FloatTable>(cache_.centroids)});
-    tables_->decode(codes, count, decoded_.data());
+    if (stored.row_bytes < size_) {
+      nibbles_.decode(codes, count, decoded_.data());
+    } else if (rows_.count > kTileRows) {
+      decode_bytes(codes, count * size_, decoded_.data());
+    } else {
+      return use(ByteLevels{codes, size_});
+    }
     use(FloatLevels{decoded_.data(), size_});
   }
 
   void attend_to_chunk(int64_t position, int64_t slot, int count) {
     float key_scales[kChunk], value_scales[kChunk];
-    for (int i = 0; i < count; ++i) {
-      key_scales[i] = cache_.scales[2 * (slot + i)];
-      value_scales[i] = cache_.scales[2 * (slot + i) + 1];
+    int padding = 0;
+    for (int i = 0; i < kChunk; ++i) {
+      // What fills the last vector counts as padding.
+      key_scales[i] = i < count ? cache_.scales[2 * (slot + i)] : -1;
+      value_scales[i] = i < count ? cache_.scales[2 * (slot + i) + 1] : 0;
+      padding += key_scales[i] < 0;
     }
-    if (std::all_of(key_scales, key_scales + count, [](float scale) { return scale < 0; })) return;
-    // What fills the last vector counts as padding.
-    std::fill(key_scales + count, key_scales + kChunk, -1.0f);
-    std::fill(value_scales + count, value_scales + kChunk, 0.0f);
+    if (padding == kChunk) return;
 
     float* weights = weights_.data();
     for (int first = 0; first < count; first += kLanes) {
@@ -194,9 +196,12 @@ class QueryBlock {
     }
     for (int row = 0; row < rows_.count; ++row)
       weigh(row, position, count, key_scales, value_scales);
-    with_levels(cache_.values, slot, count, [&](const auto& levels) {
-      mix_rows({weights, kChunk, count}, rows_.count, levels, size_, sums_.data());
-    });
+    for (int first = 0; first < count; first += kDecodedRows) {
+      const int values = std::min(kDecodedRows, count - first);
+      with_levels(cache_.values, slot + first, values, [&](const auto& levels) {
+        mix_rows({weights + first, kChunk, values}, rows_.count, levels, size_, sums_.data());
+      });
+    }
   }
 
   // Turns a row's products with the keys' levels into the weights of the values' levels.
@@ -211,7 +216,7 @@ class QueryBlock {
 
     Ints hidden[kChunk / kLanes];
     Floats peaks = splat(-INFINITY);
-    for (int i = 0; i < count; i += kLanes) {
+    NO_UNROLL for (int i = 0; i < count; i += kLanes) {
       const Floats key_scale = simd::load<Floats>(key_scales + i);
       Floats scores =
           multiply_add(simd::load<Floats>(weights + i), key_scale, splat(offset)) * scale;
@@ -238,7 +243,7 @@ class QueryBlock {
 
   const AttentionArgs& args_;
   const PackedCache& cache_;
-  const CoordinateTables* tables_;
+  const NibbleDecoder& nibbles_;
   RowRange rows_;
   int64_t size_;
   int64_t group_;
@@ -247,7 +252,7 @@ class QueryBlock {
   FloatScratch queries_;  // [rows, size], rotated
   FloatScratch sums_;     // alike
   FloatScratch weights_;  // [rows, kChunk]
-  FloatScratch decoded_;  // [kChunk, size]
+  FloatScratch decoded_;  // [kDecodedRows, size]
 };
 
 }  // namespace metalq::kv

@@ -45,6 +45,22 @@ METALQ_INLINE Bytes lookup(const int8_t (&table)[16], Bytes indices) {
   return Bytes(_mm256_shuffle_epi8(repeated, __m256i(indices)));
 }
 
+METALQ_INLINE void decode_nibbles(const NibbleTable& table, const uint8_t* source, float* out) {
+  // Zips stay within a segment, so each segment starts with the bytes that it will end up with.
+  const __m256i own = _mm256_setr_epi16(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15);
+  const Words spread = Words(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(source)),
+                                                 __m256i(Words(own) | 0x80008000)));
+  const Bytes indices = Bytes((spread | spread << 4) & 0x0F0F0F0F);
+  const auto plane = [&](int i) { return __m256i(lookup(table.planes[i], indices)); };
+  const __m256i a = plane(0), b = plane(1), c = plane(2), d = plane(3);
+  const __m256i ab_low = _mm256_unpacklo_epi8(a, b), ab_high = _mm256_unpackhi_epi8(a, b);
+  const __m256i cd_low = _mm256_unpacklo_epi8(c, d), cd_high = _mm256_unpackhi_epi8(c, d);
+  store(out, _mm256_unpacklo_epi16(ab_low, cd_low));
+  store(out + 8, _mm256_unpackhi_epi16(ab_low, cd_low));
+  store(out + 16, _mm256_unpacklo_epi16(ab_high, cd_high));
+  store(out + 24, _mm256_unpackhi_epi16(ab_high, cd_high));
+}
+
 METALQ_INLINE Bytes repeat_byte(Words words, int index) {
   return Bytes(_mm256_shuffle_epi8(__m256i(words), __m256i(own_byte_positions(index))));
 }

@@ -20,6 +20,15 @@ METALQ_INLINE Floats look_up_floats(const FloatTable& table, Words indices) {
   return _mm512_permutexvar_ps(__m512i(indices), table[0]);
 }
 
+METALQ_INLINE void decode_nibbles(const NibbleTable& table, const uint8_t* source, float* out) {
+  const __m128i low = load<__m128i>(source), high = _mm_srli_epi16(low, 4);
+  const auto look_up = [&](__m128i indices) {
+    return _mm512_permutexvar_ps(_mm512_cvtepu8_epi32(indices), load<Floats>(table.values));
+  };
+  store(out, look_up(_mm_unpacklo_epi8(low, high)));
+  store(out + 16, look_up(_mm_unpackhi_epi8(low, high)));
+}
+
 METALQ_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
   return _mm512_fmadd_ps(a, b, c);
 }

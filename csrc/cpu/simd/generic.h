@@ -36,6 +36,15 @@ METALQ_INLINE Floats look_up_floats(const FloatTable& table, Words indices) {
   return Floats{at(0), at(1), at(2), at(3)};
 }
 
+METALQ_INLINE void decode_nibbles(const NibbleTable& table, const uint8_t* source, float* out) {
+  for (int i = 0; i < 32; i += kLanes, source += 2) {
+    const auto level = [&](int lane) {
+      return table.values[load<uint16_t>(source) >> 4 * lane & 15];
+    };
+    store(out + i, Floats{level(0), level(1), level(2), level(3)});
+  }
+}
+
 METALQ_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
   return a * b + c;
 }

@@ -56,6 +56,17 @@ METALQ_INLINE Bytes lookup(const int8_t (&table)[16], Bytes indices) {
   return Bytes(vqtbl1q_s8(vld1q_s8(table), uint8x16_t(indices)));
 }
 
+METALQ_INLINE void decode_nibbles(const NibbleTable& table, const uint8_t* source, float* out) {
+  const uint8x16_t bytes = vld1q_u8(source), low = bytes & 15, high = bytes >> 4;
+  const auto look_up = [&](uint8x16_t indices, float* target) {
+    const auto plane = [&](int i) { return uint8x16_t(lookup(table.planes[i], Bytes(indices))); };
+    const uint8x16x4_t planes = {{plane(0), plane(1), plane(2), plane(3)}};
+    vst4q_u8(reinterpret_cast<uint8_t*>(target), planes);
+  };
+  look_up(vzip1q_u8(low, high), out);
+  look_up(vzip2q_u8(low, high), out + 16);
+}
+
 METALQ_INLINE Bytes repeat_byte(Words words, int index) {
   return Bytes(vqtbl1q_u8(uint8x16_t(words), uint8x16_t(own_byte_positions(index))));
 }

@@ -6,6 +6,8 @@
 //   load_unsigned_bytes(source)  one uint8 for each lane
 //   look_up_floats(table, indices)
 //       table[index & 15] for each lane
+//   decode_nibbles(table, source, out)
+//       the 32 floats that sixteen bytes index, each byte's low nibble first
 //   multiply_add(a, b, c)        a * b + c
 //   low_halves(words)            the low sixteen bits of each lane
 //   from_float16, to_float16     conversions, rounding to nearest even

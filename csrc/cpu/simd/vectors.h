@@ -12,9 +12,11 @@
 #ifdef __SANITIZE_ADDRESS__
 #define METALQ_INLINE inline
 #define UNROLL
+#define NO_UNROLL
 #else
 #define METALQ_INLINE inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
+#define NO_UNROLL _Pragma("GCC unroll 1")
 #endif
 #define METALQ_OUTLINE __attribute__((noinline))
 
@@ -67,15 +69,17 @@ METALQ_INLINE Ints lane_numbers() {
   return numbers;
 }
 
-// A nibble in the low bits of each lane, with others above it.
-METALQ_INLINE Words load_nibbles(const uint8_t* source) {
-  Words words = Words{} + (kLanes == 4 ? load<uint16_t>(source) : load<uint32_t>(source));
-  if constexpr (kLanes == 16) {
-    const Words is_upper = Words(lane_numbers() >= 8);
-    words = (words & ~is_upper) | (load<uint32_t>(source + 4) & is_upper);
+// Sixteen floats, and the same by byte, for shuffles that look up many bytes at once.
+struct NibbleTable {
+  float values[16];
+  int8_t planes[4][16];
+
+  explicit NibbleTable(const float* source) {
+    std::memcpy(values, source, sizeof(values));
+    const auto* bytes = reinterpret_cast<const int8_t*>(source);
+    for (int i = 0; i < 64; ++i) planes[i % 4][i / 4] = bytes[i];
   }
-  return words >> (4 * Words(lane_numbers()) & 31);
-}
+};
 
 // For a byte shuffle within 128 bits: where each lane finds its own byte `index`, four times.
 METALQ_INLINE Words own_byte_positions(int index) {
