@@ -1,6 +1,7 @@
 """Counts launches and memory. Profiling slows what follows, so this comes after all timing."""
 
 import os
+import warnings
 from functools import cache
 from itertools import accumulate
 from typing import Any
@@ -17,6 +18,7 @@ _BOOKKEEPING = ("aten::empty", "aten::new_empty", "aten::resize_", "aten::_unsaf
 def _profile(activity: ProfilerActivity, **settings: Any) -> profile:
     # Or the profiler announces each start and stop.
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+    warnings.filterwarnings("ignore", ".*Profiler clears events")
     return profile(activities=[activity], **settings)
 
 
