@@ -85,6 +85,28 @@ def test_the_table_the_json_and_the_plot(evaluate, tmp_path):
     assert re.search(row, evaluate("--format q4_0 --window-tokens 40")[1])
 
 
+def test_kv_bits_adds_a_row_for_each_cache(evaluate, tmp_path, monkeypatch):
+    status, _, err = evaluate("--kv-bits 8,4")
+    assert (status, "multiple of 16, up to 256; got 8" in err, "Running" in err) == (1, True, False)
+
+    imatrix.model_of("llama", head_dim=32).save_pretrained(tmp_path)
+    real_tokenizer().save_pretrained(tmp_path)
+    (tmp_path / "text").write_text(imatrix.TEXT)
+    monkeypatch.chdir(tmp_path)
+    # Windows no longer than the prompt, which must attend through the codes too.
+    flags = "--window-tokens 30 --windows 1 --kv-bits"
+    report = json.loads(evaluate(f"{flags} 8 8,4 4 --json")[1])
+    rows = report["results"]
+    assert [(r["format"], r["kv_bits"]) for r in rows] == [
+        ("float32", bits) for bits in ([8, 8], [8, 4], [4, 4])
+    ]
+    assert 0 == report["float"]["mean_kl"] < rows[0]["mean_kl"] < rows[1]["mean_kl"]
+    assert rows[1]["mean_kl"] != rows[2]["mean_kl"]
+    out = evaluate(f"{flags} 8,4 --format q8_0")[1]
+    labels = [line.split("  ")[0] for line in out.splitlines()[2:]]
+    assert labels == ["float32", "float32, KV 8,4", "q8_0", "q8_0, KV 8,4"]
+
+
 def test_both_kinds_of_importance_reach_both_commands(evaluate, capsys):
     def divergence(flags):
         out = evaluate(f"--format q4_0 --window-tokens 40 --windows 1 --json {flags}")[1]
@@ -112,6 +134,7 @@ def test_both_kinds_of_importance_reach_both_commands(evaluate, capsys):
         ("--imatrix text --calibrate text", "not allowed with", False),
         ("--format q4_k_l", "recipes are iq2_m", False),
         ("--window-tokens 1", "a whole number above 1", False),
+        ("--kv-bits 8,2", "expected 4 or 8", False),
         ("--plot plot", "end it in .png", False),
         ("--plot absent/plot.png", "there is no folder absent", False),
         ("--text text", "text: the text is too short: it has 101 tokens", True),

@@ -24,7 +24,7 @@ from .plot import check_plot_file, plot_kl_against_size
 from .text_files import read_text
 
 if TYPE_CHECKING:
-    from .._hf.evaluation import Reference
+    from .._hf.evaluation import KvBits, Reference
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,15 @@ class _Result:
     mean_kl: float | None
     top1_agreement: float | None
     notes: Sequence[str] = ()
+    kv_bits: "KvBits" = None
+
+    @property
+    def label(self) -> str:
+        return _label(self.format, self.kv_bits)
+
+
+def _label(format: str, kv_bits: "KvBits") -> str:
+    return format if kv_bits is None else f"{format}, KV {kv_bits[0]},{kv_bits[1]}"
 
 
 def add_parser(commands: Any) -> None:
@@ -59,6 +68,15 @@ def add_parser(commands: Any) -> None:
         type=options.recipe_name,
         nargs="+",
         help=options.RECIPE_HELP,
+    )
+    parser.add_argument(
+        "--kv-bits",
+        type=options.kv_bits,
+        nargs="+",
+        default=[],
+        metavar="K,V",
+        help="also score each model through a packed key-value cache of these widths, such as "
+        "8,4; without --format, the weights stay as they are",
     )
     parser.add_argument("--text", type=Path, required=True, metavar="FILE", help="plain text")
     parser.add_argument(
@@ -83,9 +101,19 @@ def add_parser(commands: Any) -> None:
     importance.add_arguments(parser)
 
 
-def _result(name: str, model: Any, reference: "Reference", notes: Sequence[str] = ()) -> _Result:
-    size, score = parameter_bytes(model), reference.score(model, name)
-    return _Result(name, size, 8 * size / count_weights(model), **asdict(score), notes=notes)
+def _scores(
+    name: str,
+    model: Any,
+    reference: "Reference",
+    caches: Sequence["KvBits"],
+    notes: Sequence[str] = (),
+) -> Iterator[_Result]:
+    """With float attention, and then through each packed cache."""
+    size = parameter_bytes(model)
+    for kv_bits in dict.fromkeys([None, *caches]):
+        score = asdict(reference.score(model, _label(name, kv_bits), kv_bits))
+        bits = 8 * size / count_weights(model)
+        yield _Result(name, size, bits, **score, notes=() if kv_bits else notes, kv_bits=kv_bits)
 
 
 def _results(
@@ -93,21 +121,22 @@ def _results(
     reference: "Reference",
     formats: Sequence[str],
     by_name: Mapping[str, Tensor] | None,
+    caches: Sequence["KvBits"],
 ) -> Iterator[_Result]:
     from .._hf.evaluation import copy_sharing_weights
 
-    yield _result(str(model.dtype).removeprefix("torch."), model, reference)
+    yield from _scores(str(model.dtype).removeprefix("torch."), model, reference, caches)
     for format in formats:
         packed = copy_sharing_weights(model)
         report = quantize_model(packed, format, importance=by_name, progress=True)
-        yield _result(format, packed, reference, packing_notes(report))
+        yield from _scores(format, packed, reference, caches, packing_notes(report))
 
 
 def _as_table(facts: Mapping[str, Any], results: Sequence[_Result]) -> str:
     rows = [("format", "size", "bits/weight", "perplexity", "mean KL", "top-1", "")]
     rows += [
         (
-            r.format,
+            r.label,
             format_bytes(r.bytes),
             f"{r.bits_per_weight:.2f}",
             f"{r.perplexity:.2f}",
@@ -139,12 +168,12 @@ def _results_as_stored(
     from .._hf.evaluation import Reference
     from .._hf.loading import Source, as_float
 
-    name = Path(arguments.model).name
+    name, caches = Path(arguments.model).name, arguments.kv_bits
     if arguments.reference is None:
         if arguments.plot:
             raise ValueError("--plot draws KL, which for a packed model needs --reference")
-        alone = _result(name, packed, Reference(packed, windows, progress=True))
-        return [replace(alone, mean_kl=None, top1_agreement=None)]
+        alone = _scores(name, packed, Reference(packed, windows, progress=True), caches)
+        return [replace(result, mean_kl=None, top1_agreement=None) for result in alone]
     model, own_tokenizer = Source.named(arguments.reference).load(packed.device, packed.dtype)
     shapes = {each.get_output_embeddings().weight.shape for each in (model, packed)}
     tokens = windows.unique().tolist()
@@ -152,7 +181,10 @@ def _results_as_stored(
         raise ValueError(f"{arguments.model} was not made from {arguments.reference}")
     model = as_float(model, arguments.reference)
     reference = Reference(model, windows, progress=True)
-    return [*_results(model, reference, (), None), _result(name, packed, reference)]
+    return [
+        *_results(model, reference, (), None, caches),
+        *_scores(name, packed, reference, caches),
+    ]
 
 
 def _run(arguments: argparse.Namespace) -> None:
@@ -167,11 +199,15 @@ def _run(arguments: argparse.Namespace) -> None:
         warnings.warn("calibrating on the text that is scored flatters the results", stacklevel=1)
 
     print(f"Loading {arguments.model}", file=sys.stderr, flush=True)
+    from .._hf.cache import QuantKVCache
     from .._hf.evaluation import Reference
     from .._hf.loading import Source, activation_dtype, as_float, is_quantised
 
     dtype = activation_dtype(device, arguments.dtype)
     model, tokenizer = Source.named(arguments.model).load(device, dtype)
+    if arguments.kv_bits:
+        # Refuses a model that it cannot serve, before the long work.
+        QuantKVCache(model)
     with importance.naming_file(arguments.text):
         windows = token_windows(model, tokenizer, text, arguments.windows, arguments.window_tokens)
     if is_quantised(model) and not arguments.format and not source:
@@ -184,9 +220,10 @@ def _run(arguments: argparse.Namespace) -> None:
             by_name: Mapping[str, Tensor] | None = read_imatrix(source, model)
         else:
             by_name = source(model, tokenizer) if source else None
-        formats = list(dict.fromkeys(arguments.format or [DEFAULT_RECIPE]))
+        default = [] if arguments.kv_bits and not source else [DEFAULT_RECIPE]
+        formats = list(dict.fromkeys(arguments.format or default))
         reference = Reference(model, windows, progress=True)
-        results = list(_results(model, reference, formats, by_name))
+        results = list(_results(model, reference, formats, by_name, arguments.kv_bits))
 
     facts = {
         "model": arguments.model,
@@ -199,5 +236,5 @@ def _run(arguments: argparse.Namespace) -> None:
     }
     print((_as_json if arguments.json else _as_table)(facts, results), flush=True)
     if plot:
-        points = {result.format: (result.bytes, result.mean_kl or 0.0) for result in results[1:]}
+        points = {result.label: (result.bytes, result.mean_kl or 0.0) for result in results[1:]}
         plot_kl_against_size(plot, arguments.model, points)

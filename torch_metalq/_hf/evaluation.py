@@ -9,8 +9,16 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from .cache import QuantKVCache
+from .generation import cache_argument
+
 # 32 MB of float32, whatever the vocabulary.
 _MOST_LOGITS = 1 << 23
+# As in use, a packed cache takes its statistics from a prompt, and never from the text to come.
+_PROMPT_TOKENS = 32
+
+# The widths of a packed cache's keys and values, or None for float attention.
+KvBits = tuple[int, int] | None
 
 
 @dataclass(frozen=True)
@@ -26,13 +34,14 @@ def copy_sharing_weights(model: Any) -> Any:
     return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
 
 
-def _through_head(model: Any, ids: Tensor, hook: Any) -> Tensor:
+def _through_head(model: Any, ids: Tensor, hook: Any, cache: Any = None) -> Tensor:
+    caching = {"use_cache": False} if cache is None else {cache_argument(): cache}
     with model.get_output_embeddings().register_forward_pre_hook(hook), torch.no_grad():
-        logits: Tensor = model(ids[None].to(model.device), use_cache=False).logits
+        logits: Tensor = model(ids[None].to(model.device), **caching).logits
     return logits[0]
 
 
-def _head_inputs(model: Any, ids: Tensor) -> Tensor:
+def _head_inputs(model: Any, ids: Tensor, cache: Any = None) -> Tensor:
     """`[tokens, hidden]`, on the CPU: a small fraction of the logits' size."""
     seen: list[Tensor] = []
 
@@ -41,10 +50,18 @@ def _head_inputs(model: Any, ids: Tensor) -> Tensor:
         return args[0][:, -1:]
 
     if model.get_output_embeddings() is not None:
-        _through_head(model, ids, record)
+        _through_head(model, ids, record, cache)
     if len(seen) != 1 or len(seen[0]) != len(ids):
         raise ValueError(f"{type(model).__name__} does not make its logits with one output layer")
     return seen[0]
+
+
+def _cached_head_inputs(model: Any, ids: Tensor, kv_bits: KvBits) -> Tensor:
+    if kv_bits is None:
+        return _head_inputs(model, ids)
+    cache = QuantKVCache(model, *kv_bits, exact_prompt=False)
+    parts = ids[:_PROMPT_TOKENS], ids[_PROMPT_TOKENS:]
+    return torch.cat([_head_inputs(model, part, cache) for part in parts if len(part)])
 
 
 def _log_probabilities(model: Any, head_inputs: Tensor, any_id: Tensor) -> Tensor:
@@ -67,12 +84,12 @@ class Reference:
     def _bar(self, title: str) -> Iterator[Tensor]:
         return iter(tqdm(self._windows, title, unit=" windows", disable=not self._progress))
 
-    def score(self, model: Any, name: str) -> Score:
+    def score(self, model: Any, name: str, kv_bits: KvBits = None) -> Score:
         # On the host, because MPS has no float64.
         loss = divergence = agreements = 0.0
-        is_itself = model is self._model
+        is_itself = model is self._model and kv_bits is None
         for ids, exact_inputs in zip(self._bar(f"Scoring {name}"), self._head_inputs, strict=True):
-            inputs = exact_inputs if is_itself else _head_inputs(model, ids)
+            inputs = exact_inputs if is_itself else _cached_head_inputs(model, ids, kv_bits)
             for start in range(0, len(ids), self._chunk):
                 part = slice(start, start + self._chunk)
                 exact = _log_probabilities(self._model, exact_inputs[part], ids[:1])

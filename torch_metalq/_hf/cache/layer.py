@@ -38,7 +38,7 @@ class PackedLayer(CacheLayerMixin):
     is_croppable = True
 
     def __init__(self, settings: Settings, tables: Tables, window: int) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._settings, self._tables, self.window = settings, tables, window
         self.is_sliding, self.is_compileable = window > 0, settings.most_tokens is not None
         self.packed: Any = None
@@ -139,7 +139,7 @@ class PackedLayer(CacheLayerMixin):
         if self.is_compileable:
             packed.length.copy_(length)
         else:
-            self.packed = PackedCache(*packed[:3], length, *packed[4:])
+            self.packed = packed._replace(length=length)
 
     def attend(
         self,

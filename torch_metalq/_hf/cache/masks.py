@@ -52,7 +52,7 @@ def _is_plain(settings: dict[str, Any], window: int) -> bool:
     plain = sliding_window_causal_mask_function(window) if window else causal_mask_function
     rows = max(1, _MOST_MASK_VALUES // (settings["batch_size"] * end))
     for first in range(start, end, rows):
-        part = settings | {"q_offset": first, "q_length": min(rows, end - first)}
+        part: Any = settings | {"q_offset": first, "q_length": min(rows, end - first)}
         part |= {"kv_offset": 0, "kv_length": end}
         part |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
         theirs: Any = sdpa_mask(**part)
