@@ -19,6 +19,7 @@ from ._nn import (
     read_imatrix,
 )
 from ._ops import dequantize
+from ._stream import StreamingReport, streaming_report
 
 if TYPE_CHECKING:
     from ._hf.cache import QuantKVCache
@@ -39,6 +40,7 @@ __all__ = [
     "QuantLinear",
     "QuantMoE",
     "QuantizationReport",
+    "StreamingReport",
     "backend",
     "calibrate",
     "dequantize",
@@ -51,6 +53,7 @@ __all__ = [
     "quantize_model",
     "read_imatrix",
     "save_gguf",
+    "streaming_report",
 ]
 
 # A pickle names a class by its module, and must not name a private one that may move.
@@ -61,6 +64,7 @@ for _class in (
     QuantizationReport,
     QuantLinear,
     QuantMoE,
+    StreamingReport,
 ):
     _class.__module__ = __name__
 

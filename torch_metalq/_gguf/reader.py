@@ -30,7 +30,7 @@ class GgufFile:
             key: value for key, value in shards[0].metadata.items() if key not in SPLIT_KEYS
         }
         self.tensors = {tensor.name: tensor for shard in shards for tensor in shard.tensors}
-        self._identities = {shard.path: shard.identity for shard in shards}
+        self.identities = {shard.path: shard.identity for shard in shards}
 
     def _find(self, name: str) -> TensorInfo:
         if name not in self.tensors:
@@ -57,7 +57,7 @@ class GgufFile:
                 f"{info.path}: tensor {quote(name)} needs rows that are contiguous and separate, "
                 f"got strides {list(out.stride())}"
             )
-        identity, offset = self._identities[info.path], info.offset
+        identity, offset = self.identities[info.path], info.offset
         with opened(info.path) as descriptor:
             check_unchanged(descriptor, identity)
             for run in byte_runs(out):

@@ -35,11 +35,19 @@ def empty_packed_model(config: Any, formats: Mapping[str, str], dtype: torch.dty
     return model.eval()
 
 
+def _own_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
+    """As its state dict, which a model that streams its experts will not give."""
+    tensors: dict[str, torch.Tensor] = {}
+    for name, module in model.named_modules(remove_duplicate=False):
+        nn.Module._save_to_state_dict(module, tensors, f"{name}." if name else "", keep_vars=True)
+    return tensors
+
+
 def fill_model(model: Any, load: Callable[[str], torch.Tensor], device: torch.device) -> None:
     """`load` is asked for each tensor of the state dict. A tied one is known by its first key."""
     filled: dict[int, torch.Tensor] = {}
     # The placeholders stay alive in this, so their ids stay distinct.
-    empties = model.state_dict(keep_vars=True)
+    empties = _own_tensors(model)
     for key, empty in empties.items():
         if id(empty) not in filled:
             value = load(key)

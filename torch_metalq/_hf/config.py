@@ -1,6 +1,7 @@
 """What `from_pretrained` is told, and what a saved folder's config.json records."""
 
 import os
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
@@ -10,13 +11,20 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from .._formats import find_format
 from .._formats.checkpoint import FORMAT_VERSION, METHOD, check_format_version
 from .._formats.recipes import DEFAULT_RECIPE, find_recipe
+from .._stream import Amount, parse_budget
 
 
 class MetalQConfig(QuantizationConfigMixin):
     """For `from_pretrained(name, quantization_config=...)`. The arguments are `quantize_model`'s.
 
     Each matrix is packed as it is read, so the float model is never in memory.
+
+    `expert_budget`, such as `"4GB"` or `"50%"`, is for a folder that was saved packed. Its experts
+    are then read as tokens choose them. The budget is never saved.
     """
+
+    # Older pickles lack it.
+    expert_budget: Amount | None = None
 
     def __init__(
         self,
@@ -24,7 +32,12 @@ class MetalQConfig(QuantizationConfigMixin):
         skip: Iterable[str] = (),
         overrides: Mapping[str, str] | None = None,
         importance: Mapping[str, Tensor] | str | os.PathLike[str] | None = None,
+        *,
+        expert_budget: Amount | None = None,
     ) -> None:
+        if expert_budget is not None:
+            parse_budget(expert_budget)
+        self.expert_budget = expert_budget
         self.quant_method = METHOD  # type: ignore[assignment]
         self.format = find_recipe(format).name
         self.skip = [skip] if isinstance(skip, str) else list(skip)
@@ -59,6 +72,15 @@ class MetalQConfig(QuantizationConfigMixin):
                 raise ValueError("quantization_config's formats must give each weight's format")
             config._formats = {key: find_format(name).name for key, name in formats.items()}
         return (config, kwargs) if return_unused_kwargs else config
+
+    def get_loading_attributes(self) -> dict[str, Any]:
+        """What transformers carries over to the config of a checkpoint that is already packed."""
+        if self.expert_budget is None:
+            return {}
+        if self.to_dict() == MetalQConfig().to_dict() and self.importance is None:
+            # It would warn that the other settings are ignored, and none was given.
+            warnings.filterwarnings("ignore", r".*loading attributes \(e\.g\. \['expert_budget")
+        return {"expert_budget": self.expert_budget}
 
     def __iter__(self) -> Any:
         return iter(self.to_dict().items())

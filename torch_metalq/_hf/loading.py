@@ -16,7 +16,9 @@ from .._formats.checkpoint import METHOD
 from .._formats.recipes import DEFAULT_RECIPE
 from .._nn import QuantizationReport, quantize_model
 from .._nn.placeholders import packed_formats
+from .._stream import Amount
 from .config import MetalQConfig
+from .streaming import NOT_PACKED, advising_a_budget
 
 # From a float model and its tokenizer.
 ImportanceSource = Callable[[Any, Any], Mapping[str, torch.Tensor]]
@@ -69,16 +71,24 @@ class Source:
             raise ValueError(f"{self.name} is quantised with {method}; give the float model")
         return method is not None
 
-    def load(self, device: torch.device, dtype: Any, **settings: Any) -> tuple[Any, Any]:
+    def load(
+        self, device: torch.device, dtype: Any, expert_budget: Amount | None = None, **settings: Any
+    ) -> tuple[Any, Any]:
         """The model as it is stored, unless `settings` pack it, and its tokenizer."""
         if self.is_gguf:
             from .gguf import load_gguf, load_gguf_tokenizer
 
             dtype = None if dtype == "auto" else dtype
-            model = load_gguf(self.name, self.hub_file, device=device, dtype=dtype)
+            model = load_gguf(
+                self.name, self.hub_file, device=device, dtype=dtype, expert_budget=expert_budget
+            )
             return model, load_gguf_tokenizer(self.name, self.hub_file)
+        if expert_budget is not None:
+            settings["quantization_config"] = MetalQConfig(expert_budget=expert_budget)
         model = AutoModelForCausalLM.from_pretrained(self.name, dtype=dtype, **settings)
-        return model.to(device), AutoTokenizer.from_pretrained(self.name)
+        with advising_a_budget(model, device):
+            model.to(device)
+        return model, AutoTokenizer.from_pretrained(self.name)
 
 
 def activation_dtype(device: torch.device, dtype: torch.dtype | None) -> torch.dtype | str:
@@ -107,11 +117,19 @@ def load_quantized(
     dtype: torch.dtype | str,
     importance: Path | ImportanceSource | None = None,
     calibration_device: torch.device | None = None,
+    expert_budget: Amount | None = None,
 ) -> LoadedModel:
     """Without a format, a packed model stays as it is, and a float one gets the default recipe."""
     source = Source.named(name)
+    if expert_budget is not None and not source.comes_packed:
+        raise ValueError(NOT_PACKED)
+    if expert_budget is not None and (format is not None or importance is not None):
+        raise ValueError(
+            "streamed experts are used as they are stored, so --expert-budget cannot go with "
+            "--format, --calibrate or --imatrix"
+        )
     if source.comes_packed:
-        model, tokenizer = source.load(device, dtype)
+        model, tokenizer = source.load(device, dtype, expert_budget)
         if format is None and importance is None:
             return LoadedModel(model, tokenizer, None)
         model = as_float(model, name)

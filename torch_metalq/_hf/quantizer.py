@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.quantizers import auto
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.quantizers.base import HfQuantizer
 
@@ -19,8 +20,11 @@ from .._nn import QuantizationReport
 from .._nn.classes import unpack_model
 from .._nn.patch import AFTER_PACKING
 from .._nn.placeholders import adopt_packed, packed_formats
+from .._stream import refuse_if_streamed
 from .config import MetalQConfig
 from .incoming import FloatWeights, PackedWeights, only_renamings
+from .streamed_checkpoint import StreamedCheckpoint
+from .streaming import NOT_PACKED, advising_a_budget, check_fit
 
 _CPU = torch.device("cpu")
 
@@ -34,6 +38,7 @@ class MetalQQuantizer(HfQuantizer):
         self._device = _CPU
         self._incoming: FloatWeights | PackedWeights | None = None
         self._dtypes: dict[str, torch.dtype] = {}
+        self._streamed: StreamedCheckpoint | None = None
         # Of what was packed while loading.
         self.report: QuantizationReport | None = None
 
@@ -45,7 +50,8 @@ class MetalQQuantizer(HfQuantizer):
         if "disk" in places or ("cpu" in places and len(places) > 1):
             raise ValueError(
                 "packed layers cannot be offloaded, but this device_map puts some of the model on "
-                "the disk or the CPU. Choose a smaller format, or one device."
+                "the disk or the CPU. Choose a smaller format, or one device; or, for a "
+                "model with experts that was saved packed, MetalQConfig(expert_budget=...)."
             )
 
     def update_device_map(self, device_map: Any) -> Any:
@@ -69,9 +75,17 @@ class MetalQQuantizer(HfQuantizer):
                 kind for glob, kind in wider.items() if re.search(glob.replace("*", ".*"), key)
             )
             self._dtypes[key] = next(planned, parameter.dtype)
+        budget = self.quantization_config.expert_budget
         if self.pre_quantized:
             files = settings.get("checkpoint_files") or ()
             self._incoming = PackedWeights(model, self.quantization_config, files)
+            if budget is not None:
+                rename = self._incoming._key_in_model
+                self._streamed = StreamedCheckpoint(model, files, rename, budget, self._device)
+            elif settings.get("device_map") in (None, {"": _CPU}):
+                check_fit(model, self._device)
+        elif budget is not None:
+            raise ValueError(NOT_PACKED)
         else:
             self._incoming = FloatWeights(model, self.quantization_config)
 
@@ -91,18 +105,26 @@ class MetalQQuantizer(HfQuantizer):
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
         assert self._incoming is not None
+        if self._streamed:
+            self._streamed.restore_shapes()
         adopt_packed(model, self._incoming.formats, self._dtypes)
+        if self._streamed:
+            self._streamed.finish(model)
         if isinstance(self._incoming, FloatWeights):
             self._incoming.finish()
             self.report = self._incoming.plan.report(model)
-        self._incoming, self._dtypes = None, {}
-        self.quantization_config.importance = None
+        self._incoming, self._streamed, self._dtypes = None, None, {}
+        self.quantization_config.importance = self.quantization_config.expert_budget = None
         self.quantization_config._formats = packed_formats(model)
         attach_quantizer(model)
-        return model if self._device == _CPU else model.to(self._device)
+        if self._device == _CPU:
+            return model
+        with advising_a_budget(model, self._device):
+            return model.to(self._device)
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[None, dict[str, str]]:
         """Runs before the config is written, so that it describes the layers as they are now."""
+        refuse_if_streamed(model, "saving")
         config = self.quantization_config
         config._formats = packed_formats(model)
         model.config.quantization_config = config
@@ -111,6 +133,7 @@ class MetalQQuantizer(HfQuantizer):
 
     def dequantize(self, model: Any, dtype: Any = None) -> Any:
         """Without a dtype, each layer keeps the one that it computes in now."""
+        refuse_if_streamed(model, "dequantising")
         unpack_model(model, dtype)
         for part in _transformers_models(model):
             self.remove_quantization_config(part)  # type: ignore[no-untyped-call]
@@ -144,4 +167,6 @@ def attach_quantizer(model: nn.Module) -> None:
 
 register_quantization_config(METHOD)(MetalQConfig)
 register_quantizer(METHOD)(MetalQQuantizer)
+# transformers has no other way to pass a setting on to a checkpoint that is already quantised.
+auto.LOADING_ATTRIBUTES_CONFIG_TYPES += (MetalQConfig,)  # type: ignore[assignment]
 AFTER_PACKING.append(attach_quantizer)

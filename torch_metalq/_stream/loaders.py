@@ -1,0 +1,96 @@
+"""Brings a batch of experts into slots, while the batch before it is computed."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from . import reads
+from .stored import PAGE, Bytes, StoredLayer
+
+# Few enough that a prompt's reads overlap with its products.
+_MOST_IN_A_BATCH = 16
+# On a Mac, staging comes out of the same memory as the budget.
+_BUDGET_PER_STAGING_BYTE = 16
+
+
+def page_aligned(rows: int, row_bytes: int, device: torch.device, pinned: bool = False) -> Tensor:
+    """A GPU's allocator does its own aligning, and Metal shows no address."""
+    size, slack = rows * row_bytes, PAGE * (device.type == "cpu")
+    # Or it could not be written to outside that mode.
+    with torch.inference_mode(False):
+        memory = torch.empty(size + slack, dtype=torch.uint8, device=device, pin_memory=pinned)
+        start = -memory.data_ptr() % PAGE if slack else 0
+        return memory[start : start + size].view(rows, row_bytes)
+
+
+class Loader:
+    """For the CPU: reads go straight into the slots."""
+
+    batch = _MOST_IN_A_BATCH
+
+    def __init__(self) -> None:
+        self._reads: list[reads.Read] = []
+
+    def _read(self, layer: StoredLayer, experts: Sequence[int], places: Sequence[Bytes]) -> None:
+        pairs = zip(experts, places, strict=False)
+        # Noted before any starts, so that an interruption cannot lose track of one.
+        self._reads = [reads.Read(partial(layer.read, *pair)) for pair in pairs]
+        reads.start(self._reads)
+
+    def start(self, layer: StoredLayer, experts: Sequence[int], slots: Sequence[Tensor]) -> None:
+        self._read(layer, experts, [slot.numpy() for slot in slots])
+
+    def finish(self) -> None:
+        # The workers take them from the other end.
+        for read in reversed(self._reads):
+            read.finish()
+        self._reads = []
+
+    def abandon(self) -> None:
+        """Ends whatever a call that failed or was interrupted has left under way."""
+        for read in self._reads:
+            read.cancel()
+        self._reads = []
+
+
+class StagedLoader(Loader):
+    """For a GPU: workers fill host memory, and only the calling thread touches the device."""
+
+    def __init__(self, device: torch.device, slot_bytes: int, budget: int) -> None:
+        super().__init__()
+        self._device = device
+        affordable = budget // (_BUDGET_PER_STAGING_BYTE * slot_bytes)
+        self.batch = min(max(2, affordable), _MOST_IN_A_BATCH)
+        staging = page_aligned(self.batch, slot_bytes, torch.device("cpu"), device.type == "cuda")
+        self._staging = staging.unbind()
+        self._arrays = [row.numpy() for row in self._staging]
+        self._slots: Sequence[Tensor] = ()
+
+    def _wait_for_device(self) -> None:
+        if self._device.type == "mps":
+            torch.mps.synchronize()
+        else:
+            torch.get_device_module(self._device).synchronize(self._device)
+
+    def start(self, layer: StoredLayer, experts: Sequence[int], slots: Sequence[Tensor]) -> None:
+        self._slots = slots
+        self._read(layer, experts, self._arrays)
+
+    def finish(self) -> None:
+        # Queued work may still read these slots. A copy is ordered after it only on one stream,
+        # and not at all if torch writes into shared storage from the host.
+        self._wait_for_device()
+        super().finish()
+        for slot, staged in zip(self._slots, self._staging, strict=False):
+            slot.copy_(staged[: len(slot)], non_blocking=True)
+        # The next reads overwrite the staging.
+        self._wait_for_device()
+        self._slots = ()
+
+    def abandon(self) -> None:
+        super().abandon()
+        if self._slots:
+            self._wait_for_device()
+            self._slots = ()
