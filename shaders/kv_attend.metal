@@ -2,7 +2,6 @@
 // sequence for HEADS heads of one token, CHUNK positions at a time. In the softmax and in the
 // result, each thread serves head thread_index % HEADS.
 #include "kv_chunk.h"
-#include "target/loads.h"
 
 // The largest, or the sum, over the threads of each head. The last call's `room` must be read out.
 template <bool IS_MAX, uint HEADS, uint SIMDGROUPS>
@@ -50,7 +49,6 @@ kernel void kv_attend(const device uchar* key_codes [[buffer(0)]],
                       uint lane [[thread_index_in_simdgroup]]) {
   constexpr uint THREADS = SIMDGROUPS * LANES;
   constexpr uint OWN_SUMS = (SIZE * HEADS + THREADS - 1) / THREADS;
-  constexpr uint KEY_BYTES = SIZE * KeyCodes::BITS / 8;
   using Table = Centroids<SIZE, PER_COORDINATE>;
   using Chunk = CacheChunk<Table, SIZE, HEADS, THREADS>;
   using Team = typename Chunk::Team;
@@ -100,8 +98,8 @@ kernel void kv_attend(const device uchar* key_codes [[buffer(0)]],
       chunk_scales[i] = i < 2 * count ? scales[2 * slot + i] : float(i % 2) - 1.0f;
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
-    Chunk::template score<KeyCodes>(key_codes + slot * KEY_BYTES, count, queries, table, weights,
-                                    thread_index);
+    Chunk::template score<KeyCodes>(key_codes + slot * (SIZE * KeyCodes::BITS / 8), count, queries,
+                                    table, weights, thread_index);
     const device uchar* values = value_codes + slot * (SIZE * ValueCodes::BITS / 8);
     typename ValueCodes::Words first_values[Team::AHEAD];
     Team::fetch(first_values, values, 0, count, thread_index);
@@ -130,10 +128,6 @@ kernel void kv_attend(const device uchar* key_codes [[buffer(0)]],
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
 
-    // Weighing is all arithmetic, so the next keys travel meanwhile.
-    const uint coming = min(min(CHUNK, end - position), capacity - position % capacity);
-    const ulong next_slot = key_head * ulong(capacity) + position % capacity;
-    prefetch(key_codes + next_slot * KEY_BYTES, coming * KEY_BYTES, thread_index, THREADS);
     Chunk::template weigh<ValueCodes>(values, count, first_values, table, weights, thread_index);
     UNROLL for (uint k = 0; k < OWN_SUMS; ++k) {
       const uint i = min(k * THREADS + thread_index, SIZE * HEADS - 1);

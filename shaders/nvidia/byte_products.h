@@ -1,6 +1,6 @@
 // portable/byte_products.h on NVIDIA's integer tensor cores, which take the bytes as they are. A
 // query becomes 32-bit fixed point, and each of its four signed digits is a column.
-#include "target/numbers.h"
+#include "run.h"
 
 constant constexpr bool HAS_BYTE_PRODUCTS = true;
 
@@ -33,9 +33,13 @@ struct ByteProducts {
     const float own_unit = __shfl_sync(WHOLE_WARP, unit, lane % 4 * 8);
     const float gain = 0x1p29f / power;
     uint digits[2][STEPS][4] = {};
-    UNROLL for (uint i = 0; i < STEPS * 16; ++i) {
+    float values[STEPS * 16] = {};
+    UNROLL for (uint i = 0; i < STEPS * 16; i += RUN_VALUES) {
       const uint k = i / 16 * 64 + lane % 4 * 16 + i % 16;
-      const int fixed = k < SIZE ? __float2int_rn(query[k] * gain) : 0;
+      if (SIZE % 64 == 0 || k < SIZE) widen(read_run<true>(query, k, SIZE), values + i);
+    }
+    UNROLL for (uint i = 0; i < STEPS * 16; ++i) {
+      const int fixed = __float2int_rn(values[i] * gain);
       const uint signed_bytes = ((uint(fixed) + 0x808080u) ^ 0x808080u) >> (lane / 4 % 2 * 8);
       UNROLL for (uint pair = 0; pair < 2; ++pair) {
         digits[pair][i / 16][i % 16 / 4] |= (signed_bytes >> (16 * pair) & 255u) << (i % 4 * 8);

@@ -1,12 +1,6 @@
 // portable/loads.h for NVIDIA GPUs, where a mat-vec is limited by its count of loads.
 #include "common.h"
 
-inline void prefetch(const uchar* bytes, uint count, uint thread_index, uint threads) {
-  for (uint i = thread_index * 128; i < count; i += threads * 128) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(bytes + i));
-  }
-}
-
 // Five loads instead of eight: three aligned halfwords, and the two bytes that those leave out.
 inline uint2 unaligned_words(const uchar* bytes) {
   const uint odd = uint(reinterpret_cast<ulong>(bytes)) & 1;

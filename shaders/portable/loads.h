@@ -1,9 +1,6 @@
 // Loads that a target may do in its own way, in plain Metal.
 #include "common.h"
 
-// A hint that these bytes will soon be read. Metal has none.
-inline void prefetch(const device uchar*, uint, uint, uint) {}
-
 // Eight bytes from any address.
 inline uint2 unaligned_words(const device uchar* bytes) {
   uint words[2] = {0, 0};

@@ -83,5 +83,5 @@ NVIDIA = Profile(
         Tiled(tokens=32, rows=64, depth=128, simd_tokens=32, simd_rows=16),
         Tiled(tokens=64, rows=128, depth=64, simd_tokens=64, simd_rows=32),
     ),
-    attention=Attention(heads=4, simdgroups=4, chunk=512, busy_groups=528),
+    attention=Attention(heads=4, simdgroups=4, chunk=1024, busy_groups=528),
 )
