@@ -1,5 +1,8 @@
 // y[entry] = gate(x[entry / x_entries] * weight[expert of entry]^T) + bias[expert of entry], where
 // an entry is one of a token's choices of expert, counted from the start of a chunk of tokens.
+//
+// In a WAVE the weight is a buffer of an arena, and a table gives each expert's slot in it. Only
+// the entries of experts that have a slot are written.
 #include "gate.h"
 
 struct ExpertParams {
@@ -14,7 +17,16 @@ struct ExpertParams {
   long y_start;        // likewise
   long weight_stride;  // in bytes
   long has_bias;
+  long arena_slots;   // for a wave
+  long arena_stride;  // from slot to slot, in bytes
 };
+
+constant constexpr int NOT_IN_WAVE = -1;
+
+// A kernel cannot raise, and must not follow a bad slot: that expert's entries become NaN.
+inline bool is_bad_slot(int slot, constant ExpertParams& params) {
+  return slot < 0 || long(slot) >= params.arena_slots;
+}
 
 inline ulong x_offset_of(uint entry, constant ExpertParams& params) {
   return ulong(params.x_start) + entry / uint(params.x_entries) * ulong(params.x_stride);
@@ -22,11 +34,13 @@ inline ulong x_offset_of(uint entry, constant ExpertParams& params) {
 
 // Kernels number an expert's rows with each output's parts side by side, so that one simdgroup
 // holds them. Past the edge the last output is read again, which keeps branches out of the loop.
-template <typename Gate>
-inline ulong weight_offset_of(uint expert, uint row, constant ExpertParams& params) {
+// `matrix` is the expert, or in a wave its slot.
+template <typename Gate, bool WAVE>
+inline ulong weight_offset_of(uint matrix, uint row, constant ExpertParams& params) {
   const uint output = min(row / Gate::PARTS, uint(params.outputs) - 1);
-  const ulong part = expert * Gate::PARTS + row % Gate::PARTS;
-  return (part * ulong(params.outputs) + output) * ulong(params.weight_stride);
+  const ulong part = (WAVE ? 0 : matrix * Gate::PARTS) + row % Gate::PARTS;
+  const ulong start = WAVE ? matrix * ulong(params.arena_stride) : 0;
+  return start + (part * ulong(params.outputs) + output) * ulong(params.weight_stride);
 }
 
 inline ulong y_offset_of(uint entry, uint output, constant ExpertParams& params) {

@@ -9,6 +9,7 @@ template <typename Format,
           bool WIDE,
           typename Element,
           typename Gate,
+          bool WAVE,
           uint TOKENS,
           uint ROWS,
           uint DEPTH,
@@ -20,7 +21,8 @@ kernel void gather_qmm(const device T* x [[buffer(0)]],
                        const device RouteTile* tiles [[buffer(3)]],
                        const device int* slots [[buffer(4)]],
                        device T* y [[buffer(5)]],
-                       constant ExpertParams& params [[buffer(6)]],
+                       const device int* slot_table [[buffer(6)]],
+                       constant ExpertParams& params [[buffer(7)]],
                        uint tile [[threadgroup_position_in_grid]],
                        uint simdgroup [[simdgroup_index_in_threadgroup]],
                        uint lane [[thread_index_in_simdgroup]]) {
@@ -42,12 +44,26 @@ kernel void gather_qmm(const device T* x [[buffer(0)]],
   const device int* entries = slots + route_tile * TOKENS;
 
   const uint thread_index = simdgroup * LANES + lane;
+  const int matrix = WAVE ? slot_table[expert] : int(expert);
+  if (WAVE && is_bad_slot(matrix, params)) {
+    if (matrix == NOT_IN_WAVE) return;
+    constexpr uint TILE_OUTPUTS = ROWS / Gate::PARTS;
+    for (uint i = thread_index; i < count * TILE_OUTPUTS; i += Tiled::THREADS) {
+      const uint output = first_row / Gate::PARTS + i % TILE_OUTPUTS;
+      if (output < outputs) {
+        y[y_offset_of(uint(entries[i / TILE_OUTPUTS]), output, params)] = static_cast<T>(NAN);
+      }
+    }
+    return;
+  }
+
   stage_codebook<typename Format::Codebook, Tiled::THREADS>(codebook, thread_index);
   const uint width = uint(params.width);
   PackedRow<WIDE> rows[Weights::PASSES];
   UNROLL for (uint pass = 0; pass < Weights::PASSES; ++pass) {
     const uint row = first_row + Weights::row_of(thread_index, pass);
-    rows[pass] = {weight + weight_offset_of<Gate>(expert, row, params), width, codebook};
+    rows[pass] = {weight + weight_offset_of<Gate, WAVE>(uint(matrix), row, params), width,
+                  codebook};
   }
   ulong x_offsets[Tokens::RUNS];
   UNROLL for (uint j = 0; j < Tokens::RUNS; ++j) {

@@ -7,6 +7,7 @@ template <typename Product,
           bool WIDE,
           typename Id,
           typename Gate,
+          bool WAVE,
           uint ROWS,
           uint SIMDGROUPS,
           uint SHARERS>
@@ -15,7 +16,8 @@ kernel void gather_qmv(const device T* x [[buffer(0)]],
                        const device T* bias [[buffer(2)]],
                        const device Id* ids [[buffer(3)]],
                        device T* y [[buffer(4)]],
-                       constant ExpertParams& params [[buffer(5)]],
+                       const device int* slot_table [[buffer(5)]],
+                       constant ExpertParams& params [[buffer(6)]],
                        uint tile [[threadgroup_position_in_grid]],
                        uint simdgroup [[simdgroup_index_in_threadgroup]],
                        uint lane [[thread_index_in_simdgroup]]) {
@@ -36,13 +38,19 @@ kernel void gather_qmv(const device T* x [[buffer(0)]],
 
   const long id = long(ids[params.first_entry + entry]);
   if (id < 0 || id >= params.experts) {
-    if (writes) y[y_offset_of(entry, output, params)] = static_cast<T>(0.0f);
+    if (writes && !WAVE) y[y_offset_of(entry, output, params)] = static_cast<T>(0.0f);
+    return;
+  }
+  const int matrix = WAVE ? slot_table[id] : int(id);
+  if (WAVE && is_bad_slot(matrix, params)) {
+    if (writes && matrix != NOT_IN_WAVE)
+      y[y_offset_of(entry, output, params)] = static_cast<T>(NAN);
     return;
   }
 
   Operands<T, WIDE, 1, ROWS> in;
   UNROLL for (uint r = 0; r < ROWS; ++r) {
-    const ulong offset = weight_offset_of<Gate>(uint(id), first_row + r, params);
+    const ulong offset = weight_offset_of<Gate, WAVE>(uint(matrix), first_row + r, params);
     in.rows[r] = {weight + offset, uint(params.width), codebook};
   }
   in.x = x;

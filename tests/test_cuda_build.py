@@ -21,7 +21,7 @@ from tests.targets import (
     sample,
 )
 from tests.tools import missing
-from torch_metalq._backends import Scoring, nvrtc
+from torch_metalq._backends import Projection, Scoring, nvrtc
 from torch_metalq._backends.shader import ShaderBackend
 from torch_metalq._plan import APPLE, NVIDIA
 
@@ -101,6 +101,10 @@ def test_expert_kernels_compile(profile, geometry, format, dtype):
     x, (ids, weights) = torch.zeros(3, 64, dtype=dtype), random_routing(3, 2, 4)
     backend.moe(x, ids, weights, experts)
     backend.grouped_linear(x, ids, experts.gate_up, experts.gate_up_format, None)
+    slots, results = torch.arange(4, dtype=torch.int32), x.new_empty(3, 2, 64)
+    backend.moe_wave(results, x, ids, slots, experts, len(x))
+    backend.grouped_wave(results, x, ids, slots, Projection(*experts[:2]))
+    backend.moe_combine(results, ids, weights, 4, dtype)
     assert are_binaries(runtime.binaries)
 
 

@@ -19,6 +19,7 @@ FILES = [
     "test_layers.py test_quantize_model.py test_moe_layers.py",
     "test_linear_kernels.py test_row_kernels.py",
     "test_expert_kernels.py",
+    "test_wave_kernels.py",
     "test_fused_kernels.py test_fused_ops.py",
     "test_fuse.py",
     "test_cache_kernels.py test_kv_cache.py",

@@ -21,6 +21,7 @@ from torch_metalq._plan import (
     AttentionProblem,
     CacheLayout,
     Choices,
+    CombineProblem,
     ExpertMatrix,
     GroupedProblem,
     JointProblem,
@@ -32,7 +33,9 @@ from torch_metalq._plan import (
     Residual,
     RotaryProblem,
     RowsProblem,
+    Slots,
     StridedRows,
+    WaveProblem,
     geometries_for,
     plan_for,
 )
@@ -63,7 +66,10 @@ def problems(draw):
     rows = StridedRows((1, 2, tokens), (0, 0, m.width), pick(64, m.width))
     cache = CacheLayout(2, 999, pick(64, 80, 256), pick(4, 8), pick(4, 8), pick(False, True))
     heads = StridedRows((1, 2 * pick(1, 2, 3, 16), tokens), (0, 0, 0), cache.size)
+    gate_up, down = (replace(part, slots=Slots(5, 1 << 30)) for part in (matrix(pick(*GATES)), m))
     return pick(
+        WaveProblem(choices, dtype, m.width, 1, pick((down,), (gate_up, down)), False, 3 * tokens),
+        CombineProblem(choices, dtype, pick(*DTYPES), m.outputs),
         AppendProblem(cache, dtype, heads, heads, False),
         AttentionProblem(cache, dtype, heads, False, 1.0, pick(0, 70), 0.0),
         ReadProblem(tokens, cache.size, pick(False, True)),

@@ -5,9 +5,10 @@
 
 namespace metalq {
 
+constexpr int64_t kMostExperts = 1024;
+
 // The named format, if `packed` holds a matrix of it for each expert.
 inline const FormatKernels* stack_format_of(const at::Tensor& packed, const c10::IValue& name) {
-  constexpr int64_t kMostExperts = 1024;
   const FormatKernels* format = format_of(packed, name);
   const bool fits =
       format && packed.dim() == 3 && packed.size(0) >= 1 && packed.size(0) <= kMostExperts;

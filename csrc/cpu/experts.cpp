@@ -14,10 +14,10 @@ constexpr FloatType kFloat = FloatType::kFloat32;
 constexpr int64_t kMostChunkValues = 8 << 20;
 
 Projection projection_of(const ExpertMatrices& matrices,
-                         int64_t expert,
+                         int64_t slot,
                          const float* bias = nullptr) {
   PackedMatrix matrix = matrices.first;
-  matrix.data += expert * matrices.stride;
+  matrix.data += slot * matrices.stride;
   return {matrices.format, matrix, bias};
 }
 
@@ -52,7 +52,8 @@ struct GroupedWorker {
       convert(element(args.bias, args.type, run.expert * rows), args.type, bias, kFloat, rows);
     }
     gather(run, args.x, args.type, args.x_entries, width, x);
-    const Projection weight = projection_of(args.weight, run.expert, args.bias ? bias : nullptr);
+    const int64_t slot = slot_of(run.expert, args.choices);
+    const Projection weight = projection_of(args.weight, slot, args.bias ? bias : nullptr);
     linear({{weight}, run.count, kFloat, x, y}, pool);
     scatter(run, y, rows, args.out, args.type);
   }
@@ -67,39 +68,55 @@ struct MoeWorker {
     const int64_t hidden = args.gate_up.first.width, inner = args.down.first.width;
     float* rows = at_least(scratch, run.count * (hidden + inner));
     float* gated = rows + run.count * hidden;
-    Projection gate = projection_of(args.gate_up, run.expert), up = gate;
+    const int64_t slot = slot_of(run.expert, args.choices);
+    Projection gate = projection_of(args.gate_up, slot), up = gate;
     gate.weight.rows = up.weight.rows = inner;
     up.weight.data += inner * up.weight.row_stride;
     gather(run, args.x, args.type, args.choices.top_k, hidden, rows);
     linear({{gate, up}, run.count, kFloat, rows, gated, {}, args.activation}, pool);
-    linear({{projection_of(args.down, run.expert)}, run.count, kFloat, gated, rows}, pool);
+    linear({{projection_of(args.down, slot)}, run.count, kFloat, gated, rows}, pool);
     scatter(run, rows, hidden, results, kFloat);
   }
 };
 
-void combine(const MoeArgs& args, const float* results, int64_t token) {
-  const int64_t hidden = args.gate_up.first.width, top_k = args.choices.top_k;
+void combine(const CombineArgs& args, int64_t token) {
+  const int64_t hidden = args.hidden, top_k = args.choices.top_k;
   for (int64_t i = 0; i < hidden; i += kLanes) {
     const int lanes = std::min<int64_t>(kLanes, hidden - i);
     Floats sum = {};
     for (int64_t entry = token * top_k; entry < (token + 1) * top_k; ++entry) {
       if (!is_kept(args.choices.ids[entry], args.choices)) continue;
-      sum += args.weights[entry] * load_floats(results + entry * hidden + i, kFloat, lanes);
+      sum += args.weights[entry] * load_floats(args.results + entry * hidden + i, kFloat, lanes);
     }
     store_floats(element(args.out, args.type, token * hidden + i), args.type, sum, lanes);
+  }
+}
+
+void clear_dropped(const GroupedArgs& args) {
+  const int64_t rows = args.weight.first.rows;
+  for (int64_t entry = 0; entry < args.choices.tokens * args.choices.top_k; ++entry) {
+    if (is_kept(args.choices.ids[entry], args.choices)) continue;
+    std::memset(element(args.out, args.type, entry * rows), 0, rows * size_of(args.type));
   }
 }
 
 }  // namespace
 
 void grouped_linear(const GroupedArgs& args, ThreadPool pool) {
-  const int64_t rows = args.weight.first.rows;
-  if (rows == 0) return;
-  for (int64_t entry = 0; entry < args.choices.tokens * args.choices.top_k; ++entry) {
-    if (is_kept(args.choices.ids[entry], args.choices)) continue;
-    std::memset(element(args.out, args.type, entry * rows), 0, rows * size_of(args.type));
-  }
+  if (args.weight.first.rows == 0) return;
+  if (!args.choices.slots) clear_dropped(args);
   for_each_run(Routing(args.choices), pool, GroupedWorker{args});
+}
+
+void moe_entries(const MoeArgs& args, float* results, ThreadPool pool) {
+  for_each_run(Routing(args.choices), pool, MoeWorker{args, results});
+}
+
+void moe_combine(const CombineArgs& args, ThreadPool pool) {
+  const int64_t token_values = args.choices.top_k * args.hidden;
+  parallel_for(pool, args.choices.tokens, token_values / 4, [&](int64_t begin, int64_t end) {
+    for (int64_t token = begin; token < end; ++token) combine(args, token);
+  });
 }
 
 void moe(const MoeArgs& args, ThreadPool pool) {
@@ -114,10 +131,8 @@ void moe(const MoeArgs& args, ThreadPool pool) {
     chunk.weights += first * top_k;
     chunk.x = element(args.x, args.type, first * hidden);
     chunk.out = element(args.out, args.type, first * hidden);
-    for_each_run(Routing(chunk.choices), pool, MoeWorker{chunk, results.get()});
-    parallel_for(pool, chunk.choices.tokens, token_values / 4, [&](int64_t begin, int64_t end) {
-      for (int64_t token = begin; token < end; ++token) combine(chunk, results.get(), token);
-    });
+    moe_entries(chunk, results.get(), pool);
+    moe_combine({chunk.choices, results.get(), chunk.weights, hidden, args.type, chunk.out}, pool);
   }
 }
 

@@ -159,12 +159,14 @@ struct Choices {
   int64_t tokens;
   int64_t top_k;
   int64_t experts;
+  // For a wave, [experts]: where each one's matrices are, or -1 to leave its entries alone.
+  const int32_t* slots = nullptr;
 };
 
 struct ExpertMatrices {
   const FormatKernels* format;
   PackedMatrix first;
-  int64_t stride;  // from one expert to the next, in bytes
+  int64_t stride;  // from one expert or slot to the next, in bytes
 };
 
 struct GroupedArgs {
@@ -188,8 +190,21 @@ struct MoeArgs {
   void* out;             // [tokens, hidden]
 };
 
+struct CombineArgs {
+  Choices choices;
+  const float* results;  // [tokens, top_k, hidden]
+  const float* weights;  // [tokens, top_k]
+  int64_t hidden;
+  FloatType type;
+  void* out;  // [tokens, hidden]
+};
+
+// A wave leaves the rows of dropped entries alone too; otherwise they become zeros.
 void grouped_linear(const GroupedArgs& args, ThreadPool pool);
 void moe(const MoeArgs& args, ThreadPool pool);
+// The two halves of `moe`. The first uses neither `weights` nor `out`.
+void moe_entries(const MoeArgs& args, float* results, ThreadPool pool);
+void moe_combine(const CombineArgs& args, ThreadPool pool);
 
 // These repeat _formats/kv_tables.py and _plan/cache.py.
 constexpr int kCacheLevels = 16;

@@ -9,6 +9,7 @@
 #include "linear_ops.h"
 #include "row_ops.h"
 #include "tensors.h"
+#include "wave_ops.h"
 
 namespace metalq {
 namespace {
@@ -70,6 +71,9 @@ void register_kernels() {
   register_kernel<embedding>("embedding", cpu, autograd);
   register_kernel<grouped_linear_op>("grouped_linear", cpu, autograd);
   register_kernel<moe_op>("moe", cpu, autograd);
+  register_kernel<grouped_wave_op>("_grouped_wave", cpu, autograd);
+  register_kernel<moe_wave_op>("_moe_wave", cpu, autograd);
+  register_kernel<moe_combine_op>("_moe_combine", cpu, autograd);
   register_kernel<kv_append_op>("_kv_append", cpu, autograd);
   register_kernel<kv_attention_op>("_kv_attention", cpu, autograd);
   register_kernel<kv_read_op>("_kv_read", cpu, autograd);

@@ -14,6 +14,14 @@ inline bool is_kept(int64_t id, const Choices& choices) {
   return id >= 0 && id < choices.experts;
 }
 
+inline int64_t slot_of(int64_t expert, const Choices& choices) {
+  return choices.slots ? choices.slots[expert] : expert;
+}
+
+inline bool is_served(int64_t id, const Choices& choices) {
+  return is_kept(id, choices) && slot_of(id, choices) >= 0;
+}
+
 // Entries that chose one expert, few enough to be multiplied as one tile.
 struct Run {
   static constexpr int64_t kMostEntries = 64;
@@ -23,14 +31,14 @@ struct Run {
   int64_t count;
 };
 
-// The entries that are kept, in (expert, entry) order.
+// The entries that are served, in (expert, entry) order.
 class Routing {
  public:
   explicit Routing(const Choices& choices) {
     const int64_t entries = choices.tokens * choices.top_k;
     std::vector<int64_t> next(choices.experts + 1);
     for (int64_t entry = 0; entry < entries; ++entry) {
-      if (is_kept(choices.ids[entry], choices)) ++next[choices.ids[entry] + 1];
+      if (is_served(choices.ids[entry], choices)) ++next[choices.ids[entry] + 1];
     }
     for (int64_t expert = 0; expert < choices.experts; ++expert) next[expert + 1] += next[expert];
     order_.resize(next.back());
@@ -38,7 +46,7 @@ class Routing {
       add_runs(expert, next[expert], next[expert + 1]);
     }
     for (int64_t entry = 0; entry < entries; ++entry) {
-      if (is_kept(choices.ids[entry], choices)) order_[next[choices.ids[entry]]++] = entry;
+      if (is_served(choices.ids[entry], choices)) order_[next[choices.ids[entry]]++] = entry;
     }
   }
   Routing(const Routing&) = delete;

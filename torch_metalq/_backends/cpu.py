@@ -50,6 +50,35 @@ class CpuBackend:
         y: Tensor = torch.ops.metalq.moe(x, ids, weights, *named)
         return y
 
+    def entry_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        return torch.float32
+
+    def grouped_wave(
+        self, out: Tensor, x: Tensor, ids: Tensor, slots: Tensor, part: Projection
+    ) -> Tensor:
+        weight = (part.packed, part.format.name, part.bias)
+        nothing: Tensor = torch.ops.metalq._grouped_wave(out, x, ids, slots, *weight)
+        return nothing
+
+    def moe_wave(
+        self,
+        results: Tensor,
+        x: Tensor,
+        ids: Tensor,
+        slots: Tensor,
+        experts: Experts,
+        all_tokens: int,
+    ) -> Tensor:
+        named = (part.name if isinstance(part, Format) else part for part in experts)
+        nothing: Tensor = torch.ops.metalq._moe_wave(results, x, ids, slots, *named, all_tokens)
+        return nothing
+
+    def moe_combine(
+        self, results: Tensor, ids: Tensor, weights: Tensor, experts: int, dtype: torch.dtype
+    ) -> Tensor:
+        y: Tensor = torch.ops.metalq._moe_combine(results, ids, weights, experts, dtype)
+        return y
+
     def qkv_linear(self, x: Tensor, parts: Sequence[Projection], norm: Norm | None) -> Tensor:
         y: Tensor = torch.ops.metalq.qkv_linear(
             x, *_matrices(parts), *_biases_and_norm(parts, norm)

@@ -84,6 +84,26 @@ class Backend(Protocol):
 
     def moe(self, x: Tensor, ids: Tensor, weights: Tensor, experts: Experts) -> Tensor: ...
 
+    def entry_dtype(self, dtype: torch.dtype) -> torch.dtype: ...
+
+    def grouped_wave(
+        self, out: Tensor, x: Tensor, ids: Tensor, slots: Tensor, part: Projection
+    ) -> Tensor: ...
+
+    def moe_wave(
+        self,
+        results: Tensor,
+        x: Tensor,
+        ids: Tensor,
+        slots: Tensor,
+        experts: Experts,
+        all_tokens: int,
+    ) -> Tensor: ...
+
+    def moe_combine(
+        self, results: Tensor, ids: Tensor, weights: Tensor, experts: int, dtype: torch.dtype
+    ) -> Tensor: ...
+
     def qkv_linear(self, x: Tensor, parts: Sequence[Projection], norm: Norm | None) -> Tensor: ...
 
     def gated_linear(

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._formats import Format, decode, row_chunks
+from .._plan import chunk_tokens
 from . import reference_cache
 from .interface import Experts, Norm, Projection
 
@@ -30,6 +31,23 @@ def entries_by_expert(ids: Tensor, experts: int) -> Iterator[tuple[int, Tensor, 
         if 0 <= expert < experts:
             token, choice = (on_host == expert).nonzero().to(ids.device).unbind(1)
             yield expert, token, choice
+
+
+def _entries_by_slot(
+    out: Tensor, ids: Tensor, slots: Tensor, count: int
+) -> Iterator[tuple[int, int, Tensor, Tensor]]:
+    """Likewise for a wave, with each expert's slot. On a GPU, a bad slot makes its rows NaN."""
+    table = slots.tolist()
+    for expert, slot in enumerate(table):
+        if ids.is_cpu and not -1 <= slot < count:
+            raise IndexError(
+                f"slot {slot} of expert {expert} is out of range for a buffer of {count} slots"
+            )
+    for expert, token, choice in entries_by_expert(ids, len(table)):
+        if 0 <= table[expert] < count:
+            yield expert, table[expert], token, choice
+        elif table[expert] != -1:
+            out[token, choice] = torch.nan
 
 
 class ReferenceBackend:
@@ -77,15 +95,55 @@ class ReferenceBackend:
         return y
 
     def moe(self, x: Tensor, ids: Tensor, weights: Tensor, experts: Experts) -> Tensor:
+        if ids.numel() == 0:
+            return x.new_zeros(x.shape)
+        count, hidden, _ = experts.down.shape
+        # As waves cut a prompt, since a matmul's bits depend on how many rows it has.
+        values = experts.gate_up.shape[1] // 2 + hidden
+        step = chunk_tokens(len(ids), ids.shape[1], values * torch.float32.itemsize)
+        sums = []
+        for rows, chosen, weight in zip(
+            x.split(step), ids.split(step), weights.split(step), strict=True
+        ):
+            results = x.new_empty(*chosen.shape, hidden, dtype=torch.float32)
+            self.moe_wave(results, rows, chosen, torch.arange(count, device="cpu"), experts, len(x))
+            sums.append(self.moe_combine(results, chosen, weight, count, x.dtype))
+        return torch.cat(sums)
+
+    def entry_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        return torch.float32
+
+    def grouped_wave(
+        self, out: Tensor, x: Tensor, ids: Tensor, slots: Tensor, part: Projection
+    ) -> Tensor:
+        for expert, slot, token, choice in _entries_by_slot(out, ids, slots, len(part.packed)):
+            rows = x[token] if x.dim() == 2 else x[token, choice]
+            own_bias = None if part.bias is None else part.bias[expert]
+            out[token, choice] = self.linear(rows, part.packed[slot], part.format, own_bias)
+        return x.new_empty(0)
+
+    def moe_wave(
+        self,
+        results: Tensor,
+        x: Tensor,
+        ids: Tensor,
+        slots: Tensor,
+        experts: Experts,
+        all_tokens: int,
+    ) -> Tensor:
         gate_up, gate_up_format, down, down_format, activation = experts
-        total = torch.zeros_like(x, dtype=torch.float32, memory_format=torch.contiguous_format)
-        # One choice at a time, so that no token is added to twice at once.
-        for chosen, weight in zip(ids.unbind(1), weights.unbind(1), strict=True):
-            for expert, token, _ in entries_by_expert(chosen[:, None], len(down)):
-                both = self.linear(x[token].float(), gate_up[expert], gate_up_format, None)
-                result = self.linear(apply_gate(both, activation), down[expert], down_format, None)
-                total[token] += weight[token, None] * result
-        return total.to(x.dtype)
+        for _, slot, token, choice in _entries_by_slot(results, ids, slots, len(down)):
+            both = self.linear(x[token].float(), gate_up[slot], gate_up_format, None)
+            result = self.linear(apply_gate(both, activation), down[slot], down_format, None)
+            results[token, choice] = result.to(results.dtype)
+        return x.new_empty(0)
+
+    def moe_combine(
+        self, results: Tensor, ids: Tensor, weights: Tensor, experts: int, dtype: torch.dtype
+    ) -> Tensor:
+        terms = results.float() * weights.float()[..., None]
+        terms.masked_fill_(((ids < 0) | (ids >= experts))[..., None], 0)
+        return sum(terms.unbind(1), start=terms.new_zeros(len(ids), terms.shape[2])).to(dtype)
 
     def _side_by_side(self, x: Tensor, parts: Sequence[Projection], norm: Norm | None) -> Tensor:
         x = self.rms_norm(x.float(), norm) if norm else x.float()

@@ -13,8 +13,6 @@ from .._plan import (
     AppendProblem,
     AttentionProblem,
     CacheLayout,
-    Choices,
-    ExpertMatrix,
     Geometry,
     GroupedProblem,
     JointProblem,
@@ -30,6 +28,13 @@ from .._plan import (
     RotaryProblem,
     RowsProblem,
     plan_for,
+)
+from .expert_problems import (
+    choices_of,
+    combine_call,
+    expert_matrix,
+    grouped_wave_call,
+    moe_wave_call,
 )
 from .interface import Experts, Norm, PackedCache, Projection, Scoring
 from .operands import (
@@ -87,18 +92,6 @@ def _joint(
         return JointProblem(problems, activation, None), operands + biases
     weight = dense(norm.weight, problems[0].wide)
     return JointProblem(problems, activation, NormKind(*norm[1:])), [*operands, *biases, weight]
-
-
-def _expert_matrix(
-    packed: Tensor, format: Format, activation: str | None = None
-) -> tuple[Tensor, ExpertMatrix]:
-    weight, width, wide = weight_rows(packed, format)
-    outputs = packed.shape[1] // (2 if activation else 1)
-    return weight.tensor, ExpertMatrix(format, outputs, width, weight.stride, wide, activation)
-
-
-def _choices(ids: Tensor, packed: Tensor) -> Choices:
-    return Choices(ids.shape[0], ids.shape[1], experts=len(packed), dtype=ids.dtype)
 
 
 def _layout(cache: PackedCache) -> CacheLayout:
@@ -184,10 +177,10 @@ class ShaderBackend:
     ) -> Tensor:
         if ids.numel() == 0 or packed.shape[1] == 0:
             return x.new_empty(*ids.shape, packed.shape[1])
-        weight, matrix = _expert_matrix(packed, format)
+        weight, matrix = expert_matrix(packed, format)
         rows = activation_rows(x, matrix.wide)
         problem = GroupedProblem(
-            choices=_choices(ids, packed),
+            choices=choices_of(ids, len(packed)),
             dtype=x.dtype,
             x_stride=rows.stride,
             x_entries=ids.shape[1] if x.dim() == 2 else 1,
@@ -201,14 +194,48 @@ class ShaderBackend:
     def moe(self, x: Tensor, ids: Tensor, weights: Tensor, experts: Experts) -> Tensor:
         if ids.numel() == 0:
             return x.new_zeros(x.shape)
-        gate_up, first = _expert_matrix(experts.gate_up, experts.gate_up_format, experts.activation)
-        down, second = _expert_matrix(experts.down, experts.down_format)
+        gate_up, first = expert_matrix(experts.gate_up, experts.gate_up_format, experts.activation)
+        down, second = expert_matrix(experts.down, experts.down_format)
         rows = activation_rows(x, first.wide)
         problem = MoeProblem(
-            _choices(ids, down), x.dtype, rows.stride, weights.dtype, first, second
+            choices_of(ids, len(down)), x.dtype, rows.stride, weights.dtype, first, second
         )
         y = self._run(problem, [rows.tensor, ids.contiguous(), weights.contiguous(), gate_up, down])
         return _LAST_RESORT.moe(x, ids, weights, experts) if y is None else y
+
+    def entry_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        return dtype
+
+    def grouped_wave(
+        self, out: Tensor, x: Tensor, ids: Tensor, slots: Tensor, part: Projection
+    ) -> Tensor:
+        if out.numel() == 0:
+            return x.new_empty(0)
+        done = self._run(*grouped_wave_call(out, x, ids, slots, part))
+        return _LAST_RESORT.grouped_wave(out, x, ids, slots, part) if done is None else done
+
+    def moe_wave(
+        self,
+        results: Tensor,
+        x: Tensor,
+        ids: Tensor,
+        slots: Tensor,
+        experts: Experts,
+        all_tokens: int,
+    ) -> Tensor:
+        if ids.numel() == 0:
+            return x.new_empty(0)
+        arguments = (results, x, ids, slots, experts, all_tokens)
+        done = self._run(*moe_wave_call(*arguments))
+        return _LAST_RESORT.moe_wave(*arguments) if done is None else done
+
+    def moe_combine(
+        self, results: Tensor, ids: Tensor, weights: Tensor, experts: int, dtype: torch.dtype
+    ) -> Tensor:
+        if results.numel() == 0:
+            return results.new_zeros(len(ids), results.shape[2])
+        y = self._run(*combine_call(results, ids, weights, experts, dtype))
+        return _LAST_RESORT.moe_combine(results, ids, weights, experts, dtype) if y is None else y
 
     def kv_append(
         self, cache: PackedCache, keys: Tensor, values: Tensor, keep: Tensor | None

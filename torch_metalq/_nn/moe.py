@@ -1,4 +1,4 @@
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
 from types import MappingProxyType
 from typing import Any, Self
@@ -12,6 +12,9 @@ from .packed_module import PackedModule
 
 # Bounds the temporaries of a layer that is not fused.
 _MOST_CHUNK_VALUES = 1 << 25
+
+# From x and the ids to a row for each entry.
+_Entries = Callable[[Tensor, Tensor], Tensor]
 
 
 def _float_view(name: str) -> Any:
@@ -102,7 +105,7 @@ class QuantMoE(PackedModule):
         if x.dim() > 2 and ids.shape[:-1] == x.shape[:-1]:
             return self._route(*(t.flatten(0, -2) for t in (x, ids, weights))).view(x.shape)
         if self._fused_activation is None:
-            return self._unfused_in_chunks(x, ids, weights)
+            return self._unfused_in_chunks(x, ids, weights, self._resident_entries)
         packed, formats = self._parameters, self._formats
         y: Tensor = _ops.moe(
             *(x, ids, weights),
@@ -112,21 +115,21 @@ class QuantMoE(PackedModule):
         )
         return y
 
-    def _unfused_in_chunks(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    def _unfused_in_chunks(
+        self, x: Tensor, ids: Tensor, weights: Tensor, entries: _Entries
+    ) -> Tensor:
         _ops.check_routing_weights(weights, ids)
         entry_values = sum(self._packed(name).shape[1] for name in self._formats)
         step = max(1, _MOST_CHUNK_VALUES // max(1, entry_values * ids.shape[-1]))
         if x.shape[0] <= step or x.shape[0] != ids.shape[0]:
-            return self._unfused(x, ids, weights)
+            return self._weighted_sum(x, ids, weights, entries)
         chunks = zip(x.split(step), ids.split(step), weights.split(step), strict=True)
-        return torch.cat([self._unfused(*chunk) for chunk in chunks])
+        return torch.cat([self._weighted_sum(*chunk, entries) for chunk in chunks])
 
-    def _unfused(self: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        if self.has_gate:
-            hidden = self._apply_gate(self._grouped("gate_up_proj", x, ids))
-        else:
-            hidden = self.act_fn(self._grouped("up_proj", x, ids))
-        results = self._grouped("down_proj", hidden.to(x.dtype).unflatten(0, ids.shape), ids)
+    def _weighted_sum(
+        self: Any, x: Tensor, ids: Tensor, weights: Tensor, entries: _Entries
+    ) -> Tensor:
+        results = entries(x, ids)
         dropped = (ids < 0) | (ids >= self._packed("down_proj").shape[0])
         if self.has_post_expert_norm:
             results = self._apply_post_expert_norm(results, ids.masked_fill(dropped, 0).flatten())
@@ -134,11 +137,27 @@ class QuantMoE(PackedModule):
         y: Tensor = (results.unflatten(0, ids.shape) * weights[..., None]).sum(1)
         return y.to(x.dtype)
 
+    def _resident_entries(self, x: Tensor, ids: Tensor) -> Tensor:
+        hidden = self._activated(self._grouped(self._first_name, x, ids))
+        return self._grouped("down_proj", hidden, ids).flatten(0, 1)
+
+    @property
+    def _first_name(self) -> str:
+        return "gate_up_proj" if self.has_gate else "up_proj"
+
+    def _activated(self: Any, first: Tensor) -> Tensor:
+        """From the first product to the second's input, both `[T, k, ...]`."""
+        rows = first.flatten(0, 1)
+        hidden: Tensor = self._apply_gate(rows) if self.has_gate else self.act_fn(rows)
+        return hidden.to(first.dtype).view(*first.shape[:2], hidden.shape[-1])
+
+    def _bias(self, name: str, dtype: torch.dtype) -> Tensor | None:
+        return getattr(self, f"{name}_bias").to(dtype) if self.has_bias else None
+
     def _grouped(self, name: str, x: Tensor, ids: Tensor) -> Tensor:
-        """A row for each entry."""
-        bias = getattr(self, f"{name}_bias").to(x.dtype) if self.has_bias else None
-        y: Tensor = _ops.grouped_linear(x, ids, self._packed(name), self._formats[name], bias)
-        return y.flatten(0, 1)
+        weight = (self._packed(name), self._formats[name], self._bias(name, x.dtype))
+        y: Tensor = _ops.grouped_linear(x, ids, *weight)
+        return y
 
     def extra_repr(self) -> str:
         parts = [f"{name}={format}" for name, format in self._formats.items()]

@@ -12,6 +12,7 @@ from .checks import (
 )
 from .fused import gated_linear, qkv_linear, residual_linear, rms_norm, rotary
 from .library import dequantize, embedding, grouped_linear, linear, moe
+from .waves import entry_dtype, grouped_wave, moe_combine, moe_wave
 
 __all__ = [
     "FLOAT_DTYPES",
@@ -23,13 +24,17 @@ __all__ = [
     "check_routing_weights",
     "dequantize",
     "embedding",
+    "entry_dtype",
     "gated_linear",
     "grouped_linear",
+    "grouped_wave",
     "kv_append",
     "kv_attention",
     "kv_read",
     "linear",
     "moe",
+    "moe_combine",
+    "moe_wave",
     "qkv_linear",
     "residual_linear",
     "rms_norm",

@@ -19,7 +19,7 @@ def check_float_dtype(dtype: torch.dtype, what: str) -> None:
         raise TypeError(f"{what} must be float32, float16 or bfloat16, got {dtype}")
 
 
-def _check_device(tensor: torch.Tensor, what: str, packed: torch.Tensor) -> None:
+def check_device(tensor: torch.Tensor, what: str, packed: torch.Tensor) -> None:
     if tensor.device != packed.device:
         raise ValueError(
             f"{what} is on {tensor.device} but the packed weight is on {packed.device}; "
@@ -27,7 +27,7 @@ def _check_device(tensor: torch.Tensor, what: str, packed: torch.Tensor) -> None
         )
 
 
-def _check_packed(packed: torch.Tensor, format_name: str) -> tuple[Format, int]:
+def check_packed(packed: torch.Tensor, format_name: str) -> tuple[Format, int]:
     """The format, and the values in a row."""
     format = find_format(format_name)
     if packed.dtype != torch.uint8:
@@ -47,13 +47,13 @@ def _check_matrix(packed: torch.Tensor, format_name: str) -> tuple[Format, int]:
         raise ValueError(
             f"the packed weight must have shape [rows, row_bytes], got {list(packed.shape)}"
         )
-    return _check_packed(packed, format_name)
+    return check_packed(packed, format_name)
 
 
 def _check_bias(bias: torch.Tensor | None, x: torch.Tensor, packed: torch.Tensor) -> None:
     if bias is None:
         return
-    _check_device(bias, "bias", packed)
+    check_device(bias, "bias", packed)
     if bias.dtype != x.dtype:
         raise TypeError(f"bias must have x's dtype, {x.dtype}, got {bias.dtype}")
     if bias.shape != packed.shape[:-1]:
@@ -61,7 +61,7 @@ def _check_bias(bias: torch.Tensor | None, x: torch.Tensor, packed: torch.Tensor
 
 
 def _check_ids(ids: torch.Tensor, what: str, packed: torch.Tensor) -> None:
-    _check_device(ids, what, packed)
+    check_device(ids, what, packed)
     if ids.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"{what} must be int32 or int64, got {ids.dtype}")
 
@@ -71,7 +71,7 @@ def check_linear(
 ) -> Format:
     format, width = _check_matrix(packed, format_name)
     check_float_dtype(x.dtype, "x")
-    _check_device(x, "x", packed)
+    check_device(x, "x", packed)
     if x.dim() == 0 or x.shape[-1] != width:
         raise ValueError(
             f"x has shape {list(x.shape)}, but the weight's rows hold K = {width} values "
@@ -83,7 +83,7 @@ def check_linear(
 
 def check_dequantize(packed: torch.Tensor, format_name: str, dtype: torch.dtype) -> Format:
     check_float_dtype(dtype, "dtype")
-    return _check_packed(packed, format_name)[0]
+    return check_packed(packed, format_name)[0]
 
 
 def check_embedding(
@@ -101,7 +101,7 @@ def _check_stack(packed: torch.Tensor, what: str, format_name: str) -> tuple[For
             f"{what} must have shape [experts, rows, row_bytes], got {list(packed.shape)}"
         )
     check_expert_count(packed.shape[0])
-    return _check_packed(packed, format_name)
+    return check_packed(packed, format_name)
 
 
 def check_expert_count(experts: int) -> None:
@@ -109,9 +109,9 @@ def check_expert_count(experts: int) -> None:
         raise ValueError(f"there must be from 1 to {MOST_EXPERTS} experts, got {experts}")
 
 
-def _check_routed(x: torch.Tensor, ids: torch.Tensor, packed: torch.Tensor) -> None:
+def check_routed(x: torch.Tensor, ids: torch.Tensor, packed: torch.Tensor) -> None:
     check_float_dtype(x.dtype, "x")
-    _check_device(x, "x", packed)
+    check_device(x, "x", packed)
     _check_ids(ids, "expert_ids", packed)
     if ids.dim() != 2:
         raise ValueError(f"expert_ids must have shape [tokens, k], got {list(ids.shape)}")
@@ -125,7 +125,7 @@ def check_grouped_linear(
     bias: torch.Tensor | None,
 ) -> Format:
     format, width = _check_stack(packed, "the packed weight", format_name)
-    _check_routed(x, ids, packed)
+    check_routed(x, ids, packed)
     tokens, top_k = ids.shape
     if x.shape != ((tokens, width) if x.dim() == 2 else (tokens, top_k, width)):
         raise ValueError(
@@ -148,15 +148,15 @@ def check_moe(
 ) -> Experts:
     first, hidden = _check_stack(gate_up, "gate_up", gate_up_format)
     second, inner = _check_stack(down, "down", down_format)
-    _check_device(down, "down", gate_up)
+    check_device(down, "down", gate_up)
     check_expert_shapes((*gate_up.shape[:2], hidden), (*down.shape[:2], inner))
-    _check_routed(x, ids, gate_up)
+    check_routed(x, ids, gate_up)
     if x.shape != (ids.shape[0], hidden):
         raise ValueError(
             f"x must have shape [{ids.shape[0]}, {hidden}], to match expert_ids and gate_up; "
             f"got {list(x.shape)}"
         )
-    _check_device(weights, "expert_weights", gate_up)
+    check_device(weights, "expert_weights", gate_up)
     check_routing_weights(weights, ids)
     check_activation(activation)
     return Experts(gate_up, first, down, second, activation)

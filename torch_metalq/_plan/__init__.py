@@ -2,7 +2,7 @@
 
 from .bodies import GATES
 from .cache import READ_BLOCK, AppendProblem, AttentionProblem, CacheLayout, ReadProblem
-from .experts import Choices, ExpertMatrix, GroupedProblem, MoeProblem
+from .experts import Choices, ExpertMatrix, GroupedProblem, MoeProblem, Slots, chunk_tokens
 from .geometry import PLAINEST_MAT_VEC, Geometry, MatVec, Tiled
 from .joint import JointProblem
 from .launch import GROUP_VALUES, LANES, Kernel, Launch, Plan
@@ -12,6 +12,7 @@ from .profiles import APPLE, NVIDIA, Profile
 from .rows import RowsProblem
 from .rowwise import NormKind, NormProblem, RotaryProblem, StridedRows
 from .source import inline_includes, metal_source
+from .waves import CombineProblem, WaveProblem
 
 __all__ = [
     "APPLE",
@@ -25,6 +26,7 @@ __all__ = [
     "AttentionProblem",
     "CacheLayout",
     "Choices",
+    "CombineProblem",
     "ExpertMatrix",
     "Geometry",
     "GroupedProblem",
@@ -43,9 +45,12 @@ __all__ = [
     "Residual",
     "RotaryProblem",
     "RowsProblem",
+    "Slots",
     "StridedRows",
     "Tiled",
+    "WaveProblem",
     "choose_geometry",
+    "chunk_tokens",
     "geometries_for",
     "inline_includes",
     "metal_source",

@@ -16,11 +16,14 @@ from .linear import LinearProblem, linear_geometries, plan_linear
 from .profiles import Profile
 from .rows import RowsProblem, plan_rows
 from .rowwise import NormProblem, RotaryProblem, plan_norm, plan_rotary
+from .waves import CombineProblem, WaveProblem, plan_combine, plan_wave, wave_geometries
 
 Problem = (
     LinearProblem
     | JointProblem
     | ExpertsProblem
+    | WaveProblem
+    | CombineProblem
     | RowsProblem
     | NormProblem
     | RotaryProblem
@@ -38,6 +41,10 @@ def plan_for(problem: Problem, profile: Profile, geometry: Geometry | None = Non
         return plan_experts(problem, profile, geometry)
     if isinstance(problem, JointProblem):
         return plan_joint(problem, profile, geometry)
+    if isinstance(problem, WaveProblem):
+        return plan_wave(problem, profile, geometry)
+    if isinstance(problem, CombineProblem):
+        return plan_combine(problem)
     if isinstance(problem, NormProblem):
         return plan_norm(problem)
     if isinstance(problem, RotaryProblem):
@@ -61,4 +68,6 @@ def geometries_for(problem: Problem, profile: Profile) -> list[Geometry | None]:
         return list(dict.fromkeys(expert_geometries(problem, profile)))
     if isinstance(problem, JointProblem):
         return list(dict.fromkeys(joint_geometries(problem, profile)))
+    if isinstance(problem, WaveProblem):
+        return list(dict.fromkeys(wave_geometries(problem, profile)))
     return [None]

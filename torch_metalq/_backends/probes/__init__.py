@@ -7,6 +7,7 @@ tile edges, and leaves the caller's random numbers alone.
 from ..._plan import (
     AppendProblem,
     AttentionProblem,
+    CombineProblem,
     Geometry,
     GroupedProblem,
     JointProblem,
@@ -16,18 +17,21 @@ from ..._plan import (
     ReadProblem,
     RotaryProblem,
     RowsProblem,
+    WaveProblem,
 )
 from .cache import append_probe, attention_probe, read_probe
 from .cases import Probe
 from .dense import joint_probe, linear_probe, norm_probe, rotary_probe, rows_probe
 from .experts import grouped_probe, moe_probe
 from .running import run_probe
+from .waves import combine_probe, grouped_wave_probe, moe_wave_probe
 
 __all__ = [
     "Probe",
     "append_probe",
     "attention_probe",
     "grouped_probe",
+    "grouped_wave_probe",
     "joint_probe",
     "linear_probe",
     "moe_probe",
@@ -37,6 +41,14 @@ __all__ = [
     "rows_probe",
     "run_probe",
 ]
+
+
+def _wave_probe_for(problem: WaveProblem, geometry: Geometry) -> Probe:
+    first, dtypes = problem.matrices[0], (problem.dtype, problem.choices.dtype)
+    if first.activation is None:
+        return grouped_wave_probe(first.format, *dtypes, geometry, first.wide)
+    formats, wide = zip(*((m.format, m.wide) for m in problem.matrices), strict=True)
+    return moe_wave_probe(formats, *dtypes, first.activation, geometry, wide)
 
 
 def probe_for(problem: Problem, geometry: Geometry | None) -> Probe:
@@ -53,7 +65,11 @@ def probe_for(problem: Problem, geometry: Geometry | None) -> Probe:
         return attention_probe(problem.cache, problem.dtype, problem.group)
     if isinstance(problem, ReadProblem):
         return read_probe(problem.size, problem.has_table)
+    if isinstance(problem, CombineProblem):
+        return combine_probe(problem.dtype, problem.choices.dtype, problem.weight_dtype)
     assert geometry is not None
+    if isinstance(problem, WaveProblem):
+        return _wave_probe_for(problem, geometry)
     if isinstance(problem, JointProblem):
         parts = problem.parts
         return joint_probe(
