@@ -1,5 +1,6 @@
 """Real models against themselves in float32."""
 
+import os
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -11,11 +12,18 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import torch_metalq as mq
 from tests.models import GRANITE, SMOLLM2
 from tests.tools import missing
-from torch_metalq._hf.evaluation import copy_sharing_weights
+from torch_metalq._hf.evaluation import Reference, copy_sharing_weights
+from torch_metalq._nn.windows import token_windows
 
 WINDOWS, WINDOW_TOKENS = 2, 512
 # Tensor bytes and mean KL, as docs/quality.md measures them.
 LLAMA_CPP_Q4_K_M = {SMOLLM2: (103_668_480, 0.0557), GRANITE: (820_107_736, 0.0798)}
+
+# By the widths of the cache's keys and values.
+MOST_PERPLEXITY_RISE = {
+    SMOLLM2: {(8, 4): 0.02, (4, 4): 0.07},
+    GRANITE: {(8, 4): 0.02, (4, 4): 0.12},
+}
 
 
 def opticks_body():
@@ -79,3 +87,19 @@ def test_q8_0_stays_close_to_float32_and_q4_k_m_is_as_good_as_llama_cpps(name):
         python_manual = topics["execmodel"] + topics["types"]
         importance = mq.calibrate(original.model, original.tokenizer, python_manual, windows=4)
         assert original.size_and_divergence("q4_k_m", importance)[1] < divergence
+
+
+@pytest.mark.parametrize(
+    "name", [SMOLLM2, GRANITE] if os.environ.get("TORCH_METALQ_TEST_ALL") else [SMOLLM2]
+)
+def test_attending_through_the_packed_cache_raises_perplexity_little(name):
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    windows = token_windows(model, tokenizer, opticks_body(), WINDOWS, WINDOW_TOKENS)
+    reference = Reference(model, windows)
+    exact = reference.score(model, "float32").perplexity
+    for kv_bits, most in MOST_PERPLEXITY_RISE[name].items():
+        score = reference.score(model, "float32", kv_bits)
+        print(f"{kv_bits}: perplexity {score.perplexity:.2f}, from {exact:.2f}")
+        assert score.mean_kl > 1e-4
+        assert score.perplexity <= (1 + most) * exact
