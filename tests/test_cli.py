@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from tests.models import SMOLLM2, save_tiny_model
+from torch_metalq import _ops
 from torch_metalq._cli import main
 from torch_metalq._hf.conversation import Conversation, Sampling
 from torch_metalq._hf.loading import load_quantized
@@ -92,6 +93,28 @@ def test_a_compiled_chat_compiles_once(tiny, capsys, monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda step, **_: compile(step, backend=backend))
     assert chat("--compile") == chat()
     assert len(graphs) == 1
+
+
+def test_kv_bits_keeps_a_chat_in_a_packed_cache(tiny, capsys, monkeypatch):
+    widths, append = set(), _ops.kv_append
+
+    def record(keys, values, *others):
+        widths.add((keys.shape[-1], values.shape[-1]))
+        return append(keys, values, *others)
+
+    def chat(*flags):
+        widths.clear()
+        monkeypatch.setattr("sys.stdin", io.StringIO("Hi\nAnd then?"))
+        status, out, err = run(capsys, "generate", tiny, "--max-new-tokens", "4", *flags)
+        assert status == 0, err
+        return out, re.findall(r"\((\d+) tokens\)", err), set(widths)
+
+    monkeypatch.setattr(_ops, "kv_append", record)
+    monkeypatch.setattr(torch, "compile", lambda step, **_: step)
+    plain, packed = chat(), chat("--kv-bits", "8,4")
+    # Heads of 16, and the second turn computes only its own tokens.
+    assert (plain[2], packed[2], packed[1]) == (set(), {(16, 8)}, plain[1])
+    assert chat("--kv-bits", "8,4", "--compile") == packed
 
 
 def test_a_failed_compile_is_one_line(tiny, capsys, monkeypatch):

@@ -40,6 +40,13 @@ def add_parser(commands: Any) -> None:
         action="store_true",
         help="decode faster with torch.compile, which first takes a minute or two",
     )
+    parser.add_argument(
+        "--kv-bits",
+        type=options.kv_bits,
+        metavar="K,V",
+        help="pack the key-value cache, with 4 or 8 bits for keys and for values; 8,4 is "
+        "advised (default: a float cache)",
+    )
     importance.add_arguments(parser)
 
     sampling = parser.add_argument_group("sampling (default: the model's generation config)")
@@ -128,7 +135,12 @@ def _run(arguments: argparse.Namespace) -> None:
             _note(f"\n{fusion}")
     sampling = Sampling(**{f.name: getattr(arguments, f.name) for f in fields(Sampling)})
     conversation = Conversation(
-        loaded.model, loaded.tokenizer, sampling, arguments.system, arguments.compile
+        loaded.model,
+        loaded.tokenizer,
+        sampling,
+        arguments.system,
+        arguments.compile,
+        arguments.kv_bits,
     )
     if not conversation.has_template:
         _note("This model has no chat template, so it will continue your text.")
@@ -138,6 +150,8 @@ def _run(arguments: argparse.Namespace) -> None:
         f"backend: {backend(device)} ({device}, {weights} weights, {dtype} activations)",
         f"memory:  {describe_memory(loaded)}",
     ]
+    if arguments.kv_bits:
+        facts.append("cache:   {}-bit keys, {}-bit values".format(*arguments.kv_bits))
     if arguments.compile:
         _note("Compiling; later runs of this model reuse most of the work")
     try:

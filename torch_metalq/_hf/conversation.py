@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from transformers import TextStreamer
 
-from .generation import cache_argument, lean_generate, replayable_cache
+from .cache import QuantKVCache
+from .generation import cache_argument, lean_generate, replayable_cache, replayable_capacity
 
 # A CUDA graph is warmed up in one step, and recorded in the next.
 _COMPILING_TOKENS = 4
@@ -75,9 +76,11 @@ class Conversation:
         sampling: Sampling,
         system: str | None,
         compiles: bool = False,
+        kv_bits: tuple[int, int] | None = None,
     ) -> None:
         self._model, self._tokenizer, self._sampling = model, tokenizer, sampling
-        self._compiles = compiles
+        self._compiles, self._kv_bits = compiles, kv_bits
+        self._makes_caches = compiles or kv_bits is not None
         # Kept from turn to turn, because a CUDA graph records its addresses.
         self._static_cache: Any = None
         self.has_template = tokenizer.chat_template is not None
@@ -103,12 +106,16 @@ class Conversation:
             self._generate([1] * count, new_tokens, min_new_tokens=new_tokens, **cache)
 
     def _empty_cache(self, tokens: int) -> dict[str, Any]:
+        model, bits = self._model, self._kv_bits
         if not self._compiles:
-            return {}
+            return {cache_argument(): QuantKVCache(model, *bits)} if bits else {}
         if self._has_space(tokens):
             self._static_cache.reset()
+        elif bits:
+            capacity = replayable_capacity(model.config, tokens)
+            self._static_cache = QuantKVCache(model, *bits, max_cache_len=capacity)
         else:
-            self._static_cache = replayable_cache(self._model.config, tokens)
+            self._static_cache = replayable_cache(model.config, tokens)
         return {cache_argument(): self._static_cache}
 
     def _has_space(self, tokens: int) -> bool:
@@ -143,7 +150,7 @@ class Conversation:
         config = self._model.generation_config
         if config.pad_token_id is None:
             arguments["pad_token_id"] = self._tokenizer.eos_token_id
-        if self._compiles and config.cache_implementation is not None:
+        if self._makes_caches and config.cache_implementation is not None:
             arguments["cache_implementation"] = None
         # Inference mode saves time in eager operators, and the compiler is better tried without.
         with torch.no_grad() if self._compiles else torch.inference_mode():
@@ -180,7 +187,7 @@ class Conversation:
             self._messages.append({"role": "user", "content": prompt})
             self._messages.append({"role": "assistant", "content": text})
             # A cache that the generation config names is sized for one call.
-            if self._compiles or self._model.generation_config.cache_implementation is None:
+            if self._makes_caches or self._model.generation_config.cache_implementation is None:
                 self._cache = {k: v for k, v in output.items() if k in ("cache", "past_key_values")}
                 self._cached_ids = sequence[:-1] if self._cache else []
         start, first, last = streamer.arrivals[0], streamer.arrivals[1], streamer.arrivals[-1]

@@ -37,11 +37,15 @@ def is_plain_static(cache: Any) -> bool:
     return is_fixed_size(cache) and all(type(layer) is StaticLayer for layer in cache.layers)
 
 
-def replayable_cache(config: Any, tokens: int) -> Any:
-    """A static cache for `tokens` or more. Sizes are few, because each one is compiled for."""
+def replayable_capacity(config: Any, tokens: int) -> int:
+    """`tokens` or more. Sizes are few, because each one is compiled for."""
     capacity = max(_LEAST_CAPACITY, 1 << (tokens - 1).bit_length())
     context = getattr(config.get_text_config(), "max_position_embeddings", None) or capacity
-    capacity = max(tokens, min(capacity, context))
+    return max(tokens, min(capacity, context))
+
+
+def replayable_cache(config: Any, tokens: int) -> Any:
+    capacity = replayable_capacity(config, tokens)
     cache = StaticCache(config=config, max_cache_len=capacity)
     # A sliding layer counts in Python, so no two of its steps are alike. The mask slides anyway.
     cache.layers = [
