@@ -1,4 +1,4 @@
-"""Writes the assembled text of each kernel that `torch-metalq doctor` checks on an Apple GPU.
+"""Writes the assembled text of a kernel of each family, as an Apple GPU would get it.
 
 python scripts/write_shaders.py FOLDER [FORMAT ...]
 """
@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from torch_metalq import FORMATS
-from torch_metalq._backends.families import family_cases, weightless_cases
+from torch_metalq._backends.families import family_cases, occasional_cases, weightless_cases
 from torch_metalq._backends.shader import ShaderBackend
 from torch_metalq._ops import FLOAT_DTYPES
 from torch_metalq._plan import APPLE, Plan, metal_source
@@ -32,6 +32,7 @@ def main(folder: str, *formats: str) -> None:
     for format, dtype in product(formats or FORMATS, FLOAT_DTYPES):
         for _, geometry, probe in [
             *family_cases(APPLE, FORMATS[format], dtype),
+            *occasional_cases(APPLE, FORMATS[format], dtype),
             *weightless_cases(dtype),
         ]:
             getattr(ShaderBackend("metal", writer, APPLE, geometry), probe.op)(*probe.arguments)

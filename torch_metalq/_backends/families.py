@@ -13,9 +13,12 @@ from .probes import (
     append_probe,
     attention_probe,
     grouped_probe,
+    grouped_wave_probe,
     joint_probe,
     linear_probe,
     moe_probe,
+    moe_wave_probe,
+    read_probe,
     rotary_probe,
     rows_probe,
 )
@@ -50,6 +53,15 @@ def family_cases(profile: Profile, format: Format, dtype: torch.dtype) -> Iterat
     yield FamilyCase("grouped", tile, grouped_probe(format, dtype, torch.int64, tile, wide=True))
     yield FamilyCase("decode", None, rows_probe(format, dtype, None, wide=True))
     yield FamilyCase("gather", None, rows_probe(format, dtype, torch.int64, wide=True))
+
+
+def occasional_cases(profile: Profile, format: Format, dtype: torch.dtype) -> Iterator[FamilyCase]:
+    """Kernels that only streaming or a benchmark runs, which `doctor` leaves to the self-test."""
+    for geometry in (profile.expert_mat_vec, profile.expert_tiles[-1]):
+        gated = moe_wave_probe([format] * 2, dtype, torch.int64, "silu", geometry, [True] * 2)
+        grouped = grouped_wave_probe(format, dtype, torch.int64, geometry, wide=True)
+        yield from (FamilyCase("wave", geometry, probe) for probe in (gated, grouped))
+    yield FamilyCase("cache read", None, read_probe(128, True))
 
 
 def weightless_cases(dtype: torch.dtype) -> Iterator[FamilyCase]:
