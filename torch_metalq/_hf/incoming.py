@@ -14,6 +14,7 @@ from .._nn.patch import plan_packing
 from .._nn.placeholders import reserve_packed
 from .._nn.survey import find_matrices
 from .config import MetalQConfig
+from .parallel import own_experts
 
 
 def _tie_on_meta(model: Any, stored_apart: Container[str] = ()) -> None:
@@ -46,6 +47,11 @@ class FloatWeights:
 
     def _pack(self, key: str, weight: Tensor) -> Tensor:
         decision, (shape, is_transposed) = self._decisions[key], self._layouts[key]
+        importance = self.plan.importance.get(decision.matrix)
+        if share := own_experts(next(use for use in decision.matrix.uses if use.key == key)):
+            shape = torch.Size((share.stop - share.start, *shape[1:]))
+            if importance is not None and importance.dim() > 1:
+                importance = importance[share]
         if weight.shape != shape:
             raise ValueError(
                 f"{key} is {list(weight.shape)} in the checkpoint, but {list(shape)} in the model. "
@@ -55,7 +61,7 @@ class FloatWeights:
         check_encodable(rows, decision.format, key)
         if decision.format.name == "q2_0" and not is_ternary(rows):
             self._not_ternary.append(key)
-        return encode(rows, decision.format, self.plan.importance.get(decision.matrix))
+        return encode(rows, decision.format, importance)
 
     def convert(self, tensors: Mapping[str, Any], **_: Any) -> dict[str, Tensor]:
         converted = {}

@@ -23,8 +23,10 @@ from .._nn.placeholders import adopt_packed, packed_formats
 from .._stream import refuse_if_streamed
 from .config import MetalQConfig
 from .incoming import FloatWeights, PackedWeights, only_renamings
+from .mapped import align_floats
+from .parallel import SharedExperts, refuse_if_shared
 from .streamed_checkpoint import StreamedCheckpoint
-from .streaming import NOT_PACKED, advising_a_budget, check_fit
+from .streaming import NOT_PACKED, advising_a_budget, check_fit, is_distributed
 
 _CPU = torch.device("cpu")
 
@@ -39,6 +41,7 @@ class MetalQQuantizer(HfQuantizer):
         self._incoming: FloatWeights | PackedWeights | None = None
         self._dtypes: dict[str, torch.dtype] = {}
         self._streamed: StreamedCheckpoint | None = None
+        self._shared: SharedExperts | None = None
         # Of what was packed while loading.
         self.report: QuantizationReport | None = None
 
@@ -88,6 +91,8 @@ class MetalQQuantizer(HfQuantizer):
             raise ValueError(NOT_PACKED)
         else:
             self._incoming = FloatWeights(model, self.quantization_config)
+        if is_distributed(model):
+            self._shared = SharedExperts(model, self._incoming.formats)
 
     def update_weight_conversions(self, weight_conversions: Any, *_: Any, **__: Any) -> Any:
         return only_renamings(weight_conversions) if self.pre_quantized else weight_conversions
@@ -107,13 +112,16 @@ class MetalQQuantizer(HfQuantizer):
         assert self._incoming is not None
         if self._streamed:
             self._streamed.restore_shapes()
+        if self._shared:
+            self._shared.finish()
         adopt_packed(model, self._incoming.formats, self._dtypes)
         if self._streamed:
             self._streamed.finish(model)
+        align_floats(model)
         if isinstance(self._incoming, FloatWeights):
             self._incoming.finish()
             self.report = self._incoming.plan.report(model)
-        self._incoming, self._streamed, self._dtypes = None, None, {}
+        self._incoming, self._streamed, self._shared, self._dtypes = None, None, None, {}
         self.quantization_config.importance = self.quantization_config.expert_budget = None
         self.quantization_config._formats = packed_formats(model)
         attach_quantizer(model)
@@ -134,6 +142,7 @@ class MetalQQuantizer(HfQuantizer):
     def dequantize(self, model: Any, dtype: Any = None) -> Any:
         """Without a dtype, each layer keeps the one that it computes in now."""
         refuse_if_streamed(model, "dequantising")
+        refuse_if_shared(model, "dequantising")
         unpack_model(model, dtype)
         for part in _transformers_models(model):
             self.remove_quantization_config(part)  # type: ignore[no-untyped-call]
