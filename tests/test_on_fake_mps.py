@@ -25,6 +25,8 @@ FILES = [
     "test_cache_kernels.py test_kv_cache.py",
     "test_pretrained.py test_other_models.py test_lora.py test_conversion.py",
     "test_gguf_load.py test_gguf_save.py",
+    "test_streaming.py",
+    "test_streaming_arena.py test_streaming_faults.py",
 ]
 
 

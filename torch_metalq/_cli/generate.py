@@ -10,6 +10,7 @@ import torch
 
 from .._backends import backend, present_device
 from .._fuse import fuse
+from .._stream import find_store, streaming_report
 from . import importance, options
 from .notes import describe_layers, describe_memory, describe_weights
 
@@ -29,6 +30,7 @@ def add_parser(commands: Any) -> None:
     parser.add_argument("--format", type=options.recipe_name, help=options.RECIPE_HELP)
     options.add_device(parser)
     options.add_dtype(parser)
+    options.add_expert_budget(parser)
     parser.add_argument("--system", help="a system prompt")
     parser.add_argument("--report", action="store_true", help="print what became of each layer")
     parser.add_argument(
@@ -91,7 +93,12 @@ def _speeds(reply: "Reply") -> list[str]:
     ]
 
 
-def _chat(conversation: "Conversation") -> None:
+def _streaming(model: Any) -> list[str]:
+    """Since the last time."""
+    return [f"experts: {streaming_report(model, reset=True)}"] if find_store(model) else []
+
+
+def _chat(conversation: "Conversation", model: Any) -> None:
     at_terminal = sys.stdin.isatty() and sys.stdout.isatty()
     if at_terminal:
         with suppress(ImportError):
@@ -108,7 +115,8 @@ def _chat(conversation: "Conversation") -> None:
             conversation.clear()
         elif prompt:
             try:
-                _note("   ".join(_speeds(_answer(conversation, prompt))))
+                speeds = "   ".join(_speeds(_answer(conversation, prompt)))
+                _note("\n".join([speeds, *_streaming(model)]))
             except KeyboardInterrupt:
                 _note("\n[stopped]")
             except ValueError as error:
@@ -126,7 +134,14 @@ def _run(arguments: argparse.Namespace) -> None:
     from .._hf.loading import activation_dtype, load_quantized
 
     activations = activation_dtype(device, arguments.dtype)
-    loaded = load_quantized(arguments.model, arguments.format, device, activations, source)
+    loaded = load_quantized(
+        arguments.model,
+        arguments.format,
+        device,
+        activations,
+        source,
+        expert_budget=arguments.expert_budget,
+    )
     if arguments.report:
         _note(describe_layers(loaded))
     if not arguments.no_fuse:
@@ -160,11 +175,13 @@ def _run(arguments: argparse.Namespace) -> None:
         raise RuntimeError(f"{error.problem}; leave out --compile") from error
     if arguments.seed is not None:
         torch.manual_seed(arguments.seed)
+    # The warm-up's reads are no part of an answer.
+    _streaming(loaded.model)
 
     _note("")
     if arguments.prompt is None:
         _note("\n".join(facts))
-        _chat(conversation)
+        _chat(conversation, loaded.model)
     else:
         reply = _answer(conversation, arguments.prompt)
-        _note("\n".join(["", *facts, *_speeds(reply)]))
+        _note("\n".join(["", *facts, *_speeds(reply), *_streaming(loaded.model)]))

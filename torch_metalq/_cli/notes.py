@@ -3,9 +3,12 @@
 from collections import Counter
 from typing import TYPE_CHECKING
 
+from torch import nn
+
 from .._formats.recipes import DEFAULT_RECIPE
 from .._nn import QuantizationReport
 from .._nn.survey import ROUTER_OBSTACLE, find_matrices, parameter_bytes
+from .._stream import StreamedMoE, find_store
 from .._text import format_bytes, format_table
 
 if TYPE_CHECKING:
@@ -24,17 +27,31 @@ def packing_notes(report: QuantizationReport) -> list[str]:
     ]
 
 
+def _stored_matrices(model: nn.Module) -> list[tuple[str, str | None, int]]:
+    """The name, format and size of each."""
+    held = [(m.uses[0].name, m.uses[0].format, m.parameter.nbytes) for m in find_matrices(model)]
+    return held + [
+        (f"{key}.{name}", format, module._packed(name).nbytes)
+        for key, module in model.named_modules()
+        if isinstance(module, StreamedMoE)
+        for name, format in module.formats.items()
+    ]
+
+
 def describe_weights(loaded: "LoadedModel", asked: str | None) -> str:
     if loaded.report:
         return asked or DEFAULT_RECIPE
     sizes: Counter[str] = Counter()
-    for matrix in find_matrices(loaded.model):
-        if format := matrix.uses[0].format:
-            sizes[format] += matrix.parameter.nbytes
+    for _, format, size in _stored_matrices(loaded.model):
+        if format:
+            sizes[format] += size
     return "/".join(format for format, _ in sizes.most_common()) or "float"
 
 
 def describe_memory(loaded: "LoadedModel") -> str:
+    if store := find_store(loaded.model):
+        others, arena = map(format_bytes, (parameter_bytes(loaded.model), store.arena_bytes))
+        return f"{arena} for streamed experts, and {others} of other weights"
     if (report := loaded.report) is None:
         return f"{format_bytes(parameter_bytes(loaded.model))} of weights, as they were stored"
     sizes = f"{format_bytes(report.bytes_before)} -> {format_bytes(report.bytes_after)} of weights"
@@ -46,7 +63,7 @@ def describe_layers(loaded: "LoadedModel") -> str:
     if loaded.report:
         return str(loaded.report)
     rows = [
-        (m.uses[0].name, m.uses[0].format or "float", format_bytes(m.parameter.nbytes))
-        for m in find_matrices(loaded.model)
+        (name, format or "float", format_bytes(size))
+        for name, format, size in _stored_matrices(loaded.model)
     ]
     return format_table([("layer", "format", "size"), *rows], "<<>")

@@ -9,6 +9,7 @@ import torch
 
 from .._formats import FORMATS, find_format
 from .._formats.recipes import DEFAULT_RECIPE, RECIPES, find_recipe
+from .._stream import parse_budget
 
 _Number = TypeVar("_Number", int, float)
 
@@ -55,6 +56,14 @@ def kv_bits(text: str) -> tuple[int, int]:
     return int(widths[0]), int(widths[-1])
 
 
+def expert_budget(text: str) -> str:
+    try:
+        parse_budget(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return text
+
+
 def number(
     kind: type[_Number], expected: str, accepts: Callable[[_Number], bool]
 ) -> Callable[[str], _Number]:
@@ -83,6 +92,16 @@ def add_dtype(parser: argparse.ArgumentParser) -> None:
         type=float_dtype,
         help="of activations: float32, float16 or bfloat16 "
         "(default: float32 on the CPU, the checkpoint's on a GPU)",
+    )
+
+
+def add_expert_budget(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--expert-budget",
+        type=expert_budget,
+        metavar="SIZE",
+        help="keep only this much of a packed model's experts in memory, such as 4GB or 50%%, "
+        "and read the others from its file as they are needed",
     )
 
 

@@ -13,6 +13,7 @@ import torch
 from .._gguf.disk import identify
 from .._stream import Amount
 from .._stream.stored import StoredMatrix, StoredTensor
+from .mapped import copy_off_file
 from .streaming import is_distributed, packed_experts, plan_store, stream_experts
 
 _LENGTH = struct.Struct("<Q")
@@ -69,7 +70,5 @@ class StreamedCheckpoint:
         stream_experts(model, self._store)
         if len({parameter.device for parameter in model.parameters()}) > 1:
             raise ValueError("a model that streams its experts must be on one device")
-        # transformers leaves them on the file's mapped pages, where a shorter file is a crash.
-        for tensor in chain(model.parameters(), model.buffers()):
-            if tensor.is_cpu:
-                tensor.data = tensor.data.clone()
+        # On the file's mapped pages, a file that shrank would be a crash.
+        copy_off_file(chain(model.parameters(), model.buffers()))

@@ -9,6 +9,9 @@ class Footprint(NamedTuple):
 
     launches_per_token: float | None = None
     peak_bytes: int | None = None
+    # Of streamed experts, over a round.
+    hit_rate: float | None = None
+    bytes_read: int | None = None
 
 
 class Engine(Protocol):

@@ -41,6 +41,9 @@ class ModelResult:
     # Compiling is most of this.
     warm_up_seconds: float
     decode_rounds: list[float]
+    # Of streamed experts, over a round.
+    hit_rate: float | None = None
+    bytes_read: int | None = None
 
 
 @dataclass
@@ -70,6 +73,8 @@ class _Runner:
             peak_bytes=footprint.peak_bytes,
             warm_up_seconds=self.warm_up_seconds,
             decode_rounds=self.decode,
+            hit_rate=footprint.hit_rate,
+            bytes_read=footprint.bytes_read,
         )
 
 

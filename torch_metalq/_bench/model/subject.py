@@ -9,6 +9,7 @@ import torch
 
 from ..._formats.recipes import DEFAULT_RECIPE
 from ..._nn.survey import find_matrices, parameter_bytes
+from ..._stream import find_store
 from .shapes import SHAPES
 
 _CPU = torch.device("cpu")
@@ -23,6 +24,7 @@ class Subject:
     dtype: torch.dtype
     # Cuts a shape short.
     layers: int | None = None
+    expert_budget: str | None = None
 
     def _config(self) -> Any:
         from ..._hf.loading import Source
@@ -32,8 +34,9 @@ class Subject:
             depth = {"num_hidden_layers": self.layers} if self.layers else {}
             return config_of(SHAPES[self.name] | depth)
         source = Source.named(self.name)
-        # On the CPU a file is only mapped.
-        return source.load(_CPU, self.dtype)[0].config if source.is_gguf else source.config
+        if source.is_gguf:
+            return source.load(_CPU, self.dtype, self.expert_budget)[0].config
+        return source.config
 
     def _random(self, format: str | None) -> Any:
         from ..._hf.random_models import random_model
@@ -48,7 +51,9 @@ class Subject:
         label = format or DEFAULT_RECIPE
         if self.is_shape:
             return self._random(label), byte_tokenizer(), label
-        loaded = load_quantized(self.name, format, self.device, self.dtype)
+        loaded = load_quantized(
+            self.name, format, self.device, self.dtype, expert_budget=self.expert_budget
+        )
         return loaded.model, loaded.tokenizer, label if loaded.report else "as stored"
 
     def in_float(self) -> Any:
@@ -69,7 +74,8 @@ class Subject:
 
 def sharing_weights(model: Any) -> Any:
     """A copy of the modules over the same tensors."""
-    return copy.deepcopy(model, {id(t): t for t in chain(model.parameters(), model.buffers())})
+    shared = chain(model.parameters(), model.buffers(), filter(None, [find_store(model)]))
+    return copy.deepcopy(model, {id(part): part for part in shared})
 
 
 def _shares_read(model: Any) -> dict[int, float]:
@@ -87,4 +93,6 @@ def bytes_per_token(model: Any) -> int:
     """Of weights: the chosen experts alone, and one row of a table that is not also the head."""
     shares = _shares_read(model)
     unread = sum(p.nbytes * (1 - shares.get(id(p), 1)) for p in model.parameters())
-    return round(parameter_bytes(model) - unread)
+    store = find_store(model)
+    streamed = store.top_k * sum(layer.expert_bytes for layer in store.layers) if store else 0
+    return round(parameter_bytes(model) - unread) + streamed

@@ -9,6 +9,7 @@ from torch._inductor import metrics
 
 from ..._hf.generation import cache_argument, lean_generate, replayable_cache
 from ..._nn.survey import parameter_bytes
+from ..._stream import find_store, streaming_report
 from .census import count_launches, peak_growth
 from .engine import Footprint
 from .subject import bytes_per_token
@@ -33,7 +34,7 @@ class TorchEngine:
     def __init__(self, model: Any, weights: str, static_tokens: int | None) -> None:
         """With `static_tokens` it is compiled, over a static cache that holds as many."""
         self.weights, self.bytes_per_token = weights, bytes_per_token(model)
-        self._model = model
+        self._model, self._store = model, find_store(model)
         # Greedy, with an end token that is looked for as usual and never comes.
         unreachable = model.config.get_text_config().vocab_size
         model.generation_config = type(model.generation_config)(
@@ -64,11 +65,17 @@ class TorchEngine:
         layers = [] if self._cache is None else self._cache.layers
         held = [value for layer in layers for value in vars(layer).values()]
         cached = sum(value.nbytes for value in held if isinstance(value, torch.Tensor))
-        return parameter_bytes(self._model) + cached
+        return (
+            parameter_bytes(self._model) + cached + (self._store.arena_bytes if self._store else 0)
+        )
 
     def footprint(self, prompt: list[int], count: int) -> Footprint:
         device, run = self._model.device, partial(self.generate, on_token=lambda: None)
+        if self._store:
+            streaming_report(self._model, reset=True)
         peak = self._held_bytes() + peak_growth(partial(run, prompt, count), device)
+        report = streaming_report(self._model) if self._store else None
+        traffic = (report.hit_rate, report.bytes_read) if report else (None, None)
         # The difference leaves the prefill out.
         few, more = (
             count_launches(partial(run, prompt[:2], 1 + steps), device)
@@ -76,4 +83,4 @@ class TorchEngine:
         )
         unseen = 0 if device.type == "cuda" else self._compiled_kernels
         # A profiler that may not watch the GPU sees nothing.
-        return Footprint((more - few) / _COUNTED_STEPS + unseen if more else None, peak)
+        return Footprint((more - few) / _COUNTED_STEPS + unseen if more else None, peak, *traffic)

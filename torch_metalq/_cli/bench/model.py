@@ -12,6 +12,7 @@ from ..._text import format_bytes, format_table
 from .. import options
 from .shared import print_json, print_table
 
+_STREAMING_CONTENDERS = ("eager", "fused", "compiled")
 _WORKLOAD_HELP = {
     "prompt_tokens": "the length of the prompt",
     "new_tokens": "the tokens that decoding is timed over",
@@ -48,6 +49,7 @@ def add_parser(benchmarks: Any) -> None:
             help=f"{_WORKLOAD_HELP[name]} (default: {default})",
         )
     options.add_device(parser)
+    options.add_expert_budget(parser)
     parser.add_argument(
         "--dtype",
         type=options.float_dtype,
@@ -60,10 +62,12 @@ def _note(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
-def _contenders(asked: list[str] | None, device: torch.device) -> list[str]:
+def _contenders(asked: list[str] | None, device: torch.device, streams: bool) -> list[str]:
     present = []
     for name in dict.fromkeys(asked or CONTENDERS):
-        if (reason := absence(name, device)) is None:
+        cannot_stream = streams and name not in _STREAMING_CONTENDERS
+        reason = "it cannot keep to an expert budget" if cannot_stream else absence(name, device)
+        if reason is None:
             present.append(name)
         elif asked:
             raise ValueError(f"{name} cannot take part: {reason}")
@@ -101,6 +105,8 @@ def _cells(result: ModelResult, results: list[ModelResult]) -> dict[str, str | N
         "GB/s": f"{result.gb_per_s:.1f}",
         "launches": None if launches is None else f"{launches:.0f}",
         "peak memory": None if peak is None else format_bytes(peak),
+        "hit rate": None if result.hit_rate is None else f"{result.hit_rate:.1%}",
+        "read": None if result.bytes_read is None else format_bytes(result.bytes_read),
         "warm-up": f"{result.warm_up_seconds:.1f} s",
     }
 
@@ -115,12 +121,17 @@ def _table(results: list[ModelResult]) -> str:
 def _run(arguments: argparse.Namespace) -> None:
     if arguments.layers and not arguments.shape:
         raise ValueError("--layers cuts a --shape short, and cannot change a real model")
+    if (budget := arguments.expert_budget) and (arguments.shape or arguments.format):
+        raise ValueError(
+            "--expert-budget streams from a packed model's file, so it cannot go with --shape or "
+            "--format"
+        )
     device = present_device(arguments.device)
     dtype = arguments.dtype or (torch.float32 if device.type == "cpu" else torch.bfloat16)
     name = arguments.shape or arguments.model
-    subject = Subject(name, bool(arguments.shape), device, dtype, arguments.layers)
+    subject = Subject(name, bool(arguments.shape), device, dtype, arguments.layers, budget)
     workload = Workload(*(getattr(arguments, size) for size in Workload._fields))
-    contenders = _contenders(arguments.contenders, device)
+    contenders = _contenders(arguments.contenders, device, budget is not None)
     formats = list(dict.fromkeys(arguments.format or [None]))
     # CUDA graphs capture on the current device.
     with torch.cuda.device(device if device.type == "cuda" else -1):
@@ -129,6 +140,7 @@ def _run(arguments: argparse.Namespace) -> None:
     activations = str(dtype).removeprefix("torch.")
     if arguments.json:
         facts = {"model": name, "random_weights": subject.is_shape, "layers": subject.layers}
+        facts["expert_budget"] = budget
         print_json(device, results, **facts, dtype=activations, **workload._asdict())
     elif results:
         depth = f", {subject.layers} layers" if subject.layers else ""
