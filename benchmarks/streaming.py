@@ -33,10 +33,12 @@ def decoding(model: Any, prompt: list[int]) -> Iterator[int]:
     """Greedy, a token at a time. The first takes the prompt."""
     import torch
 
+    from torch_metalq._hf.generation import cache_argument
+
     ids, cache = torch.tensor([prompt], device=model.device), None
     while True:
         with torch.inference_mode():
-            output = model(ids, past_key_values=cache, use_cache=True, logits_to_keep=1)
+            output = model(ids, use_cache=True, logits_to_keep=1, **{cache_argument(): cache})
             ids, cache = output.logits.argmax(-1), output.past_key_values
         yield int(ids)
 
