@@ -12,7 +12,8 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 PROMPT = "Explain how a prism splits light, and what Newton concluded from it."
 SHARES = ("12.5%", "25%", "50%", "75%", "100%")
@@ -62,22 +63,44 @@ def peak_bytes() -> int:
     return peak if sys.platform == "darwin" else peak * 1024
 
 
-def measure_memory(path: str, budget: str | None, prompt: list[int]) -> tuple[int, int, int]:
-    """In a process of its own: the peak after the imports, the final peak, and the parameters."""
+def library_bytes() -> int:
+    """Resident pages of shared libraries' files, where the system tells."""
+    maps, total, is_library = Path("/proc/self/smaps"), 0, False
+    for line in maps.read_text().splitlines() if maps.exists() else ():
+        name, *fields = line.split()
+        if not name.endswith(":"):
+            is_library = ".so" in Path(fields[-1]).suffixes
+        elif is_library and name == "Rss:":
+            total += 1024 * int(fields[0])
+    return total
+
+
+class Memory(NamedTuple):
+    imports: int
+    # Beyond the imports. The libraries' code is paged in as it first runs.
+    peak: int
+    code: int
+    parameters: int
+
+
+def measure_memory(path: str, budget: str | None, prompt: list[int]) -> Memory:
+    """In a process of its own, since a process has one peak."""
     import transformers
 
     import torch_metalq as mq
     from torch_metalq._gguf import open_gguf
     from torch_metalq._hf.gguf.architectures import architecture_of
 
+    # This imports the model's module.
     transformers.MODEL_FOR_CAUSAL_LM_MAPPING[
         transformers.CONFIG_MAPPING[architecture_of(open_gguf(path)).model_type]
     ]
     mq.backend("cpu")
-    before = peak_bytes()
+    before, code = peak_bytes(), library_bytes()
     model = load(path, "cpu", budget)
     speed(decoding(model, prompt), 2 * TURN)
-    return before, peak_bytes(), sum(parameter.nbytes for parameter in model.parameters())
+    parameters = sum(parameter.nbytes for parameter in model.parameters())
+    return Memory(before, peak_bytes() - before, library_bytes() - code, parameters)
 
 
 def encode_prompt(path: str) -> list[int]:
@@ -126,8 +149,8 @@ def main() -> None:
     # Before this process imports torch, because a child starts with its parent's peak.
     with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
         prompt = pool.submit(encode_prompt, path).result()
-        imports, peak, others = pool.submit(measure_memory, path, budget, prompt).result()
-        whole_imports, whole_peak, _ = pool.submit(measure_memory, path, None, prompt).result()
+        memory = pool.submit(measure_memory, path, budget, prompt).result()
+        whole_memory = pool.submit(measure_memory, path, None, prompt).result()
     import torch_metalq as mq
     from torch_metalq._gguf import open_gguf
     from torch_metalq._stream import find_store
@@ -135,12 +158,14 @@ def main() -> None:
     _, resident = started(path, device, None, prompt)
     model, streamed = started(path, device, budget, prompt)
     allowed = find_store(model).budget
-    limit, used = others + MEMORY_TARGET * allowed, peak - imports
+    limit, data = memory.parameters + MEMORY_TARGET * allowed, memory.peak - memory.code
     print(f"{path} on {device}; a prompt of {len(prompt)} tokens; budget {allowed / 1e6:.0f} MB")
     print(
-        f"peak memory  {used / 1e6:.0f} MB beyond {imports / 1e6:.0f} MB of imports; resident "
-        f"{(whole_peak - whole_imports) / 1e6:.0f} MB; target {others / 1e6:.0f} MB of other "
-        f"weights + {MEMORY_TARGET}x the budget = {limit / 1e6:.0f} MB: {verdict(used <= limit)}"
+        f"peak memory  {memory.peak / 1e6:.0f} MB beyond {memory.imports / 1e6:.0f} MB of imports; "
+        f"resident {whole_memory.peak / 1e6:.0f} MB\n"
+        f"             target {memory.parameters / 1e6:.0f} MB of other weights + {MEMORY_TARGET}x "
+        f"the budget = {limit / 1e6:.0f} MB: {verdict(memory.peak <= limit)}\n"
+        f"             without libraries' code {data / 1e6:.0f} MB: {verdict(data <= limit)}"
     )
     turns = [(speed(resident, TURN), speed(streamed, TURN)) for _ in range(rounds)]
     whole, warm = map(statistics.median, zip(*turns, strict=True))

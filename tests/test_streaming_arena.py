@@ -178,10 +178,9 @@ def test_a_cycle_through_more_experts_than_fit_keeps_the_popular_ones(noise):
     assert set(steps[5:]) == {6}
 
 
-def test_a_prompt_does_not_wash_out_what_decoding_needs_for_good(noise):
+def test_old_favourites_give_way_to_new_ones(noise):
     store = ExpertStore(noise[1][:1], TOP_K, 4 * PAGE)
     assert [misses(store, 0, [[0, 1]]) for _ in range(40)] == [2] + [0] * 39
-    # Favourites change, and the old ones must give way.
     later = [misses(store, 0, [pair]) for _ in range(40) for pair in ([2, 3], [4, 5])]
     assert sum(later[:6]) > 4
     assert sum(later[-20:]) == 0

@@ -27,27 +27,6 @@ class StoredTensor:
     identity: Identity
     offset: int
 
-    def read(self, expert: int, out: Bytes) -> None:
-        """Each read opens the file anew, so a failure leaves nothing stale behind."""
-        try:
-            # Without the flag, opening a pipe waits for a writer.
-            descriptor = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK)
-            try:
-                fill(out.data, descriptor, self.offset + expert * len(out))
-                is_same = identify(descriptor) == self.identity
-            finally:
-                os.close(descriptor)
-        except (OSError, GgufError) as error:
-            raise self._failure(getattr(error, "strerror", None) or str(error)) from error
-        if not is_same:
-            raise self._failure("the file was changed or replaced after the model was loaded")
-
-    def _failure(self, cause: str) -> OSError:
-        return OSError(
-            f"cannot read experts from {self.path}: {cause}. Put the file back as it was, with "
-            "its modification time, or load the model again."
-        )
-
 
 @dataclass(frozen=True)
 class StoredMatrix:
@@ -62,15 +41,24 @@ class StoredMatrix:
     def expert_bytes(self) -> int:
         return self.shape[1] * self.shape[2]
 
-    def read(self, expert: int, out: Bytes) -> None:
-        count = len(self.parts)
-        size = self.expert_bytes // count
-        for index, part in enumerate(self.parts):
-            if self.is_interleaved and count > 1:
-                part.read(expert, rows := np.empty(size, np.uint8))
-                out.reshape(-1, count, self.shape[2])[:, index] = rows.reshape(-1, self.shape[2])
-            else:
-                part.read(expert, out[index * size : (index + 1) * size])
+    def read_part(self, index: int, descriptor: int, expert: int, out: Bytes) -> None:
+        """`out` is the place of the whole matrix."""
+        count, row_bytes = len(self.parts), self.shape[2]
+        size = len(out) // count
+        offset = self.parts[index].offset + expert * size
+        if self.is_interleaved and count > 1:
+            rows = np.empty(size, np.uint8)
+            fill(rows.data, descriptor, offset)
+            out.reshape(-1, count, row_bytes)[:, index] = rows.reshape(-1, row_bytes)
+        else:
+            fill(out.data[index * size : (index + 1) * size], descriptor, offset)
+
+
+def _failure(path: str, cause: str) -> OSError:
+    return OSError(
+        f"cannot read experts from {path}: {cause}. Put the file back as it was, with its "
+        "modification time, or load the model again."
+    )
 
 
 class StoredLayer:
@@ -80,13 +68,30 @@ class StoredLayer:
         self.expert_bytes = sum(matrix.expert_bytes for matrix in matrices.values())
         # Within a slot, by parameter name.
         self.starts: dict[str, int] = {}
+        self._by_file: dict[tuple[str, Identity], list[tuple[StoredMatrix, int, slice]]] = {}
         end = 0
         for name, matrix in matrices.items():
-            self.starts[name] = aligned(end, _MATRIX_ALIGNMENT)
-            end = self.starts[name] + matrix.expert_bytes
+            self.starts[name] = start = aligned(end, _MATRIX_ALIGNMENT)
+            end = start + matrix.expert_bytes
+            for index, part in enumerate(matrix.parts):
+                pieces = self._by_file.setdefault((str(part.path), part.identity), [])
+                pieces.append((matrix, index, slice(start, end)))
         self.slot_bytes = aligned(end, PAGE)
 
     def read(self, expert: int, slot: Bytes) -> None:
-        for name, matrix in self.matrices.items():
-            start = self.starts[name]
-            matrix.read(expert, slot[start : start + matrix.expert_bytes])
+        """Opens each file anew, so a failure leaves nothing stale behind."""
+        for (path, identity), pieces in self._by_file.items():
+            try:
+                # Without the flag, opening a pipe waits for a writer.
+                descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+                try:
+                    for matrix, index, place in pieces:
+                        matrix.read_part(index, descriptor, expert, slot[place])
+                    # Afterwards, so that a change during the read shows too.
+                    is_same = identify(descriptor) == identity
+                finally:
+                    os.close(descriptor)
+            except (OSError, GgufError) as error:
+                raise _failure(path, getattr(error, "strerror", None) or str(error)) from error
+            if not is_same:
+                raise _failure(path, "the file was changed or replaced after the model was loaded")
