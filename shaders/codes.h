@@ -24,6 +24,16 @@ inline RunCodes slice_codes(PackedRow<true> row, uint slice, uint j) {
   return Layout::read(row, run / GROUP_RUNS, run % GROUP_RUNS);
 }
 
+// A run's codes, with those of the quad first.
+template <typename Layout, uint CODE_STRIDE, bool WIDE>
+inline RunCodes quad_codes(PackedRow<WIDE> row, uint quad) {
+  RunCodes codes = Layout::read(row, {quad / 2 / GROUP_RUNS, 0}, {quad / 2 % GROUP_RUNS, 0});
+  if (quad % 2 == 1) {
+    codes.words.x = CODE_STRIDE == 8 ? codes.words.y : codes.words.x >> (4 * CODE_STRIDE % 32);
+  }
+  return codes;
+}
+
 // Unsigned codes of CODE_BITS bits, CODE_STRIDE bits apart. A value is (code - CODE_ZERO) * scale,
 // plus the offset if there is one. SCALE_VALUES neighbours share both.
 template <uint CODE_BITS,
@@ -35,6 +45,7 @@ struct CodeFields {
   enum : uint {
     MASK = (1u << CODE_BITS) - 1,
     ZERO = CODE_ZERO,
+    STRIDE = CODE_STRIDE,
     SCALE_RUNS = SCALE_VALUES / RUN_VALUES,
     HAS_OFFSET = WITH_OFFSET,
   };
@@ -53,14 +64,22 @@ struct LinearCodes {
   using Fields = typename Layout::Fields;
   enum : uint { SLICE_VALUES = Slice::RUNS * RUN_VALUES };
 
+  static float value(RunCodes codes, uint i) {
+    const float code = centred_code(Fields::halfword(codes.words, i) >> whole(codes.shift),
+                                    Fields::MASK, Fields::position(i), float(Fields::ZERO));
+    return Fields::HAS_OFFSET ? fma(code, codes.scale, codes.offset) : code * codes.scale;
+  }
+
   template <bool WIDE>
   static void decode(PackedRow<WIDE> row, uint group, uint run, thread float* values) {
     const RunCodes codes = Layout::read(row, {group, 0}, {run, 0});
-    UNROLL for (uint i = 0; i < RUN_VALUES; ++i) {
-      const float code = centred_code(Fields::halfword(codes.words, i) >> whole(codes.shift),
-                                      Fields::MASK, Fields::position(i), float(Fields::ZERO));
-      values[i] = Fields::HAS_OFFSET ? fma(code, codes.scale, codes.offset) : code * codes.scale;
-    }
+    UNROLL for (uint i = 0; i < RUN_VALUES; ++i) { values[i] = value(codes, i); }
+  }
+
+  template <bool WIDE>
+  static void decode_quad(PackedRow<WIDE> row, uint quad, thread float* values) {
+    const RunCodes codes = quad_codes<Layout, Fields::STRIDE>(row, quad);
+    UNROLL for (uint i = 0; i < 4; ++i) { values[i] = value(codes, i); }
   }
 
   // For multiplying by codes that are masked in place and never shifted.
@@ -139,6 +158,12 @@ struct LevelCodes {
   static void decode(PackedRow<WIDE> row, uint group, uint run, thread float* values) {
     const RunCodes codes = Layout::read(row, {group, 0}, {run, 0});
     UNROLL for (uint i = 0; i < RUN_VALUES; ++i) { values[i] = codes.scale * level(row, codes, i); }
+  }
+
+  template <bool WIDE>
+  static void decode_quad(PackedRow<WIDE> row, uint quad, thread float* values) {
+    const RunCodes codes = quad_codes<Layout, 8>(row, quad);
+    UNROLL for (uint i = 0; i < 4; ++i) { values[i] = codes.scale * level(row, codes, i); }
   }
 
   struct Activations {

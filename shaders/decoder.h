@@ -8,6 +8,9 @@
 //   static void decode(PackedRow<WIDE> row, uint group, uint run, thread float* values);
 //       The eight values from k = 32 * group + 8 * run, equal to ggml's bit for bit. Kernels ask
 //       for several runs of one group together, so the compiler reads the group's scales once.
+//   template <bool WIDE>
+//   static void decode_quad(PackedRow<WIDE> row, uint quad, thread float* values);
+//       The four values from k = 4 * quad.
 //
 // and, for a block format, whose one token is multiplied faster than by decoding:
 //

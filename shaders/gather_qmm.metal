@@ -2,19 +2,30 @@
 // tile's rows of x, and scatters its results to their entries' rows of y.
 #include "expert_params.h"
 #include "routing.h"
-#include "tiled.h"
+#include "tile_shape.h"
 
-template <typename Format,
-          typename T,
-          bool WIDE,
-          typename Element,
-          typename Gate,
-          bool WAVE,
-          uint TOKENS,
-          uint ROWS,
-          uint DEPTH,
-          uint SIMD_TOKENS,
-          uint SIMD_ROWS>
+template <typename T, bool WIDE, typename Gate, bool WAVE>
+struct ExpertPlaces {
+  enum : uint { IS_STRIDED = 0 };
+  PackedRow<WIDE> weight;
+  uint matrix;
+  uint first_row;
+  const device T* x;
+  const device int* entries;
+  uint tokens;
+  constant ExpertParams* params;
+
+  static PackedRow<WIDE> row(const thread ExpertPlaces& at, uint row) {
+    PackedRow<WIDE> found = at.weight;
+    found.bytes += weight_offset_of<Gate, WAVE>(at.matrix, at.first_row + row, *at.params);
+    return found;
+  }
+  static const device T* token(const thread ExpertPlaces& at, uint token) {
+    return at.x + x_offset_of(uint(at.entries[min(token, at.tokens - 1)]), *at.params);
+  }
+};
+
+template <typename Units, typename Shape, typename T, typename Gate, bool WAVE>
 kernel void gather_qmm(const device T* x [[buffer(0)]],
                        const device uchar* weight [[buffer(1)]],
                        const device T* bias [[buffer(2)]],
@@ -26,10 +37,11 @@ kernel void gather_qmm(const device T* x [[buffer(0)]],
                        uint tile [[threadgroup_position_in_grid]],
                        uint simdgroup [[simdgroup_index_in_threadgroup]],
                        uint lane [[thread_index_in_simdgroup]]) {
-  using Tiled = TiledProduct<Format, T, WIDE, Element, TOKENS, ROWS, DEPTH, SIMD_TOKENS, SIMD_ROWS>;
-  using Weights = typename Tiled::Weights;
-  using Tokens = typename Tiled::Tokens;
-  constexpr uint SIMD_OUTPUTS = SIMD_ROWS / Gate::PARTS;
+  using Tiled = TiledProduct<Units, Shape>;
+  using Format = typename Shape::Format;
+  constexpr uint TOKENS = Shape::TOKENS;
+  constexpr uint ROWS = Shape::ROWS;
+  constexpr uint SIMD_OUTPUTS = Shape::SIMD_ROWS / Gate::PARTS;
   threadgroup uint codebook[Format::Codebook::WORDS + 1];
   threadgroup uint4 staging[Tiled::STAGING_WORDS];
 
@@ -48,7 +60,7 @@ kernel void gather_qmm(const device T* x [[buffer(0)]],
   if (WAVE && is_bad_slot(matrix, params)) {
     if (matrix == NOT_IN_WAVE) return;
     constexpr uint TILE_OUTPUTS = ROWS / Gate::PARTS;
-    for (uint i = thread_index; i < count * TILE_OUTPUTS; i += Tiled::THREADS) {
+    for (uint i = thread_index; i < count * TILE_OUTPUTS; i += Shape::THREADS) {
       const uint output = first_row / Gate::PARTS + i % TILE_OUTPUTS;
       if (output < outputs) {
         y[y_offset_of(uint(entries[i / TILE_OUTPUTS]), output, params)] = static_cast<T>(NAN);
@@ -57,28 +69,18 @@ kernel void gather_qmm(const device T* x [[buffer(0)]],
     return;
   }
 
-  stage_codebook<typename Format::Codebook, Tiled::THREADS>(codebook, thread_index);
+  stage_codebook<typename Format::Codebook, Shape::THREADS>(codebook, thread_index);
   const uint width = uint(params.width);
-  PackedRow<WIDE> rows[Weights::PASSES];
-  UNROLL for (uint pass = 0; pass < Weights::PASSES; ++pass) {
-    const uint row = first_row + Weights::row_of(thread_index, pass);
-    rows[pass] = {weight + weight_offset_of<Gate, WAVE>(uint(matrix), row, params), width,
-                  codebook};
-  }
-  ulong x_offsets[Tokens::RUNS];
-  UNROLL for (uint j = 0; j < Tokens::RUNS; ++j) {
-    const uint slot = min(Tokens::token_of(thread_index, j), count - 1);
-    x_offsets[j] = x_offset_of(uint(entries[slot]), params);
-  }
-
+  const ExpertPlaces<T, Shape::WIDE, Gate, WAVE> places = {
+      {weight, width, codebook}, uint(matrix), first_row, x, entries, count, &params};
   typename Tiled::Sums sums;
   const uint live = TOKENS == LIVE_STEP ? TOKENS : divide_up(count, LIVE_STEP) * LIVE_STEP;
-  Tiled::multiply(sums, rows, x, x_offsets, live, 0, divide_up(width, GROUP_VALUES), staging,
-                  simdgroup, lane);
+  Tiled::multiply(sums, places, {0, divide_up(width, GROUP_VALUES), live}, staging, simdgroup,
+                  lane);
 
-  const uint first_output = (first_row + Tiled::first_row(simdgroup)) / Gate::PARTS;
-  UNROLL for (uint s = 0; s < SIMD_TOKENS / 8; ++s) {
-    const uint first_slot = Tiled::first_token(simdgroup) + 8 * s;
+  const uint first_output = (first_row + Shape::first_row(simdgroup)) / Gate::PARTS;
+  UNROLL for (uint s = 0; s < Shape::SIMD_TOKENS / 8; ++s) {
+    const uint first_slot = Shape::first_token(simdgroup) + 8 * s;
     if (first_slot >= count) return;
     const threadgroup float* strip = Tiled::strip(sums, s, staging, simdgroup, lane);
     for (uint i = lane; i < 8 * SIMD_OUTPUTS; i += LANES) {

@@ -1,20 +1,34 @@
 // Tiled matmul for prefill.
 #include "linear_params.h"
-#include "tiled.h"
+#include "tile_shape.h"
+
+template <typename T, bool WIDE>
+struct DensePlaces {
+  enum : uint { IS_STRIDED = 1 };
+  PackedRow<WIDE> first_row;
+  ulong row_stride;
+  uint rows;
+  const device T* first_token;
+  ulong token_stride;
+  uint tokens;
+
+  static PackedRow<WIDE> row(const thread DensePlaces& at, uint row) {
+    PackedRow<WIDE> found = at.first_row;
+    found.bytes += min(row, at.rows - 1) * at.row_stride;
+    return found;
+  }
+  static const device T* token(const thread DensePlaces& at, uint token) {
+    return at.first_token + min(token, at.tokens - 1) * at.token_stride;
+  }
+  // A lone token has a stride of zero.
+  static uint stride(const thread DensePlaces& at) {
+    return max(uint(at.token_stride), at.first_row.width);
+  }
+};
 
 // With params.splits above one, Out is float and y is [splits, tokens, rows], for `merge_splits` to
 // add up and finish.
-template <typename Format,
-          typename T,
-          bool WIDE,
-          typename Element,
-          typename Out,
-          typename Finish,
-          uint TOKENS,
-          uint ROWS,
-          uint DEPTH,
-          uint SIMD_TOKENS,
-          uint SIMD_ROWS>
+template <typename Units, typename Shape, typename T, typename Out, typename Finish>
 kernel void qmm(const device T* x [[buffer(0)]],
                 const device uchar* weight [[buffer(1)]],
                 const device T* bias [[buffer(2)]],
@@ -24,15 +38,16 @@ kernel void qmm(const device T* x [[buffer(0)]],
                 uint tile [[threadgroup_position_in_grid]],
                 uint simdgroup [[simdgroup_index_in_threadgroup]],
                 uint lane [[thread_index_in_simdgroup]]) {
-  using Tiled = TiledProduct<Format, T, WIDE, Element, TOKENS, ROWS, DEPTH, SIMD_TOKENS, SIMD_ROWS>;
-  using Weights = typename Tiled::Weights;
-  using Tokens = typename Tiled::Tokens;
-  constexpr uint STEP_GROUPS = Tiled::STEP_GROUPS;
-
+  using Tiled = TiledProduct<Units, Shape>;
+  using Format = typename Shape::Format;
+  constexpr uint TOKENS = Shape::TOKENS;
+  constexpr uint ROWS = Shape::ROWS;
+  constexpr uint SIMD_ROWS = Shape::SIMD_ROWS;
+  constexpr uint STEP_GROUPS = Shape::STEP_GROUPS;
   threadgroup uint codebook[Format::Codebook::WORDS + 1];
   threadgroup uint4 staging[Tiled::STAGING_WORDS];
   const uint thread_index = simdgroup * LANES + lane;
-  stage_codebook<typename Format::Codebook, Tiled::THREADS>(codebook, thread_index);
+  stage_codebook<typename Format::Codebook, Shape::THREADS>(codebook, thread_index);
 
   const uint token_count = uint(params.tokens);
   const uint row_count = uint(params.weight.rows);
@@ -49,28 +64,22 @@ kernel void qmm(const device T* x [[buffer(0)]],
   const uint first_group = split * split_groups;
   const uint end_group = min(groups, first_group + split_groups);
 
-  // Past an edge the last row or token is read again, which keeps branches out of the loop.
-  PackedRow<WIDE> rows[Weights::PASSES];
-  UNROLL for (uint pass = 0; pass < Weights::PASSES; ++pass) {
-    const uint row = min(first_row + Weights::row_of(thread_index, pass), row_count - 1);
-    rows[pass] = {weight + row * ulong(params.weight.stride), width, codebook};
-  }
-  ulong x_offsets[Tokens::RUNS];
-  UNROLL for (uint j = 0; j < Tokens::RUNS; ++j) {
-    const uint token = min(first_token + Tokens::token_of(thread_index, j), token_count - 1);
-    x_offsets[j] = token * ulong(params.x_stride);
-  }
-
+  const DensePlaces<T, Shape::WIDE> places = {
+      {weight + first_row * ulong(params.weight.stride), width, codebook},
+      ulong(params.weight.stride),
+      row_count - first_row,
+      x + first_token * ulong(params.x_stride),
+      ulong(params.x_stride),
+      token_count - first_token};
   typename Tiled::Sums sums;
-  Tiled::multiply(sums, rows, x, x_offsets, TOKENS, first_group, end_group, staging, simdgroup,
-                  lane);
+  Tiled::multiply(sums, places, {first_group, end_group, TOKENS}, staging, simdgroup, lane);
 
   device Out* split_y = y + ulong(split) * token_count * row_count;
-  UNROLL for (uint s = 0; s < SIMD_TOKENS / 8; ++s) {
+  UNROLL for (uint s = 0; s < Shape::SIMD_TOKENS / 8; ++s) {
     const threadgroup float* strip = Tiled::strip(sums, s, staging, simdgroup, lane);
     for (uint i = lane; i < 8 * SIMD_ROWS; i += LANES) {
-      const uint token = first_token + Tiled::first_token(simdgroup) + 8 * s + i / SIMD_ROWS;
-      const uint out_row = first_row + Tiled::first_row(simdgroup) + i % SIMD_ROWS;
+      const uint token = first_token + Shape::first_token(simdgroup) + 8 * s + i / SIMD_ROWS;
+      const uint out_row = first_row + Shape::first_row(simdgroup) + i % SIMD_ROWS;
       if (token < token_count && out_row < row_count) {
         const float sum = strip[i / SIMD_ROWS * Tiled::STRIP_STRIDE + i % SIMD_ROWS];
         const float offset = split == 0 ? bias_at(bias, out_row, params.weight.has_bias) : 0.0f;

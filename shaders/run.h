@@ -78,6 +78,15 @@ inline Run<T> read_run(const device T* row, uint k, uint width) {
   return narrow<T>(values);
 }
 
+// The four values from row[4 * quad], on the same terms.
+template <bool WIDE, typename T>
+inline void read_quad(const device T* row, uint quad, uint width, thread float* values) {
+  UNROLL for (uint i = 0; i < 4; ++i) {
+    const uint k = 4 * quad + i;
+    values[i] = WIDE || k < width ? float(row[k]) : 0.0f;
+  }
+}
+
 template <bool WIDE, typename T>
 inline void write_run(device T* row, uint k, uint width, const thread float* values) {
   if (WIDE) {

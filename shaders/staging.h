@@ -3,7 +3,7 @@
 //
 // A step starts at a group of the row. Past the end of K, `fetch` reads the last group again, which
 // keeps branches out of it, and `store` writes zeros.
-#include "decoder.h"
+#include "tile_shape.h"
 
 template <typename Element, uint DEPTH>
 struct StagedRows {
@@ -28,9 +28,13 @@ struct StagedRows {
 
 // A thread decodes the same two runs of one group, whose scales it reads once, from each of
 // PASSES rows. Two threads to a group keep a simdgroup's loads within few cache lines.
-template <typename Format, typename Element, uint ROWS, uint DEPTH, uint THREADS>
+template <typename Shape>
 struct WeightStage {
+  using Element = typename Shape::Element;
   enum : uint {
+    ROWS = Shape::ROWS,
+    DEPTH = Shape::DEPTH,
+    THREADS = Shape::THREADS,
     RUNS = 2,
     GROUP_THREADS = GROUP_RUNS / RUNS,
     ROW_THREADS = DEPTH / GROUP_VALUES * GROUP_THREADS,
@@ -58,16 +62,25 @@ struct WeightStage {
     return thread_index % GROUP_THREADS + j * GROUP_THREADS;
   }
 
-  // rows[pass] is row `row_of(thread_index, pass)` of the tile.
-  template <bool WIDE>
-  static WeightStage fetch(const thread PackedRow<WIDE>* rows, uint step, uint thread_index) {
+  template <typename Places>
+  static void locate(thread PackedRow<Shape::WIDE>* rows,
+                     const thread Places& places,
+                     uint thread_index) {
+    UNROLL for (uint pass = 0; pass < PASSES; ++pass) {
+      rows[pass] = Places::row(places, row_of(thread_index, pass));
+    }
+  }
+
+  static WeightStage fetch(const thread PackedRow<Shape::WIDE>* rows,
+                           uint step,
+                           uint thread_index) {
     const uint groups = divide_up(rows[0].width, GROUP_VALUES);
     const uint group = min(step + group_of(thread_index), groups - 1);
     WeightStage stage;
     UNROLL for (uint pass = 0; pass < PASSES; ++pass) {
       UNROLL for (uint j = 0; j < RUNS; ++j) {
         float values[RUN_VALUES];
-        Format::decode(rows[pass], group, run_of(thread_index, j), values);
+        Shape::Format::decode(rows[pass], group, run_of(thread_index, j), values);
         stage.runs[pass][j] = narrow<Element>(values);
       }
     }
@@ -90,9 +103,15 @@ struct WeightStage {
 };
 
 // Neighbouring threads copy neighbouring runs of a token.
-template <typename T, typename Element, uint TOKENS, uint DEPTH, uint THREADS>
+template <typename Shape>
 struct TokenStage {
+  using T = typename Shape::T;
+  using Element = typename Shape::Element;
+  using Start = const device T*;
   enum : uint {
+    TOKENS = Shape::TOKENS,
+    DEPTH = Shape::DEPTH,
+    THREADS = Shape::THREADS,
     TOKEN_RUNS = DEPTH / RUN_VALUES,
     RUNS = (TOKENS * TOKEN_RUNS + THREADS - 1) / THREADS,
   };
@@ -108,11 +127,15 @@ struct TokenStage {
     return (j + 1) * THREADS <= live * TOKEN_RUNS || token_of(thread_index, j) < live;
   }
 
-  // offsets[j] is where `token_of(thread_index, j)` starts in x.
-  template <bool WIDE>
+  template <typename Places>
+  static void locate(thread Start* starts, const thread Places& places, uint thread_index) {
+    UNROLL for (uint j = 0; j < RUNS; ++j) {
+      starts[j] = Places::token(places, token_of(thread_index, j));
+    }
+  }
+
   static void fetch(thread TokenStage& stage,
-                    const device T* x,
-                    const thread ulong* offsets,
+                    const thread Start* starts,
                     uint live,
                     uint width,
                     uint step,
@@ -121,7 +144,8 @@ struct TokenStage {
     const uint group = min(step + run / GROUP_RUNS, divide_up(width, GROUP_VALUES) - 1);
     const uint k = group * GROUP_VALUES + run % GROUP_RUNS * RUN_VALUES;
     UNROLL for (uint j = 0; j < RUNS; ++j) {
-      if (is_live(thread_index, j, live)) stage.runs[j] = read_run<WIDE>(x + offsets[j], k, width);
+      if (is_live(thread_index, j, live))
+        stage.runs[j] = read_run<Shape::WIDE>(starts[j], k, width);
     }
   }
 

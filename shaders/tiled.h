@@ -3,77 +3,62 @@
 #include "staging.h"
 #include "target/matrix_tile.h"
 
-// A threadgroup sums TOKENS x ROWS outputs, DEPTH values of K a step, and each of its simdgroups
-// SIMD_TOKENS x SIMD_ROWS of them.
-template <typename Format,
-          typename T,
-          bool WIDE,
-          typename Element,
-          uint TOKENS,
-          uint ROWS,
-          uint DEPTH,
-          uint SIMD_TOKENS,
-          uint SIMD_ROWS>
-struct TiledProduct {
-  using Staged = StagedRows<Element, DEPTH>;
-  using Tile = MatrixTile<Element, SIMD_TOKENS, SIMD_ROWS>;
+struct SimdgroupMatrices {};
+
+template <typename Shape>
+struct TiledProduct<SimdgroupMatrices, Shape> {
+  using Staged = StagedRows<typename Shape::Element, Shape::DEPTH>;
+  using Tile = MatrixTile<typename Shape::Element, Shape::SIMD_TOKENS, Shape::SIMD_ROWS>;
   using Sums = typename Tile::Sums;
+  using Weights = WeightStage<Shape>;
+  using Tokens = TokenStage<Shape>;
   enum : uint {
-    SIMDGROUPS = (TOKENS / SIMD_TOKENS) * (ROWS / SIMD_ROWS),
-    THREADS = SIMDGROUPS * LANES,
-    STEP_GROUPS = DEPTH / GROUP_VALUES,
-    STAGING_WORDS = (ROWS + TOKENS) * Staged::ROW_WORDS,
-    STRIP_STRIDE = SIMD_ROWS + 8,
+    STAGING_WORDS = (Shape::ROWS + Shape::TOKENS) * Staged::ROW_WORDS,
+    STRIP_STRIDE = Shape::SIMD_ROWS + 8,
   };
-  using Weights = WeightStage<Format, Element, ROWS, DEPTH, THREADS>;
-  using Tokens = TokenStage<T, Element, TOKENS, DEPTH, THREADS>;
-  static_assert(SIMDGROUPS * 8 * STRIP_STRIDE <= 4 * STAGING_WORDS,
+  static_assert(Shape::SIMDGROUPS * 8 * STRIP_STRIDE <= 4 * STAGING_WORDS,
                 "the results leave through the operands' memory");
 
-  // Where a simdgroup's outputs start in the tile.
-  static uint first_token(uint simdgroup) { return simdgroup / (ROWS / SIMD_ROWS) * SIMD_TOKENS; }
-  static uint first_row(uint simdgroup) { return simdgroup % (ROWS / SIMD_ROWS) * SIMD_ROWS; }
-
-  // Sums over the groups of K from `first_group` to `end_group`. `rows` and `x_offsets` are as the
-  // stages take them. Only the first `live` tokens, a multiple of LIVE_STEP, are read or summed.
+  template <typename Places>
   static void multiply(thread Sums& sums,
-                       const thread PackedRow<WIDE>* rows,
-                       const device T* x,
-                       const thread ulong* x_offsets,
-                       uint live,
-                       uint first_group,
-                       uint end_group,
+                       const thread Places& places,
+                       Stretch stretch,
                        threadgroup uint4* staging,
                        uint simdgroup,
                        uint lane) {
     threadgroup uint4* weight_tile = staging;
-    threadgroup uint4* token_tile = staging + ROWS * Staged::ROW_WORDS;
+    threadgroup uint4* token_tile = staging + Shape::ROWS * Staged::ROW_WORDS;
     const uint thread_index = simdgroup * LANES + lane;
+    PackedRow<Shape::WIDE> rows[Weights::PASSES];
+    Weights::locate(rows, places, thread_index);
+    typename Tokens::Start starts[Tokens::RUNS];
+    Tokens::locate(starts, places, thread_index);
     const uint width = rows[0].width;
     const uint groups = divide_up(width, GROUP_VALUES);
-    const uint simd_live = live == TOKENS ? SIMD_TOKENS : live - min(live, first_token(simdgroup));
+    const uint live = stretch.live;
+    const uint simd_live = live == Shape::TOKENS ? uint(Shape::SIMD_TOKENS)
+                                                 : live - min(live, Shape::first_token(simdgroup));
 
     Tile::clear(sums);
-    Weights weights = Weights::fetch(rows, first_group, thread_index);
+    Weights weights = Weights::fetch(rows, stretch.first_group, thread_index);
     Tokens tokens;
-    Tokens::template fetch<WIDE>(tokens, x, x_offsets, live, width, first_group, thread_index);
-    for (uint step = first_group; step < end_group; step += STEP_GROUPS) {
+    Tokens::fetch(tokens, starts, live, width, stretch.first_group, thread_index);
+    for (uint step = stretch.first_group; step < stretch.end_group; step += Shape::STEP_GROUPS) {
       Weights::store(weights, weight_tile, groups - step, thread_index);
       Tokens::store(tokens, token_tile, live, groups - step, thread_index);
       threadgroup_barrier(mem_flags::mem_threadgroup);
       // The next step's loads are in flight while this one multiplies.
-      const uint next = step + STEP_GROUPS;
+      const uint next = step + Shape::STEP_GROUPS;
       weights = Weights::fetch(rows, next, thread_index);
-      Tokens::template fetch<WIDE>(tokens, x, x_offsets, live, width, next, thread_index);
-      Tile::template multiply_add<DEPTH, Staged::STRIDE>(
-          sums, Staged::row_at(token_tile, first_token(simdgroup)),
-          Staged::row_at(weight_tile, first_row(simdgroup)), simd_live, lane);
+      Tokens::fetch(tokens, starts, live, width, next, thread_index);
+      Tile::template multiply_add<Shape::DEPTH, Staged::STRIDE>(
+          sums, Staged::row_at(token_tile, Shape::first_token(simdgroup)),
+          Staged::row_at(weight_tile, Shape::first_row(simdgroup)), simd_live, lane);
       threadgroup_barrier(mem_flags::mem_threadgroup);
     }
   }
 
-  // Which lane holds which sum is unspecified, so they pass through memory, eight tokens at a time:
-  // those from 8 * index, with STRIP_STRIDE floats to a token.
+  // Which lane holds which sum is unspecified, so they pass through memory.
   static const threadgroup float* strip(
       thread Sums& sums, uint index, threadgroup uint4* staging, uint simdgroup, uint lane) {
     threadgroup float* out =

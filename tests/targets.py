@@ -36,19 +36,20 @@ def compiler_for(device):
 
 
 class SimulatorRuntime:
-    def __init__(self):
+    def __init__(self, lane_layout=0):
+        self._lane_layout = lane_layout
         if tools := simulator.missing_tools():
             missing(", ".join(tools))
 
     @staticmethod
     @cache
-    def _pipeline(kernel):
-        return simulator.compile_kernel(metal_source(kernel), kernel.name)
+    def _pipeline(kernel, lane_layout):
+        return simulator.compile_kernel(metal_source(kernel), kernel.name, lane_layout=lane_layout)
 
     def launch(self, plan, operands):
         for launch in plan.launches:
             buffers = [operands[i] for i in launch.operands]
-            pipeline = self._pipeline(launch.kernel)
+            pipeline = self._pipeline(launch.kernel, self._lane_layout)
             pipeline.run(launch.groups, launch.kernel.threads, buffers, launch.params)
 
 

@@ -194,7 +194,8 @@ def test_a_failure_is_remembered_until_doctor_runs(run):
     """
     report = run(doctor, fails=True).stdout
     assert "backend: metal (the shaders through the Objective-C++ bridge)" in report
-    assert report.count("FAILED") == 2
+    assert report.count("FAILED") == 3
+    assert "Metal 4 matmul2d: not used, because it needs macOS 26.2 or later" in report
     assert re.search(r"mps:0, tiled, q4_0, bfloat16: .*no bfloat matrices", report)
     assert not warnings_of(run("linear()"))
 

@@ -8,8 +8,9 @@
 namespace metalq::mps {
 
 // Compiles `source` and returns a number for its kernel `name`. Throws Metal's own message, and
-// throws if that kernel cannot run `threads` threads a group.
-int64_t compile(const std::string& source, const std::string& name, int64_t threads);
+// throws if that kernel cannot run `threads` threads a group. The language is Metal 3.1 unless
+// `metal_4`.
+int64_t compile(const std::string& source, const std::string& name, int64_t threads, bool metal_4);
 
 // Encodes launches on torch's current stream, and does not wait for them. `program` holds, for
 // each:

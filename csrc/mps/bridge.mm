@@ -31,6 +31,9 @@ std::map<std::tuple<std::string, std::string, int64_t>, int64_t> kernel_numbers;
 std::atomic<int64_t> commit_interval{0};
 std::atomic<int64_t> uncommitted_launches{0};
 
+// MTLLanguageVersion4_0, which older SDKs do not name.
+constexpr auto kMetal4 = static_cast<MTLLanguageVersion>(4 << 16);
+
 std::string text_of(NSString* text) {
   return text ? [text UTF8String] : "no message";
 }
@@ -39,12 +42,13 @@ std::string text_of(NSString* text) {
 id<MTLComputePipelineState> make_pipeline(id<MTLDevice> device,
                                           const std::string& source,
                                           const std::string& name,
+                                          bool metal_4,
                                           std::string& failure) {
   id<MTLComputePipelineState> pipeline = nil;
   @autoreleasepool {
     MTLCompileOptions* options = [[MTLCompileOptions new] autorelease];
     // The default follows the SDK that Python was linked with, and bfloat needs 3.1.
-    [options setLanguageVersion:MTLLanguageVersion3_1];
+    [options setLanguageVersion:metal_4 ? kMetal4 : MTLLanguageVersion3_1];
     // Its replacement, mathMode, needs macOS 15.
 #pragma clang diagnostic push
 #pragma clang diagnostic ignored "-Wdeprecated-declarations"
@@ -158,7 +162,7 @@ void run_on_queue(void* context) {
 
 }  // namespace
 
-int64_t compile(const std::string& source, const std::string& name, int64_t threads) {
+int64_t compile(const std::string& source, const std::string& name, int64_t threads, bool metal_4) {
   auto key = std::make_tuple(source, name, threads);
   {
     const std::lock_guard<std::mutex> lock(kernels_mutex);
@@ -169,7 +173,7 @@ int64_t compile(const std::string& source, const std::string& name, int64_t thre
   // Compiling takes a while, so other threads' launches are not locked out meanwhile.
   std::string failure;
   id<MTLComputePipelineState> pipeline =
-      make_pipeline(at::mps::getCurrentMPSStream()->device(), source, name, failure);
+      make_pipeline(at::mps::getCurrentMPSStream()->device(), source, name, metal_4, failure);
   TORCH_CHECK(pipeline, "Metal could not compile ", name, ": ", failure);
 
   // The limit falls when a kernel needs many registers.

@@ -167,7 +167,7 @@ TORCH_LIBRARY(_metalq_bridge, library) {
   const auto define = [&](const char* schema, auto function) {
     library.def(schema, torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, function));
   };
-  define("compile(str source, str name, int threads) -> int", &compile);
+  define("compile(str source, str name, int threads, bool metal_4=False) -> int", &compile);
   define("launch(Tensor[] operands, int input_count, int[] program) -> ()", &launch);
   define("serve(str space) -> ()", &serve);
   define("forget_replays() -> ()", &forget_replays);

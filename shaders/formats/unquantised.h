@@ -10,4 +10,9 @@ struct Unquantised {
     const device Stored* stored = reinterpret_cast<const device Stored*>(row.bytes);
     widen(read_run<WIDE>(stored, group * GROUP_VALUES + run * RUN_VALUES, row.width), values);
   }
+
+  template <bool WIDE>
+  static void decode_quad(PackedRow<WIDE> row, uint quad, thread float* values) {
+    read_quad<WIDE>(reinterpret_cast<const device Stored*>(row.bytes), quad, row.width, values);
+  }
 };

@@ -46,20 +46,21 @@ _SANITIZERS = [
 ]
 
 
-def build_library(source: str, name: str, *, sanitize: bool) -> Path:
+def build_library(source: str, name: str, *, sanitize: bool, lane_layout: int = 0) -> Path:
     """The library for the kernel `name`, from the cache if it is there."""
     toolchain.require_tools()
 
     def build(output):
         unit = translate(preprocess(source), name)
         dump = ("-fsyntax-only", "-Xclang", "-ast-dump")
-        check_tree(toolchain.clang(*_LANGUAGE, *_DIAGNOSTICS, *dump, "-", stdin=unit))
+        language = [*_LANGUAGE, f"-DMETAL_SIM_LANE_LAYOUT={lane_layout}"]
+        check_tree(toolchain.clang(*language, *_DIAGNOSTICS, *dump, "-", stdin=unit))
         # A sanitized kernel finds the scheduler in the driver that loads it.
         flags = _SANITIZERS if sanitize else ["-Wl,-rpath,$ORIGIN"]
         libraries = [toolchain.builtins_library()]
         libraries += [] if sanitize else [toolchain.scheduler_library()]
         inputs = ["-", "-x", "none", *libraries]
-        toolchain.clang(*_LANGUAGE, *_CODE, *flags, *inputs, "-o", output, stdin=unit)
+        toolchain.clang(*language, *_CODE, *flags, *inputs, "-o", output, stdin=unit)
 
-    key = hashlib.sha256(repr((source, name, sanitize)).encode()).hexdigest()[:32]
+    key = hashlib.sha256(repr((source, name, sanitize, lane_layout)).encode()).hexdigest()[:32]
     return toolchain.cached(f"{key}.so", build)

@@ -59,13 +59,16 @@ class Pipeline:
             launch.views[index].write(runs)
 
 
-def compile_kernel(source: str, name: str, *, sanitize: bool = True) -> Pipeline:
+def compile_kernel(
+    source: str, name: str, *, sanitize: bool = True, lane_layout: int = 0
+) -> Pipeline:
     """Checks `source` as Metal, and compiles the kernel that the host knows as `name`.
 
     With `sanitize=False`, any process can pass the pipeline's library to `metal_sim_launch` in
     `scheduler_library()`; see native/scheduler.h. Memory accesses are not checked then.
+    `lane_layout`, 0 or 1, decides which lane holds what of a cooperative tensor.
     """
-    return Pipeline(name, build_library(source, name, sanitize=sanitize))
+    return Pipeline(name, build_library(source, name, sanitize=sanitize, lane_layout=lane_layout))
 
 
 def _three_axes(extent: Extent) -> tuple[int, int, int]:

@@ -7,7 +7,12 @@ from .toolchain import clang
 
 SHADER_FILE = "shader.metal"
 
-_HEADERS = ("<metal_stdlib>", "<metal_simdgroup_matrix>")
+_HEADERS = (
+    "<metal_stdlib>",
+    "<metal_simdgroup_matrix>",
+    "<metal_tensor>",
+    "<MetalPerformancePrimitives/MetalPerformancePrimitives.h>",
+)
 _INCLUDE = re.compile(r"^[ \t]*#[ \t]*(?:include|import)[ \t]*(.*?)[ \t]*(?://.*)?$", re.MULTILINE)
 # Stands for #include during preprocessing, so that the stand-in headers stay out of the result.
 _INCLUDE_MARK = "#pragma include "
@@ -46,7 +51,7 @@ def preprocess(source: str) -> str:
     )
     for match in re.finditer(f"^{_INCLUDE_MARK}(.*)", text, re.MULTILINE):
         if match[1] not in _HEADERS:
-            problem = f"cannot #include {match[1]}; only {' and '.join(_HEADERS)} are at hand"
+            problem = f"cannot #include {match[1]}; only {', '.join(_HEADERS)} are at hand"
             raise reject(line_at(text, match.start()), problem)
     code = _STRING_OR_DIRECTIVE.sub(lambda match: " " * len(match[0]), text)
     for pattern, problem in _FORBIDDEN.items():

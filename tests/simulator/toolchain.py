@@ -53,7 +53,8 @@ def builtins_library() -> Path:
 @functools.cache
 def _fingerprint() -> str:
     digest = hashlib.sha256(clang("--version").encode())
-    for path in sorted([*PACKAGE.glob("*.py"), *PACKAGE.glob("include/*"), *NATIVE.glob("*")]):
+    headers = filter(Path.is_file, PACKAGE.glob("include/**/*"))
+    for path in sorted([*PACKAGE.glob("*.py"), *headers, *NATIVE.glob("*")]):
         digest.update(path.read_bytes())
     return digest.hexdigest()[:16]
 

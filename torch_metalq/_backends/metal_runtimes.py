@@ -1,5 +1,7 @@
 """The two ways to launch the shaders on PyTorch's MPS stream."""
 
+import os
+import platform
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, Protocol
@@ -20,6 +22,12 @@ class MetalRuntime(Runtime, Protocol):
         """Raises RuntimeError, with Metal's own message, if this GPU cannot run the kernel."""
 
 
+def machine_key(runtime: MetalRuntime) -> tuple[object, ...]:
+    """All but the source that a verdict on a kernel depends on."""
+    system = (platform.platform(), platform.version(), str(torch.__version__))
+    return runtime.chip, (runtime.route, os.environ.get("PYTORCH_MPS_FAST_MATH")), system
+
+
 class BridgeRuntime:
     """csrc/mps. It also becomes the ops' MPS kernel, and replays a repeated call without Python."""
 
@@ -37,7 +45,9 @@ class BridgeRuntime:
     def compile(self, kernel: Kernel) -> int:
         if kernel not in self._numbers:
             source = metal_source(kernel)
-            self._numbers[kernel] = self._bridge.compile(source, kernel.name, kernel.threads)
+            self._numbers[kernel] = self._bridge.compile(
+                source, kernel.name, kernel.threads, kernel.needs_metal_4
+            )
         return self._numbers[kernel]
 
     def _assemble(self, plan: Plan) -> list[int]:

@@ -1,15 +1,26 @@
 """No kernel serves a caller on an Apple GPU before it has got a tiny case right on that GPU."""
 
-import os
-import platform
 from functools import lru_cache
+from typing import Any, cast
 
 import torch
 
 from .._native import fall_back
-from .._plan import Geometry, Kernel, Plan, Problem, Profile, geometries_for, metal_source, plan_for
+from .._plan import (
+    Geometry,
+    Kernel,
+    Plan,
+    Problem,
+    Profile,
+    Tiled,
+    geometries_for,
+    metal_source,
+    plan_for,
+)
 from . import disk_cache
-from .metal_runtimes import MetalRuntime
+from .matrix_units import SECTION as UNITS_SECTION
+from .matrix_units import MatrixUnits
+from .metal_runtimes import MetalRuntime, machine_key
 from .probes import probe_for, run_probe
 from .shader import ShaderBackend
 
@@ -18,19 +29,31 @@ _SECTION = "self-test"
 
 def forget_verdicts() -> None:
     disk_cache.clear(_SECTION)
+    disk_cache.clear(UNITS_SECTION)
 
 
 class SelfTest:
     def __init__(self, runtime: MetalRuntime, profile: Profile) -> None:
         self._runtime = runtime
         self._profile = profile
+        self._units = MatrixUnits(runtime)
         # What is wrong with a plan's kernels; empty if nothing is.
         self._faults: dict[tuple[Kernel, ...], str] = {}
         self.vetted_plan = lru_cache(maxsize=4096)(self._first_sound_plan)
 
+    def _geometries(self, problem: Problem) -> list[Geometry | None]:
+        """Metal 4's tile comes first, where it has earned that."""
+        geometries = geometries_for(problem, self._profile)
+        if isinstance(geometries[0], Tiled):
+            families = {kernel.family for kernel in plan_for(problem, self._profile).kernels}
+            work = "dense" if "qmm" in families else "experts"
+            if profile := self._units.profile_for(work, cast(Any, problem).dtype):
+                return [geometries_for(problem, profile)[0], *geometries]
+        return geometries
+
     def _first_sound_plan(self, problem: Problem) -> Plan | None:
         faults, sound = [], None
-        for geometry in geometries_for(problem, self._profile):
+        for geometry in self._geometries(problem):
             plan = plan_for(problem, self._profile, geometry)
             if plan.launches and plan.kernels not in self._faults:
                 self._faults[plan.kernels] = self._find_fault(problem, geometry, plan)
@@ -55,10 +78,8 @@ class SelfTest:
         except RuntimeError as error:
             return str(error)
 
-        system = (platform.platform(), platform.version(), str(torch.__version__))
-        route = (self._runtime.route, os.environ.get("PYTORCH_MPS_FAST_MATH"))
         sources = [metal_source(kernel) for kernel in plan.kernels]
-        key = repr((self._runtime.chip, route, system, sources))
+        key = repr((machine_key(self._runtime), sources))
         if (verdict := disk_cache.load(_SECTION, key)) is not None:
             return verdict.decode()
 

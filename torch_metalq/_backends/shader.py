@@ -48,6 +48,8 @@ from .operands import (
 )
 from .reference import ReferenceBackend
 
+# A Metal 4 tensor has rows that do not overlap, and 32-bit offsets.
+_LARGEST_TOKEN_STRIDE = 1 << 24
 _LAST_RESORT = ReferenceBackend()
 
 
@@ -65,6 +67,8 @@ def _products(
     if wide and not all(wides):
         weights = tuple(as_rows(weight.tensor, WIDE_LOAD_BYTES) for weight in weights)
     tokens = activation_rows(x, wide)
+    if tokens.count > 1 and not widths[0] <= tokens.stride <= _LARGEST_TOKEN_STRIDE:
+        tokens = activation_rows(x.contiguous(), wide)
     problems = tuple(
         LinearProblem(
             format=part.format,

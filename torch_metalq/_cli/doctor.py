@@ -6,6 +6,7 @@ import platform
 from collections.abc import Iterator
 from dataclasses import replace
 from importlib import metadata
+from itertools import product
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from .. import __version__
 from .._backends import device_name, present_device
 from .._backends.families import FamilyCase, family_cases, weightless_cases
 from .._backends.interface import Backend
+from .._backends.matrix_units import WORKS, MatrixUnits
 from .._backends.probes import run_probe
 from .._backends.selection import selection_for
 from .._backends.self_test import forget_verdicts
@@ -117,6 +119,19 @@ def _check_kernels(backend: Backend, device: torch.device, formats: list[str]) -
     )
 
 
+def _describe_matrix_units(runtime: Any) -> str:
+    units = MatrixUnits(runtime)
+    if units.why_unavailable:
+        return f"Metal 4 matmul2d: not used, because {units.why_unavailable}"
+    lines = ["Metal 4 matmul2d:"]
+    for work, dtype in product(WORKS, FLOAT_DTYPES):
+        verdict = units.verdict(work, dtype)
+        chosen = f"{verdict.mode} is used" if verdict.mode else "not used"
+        lines.append(f"  {work}, {str(dtype).removeprefix('torch.')}: {chosen}")
+        lines += [f"    {mode}: {finding}" for mode, finding in verdict.findings.items()]
+    return "\n".join(lines)
+
+
 def _run(arguments: argparse.Namespace) -> int:
     devices = [present_device(name) for name in arguments.device or _every_device()]
     print(_facts())
@@ -135,6 +150,8 @@ def _run(arguments: argparse.Namespace) -> int:
             # So that a kernel which once failed is given another chance.
             forget_verdicts()
         failures += _check_kernels(backend, device, arguments.format)
+        if device.type == "mps" and isinstance(backend, ShaderBackend):
+            print(f"\n{_describe_matrix_units(backend.runtime)}")
 
     print("\nFigures are relative errors against float64.")
     print("\n".join(["Failures:", *failures]) if failures else "Every check passed.")

@@ -8,7 +8,7 @@ from .joint import JointProblem
 from .launch import GROUP_VALUES, LANES, Kernel, Launch, Plan
 from .linear import LinearProblem, Residual, choose_geometry, plan_linear
 from .planner import Problem, geometries_for, plan_for
-from .profiles import APPLE, NVIDIA, Profile
+from .profiles import APPLE, APPLE_TENSOR, NVIDIA, Profile
 from .rows import RowsProblem
 from .rowwise import NormKind, NormProblem, RotaryProblem, StridedRows
 from .source import inline_includes, metal_source
@@ -16,6 +16,7 @@ from .waves import CombineProblem, WaveProblem
 
 __all__ = [
     "APPLE",
+    "APPLE_TENSOR",
     "GATES",
     "GROUP_VALUES",
     "LANES",

@@ -12,6 +12,12 @@ from .profiles import Profile
 # The activations that shaders/gate.h fuses.
 GATES = {"silu": "SiluGate", "gelu": "GeluGate", "gelu_tanh": "GeluTanhGate"}
 MOST_SIMDGROUPS = 8
+# The ways to multiply a tile: each one's type, and its header.
+UNITS = {
+    "simdgroup": ("SimdgroupMatrices", "tiled.h"),
+    "staged": ("StagedTensors", "metal4/staged.h"),
+    "direct": ("DirectTensors", "metal4/direct.h"),
+}
 
 
 def share_k(geometry: MatVec, simdgroups: int, width: int, profile: Profile) -> MatVec:
@@ -40,11 +46,12 @@ def tiled_kernel(
     element = torch.float32 if dtype == torch.float16 and not format._fits_half else dtype
     # Float tiles are half as deep, so that they take the same threadgroup memory.
     depth = max(GROUP_VALUES, tile.depth * 2 // element.itemsize)
-    arguments = (
-        *(format._decoder, METAL_TYPES[dtype], wide, METAL_TYPES[element], epilogue),
-        *(tile.tokens, tile.rows, depth, tile.simd_tokens, tile.simd_rows),
-    )
+    types = (format._decoder, METAL_TYPES[dtype], str(wide).lower(), METAL_TYPES[element])
+    sizes = (tile.tokens, tile.rows, depth, tile.simd_tokens, tile.simd_rows)
+    units, header = UNITS[tile.units]
+    shape = f"TileShape<{', '.join(map(str, (*types, *sizes)))}>"
+    arguments = (units, shape, METAL_TYPES[dtype], epilogue)
     # Room for a lane's sums beside the two stages; any fewer and they spill.
     sums = tile.simd_tokens * tile.simd_rows // LANES
     registers = 128 if sums < 64 else 168 if sums < 128 else 256
-    return Kernel(family, arguments, tile.threads, (format._header,), registers)
+    return Kernel(family, arguments, tile.threads, (format._header,), registers, (header,))

@@ -37,6 +37,8 @@ class Tiled:
     splits: int = 1
     # The planner splits K until there are about this many threadgroups.
     busy_groups: int = 0
+    # A key of bodies.UNITS.
+    units: str = "simdgroup"
 
     @property
     def threads(self) -> int:

@@ -27,6 +27,10 @@ class JointProblem:
     norm: NormKind | None
 
     @property
+    def dtype(self) -> torch.dtype:
+        return self.parts[0].dtype
+
+    @property
     def out_shape(self) -> tuple[int, ...]:
         first = self.parts[0]
         rows = first.rows if self.activation else sum(part.rows for part in self.parts)
@@ -138,7 +142,7 @@ def _plan_in_turn(problem: JointProblem, tile: Tiled) -> Plan:
 @lru_cache(maxsize=4096)
 def plan_joint(problem: JointProblem, profile: Profile, geometry: Geometry | None) -> Plan:
     if 0 in problem.out_shape:
-        return Plan((Allocation(problem.out_shape, problem.parts[0].dtype),), ())
+        return Plan((Allocation(problem.out_shape, problem.dtype),), ())
     geometry = geometry or joint_geometries(problem, profile)[0]
     if isinstance(geometry, MatVec):
         return _plan_mat_vec(problem, geometry)

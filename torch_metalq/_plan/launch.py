@@ -39,6 +39,12 @@ class Kernel:
     headers: tuple[str, ...] = ()
     # How many a thread may use, for compilers that can be told.
     registers: int = 128
+    # Files in shaders/, besides the formats' headers, that its template arguments come from.
+    includes: tuple[str, ...] = ()
+
+    @property
+    def needs_metal_4(self) -> bool:
+        return any(name.startswith("metal4/") for name in self.includes)
 
     @cached_property
     def instance(self) -> str:

@@ -1,6 +1,6 @@
 """Every tile size, by kind of GPU."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from .geometry import Attention, MatVec, Tiled
 
@@ -57,6 +57,23 @@ APPLE = Profile(
     ),
     attention=Attention(heads=4, simdgroups=4, chunk=256, busy_groups=256),
 )
+
+# Apple's, for each way of using Metal 4's matmul2d. The larger tile is the one that MLX ships.
+APPLE_TENSOR = {
+    units: replace(
+        APPLE,
+        name=f"apple_{units}",
+        tiles=(
+            Tiled(32, 64, 32, simd_tokens=16, simd_rows=32, busy_groups=128, units=units),
+            Tiled(64, 64, 32, simd_tokens=32, simd_rows=32, busy_groups=128, units=units),
+        ),
+        expert_tiles=(
+            Tiled(16, 64, 32, simd_tokens=16, simd_rows=32, units=units),
+            Tiled(64, 64, 32, simd_tokens=32, simd_rows=32, units=units),
+        ),
+    )
+    for units in ("staged", "direct")
+}
 
 # Measured on an H200.
 NVIDIA = Profile(

@@ -59,7 +59,7 @@ def inline_includes(
         return expand(system_headers[name]) if name in system_headers else include[0]
 
     headers = (f"formats/{header}" for header in kernel.headers)
-    return "".join(map(expand, ("common.h", *headers, f"{kernel.family}.metal")))
+    return "".join(map(expand, ("common.h", *headers, *kernel.includes, f"{kernel.family}.metal")))
 
 
 def metal_source(kernel: Kernel) -> str:

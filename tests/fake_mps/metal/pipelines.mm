@@ -136,6 +136,11 @@ void fake_mps_finish_compilation(Compilation* result,
   if (!options || !options->safe_maths || options->language_version < MTLLanguageVersion3_1) {
     fake_mps::breach("shaders must be compiled as Metal 3.1 or later, with safe maths");
   }
+  const bool has_tensors =
+      std::string([source UTF8String]).find("<metal_tensor>") != std::string::npos;
+  if (has_tensors != (options->language_version >= (4 << 16))) {
+    fake_mps::breach("Metal 4 is for the shaders that use tensors, and for no others");
+  }
   fake_mps::Compilation result;
   fake_mps::compile_in_python([source UTF8String], &result);
   if (!result.finished) fake_mps::breach("the compiler raised an exception of its own");
