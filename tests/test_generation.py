@@ -14,6 +14,7 @@ from transformers.cache_utils import Cache, StaticLayer
 
 import torch_metalq as mq
 from tests.models import fill_repeatably, tiny_model
+from tests.targets import DEVICES
 from torch_metalq._hf.generation import attention, cache_argument, handover
 
 CACHE = cache_argument()
@@ -172,6 +173,15 @@ def test_a_cache_that_is_passed_in_carries_a_conversation_on(make, only_new, pac
     turn = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "max_new_tokens": 8}
     second = generate(model, turn, own, LEAN, input_ids=ids[:, held:] if only_new else ids)
     assert torch.equal(second[:, -8:], generate(model, turn)[:, -8:])
+
+
+@pytest.mark.parametrize("device", [device for device in DEVICES if device != "cpu"])
+@pytest.mark.parametrize("storage", [{}, EAGER_STATIC], ids=["growing", "static"])
+def test_on_a_gpu_too(device, storage):
+    model, inputs = fused().to(device), prompts(device=device)
+    for choice in ({"do_sample": False}, {"do_sample": True}):
+        lean, own = (generate(model, inputs, storage, choice, loop).cpu() for loop in (LEAN, {}))
+        assert torch.equal(lean, own)
 
 
 def test_models_and_inputs_of_other_kinds():

@@ -21,7 +21,7 @@ FILES = [
     "test_expert_kernels.py",
     "test_wave_kernels.py",
     "test_fused_kernels.py test_fused_ops.py",
-    "test_fuse.py",
+    "test_fuse.py test_generation.py",
     "test_cache_kernels.py test_kv_cache.py",
     "test_pretrained.py test_other_models.py test_lora.py test_conversion.py",
     "test_gguf_load.py test_gguf_save.py",

@@ -21,6 +21,8 @@ _GROWTH_DIVISOR = 64
 # A sliding layer's slots beyond its window: the queries of one launch, and how far `crop` goes.
 RING_SLACK = 64
 
+_MPS_CAN_ASSERT = torch.__version__ >= "2.13"
+
 _BY_SLOT = ("key_codes", "value_codes", "scales")
 _BY_ROW = (*_BY_SLOT, "key_mean", "key_gain")
 
@@ -116,7 +118,10 @@ class PackedLayer(CacheLayerMixin):
             self.lazy_initialization(keys, values)
         most = self._settings.most_tokens
         if most is not None and torch.compiler.is_compiling():
-            torch._assert_async(self.packed.length[0] + tokens <= most, "the QuantKVCache is full")
+            # Before torch 2.13, MPS cannot assert. An overflow there gives NaN.
+            if not keys.is_mps or _MPS_CAN_ASSERT:
+                fits = self.packed.length[0] + tokens <= most
+                torch._assert_async(fits, "the QuantKVCache is full")
             self.count = None
             return
         held = self.get_seq_length()

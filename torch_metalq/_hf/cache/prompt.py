@@ -1,5 +1,7 @@
 """Float attention for the first prompt, whose keys are all at hand. No square mask is built."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -8,6 +10,8 @@ from ..._backends import Scoring
 
 _MOST_SCORES = 1 << 24
 _LEAST_ROWS = 16
+# MPS compiles and keeps a graph for each shape, so chunks come in few.
+_KEY_STEP = 1024
 
 
 def _spelled_out(
@@ -50,8 +54,10 @@ def attend_to_prompt(
     parts = []
     positions = torch.arange(tokens, device=queries.device)
     step = max(_LEAST_ROWS, _MOST_SCORES // (batch * heads * tokens))
+    step = 1 << (step.bit_length() - 1)
     for first in range(0, tokens, step):
-        rows, seen = slice(first, first + step), slice(max(0, first + 1 - window), first + step)
+        rows, oldest = slice(first, first + step), max(0, first + 1 - window)
+        seen = slice(oldest, oldest + math.ceil((first + step - oldest) / _KEY_STEP) * _KEY_STEP)
         age = positions[rows, None] - positions[seen]
         visible = (age >= 0) & (age < window)
         if keep is not None:

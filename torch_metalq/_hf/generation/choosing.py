@@ -13,6 +13,13 @@ def _likeliest(scores: Tensor) -> Tensor:
     return scores.argmax(-1)
 
 
+def _sampled(probabilities: Tensor) -> Tensor:
+    if probabilities.is_mps:
+        # multinomial's own method. Before torch 2.13, its checks wait for the GPU.
+        return (probabilities / torch.empty_like(probabilities).exponential_()).argmax(-1)
+    return torch.multinomial(probabilities, 1).squeeze(1)
+
+
 class Chooser:
     def __init__(self, prompt: Tensor, processors: Any, criteria: Any, config: Any) -> None:
         self._processors, self._criteria, self._config = processors, criteria, config
@@ -43,10 +50,7 @@ class Chooser:
             self.scores += (scores,)
         if self.logits is not None:
             self.logits += (logits,)
-        if self._config.do_sample:
-            tokens = torch.multinomial(scores.softmax(-1), 1).squeeze(1)
-        else:
-            tokens = _likeliest(scores)
+        tokens = _sampled(scores.softmax(-1)) if self._config.do_sample else _likeliest(scores)
         if self._padding is not None:
             tokens = torch.where(self.finished, self._padding, tokens)
 

@@ -1,5 +1,7 @@
 """Brings each step's tokens to the host, without waiting for work that was queued after them."""
 
+from typing import Self
+
 import torch
 from torch import Tensor
 
@@ -21,6 +23,14 @@ class Handover:
         self._finished.copy_(finished, non_blocking=self.is_asynchronous)
         if self._arrival is not None:
             self._arrival.record(torch.accelerator.current_stream(self._device))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error: object, *_: object) -> None:
+        # Before torch 2.13, a pending copy from MPS does not keep its target alive.
+        if error is not None and self._device.type == "mps":
+            torch.mps.synchronize()
 
     def receive(self) -> tuple[Tensor, bool]:
         """The tokens, and whether every sequence has ended."""

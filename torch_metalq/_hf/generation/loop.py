@@ -76,9 +76,10 @@ def _check_cache(cache: Any, cached_tokens: int, prompt_length: int) -> None:
         )
 
 
-def _decode(step: Any, chooser: Chooser, logits: Tensor, streamer: Any, is_wanted: bool) -> None:
+def _decode(
+    step: Any, chooser: Chooser, handover: Handover, logits: Tensor, streamer: Any, is_wanted: bool
+) -> None:
     """`is_wanted` says that the caller will see the cache afterwards."""
-    handover = Handover(len(logits), chooser.sequences.device)
     # The GPU starts on the next step while the host learns whether it is needed.
     can_run_ahead = handover.is_asynchronous and (
         not is_wanted or (isinstance(step, DirectStep) and caches.can_forget_a_token(step.cache))
@@ -149,7 +150,8 @@ def lean_generate(
             if is_direct
             else PreparedStep(model, arguments, config, outputs)
         )
-        _decode(step, chooser, outputs.logits, withheld["streamer"], is_wanted)
+        handover = stack.enter_context(Handover(batch, input_ids.device))
+        _decode(step, chooser, handover, outputs.logits, withheld["streamer"], is_wanted)
 
     if withheld["streamer"] is not None:
         withheld["streamer"].end()

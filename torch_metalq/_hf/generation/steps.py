@@ -14,6 +14,7 @@ from .caches import cache_argument, find_cache, is_fixed_size
 from .compilation import compiled_for
 from .replay import has_hooks, record
 
+_GPU_MASK_STEP = 256
 _HOOKS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
 _CONSTANTS = ("use_cache", "logits_to_keep")
 
@@ -79,6 +80,8 @@ class DirectStep:
 
         self._length = int(self.cache.get_seq_length()) if given is None else given.shape[1]
         self._shown = 0
+        # SDPA on a GPU may prepare a graph for each length.
+        self._mask_step = _GPU_MASK_STEP if trims and device.type != "cpu" else 1
         self._mask = None
         if trims or (given is not None and not given.all()):
             width = max(self._length + steps, self.cache.get_max_length())
@@ -104,7 +107,7 @@ class DirectStep:
             mask = mask.clone(memory_format=torch.contiguous_format)
             torch._dynamo.maybe_mark_dynamic(mask, 1)
         else:
-            self._shown = self._length
+            self._shown = math.ceil(self._length / self._mask_step) * self._mask_step
             mask = whole[:, : self._shown]
         self._inputs["attention_mask"] = mask
 
