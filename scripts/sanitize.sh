@@ -11,6 +11,6 @@ for tool in ${TOOLS:-memcheck racecheck}; do
     --kernel-name 'regex=^(qmv|qmm|merge_splits|dequantize|gather|moe|qkv|gated|rms_norm|rotary|kv)_' \
     "${PYTHON:-python3}" -m pytest -q -k cuda "$@" \
     tests/test_linear_kernels.py tests/test_row_kernels.py tests/test_fused_kernels.py \
-    tests/test_expert_kernels.py tests/test_routing.py tests/test_cache_kernels.py \
+    tests/test_expert_kernels.py tests/test_fragment_kernels.py tests/test_routing.py tests/test_cache_kernels.py \
     tests/test_wave_kernels.py
 done

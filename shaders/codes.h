@@ -43,6 +43,7 @@ template <uint CODE_BITS,
           uint CODE_STRIDE = 8>
 struct CodeFields {
   enum : uint {
+    BITS = CODE_BITS,
     MASK = (1u << CODE_BITS) - 1,
     ZERO = CODE_ZERO,
     STRIDE = CODE_STRIDE,

@@ -77,6 +77,7 @@ kernel void gather_qmm(const device T* x [[buffer(0)]],
   const uint live = TOKENS == LIVE_STEP ? TOKENS : divide_up(count, LIVE_STEP) * LIVE_STEP;
   Tiled::multiply(sums, places, {0, divide_up(width, GROUP_VALUES), live}, staging, simdgroup,
                   lane);
+  if (Shape::SHARERS > 1 && simdgroup >= Shape::SIMDGROUPS) return;
 
   const uint first_output = (first_row + Shape::first_row(simdgroup)) / Gate::PARTS;
   UNROLL for (uint s = 0; s < Shape::SIMD_TOKENS / 8; ++s) {

@@ -73,6 +73,7 @@ kernel void qmm(const device T* x [[buffer(0)]],
       token_count - first_token};
   typename Tiled::Sums sums;
   Tiled::multiply(sums, places, {first_group, end_group, TOKENS}, staging, simdgroup, lane);
+  if (Shape::SHARERS > 1 && simdgroup >= Shape::SIMDGROUPS) return;
 
   device Out* split_y = y + ulong(split) * token_count * row_count;
   UNROLL for (uint s = 0; s < Shape::SIMD_TOKENS / 8; ++s) {

@@ -1,5 +1,6 @@
 // What every way of multiplying tiles shares. A threadgroup sums TOKENS x ROWS outputs, DEPTH
-// values of K a step, and each of its simdgroups SIMD_TOKENS x SIMD_ROWS of them.
+// values of K a step, and each of its simdgroups SIMD_TOKENS x SIMD_ROWS of them. Where the
+// product allows, SHARERS sets of SIMDGROUPS split K between them, and the first set gets the sums.
 //
 // A TiledProduct has:
 //
@@ -27,7 +28,8 @@ template <typename Decoder,
           uint TILE_ROWS,
           uint TILE_DEPTH,
           uint OWN_TOKENS,
-          uint OWN_ROWS>
+          uint OWN_ROWS,
+          uint K_SHARERS>
 struct TileShape {
   using Format = Decoder;
   using T = Activation;
@@ -40,7 +42,8 @@ struct TileShape {
     SIMD_TOKENS = OWN_TOKENS,
     SIMD_ROWS = OWN_ROWS,
     SIMDGROUPS = (TILE_TOKENS / OWN_TOKENS) * (TILE_ROWS / OWN_ROWS),
-    THREADS = SIMDGROUPS * LANES,
+    SHARERS = K_SHARERS,
+    THREADS = SIMDGROUPS * K_SHARERS * LANES,
     STEP_GROUPS = TILE_DEPTH / GROUP_VALUES,
   };
 

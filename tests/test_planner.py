@@ -52,7 +52,9 @@ def without_splitting(geometry):
 def test_plans_are_tested_ones_within_every_limit(profile, tokens, rows, blocks, format, dtype):
     asked = problem(tokens, rows, 256 * blocks, format, dtype)
     tested = {without_splitting(geometry) for geometry in every_geometry(profile)}
-    assert without_splitting(choose_geometry(asked, profile)) in tested
+    chosen = choose_geometry(asked, profile)
+    # test_fragment_kernels.py has those.
+    assert getattr(chosen, "units", None) == "fragments" or without_splitting(chosen) in tested
 
     plan = plan_linear(asked, profile)
     for launch in plan.launches:
@@ -70,8 +72,9 @@ def test_the_kernel_follows_the_shape(profile):
     assert chosen(1, 65536, 4096) == profile.one_token
     assert chosen(1, 4096, 14336).sharers > 1
     assert chosen(1, 4096, 4096, "bf16").sharers > 1
-    assert all(isinstance(chosen(n, 4096, 4096), MatVec) for n in range(2, 9))
-    assert chosen(9, 1024, 4096).splits > 1
+    assert all(isinstance(chosen(n, 4096, 4096 + 32), MatVec) for n in range(2, 9))
+    assert chosen(9, 1024, 4096 + 32).splits > 1
+    assert chosen(9, 4096, 4096).units == ("fragments" if profile is NVIDIA else "simdgroup")
     assert chosen(512, 14336, 4096) == profile.tiles[-1]
 
 

@@ -17,6 +17,7 @@ UNITS = {
     "simdgroup": ("SimdgroupMatrices", "tiled.h"),
     "staged": ("StagedTensors", "metal4/staged.h"),
     "direct": ("DirectTensors", "metal4/direct.h"),
+    "fragments": ("DirectFragments<{step_bytes}>", "nvidia/direct.h"),
 }
 
 
@@ -47,8 +48,9 @@ def tiled_kernel(
     # Float tiles are half as deep, so that they take the same threadgroup memory.
     depth = max(GROUP_VALUES, tile.depth * 2 // element.itemsize)
     types = (format._decoder, METAL_TYPES[dtype], str(wide).lower(), METAL_TYPES[element])
-    sizes = (tile.tokens, tile.rows, depth, tile.simd_tokens, tile.simd_rows)
+    sizes = (tile.tokens, tile.rows, depth, tile.simd_tokens, tile.simd_rows, tile.sharers)
     units, header = UNITS[tile.units]
+    units = units.format(step_bytes=depth * format.block_bytes // format.block_size)
     shape = f"TileShape<{', '.join(map(str, (*types, *sizes)))}>"
     arguments = (units, shape, METAL_TYPES[dtype], epilogue)
     # Room for a lane's sums beside the two stages; any fewer and they spill.

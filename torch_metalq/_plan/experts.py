@@ -9,6 +9,7 @@ import torch
 
 from .._formats import Format
 from .bodies import GATES, mat_vec_product, share_k, tiled_kernel
+from .fragments import fragment_tile
 from .geometry import PLAINEST_MAT_VEC, Geometry, MatVec, Tiled
 from .launch import LANES, METAL_TYPES, Allocation, Kernel, Launch, Plan, divide_up
 from .profiles import Profile
@@ -141,8 +142,11 @@ def choose_expert_geometry(problem: _Routed, profile: Profile) -> Geometry:
     entries = tokens * choices.top_k
     if tokens > 1 and entries >= profile.sorted_entries * choices.experts:
         # Room for twice the mean, since experts are not chosen evenly and empty room is skipped.
-        tiles = profile.expert_tiles
-        return next((t for t in tiles if 2 * entries <= t.tokens * choices.experts), tiles[-1])
+        room, tiles = divide_up(2 * entries, choices.experts), profile.expert_tiles
+        formats, widths = zip(*((m.format, m.width) for m in problem.matrices), strict=True)
+        rows = choices.experts * min(matrix.rows for matrix in problem.matrices)
+        fragments = fragment_tile(profile, formats, problem.dtype, widths, room, rows)
+        return fragments or next((tile for tile in tiles if room <= tile.tokens), tiles[-1])
     geometry, matrices = profile.expert_mat_vec, problem.matrices
     simdgroups = entries * divide_up(min(matrix.rows for matrix in matrices), geometry.rows)
     return share_k(geometry, simdgroups, min(matrix.width for matrix in matrices), profile)

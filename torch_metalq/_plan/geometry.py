@@ -39,10 +39,14 @@ class Tiled:
     busy_groups: int = 0
     # A key of bodies.UNITS.
     units: str = "simdgroup"
+    # Simdgroups that split K for the same outputs. Only fragments can.
+    sharers: int = 1
 
     @property
     def threads(self) -> int:
-        return (self.tokens // self.simd_tokens) * (self.rows // self.simd_rows) * LANES
+        return (
+            (self.tokens // self.simd_tokens) * (self.rows // self.simd_rows) * self.sharers * LANES
+        )
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,14 @@ one launch. A prompt takes the norm and the tiled products in turn.
 """
 
 from dataclasses import asdict, dataclass, replace
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import accumulate, count
 from typing import NamedTuple
 
 import torch
 
 from .bodies import GATES, MOST_SIMDGROUPS, mat_vec_product
+from .fragments import fragment_tile
 from .geometry import Geometry, MatVec, Tiled, TiledInTurn
 from .launch import METAL_TYPES, Allocation, Kernel, Launch, Plan, divide_up, float_param
 from .linear import LinearProblem, Sink, linear_geometries, share_floats, tile_for, tiled_launches
@@ -58,12 +59,22 @@ def _operands(problem: JointProblem) -> _Operands:
     return _Operands(bound(weights), bound(biases), norm, next(numbers))
 
 
+@cache
+def _without_fragments(profile: Profile) -> Profile:
+    """So that a few tokens keep their one launch."""
+    return replace(profile, fragment_tokens=())
+
+
 def joint_geometries(problem: JointProblem, profile: Profile) -> list[Geometry]:
     """Those of one matrix that holds all the rows."""
     parts = problem.parts
     leader = max(parts, key=lambda part: (part.format.block_size > 1, part.rows))
-    best, *others = linear_geometries(replace(leader, rows=sum(p.rows for p in parts)), profile)
+    whole = replace(leader, rows=sum(part.rows for part in parts))
+    best, *others = linear_geometries(whole, _without_fragments(profile))
     if isinstance(best, Tiled):
+        matrices = ([part.format for part in parts], leader.dtype, [leader.width])
+        if tile := fragment_tile(profile, *matrices, leader.tokens, leader.rows):
+            return [tile, *others]
         each = tuple(tile_for(part, profile).splits if part.rows else 1 for part in parts)
         best = TiledInTurn(**asdict(best), each_splits=each)
     return [best, *others]

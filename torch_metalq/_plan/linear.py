@@ -8,6 +8,7 @@ import torch
 
 from .._formats import Format
 from .bodies import mat_vec_product, share_k, tiled_kernel
+from .fragments import fragment_tile
 from .geometry import PLAINEST_MAT_VEC, Geometry, MatVec, Tiled
 from .launch import METAL_TYPES, Allocation, Kernel, Launch, Plan, divide_up, float_param
 from .profiles import Profile
@@ -66,6 +67,10 @@ def tile_for(problem: LinearProblem, profile: Profile) -> Tiled:
 
 
 def choose_geometry(problem: LinearProblem, profile: Profile) -> Geometry:
+    if problem.tokens > 1:
+        matrix = ([problem.format], problem.dtype, [problem.width])
+        if tile := fragment_tile(profile, *matrix, problem.tokens, problem.rows):
+            return tile
     if problem.tokens <= profile.mat_vec_tokens:
         return _mat_vec_for(problem, profile)
     return tile_for(problem, profile)

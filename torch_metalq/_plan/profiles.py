@@ -35,6 +35,9 @@ class Profile:
 
     attention: Attention
 
+    # The tokens that a tile of fragments may have, if the GPU has them.
+    fragment_tokens: tuple[int, ...] = ()
+
 
 # The shapes that MLX and ggml ship for Apple GPUs. No figure here was measured on one.
 APPLE = Profile(
@@ -101,4 +104,5 @@ NVIDIA = Profile(
         Tiled(tokens=64, rows=128, depth=64, simd_tokens=64, simd_rows=32),
     ),
     attention=Attention(heads=4, simdgroups=4, chunk=1024, busy_groups=528),
+    fragment_tokens=(8, 16, 32),
 )

@@ -1,0 +1,60 @@
+"""Tiles for shaders/nvidia/direct.h, which serves from two tokens to a few dozen."""
+
+from collections.abc import Sequence
+
+import torch
+
+from .._formats import CODEBOOK_NAMES, Format
+from .bodies import MOST_SIMDGROUPS
+from .geometry import Tiled
+from .launch import divide_up
+from .profiles import Profile
+
+# The largest block.
+_DEPTH = 256
+_THREADGROUP_BYTES = 48 << 10
+_LARGEST_CODEBOOK_BYTES = 8 << 10
+
+
+def _fits(format: Format, simd_rows: int, simdgroups: int) -> bool:
+    """Whether two steps of every simdgroup's rows fit threadgroup memory, beside a codebook."""
+    row_bytes = 16 * ((format.row_bytes(_DEPTH) + 30) // 16 | 1)
+    codebook = 256 + (_LARGEST_CODEBOOK_BYTES if format.name in CODEBOOK_NAMES else 0)
+    return 2 * simdgroups * simd_rows * row_bytes + codebook <= _THREADGROUP_BYTES
+
+
+def fragment_tile(
+    profile: Profile,
+    formats: Sequence[Format],
+    dtype: torch.dtype,
+    widths: Sequence[int],
+    tokens: int,
+    rows: int,
+) -> Tiled | None:
+    """One tile for all these matrices, if they can take one. A launch has `rows` in all."""
+    height = next((height for height in profile.fragment_tokens if tokens <= height), None)
+    if (
+        height is None
+        or dtype == torch.float32
+        or any(format.block_size == 1 for format in formats)
+        or any(width % _DEPTH for width in widths)
+    ):
+        return None
+
+    def fit(simd_rows: int, simdgroups: int) -> bool:
+        return all(_fits(format, simd_rows, simdgroups) for format in formats)
+
+    # More rows share each read of the tokens, but must still fill the GPU.
+    is_tall = height > 8 and rows // 32 * 4 >= profile.busy_simdgroups * 3 // 4 and fit(32, 4)
+    simd_rows, sharers = 32 if is_tall else 16, 1
+    while (
+        divide_up(rows, simd_rows) * sharers < profile.busy_simdgroups * 3 // 4
+        and min(widths) >= 4 * sharers * _DEPTH
+        and 2 * sharers <= MOST_SIMDGROUPS
+        and fit(simd_rows, 2 * sharers)
+    ):
+        sharers *= 2
+    tiles = max(1, 4 // sharers)
+    tiles = tiles if fit(simd_rows, tiles * sharers) else 1
+    shape = (height, tiles * simd_rows, _DEPTH, height, simd_rows)
+    return Tiled(*shape, units="fragments", sharers=sharers)
