@@ -69,10 +69,8 @@ class StagedLoader(Loader):
         self._slots: Sequence[Tensor] = ()
 
     def _wait_for_device(self) -> None:
-        if self._device.type == "mps":
-            torch.mps.synchronize()
-        else:
-            torch.get_device_module(self._device).synchronize(self._device)
+        # Unlike torch.mps.synchronize before torch 2.13, this lets the workers run meanwhile.
+        torch.accelerator.synchronize(self._device)
 
     def start(self, layer: StoredLayer, experts: Sequence[int], slots: Sequence[Tensor]) -> None:
         self._slots = slots
