@@ -38,16 +38,25 @@ struct TiledProduct<DirectFragments<STEP_BYTES>, Shape> {
   }
 
   static void copy(uint4* stage, const PackedRow<true>* rows, uint step, uint lane) {
+    const bool is_last = (step + 1) * Shape::DEPTH == rows[0].width;
     UNROLL for (uint r = 0; r < OWN_ROWS; ++r) {
       const uchar* start = rows[r].bytes + step * STEP_BYTES;
       const uint skipped = misalignment(rows[r], step);
-      const uint to = __cvta_generic_to_shared(stage + (8 * r + lane / 4) * ROW_WORDS + lane % 4);
+      uchar* to = reinterpret_cast<uchar*>(stage + (8 * r + lane / 4) * ROW_WORDS + lane % 4);
       UNROLL for (uint i = 0; i < 16 * ROW_WORDS; i += 64) {
-        // Nothing is read past the step's end, which may be the tensor's.
         const int left = i + 64 <= STEP_BYTES ? 16 : int(skipped + STEP_BYTES - i - lane % 4 * 16);
+        const uchar* from = start - skipped + lane % 4 * 16 + i;
         if (left <= 0) continue;
-        asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to + i),
-                     "l"(start - skipped + lane % 4 * 16 + i), "r"(min(left, 16))
+        if (left < 16 && is_last) {
+          // A whole word would reach past the row, which may end the tensor.
+          UNROLL for (int j = 0; j < 15; ++j) {
+            if (j < left) to[i + j] = from[j];
+          }
+          continue;
+        }
+        asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(
+                         uint(__cvta_generic_to_shared(to + i))),
+                     "l"(from)
                      : "memory");
       }
     }
