@@ -10,7 +10,5 @@ for tool in ${TOOLS:-memcheck racecheck}; do
   compute-sanitizer --tool "$tool" --target-processes all --error-exitcode 1 --report-api-errors no \
     --kernel-name 'regex=^(qmv|qmm|merge_splits|dequantize|gather|moe|qkv|gated|rms_norm|rotary|kv)_' \
     "${PYTHON:-python3}" -m pytest -q -k cuda "$@" \
-    tests/test_linear_kernels.py tests/test_row_kernels.py tests/test_fused_kernels.py \
-    tests/test_expert_kernels.py tests/test_fragment_kernels.py tests/test_routing.py tests/test_cache_kernels.py \
-    tests/test_wave_kernels.py
+    tests/test_{linear,row,fused,fragment,expert,wave,cache}_kernels.py tests/test_routing.py
 done

@@ -1,6 +1,7 @@
 """A layer that runs in waves gives the resident layer's bits, on every target."""
 
 import copy
+import math
 from dataclasses import replace
 from functools import cache
 
@@ -145,7 +146,7 @@ def forget_plans(device):
 @parametrize("kind", ["fused", "gpt_oss"])
 def test_a_long_prompts_short_last_chunk_keeps_the_resident_geometry(target, kind, monkeypatch):
     # The first chunks are just long enough to be sorted into tiles, and the last is not.
-    step = (target.profile.sorted_entries if target.profile else 3) * EXPERTS // 2
+    step = math.ceil((target.profile.sorted_entries if target.profile else 3) * EXPERTS / 2)
     monkeypatch.setattr(expert_plans, "_MOST_CHUNK_ENTRIES", 2 * step)
     # The unfused layer's own chunks are longer, so that its plans cut them again.
     monkeypatch.setattr(moe_module, "_MOST_CHUNK_VALUES", (2 * step - 1) * 2 * (192 + HIDDEN))
