@@ -49,8 +49,8 @@ struct TiledProduct<DirectFragments<STEP_BYTES>, Shape> {
         if (left <= 0) continue;
         if (left < 16 && is_last) {
           // A whole word would reach past the row, which may end the tensor.
-          UNROLL for (int j = 0; j < 15; ++j) {
-            if (j < left) to[i + j] = from[j];
+          _Pragma("unroll 1") for (int j = 0; j < left; ++j) {
+            to[i + j] = from[j];
           }
           continue;
         }
