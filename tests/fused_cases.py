@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
+from transformers.models.gpt_neox.modeling_gpt_neox import apply_rotary_pos_emb
 
 import torch_metalq as mq
 from tests.references import bound, exact_linear, random_weight, relative_error
@@ -90,3 +91,16 @@ def random_case(op, x, formats, rows=(61, 19, 5), norm=None, activation="silu", 
     norm = None if op == "residual_linear" else random_norm(norm, width, x.dtype)
     residual = (0.1 * torch.randn(*x.shape[:-1], rows[0])).to(x.dtype)
     return Case(op, x, parts, norm, activation, residual)
+
+
+def call_of(op, norm="one_plus", tokens=3):
+    """Arguments, and a function that gives the float64 answer from the same tensors."""
+    if op == "rms_norm":
+        x, found = torch.randn(2, tokens, 64), random_norm(norm or "plain", 64, torch.float32)
+        return (x, *found), lambda: exact_norm(x, found)
+    if op == "rotary":
+        x, cos, sin = torch.randn(2, 4, tokens, 16), *(torch.randn(1, tokens, 8) for _ in "cs")
+        return (x, cos, sin), lambda: apply_rotary_pos_emb(x.double(), x, cos, sin)[0]
+    x, formats = torch.randn(2, tokens, 64), ["q4_0", "q8_0", "q4_0"]
+    case = random_case(op, x, formats, norm=norm, biased=(0, 2) if norm else ())
+    return case.op_arguments(), case.exact

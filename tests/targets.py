@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from itertools import combinations, product
 from random import Random
+from types import FunctionType
 
 import pytest
 import torch
@@ -197,6 +198,8 @@ def linear_plans(profile):
 
 
 def label(value):
+    if isinstance(value, FunctionType):
+        return value.__name__
     if isinstance(value, Profile):
         return value.name
     if hasattr(value, "simdgroups") or hasattr(value, "splits"):

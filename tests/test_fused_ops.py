@@ -3,28 +3,14 @@
 import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
-from transformers.models.gpt_neox.modeling_gpt_neox import apply_rotary_pos_emb
 
 import torch_metalq as mq
-from tests.fused_cases import NORMS, OPS, exact_norm, random_case, random_norm
+from tests.fused_cases import NORMS, OPS, call_of, random_case
 from tests.references import assert_opcheck_passes, relative_error
 from tests.targets import DEVICES, parametrize
 
 ops = torch.ops.metalq
 each_device = parametrize("device", DEVICES)
-
-
-def call_of(op, norm="one_plus"):
-    """Arguments, and a function that gives the float64 answer from the same tensors."""
-    if op == "rms_norm":
-        x, found = torch.randn(2, 3, 64), random_norm(norm or "plain", 64, torch.float32)
-        return (x, *found), lambda: exact_norm(x, found)
-    if op == "rotary":
-        x, cos, sin = torch.randn(2, 3, 4, 16), torch.randn(1, 4, 8), torch.randn(1, 4, 8)
-        return (x, cos, sin), lambda: apply_rotary_pos_emb(x.double(), x, cos, sin)[0]
-    x, formats = torch.randn(2, 3, 64), ["q4_0", "q8_0", "q4_0"]
-    case = random_case(op, x, formats, norm=norm, biased=(0, 2) if norm else ())
-    return case.op_arguments(), case.exact
 
 
 def on(device, arguments):

@@ -18,10 +18,12 @@ from tests.expert_cases import (
     random_experts,
     random_routing,
 )
+from tests.fused_cases import OPS as FUSED_OPS
+from tests.fused_cases import call_of as fused_call_of
 from tests.models import decoded_twin, tiny_model
 from tests.references import exact_linear, ggml_decode, random_weight, relative_error
 from tests.targets import DEVICES, ON_APPLE_GPU, move, parametrize
-from torch_metalq._ops import library
+from torch_metalq._ops import fused, library
 
 pytestmark = pytest.mark.skipif("mps" not in DEVICES, reason="needs an MPS device")
 only_the_fake = pytest.mark.skipif(ON_APPLE_GPU, reason="reads the fake device's counters")
@@ -34,6 +36,9 @@ def on_mps(*values):
 
 def call_of(op, tokens):
     """Random CPU arguments, and the exact result."""
+    if op in (*FUSED_OPS, "rms_norm", "rotary"):
+        arguments, exact = fused_call_of(op, tokens=tokens)
+        return arguments, exact()
     x, packed, bias = torch.randn(tokens, 64), random_weight(40, 64, "q4_0"), torch.randn(40)
     experts, (ids, weights) = random_experts(4, 64, 32), random_routing(tokens, 2, 4)
     table, stack = ggml_decode(packed, "q4_0"), ggml_decode(experts.gate_up, "q4_0").double()
@@ -49,7 +54,8 @@ def call_of(op, tokens):
     }[op]
 
 
-PUBLIC_OPS = sorted(s.partition("(")[0] for s in library._OPERATORS if not s.startswith("_"))
+_NAMES = (name.partition("::") for name in torch._C._dispatch_get_all_op_names())
+PUBLIC_OPS = sorted(op for space, _, op in _NAMES if space == "metalq" and not op.startswith("_"))
 
 
 @parametrize("op", PUBLIC_OPS)
@@ -61,6 +67,7 @@ def test_every_op_is_right_and_a_repeated_call_skips_python(op, tokens, bound, m
         # The very first call of a process is the one that loads the bridge.
         getattr(ops, op)(*on_mps(*arguments))
         monkeypatch.setattr(library, "backend_for", None)
+        monkeypatch.setattr(fused, "backend_for", None)
 
 
 def test_a_replay_follows_each_calls_own_offsets():
