@@ -11,7 +11,7 @@ import re
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, partial
 
 import torch
@@ -19,7 +19,17 @@ import torch
 from .._formats import FORMATS
 from .._formats.samples import random_packed
 from .._native import warn_once
-from .._plan import APPLE, APPLE_TENSOR, Plan, Profile, Tiled, metal_source
+from .._plan import (
+    APPLE,
+    APPLE_TENSOR,
+    Matrix,
+    Product,
+    Profile,
+    Tiled,
+    metal_source,
+    plan_for,
+    problem_of,
+)
 from . import disk_cache
 from .metal_runtimes import MetalRuntime, machine_key
 from .probes import Probe, grouped_probe, linear_probe, run_probe
@@ -72,11 +82,14 @@ def _probes(work: str, dtype: torch.dtype, tile: Tiled) -> list[Probe]:
     return [grouped_probe(format, dtype, torch.int64, tile, wide) for format, wide in cases]
 
 
-class _Sources(list[str]):
-    """A runtime that only notes what it would compile."""
-
-    def launch(self, plan: Plan, operands: object) -> None:
-        self.extend(map(metal_source, plan.kernels))
+def _sources(work: str, dtype: torch.dtype, profile: Profile) -> list[str]:
+    """Those of the kernels that are timed."""
+    matrices = (Matrix(_FORMAT, _SIZE, _SIZE),)
+    product = Product("linear", dtype, matrices)
+    if work != "dense":
+        product = Product("grouped", dtype, matrices, _EXPERTS, top_k=1)
+    plan = plan_for(problem_of(product, _TOKENS), profile, _tile(profile, work))
+    return [metal_source(kernel) for kernel in plan.kernels]
 
 
 def _prompt(work: str, dtype: torch.dtype, backend: ShaderBackend) -> Callable[[], object]:
@@ -110,19 +123,15 @@ class MatrixUnits:
         self.why_unavailable = why_unavailable()
         self.verdict = cache(self._remembered_verdict)
 
-    def profile_for(self, work: str, dtype: torch.dtype) -> Profile | None:
-        mode = None if self.why_unavailable else self.verdict(work, dtype).mode
-        return APPLE_TENSOR[mode] if mode else None
+    def mode_for(self, work: str, dtype: torch.dtype) -> str | None:
+        return None if self.why_unavailable else self.verdict(work, dtype).mode
 
     def _backend(self, mode: str | None, work: str) -> ShaderBackend:
         profile = APPLE_TENSOR[mode] if mode else APPLE
         return ShaderBackend("metal", self._runtime, profile, _tile(profile, work))
 
     def _remembered_verdict(self, work: str, dtype: torch.dtype) -> Verdict:
-        sources = _Sources()
-        for mode, profile in APPLE_TENSOR.items():
-            probe = _probes(work, dtype, _tile(profile, work))[0]
-            getattr(replace(self._backend(mode, work), runtime=sources), probe.op)(*probe.arguments)
+        sources = [_sources(work, dtype, profile) for profile in APPLE_TENSOR.values()]
         key = repr((machine_key(self._runtime), sources))
         if (stored := disk_cache.load(SECTION, key)) is not None:
             return Verdict(*json.loads(stored))

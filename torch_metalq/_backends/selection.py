@@ -1,7 +1,9 @@
 """Which backend serves a device."""
 
 import threading
-from typing import NamedTuple
+from dataclasses import replace
+from functools import lru_cache
+from typing import NamedTuple, cast
 
 import torch
 
@@ -10,7 +12,11 @@ from .cpu import CpuBackend
 from .cuda import cuda_backend
 from .interface import Backend
 from .metal import metal_backend
+from .metal_runtimes import MetalRuntime
+from .nvrtc import nvrtc_version
 from .reference import ReferenceBackend
+from .shader import ShaderBackend
+from .tuning import ProfileStore, cuda_store, metal_store
 
 
 class Selection(NamedTuple):
@@ -24,12 +30,19 @@ _selections: dict[torch.device, Selection] = {}
 _lock = threading.RLock()
 
 
+def profile_store(device: torch.device, backend: ShaderBackend) -> ProfileStore:
+    if device.type == "mps":
+        return metal_store(cast(MetalRuntime, backend.runtime).chip, backend.profile)
+    return cuda_store(torch.cuda.get_device_name(device), nvrtc_version(), backend.profile)
+
+
 def _select(device: torch.device) -> Selection:
     try:
         if device.type == "mps":
             return Selection(*metal_backend())
         if device.type == "cuda":
             cuda = cuda_backend(device.index)
+            cuda = replace(cuda, vetted_plan=lru_cache(4096)(profile_store(device, cuda).plan))
             return Selection(cuda, f"the shaders through NVRTC, {cuda.profile.name} tile sizes")
         if device.type == "cpu":
             cpu = CpuBackend()

@@ -1,20 +1,25 @@
 """No kernel serves a caller on an Apple GPU before it has got a tiny case right on that GPU."""
 
 from functools import lru_cache
-from typing import Any, cast
 
 import torch
 
 from .._native import fall_back
 from .._plan import (
+    APPLE_TENSOR,
     Geometry,
+    JointProblem,
     Kernel,
+    LinearProblem,
     Plan,
     Problem,
+    ProductProblem,
     Profile,
     Tiled,
+    WaveProblem,
     geometries_for,
     metal_source,
+    own_geometry,
     plan_for,
 )
 from . import disk_cache
@@ -23,6 +28,7 @@ from .matrix_units import MatrixUnits
 from .metal_runtimes import MetalRuntime, machine_key
 from .probes import probe_for, run_probe
 from .shader import ShaderBackend
+from .tuning import metal_store
 
 _SECTION = "self-test"
 
@@ -37,30 +43,44 @@ class SelfTest:
         self._runtime = runtime
         self._profile = profile
         self._units = MatrixUnits(runtime)
+        self._store = metal_store(runtime.chip, profile)
         # What is wrong with a plan's kernels; empty if nothing is.
         self._faults: dict[tuple[Kernel, ...], str] = {}
         self.vetted_plan = lru_cache(maxsize=4096)(self._first_sound_plan)
 
+    def metal4_mode(self, problem: ProductProblem | WaveProblem) -> str | None:
+        is_dense = isinstance(problem, LinearProblem | JointProblem)
+        return self._units.mode_for("dense" if is_dense else "experts", problem.dtype)
+
     def _geometries(self, problem: Problem) -> list[Geometry | None]:
-        """Metal 4's tile comes first, where it has earned that."""
+        """A tuned one comes first, and then Metal 4's tile, where it has earned that."""
         geometries = geometries_for(problem, self._profile)
-        if isinstance(geometries[0], Tiled):
-            families = {kernel.family for kernel in plan_for(problem, self._profile).kernels}
-            work = "dense" if "qmm" in families else "experts"
-            if profile := self._units.profile_for(work, cast(Any, problem).dtype):
-                return [geometries_for(problem, profile)[0], *geometries]
+        if geometries[0] is None or not isinstance(problem, ProductProblem | WaveProblem):
+            return geometries
+        is_tiled = isinstance(geometries[0], Tiled)
+        if is_tiled and (mode := self.metal4_mode(problem)):
+            geometries.insert(0, own_geometry(problem, APPLE_TENSOR[mode]))
+        if tuned := self._store.find(problem):
+            # Where a tile won or lost, the result holds only for the units that were timed.
+            has_tiles = is_tiled or isinstance(tuned.geometry, Tiled)
+            if not has_tiles or tuned.metal4 == self.metal4_mode(problem):
+                geometries.insert(0, tuned.geometry)
         return geometries
+
+    def fault(self, problem: Problem, geometry: Geometry | None) -> str:
+        """What is wrong with the kernels of that plan; empty if nothing is."""
+        plan = plan_for(problem, self._profile, geometry)
+        if plan.launches and plan.kernels not in self._faults:
+            self._faults[plan.kernels] = self._find_fault(problem, geometry, plan)
+        return self._faults.get(plan.kernels, "")
 
     def _first_sound_plan(self, problem: Problem) -> Plan | None:
         faults, sound = [], None
         for geometry in self._geometries(problem):
-            plan = plan_for(problem, self._profile, geometry)
-            if plan.launches and plan.kernels not in self._faults:
-                self._faults[plan.kernels] = self._find_fault(problem, geometry, plan)
-            if not self._faults.get(plan.kernels):
-                sound = plan
+            if not (fault := self.fault(problem, geometry)):
+                sound = plan_for(problem, self._profile, geometry)
                 break
-            faults.append(self._faults[plan.kernels])
+            faults.append(fault)
         if faults:
             fall_back(
                 "\n".join(

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from .. import __version__
-from . import bench, doctor, evaluate, generate, inspect, quantize
+from . import bench, doctor, evaluate, generate, inspect, quantize, tune
 
 _INTERRUPTED = 130
 _BROKEN_PIPE = 141
@@ -27,6 +27,7 @@ def _parser() -> argparse.ArgumentParser:
     inspect.add_parser(commands)
     evaluate.add_parser(commands)
     bench.add_parser(commands)
+    tune.add_parser(commands)
     doctor.add_parser(commands)
     return parser
 

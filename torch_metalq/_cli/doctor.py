@@ -18,7 +18,7 @@ from .._backends.families import FamilyCase, family_cases, weightless_cases
 from .._backends.interface import Backend
 from .._backends.matrix_units import WORKS, MatrixUnits
 from .._backends.probes import run_probe
-from .._backends.selection import selection_for
+from .._backends.selection import profile_store, selection_for
 from .._backends.self_test import forget_verdicts
 from .._backends.shader import ShaderBackend
 from .._formats import FORMATS
@@ -143,7 +143,10 @@ def _run(arguments: argparse.Namespace) -> int:
         except (RuntimeError, ValueError) as error:
             failures.append(f"{device}: {error}")
             continue
-        print(f"backend: {backend.name} ({reason})\n", flush=True)
+        print(f"backend: {backend.name} ({reason})")
+        if isinstance(backend, ShaderBackend):
+            print(f"tuned profile: {profile_store(device, backend).describe()}")
+        print(flush=True)
         if is_fallback:
             failures.append(f"{device}: {reason}")
         if device.type == "mps":

@@ -2,16 +2,27 @@
 
 from .bodies import GATES
 from .cache import READ_BLOCK, AppendProblem, AttentionProblem, CacheLayout, ReadProblem
+from .candidates import TOKEN_RANGES, TokenRange, candidates_for
 from .experts import Choices, ExpertMatrix, GroupedProblem, MoeProblem, Slots, chunk_tokens
 from .geometry import PLAINEST_MAT_VEC, Geometry, MatVec, Tiled
 from .joint import JointProblem
 from .launch import GROUP_VALUES, LANES, Kernel, Launch, Plan
 from .linear import LinearProblem, Residual, choose_geometry, plan_linear
-from .planner import Problem, geometries_for, plan_for
+from .planner import Problem, geometries_for, own_geometry, plan_for
+from .products import (
+    KINDS,
+    TYPICAL_ACTIVATION,
+    TYPICAL_NORM,
+    Matrix,
+    Product,
+    ProductProblem,
+    problem_of,
+)
 from .profiles import APPLE, APPLE_TENSOR, NVIDIA, Profile
 from .rows import RowsProblem
 from .rowwise import NormKind, NormProblem, RotaryProblem, StridedRows
 from .source import inline_includes, metal_source
+from .tuned import Tuned, TunedTable, find_tuned
 from .waves import CombineProblem, WaveProblem
 
 __all__ = [
@@ -19,10 +30,14 @@ __all__ = [
     "APPLE_TENSOR",
     "GATES",
     "GROUP_VALUES",
+    "KINDS",
     "LANES",
     "NVIDIA",
     "PLAINEST_MAT_VEC",
     "READ_BLOCK",
+    "TOKEN_RANGES",
+    "TYPICAL_ACTIVATION",
+    "TYPICAL_NORM",
     "AppendProblem",
     "AttentionProblem",
     "CacheLayout",
@@ -36,11 +51,14 @@ __all__ = [
     "Launch",
     "LinearProblem",
     "MatVec",
+    "Matrix",
     "MoeProblem",
     "NormKind",
     "NormProblem",
     "Plan",
     "Problem",
+    "Product",
+    "ProductProblem",
     "Profile",
     "ReadProblem",
     "Residual",
@@ -49,12 +67,19 @@ __all__ = [
     "Slots",
     "StridedRows",
     "Tiled",
+    "TokenRange",
+    "Tuned",
+    "TunedTable",
     "WaveProblem",
+    "candidates_for",
     "choose_geometry",
     "chunk_tokens",
+    "find_tuned",
     "geometries_for",
     "inline_includes",
     "metal_source",
+    "own_geometry",
     "plan_for",
     "plan_linear",
+    "problem_of",
 ]

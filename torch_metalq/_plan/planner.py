@@ -13,6 +13,7 @@ from .geometry import Geometry
 from .joint import JointProblem, joint_geometries, plan_joint
 from .launch import Plan
 from .linear import LinearProblem, linear_geometries, plan_linear
+from .products import ProductProblem
 from .profiles import Profile
 from .rows import RowsProblem, plan_rows
 from .rowwise import NormProblem, RotaryProblem, plan_norm, plan_rotary
@@ -58,16 +59,23 @@ def plan_for(problem: Problem, profile: Profile, geometry: Geometry | None = Non
     return plan_rows(problem)
 
 
+def _ranked(problem: ProductProblem | WaveProblem, profile: Profile) -> list[Geometry]:
+    if isinstance(problem, LinearProblem):
+        return linear_geometries(problem, profile)
+    if isinstance(problem, JointProblem):
+        return joint_geometries(problem, profile)
+    if isinstance(problem, WaveProblem):
+        return wave_geometries(problem, profile)
+    return expert_geometries(problem, profile)
+
+
+def own_geometry(problem: ProductProblem | WaveProblem, profile: Profile) -> Geometry:
+    """The one that suits a problem with at least one launch."""
+    return _ranked(problem, profile)[0]
+
+
 def geometries_for(problem: Problem, profile: Profile) -> list[Geometry | None]:
     """The one that suits the problem, then those to try if a GPU gets its kernels wrong."""
-    if not plan_for(problem, profile).launches:
-        return [None]
-    if isinstance(problem, LinearProblem):
-        return list(dict.fromkeys(linear_geometries(problem, profile)))
-    if isinstance(problem, ExpertsProblem):
-        return list(dict.fromkeys(expert_geometries(problem, profile)))
-    if isinstance(problem, JointProblem):
-        return list(dict.fromkeys(joint_geometries(problem, profile)))
-    if isinstance(problem, WaveProblem):
-        return list(dict.fromkeys(wave_geometries(problem, profile)))
+    if isinstance(problem, ProductProblem | WaveProblem) and plan_for(problem, profile).launches:
+        return list(dict.fromkeys(_ranked(problem, profile)))
     return [None]

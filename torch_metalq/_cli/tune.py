@@ -1,0 +1,165 @@
+"""`torch-metalq tune`."""
+
+import argparse
+import time
+import warnings
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from tqdm.auto import tqdm
+
+from .._backends import device_name, present_device
+from .._backends.selection import profile_store, selection_for
+from .._backends.shader import ShaderBackend
+from .._backends.tuning import SETTING, ProfileStore, is_turned_off
+from .._backends.tuning_file import UnusableProfileError
+from .._plan import Product, TokenRange, Tuned, TunedTable
+from .._tune import (
+    Case,
+    Demand,
+    Tuner,
+    agenda,
+    common_models,
+    describe_model,
+    describe_product,
+    describe_winners,
+    model_demands,
+)
+from . import options
+
+_BAR = "Tuning: {percentage:3.0f}%|{bar:20}| {n:.0f}/{total:.0f} s{postfix}"
+
+
+def add_parser(commands: Any) -> None:
+    parser = commands.add_parser(
+        "tune",
+        help="find the fastest kernels for a model on this GPU",
+        description="Time the planner's candidates for a model's shapes on this GPU, and store "
+        "those that are right and clearly faster. Later runs use them. No weights are loaded.",
+    )
+    parser.set_defaults(run=_run)
+    parser.add_argument("model", nargs="?", help=f"{options.MODEL_HELP} (default: common shapes)")
+    parser.add_argument("--format", type=options.recipe_name, help=options.RECIPE_HELP)
+    parser.add_argument(
+        "--dtype",
+        type=options.float_dtype,
+        help="of activations: float32, float16 or bfloat16 "
+        "(default: the checkpoint's; bfloat16 for a GGUF file or without a model)",
+    )
+    options.add_device(parser)
+    parser.add_argument(
+        "--seconds",
+        type=options.number(float, "a number above 0", lambda value: value > 0),
+        default=60,
+        help="start no new case after this long (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--reset",
+        action="store_true",
+        help="remove this GPU's profile; then tune afresh if a model is named",
+    )
+
+
+def _demands(arguments: argparse.Namespace) -> dict[str, list[Demand]]:
+    from .._hf.outline import model_outline
+
+    if arguments.model is None:
+        return common_models(arguments.format, arguments.dtype)
+    demands = model_demands(model_outline(arguments.model, arguments.format, arguments.dtype))
+    if not demands:
+        raise ValueError(f"{arguments.model} has no packed matrix to tune")
+    return {arguments.model: demands}
+
+
+def _reset(store: ProfileStore) -> None:
+    try:
+        store.path.unlink()
+    except FileNotFoundError:
+        print("There is no profile to remove.")
+    else:
+        print(f"Removed {store.path}")
+
+
+def _stored(store: ProfileStore) -> TunedTable:
+    try:
+        return store.read()
+    except UnusableProfileError as error:
+        print(f"{store.path} will be replaced, because {error}.")
+        return {}
+
+
+def _within_memory(cases: list[Case], tuner: Tuner) -> list[Case]:
+    obstacles = {case.product: tuner.obstacle(case.product) for case in cases}
+    for product, obstacle in obstacles.items():
+        if obstacle:
+            print(f"Leaving out {describe_product(product)}: {obstacle}.")
+    return [case for case in cases if not obstacles[case.product]]
+
+
+def _work_through(
+    cases: Sequence[Case], tuner: Tuner, store: ProfileStore, seconds: float
+) -> tuple[TunedTable, int]:
+    """The results, and how many cases were not reached. An interruption loses only one case."""
+    results: dict[tuple[Product, TokenRange], Tuned] = {}
+    start, left = time.monotonic(), list(cases)
+    try:
+        with tqdm(total=seconds, bar_format=_BAR, leave=False, disable=None) as bar:
+            while left and bar.n < seconds:
+                case = left.pop(0)
+                title = f"{describe_product(case.product)}, tokens {case.tokens}"
+                bar.set_postfix_str(title)
+                if tuned := tuner.tune(case, left):
+                    results[case] = tuned
+                bar.n = min(seconds, time.monotonic() - start)
+    finally:
+        if results:
+            store.add(results)
+    return results, len(left)
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    device, is_off = present_device(arguments.device), is_turned_off()
+    if device.type == "cpu":
+        print("There is nothing to tune on the CPU: only the GPU kernels have sizes to choose.")
+        return 0
+    backend, reason, _ = selection_for(device)
+    if not isinstance(backend, ShaderBackend):
+        raise RuntimeError(f"there is nothing to tune on {device}, because {reason}")
+    store = profile_store(device, backend)
+    if arguments.reset and arguments.model is None:
+        _reset(store)
+        return 0
+    models = _demands(arguments)
+    if arguments.reset:
+        _reset(store)
+
+    dtypes = {str(d.product.dtype) for demands in models.values() for d in demands}
+    shown = ", ".join(sorted(dtypes)).replace("torch.", "")
+    print(f"Tuning {', '.join(models)} in {shown} on {device_name(device)}", flush=True)
+    stored, tuner = _stored(store), Tuner(backend, device)
+    cases = _within_memory(agenda(models.values(), stored), tuner)
+    if cases:
+        # A folder that cannot be written should not cost a minute to find.
+        store.add({})
+    with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+        results, left = _work_through(cases, tuner, store, arguments.seconds)
+
+    if winners := describe_winners(results):
+        print(f"\n{winners}")
+    for name, demands in models.items():
+        print(
+            f"\n{name}, the products of one pass:\n{describe_model(demands, {**stored, **results})}"
+        )
+    faster = sum(tuned.geometry is not None for tuned in results.values())
+    print(f"\nCases timed: {len(results)}. Made faster: {faster}. Profile: {store.path}")
+    if left:
+        print(f"Cases left, which matter less: {left}. Run this again to go on with them.")
+    elif not cases:
+        print("Every case was timed before. To start afresh, use --reset.")
+    for fault in tuner.faults:
+        warnings.warn(f"a kernel was left out: {fault}", RuntimeWarning, stacklevel=1)
+    if is_off:
+        warnings.warn(f"no profile is used while {SETTING} is 0", RuntimeWarning, stacklevel=1)
+    return 0

@@ -1,0 +1,34 @@
+"""Which tiles the staged bodies can be built with. This mirrors their static_asserts."""
+
+import torch
+
+from .._formats import CODEBOOK_NAMES, Format
+from .bodies import MOST_SIMDGROUPS
+from .geometry import Tiled
+from .launch import GROUP_VALUES, LANES, RUN_VALUES
+
+# By a profile's primitives.
+_THREADGROUP_BYTES = {"portable": 32 << 10, "nvidia": 48 << 10}
+_LARGEST_CODEBOOK_BYTES = 8 << 10
+# A level table, and the padding between arrays.
+_SPARE_BYTES = 256
+
+
+def tile_fits(tile: Tiled, format: Format, dtype: torch.dtype, primitives: str) -> bool:
+    """For simdgroup matrices, and Metal 4's two forms."""
+    size = 4 if dtype == torch.float16 and not format._fits_half else dtype.itemsize
+    depth = max(GROUP_VALUES, tile.depth * 2 // size)
+    staged_bytes = (tile.tokens + tile.rows) * (depth * size + 16)
+    if tile.units == "simdgroup":
+        strip_bytes = tile.threads // LANES * 8 * (tile.simd_rows + 8) * 4
+        is_sound, needed = strip_bytes <= staged_bytes, staged_bytes
+    else:
+        is_sound, needed = depth == GROUP_VALUES, max(staged_bytes, tile.tokens * tile.rows * 4)
+    needed += _SPARE_BYTES + (_LARGEST_CODEBOOK_BYTES if format.name in CODEBOOK_NAMES else 0)
+    row_threads = depth // (2 * RUN_VALUES)
+    return (
+        is_sound
+        and tile.threads <= MOST_SIMDGROUPS * LANES
+        and tile.rows * row_threads % tile.threads == 0
+        and needed <= _THREADGROUP_BYTES[primitives]
+    )

@@ -1,0 +1,121 @@
+"""A product's operands at their real size, with an exact result that is cheap to work out.
+
+Each row of a weight is one of a few, drawn at random, and so is each token. So the float64 product
+of those few gives every output, and a kernel that mixes up rows or tokens is still caught.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from .._backends import Experts, Norm, Projection, apply_gate
+from .._backends.interface import Backend
+from .._backends.probes.cases import CPU, Data
+from .._plan import TYPICAL_ACTIVATION, TYPICAL_NORM, Matrix, Product
+
+_DISTINCT_ROWS, _DISTINCT_TOKENS = 61, 13
+# Several times any GPU's cache.
+_ROTATED_BYTES = 256 << 20
+_MOST_COPIES = 128
+_ROUTINGS = 31
+# Of the logits of experts' popularity. Real routers have favourites.
+_ROUTING_SKEW = 0.5
+
+
+@dataclass(frozen=True)
+class Calls:
+    """One product at one count of tokens."""
+
+    # From a backend and one of `turns`.
+    run: Callable[[Backend, list[Tensor]], Tensor]
+    # The operands that change from call to call, so that no call finds its weights in cache.
+    turns: list[list[Tensor]]
+    # float32, on the device: the first turn's result.
+    expected: Tensor
+
+
+class Workload:
+    def __init__(self, product: Product, device: torch.device) -> None:
+        self.product, self._device = product, device
+        self._data, self._generator = Data(), torch.Generator(CPU).manual_seed(0)
+        self._tokens = self._normal(_DISTINCT_TOKENS, product.matrices[0].width)
+        self._norm = Norm(self._normal(product.matrices[0].width), *TYPICAL_NORM)
+        weights, self._values, self._row_picks = zip(
+            *map(self._weight, product.matrices), strict=True
+        )
+        count = min(_MOST_COPIES, -(-_ROTATED_BYTES // product.nbytes))
+        self._copies = [list(weights), *([w.clone() for w in weights] for _ in range(count - 1))]
+        self._exact = self._exact_results()
+
+    def _normal(self, *shape: int) -> Tensor:
+        return self._data.normal(*shape).to(self.product.dtype)
+
+    def _picks(self, among: int, *shape: int) -> Tensor:
+        return torch.randint(among, shape, generator=self._generator, device=CPU)
+
+    def _weight(self, matrix: Matrix) -> tuple[Tensor, Tensor, Tensor]:
+        """The packed weight; the values of its distinct rows; and which of them each row is."""
+        packed, values = self._data.weight(matrix.format, _DISTINCT_ROWS, matrix.width)
+        experts = (self.product.experts,) if self.product.experts else ()
+        picks = self._picks(_DISTINCT_ROWS, *experts, matrix.rows)
+        rows = packed.to(self._device).index_select(0, picks.flatten().to(self._device))
+        return rows.view(*picks.shape, packed.shape[1]), values, picks
+
+    def _exact_results(self) -> Tensor:
+        """For each distinct token, and for routed experts through each expert."""
+        kind, x = self.product.kind, self._tokens.double()
+        if kind in ("qkv", "gated"):
+            x = torch.rms_norm(x, x.shape[1:], self._norm.weight.double(), self._norm.eps)
+        matrices = list(zip(self._values, self._row_picks, strict=True))
+        if kind == "moe":
+            (first, first_picks), (down, down_picks) = matrices
+            through: Tensor = apply_gate((x @ first.T)[:, first_picks], TYPICAL_ACTIVATION) @ down.T
+            return through.gather(2, down_picks.expand(len(x), -1, -1)).float()
+        y = torch.cat([(x @ values.T)[:, picks] for values, picks in matrices], dim=-1)
+        return (apply_gate(y, TYPICAL_ACTIVATION) if kind == "gated" else y).float()
+
+    def _dense(self, x: Tensor, norm: Norm, backend: Backend, turn: list[Tensor]) -> Tensor:
+        parts = [Projection(w, m.format) for w, m in zip(turn, self.product.matrices, strict=True)]
+        if self.product.kind == "linear":
+            return backend.linear(x, *parts[0])
+        if self.product.kind == "qkv":
+            return backend.qkv_linear(x, parts, norm)
+        return backend.gated_linear(x, parts, TYPICAL_ACTIVATION, norm)
+
+    def _routed(self, x: Tensor, weights: Tensor, backend: Backend, turn: list[Tensor]) -> Tensor:
+        (ids, first, *rest), formats = turn, [matrix.format for matrix in self.product.matrices]
+        if self.product.kind == "grouped":
+            return backend.grouped_linear(x, ids, first, formats[0], None)
+        experts = Experts(first, formats[0], rest[0], formats[1], TYPICAL_ACTIVATION)
+        return backend.moe(x, ids, weights, experts)
+
+    def _routings(self, tokens: int) -> Tensor:
+        experts = self.product.experts
+        popularity = (_ROUTING_SKEW * self._data.normal(experts)).exp()
+        chances = popularity.expand(_ROUTINGS * tokens, experts)
+        ids = torch.multinomial(chances, self.product.top_k, generator=self._generator)
+        return ids.view(_ROUTINGS, tokens, -1)
+
+    def calls(self, tokens: int) -> Calls:
+        device, picks = self._device, self._picks(_DISTINCT_TOKENS, tokens)
+        x = self._tokens[picks].to(device)
+        if not self.product.experts:
+            norm = self._norm._replace(weight=self._norm.weight.to(device))
+            return Calls(partial(self._dense, x, norm), self._copies, self._exact[picks].to(device))
+
+        ids, weights = self._routings(tokens), self._normal(tokens, self.product.top_k)
+        results = (self._exact[picks, choice] for choice in ids[0].unbind(1))
+        if self.product.kind == "moe":
+            terms = zip(results, weights.float().unbind(1), strict=True)
+            expected = sum((y * weight[:, None] for y, weight in terms), start=torch.zeros(()))
+        else:
+            expected = torch.stack(list(results), dim=1)
+        routings = [routing.to(device) for routing in ids]
+        turns = [
+            [routings[i % _ROUTINGS], *self._copies[i % len(self._copies)]]
+            for i in range(max(_ROUTINGS, len(self._copies)))
+        ]
+        return Calls(partial(self._routed, x, weights.to(device)), turns, expected.to(device))
