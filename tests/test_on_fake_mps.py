@@ -27,6 +27,7 @@ FILES = [
     "test_gguf_load.py test_gguf_save.py",
     "test_streaming.py",
     "test_streaming_arena.py test_streaming_faults.py",
+    "test_tune.py",
 ]
 
 

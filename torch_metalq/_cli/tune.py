@@ -139,7 +139,8 @@ def _run(arguments: argparse.Namespace) -> int:
     shown = ", ".join(sorted(dtypes)).replace("torch.", "")
     print(f"Tuning {', '.join(models)} in {shown} on {device_name(device)}", flush=True)
     stored, tuner = _stored(store), Tuner(backend, device)
-    cases = _within_memory(agenda(models.values(), stored), tuner)
+    untimed = agenda(models.values(), stored)
+    cases = _within_memory(untimed, tuner)
     if cases:
         # A folder that cannot be written should not cost a minute to find.
         store.add({})
@@ -156,7 +157,7 @@ def _run(arguments: argparse.Namespace) -> int:
     print(f"\nCases timed: {len(results)}. Made faster: {faster}. Profile: {store.path}")
     if left:
         print(f"Cases left, which matter less: {left}. Run this again to go on with them.")
-    elif not cases:
+    elif not untimed:
         print("Every case was timed before. To start afresh, use --reset.")
     for fault in tuner.faults:
         warnings.warn(f"a kernel was left out: {fault}", RuntimeWarning, stacklevel=1)

@@ -36,12 +36,12 @@ _TOPS = (1, 2, 4, 6, 8, 16, 32, 64, 128, 256, 512, 1024)
 # One geometry serves each, so kernels can change at any of their edges.
 TOKEN_RANGES = tuple(TokenRange(a + 1, b) for a, b in zip((0, *_TOPS), _TOPS, strict=False))
 
-# These count the tokens that meet one matrix.
+# These two count the tokens that meet one matrix.
 _MOST_MAT_VEC_TOKENS = 16
 _LEAST_TILED_TOKENS = 3
 _TALLEST_MAT_VEC = 8
 
-# The values of K that a simdgroup takes in one round, and the least that repays a merge.
+# The least of K that is worth a simdgroup, and a threadgroup.
 _LEAST_SHARE_VALUES = 512
 _LEAST_SPLIT_VALUES = 256
 # By a tile's tokens: its rows, and a simdgroup's tokens and rows.
@@ -61,7 +61,7 @@ _NVIDIA_TILES = {
 _TENSOR_TILES = {
     16: ((64, 16, 32), (128, 16, 32)),
     32: ((64, 16, 32), (64, 32, 32), (128, 32, 32)),
-    64: ((32, 32, 32), (64, 16, 32), (64, 32, 32)),
+    64: ((32, 32, 32), (64, 32, 32)),
 }
 _DEPTHS = {"portable": (32, 64), "nvidia": (64, 128)}
 
@@ -150,25 +150,29 @@ def _tiles(product: Product, tokens: TokenRange, profile: Profile) -> Iterator[T
     # An expert's live tokens are counted in sixteens.
     heights = [height for height in table if height >= 16 or not product.experts]
     snug = next((height for height in heights if room <= height), heights[-1])
-    depths = _DEPTHS[profile.primitives]
-    depth = usual.depth if usual.depth in depths else depths[0]
+    depths = sorted(_DEPTHS[profile.primitives], key=lambda depth: depth != usual.depth)
 
-    tiles = [
-        Tiled(height, rows, depth, simd_tokens, simd_rows, units=units)
+    def fitting(tile: Tiled) -> list[Tiled]:
+        """At each depth that it can have, the usual one first."""
+        return [
+            each
+            for each in (replace(tile, depth=depth, busy_groups=0) for depth in depths)
+            if all(tile_fits(each, m.format, product.dtype, profile) for m in product.matrices)
+        ]
+
+    busy = usual.busy_groups
+    choices = [
+        (tile, busy)
         for height in heights
         if height == snug or (height == snug // 2 and snug > 16)
         for rows, simd_tokens, simd_rows in table[height]
+        for tile in fitting(Tiled(height, rows, 0, simd_tokens, simd_rows, units=units))[:1]
     ]
-    busy = usual.busy_groups
-    choices = [(tile, busy) for tile in tiles]
     if usual.units == units:
-        plain = replace(usual, busy_groups=0)
-        choices += [(plain, groups) for groups in (0, busy // 2, busy, 2 * busy, 4 * busy)]
-        choices += [(replace(plain, depth=other), busy) for other in depths]
-    for tile, groups in choices:
-        formats = (matrix.format for matrix in product.matrices)
-        if all(tile_fits(tile, format, product.dtype, profile.primitives) for format in formats):
-            yield _split(tile, product, tokens.most, groups)
+        usuals = fitting(usual)
+        choices += every(usuals[:1], (0, busy // 2, busy, 2 * busy, 4 * busy))
+        choices += every(usuals[1:], [busy])
+    return (_split(tile, product, tokens.most, groups) for tile, groups in choices)
 
 
 def candidates_for(product: Product, tokens: TokenRange, profile: Profile) -> list[Geometry]:

@@ -6,6 +6,7 @@ from .._formats import CODEBOOK_NAMES, Format
 from .bodies import MOST_SIMDGROUPS
 from .geometry import Tiled
 from .launch import GROUP_VALUES, LANES, RUN_VALUES
+from .profiles import Profile
 
 # By a profile's primitives.
 _THREADGROUP_BYTES = {"portable": 32 << 10, "nvidia": 48 << 10}
@@ -14,7 +15,7 @@ _LARGEST_CODEBOOK_BYTES = 8 << 10
 _SPARE_BYTES = 256
 
 
-def tile_fits(tile: Tiled, format: Format, dtype: torch.dtype, primitives: str) -> bool:
+def tile_fits(tile: Tiled, format: Format, dtype: torch.dtype, profile: Profile) -> bool:
     """For simdgroup matrices, and Metal 4's two forms."""
     size = 4 if dtype == torch.float16 and not format._fits_half else dtype.itemsize
     depth = max(GROUP_VALUES, tile.depth * 2 // size)
@@ -30,5 +31,5 @@ def tile_fits(tile: Tiled, format: Format, dtype: torch.dtype, primitives: str) 
         is_sound
         and tile.threads <= MOST_SIMDGROUPS * LANES
         and tile.rows * row_threads % tile.threads == 0
-        and needed <= _THREADGROUP_BYTES[primitives]
+        and needed <= _THREADGROUP_BYTES[profile.primitives]
     )
