@@ -2,14 +2,13 @@
 
 import os
 import re
-import subprocess
 import sys
 import textwrap
-from pathlib import Path
 
 import pytest
 
 from tests import fake_mps
+from tests.fork_server import run_forked
 from tests.tools import missing
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the fake device needs Linux")
@@ -57,19 +56,10 @@ def run(tmp_path):
 
     def run(program, strict=False, fails=False, **settings):
         settings = {"cache": tmp_path, "strict": int(strict), **settings}
-        result = subprocess.run(
-            [
-                sys.executable,
-                "-W",
-                "always::RuntimeWarning",
-                "-c",
-                PRELUDE + textwrap.dedent(program),
-            ],
-            cwd=Path(__file__).parent.parent,
-            env=os.environ | {f"TORCH_METALQ_{k.upper()}": str(v) for k, v in settings.items()},
-            capture_output=True,
-            text=True,
-        )
+        environment = os.environ | {
+            f"TORCH_METALQ_{name.upper()}": str(value) for name, value in settings.items()
+        }
+        result = run_forked(PRELUDE + textwrap.dedent(program), environment)
         assert result.returncode == int(fails), result.stdout + result.stderr
         return result
 
