@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from tests import simulator
-from tests.simulator.text_check import preprocess
+from tests.simulator.compiler import preprocessed
 
 from .native import native
 
@@ -58,7 +58,7 @@ def compile_source(source: str) -> dict[str, Kernel]:
 
 
 def _kernel_names(source: str) -> list[str]:
-    text = preprocess(source)
+    text = preprocessed(source)
     instances = _HOST_NAME.findall(text)
     templates = {template for _, template in instances}
     plain = [name for name in _PLAIN_NAME.findall(text) if name not in templates]

@@ -49,12 +49,17 @@ _SANITIZERS = [
 def build_library(source: str, name: str, *, sanitize: bool, lane_layout: int = 0) -> Path:
     """The library for the kernel `name`, from the cache if it is there."""
     toolchain.require_tools()
+    language = [*_LANGUAGE, f"-DMETAL_SIM_LANE_LAYOUT={lane_layout}"]
+
+    def check(output):
+        unit = translate(preprocessed(source), name)
+        dump = ("-fsyntax-only", "-Xclang", "-ast-dump")
+        check_tree(toolchain.clang(*language, *_DIAGNOSTICS, *dump, "-", stdin=unit))
+        output.write_text(unit)
 
     def build(output):
-        unit = translate(preprocess(source), name)
-        dump = ("-fsyntax-only", "-Xclang", "-ast-dump")
-        language = [*_LANGUAGE, f"-DMETAL_SIM_LANE_LAYOUT={lane_layout}"]
-        check_tree(toolchain.clang(*language, *_DIAGNOSTICS, *dump, "-", stdin=unit))
+        # Checked once, for the sanitized library and the plain one.
+        unit = toolchain.cached(f"{_key(source, name, lane_layout)}.clcpp", check).read_text()
         # A sanitized kernel finds the scheduler in the driver that loads it.
         flags = _SANITIZERS if sanitize else ["-Wl,-rpath,$ORIGIN"]
         libraries = [toolchain.builtins_library()]
@@ -62,5 +67,14 @@ def build_library(source: str, name: str, *, sanitize: bool, lane_layout: int = 
         inputs = ["-", "-x", "none", *libraries]
         toolchain.clang(*language, *_CODE, *flags, *inputs, "-o", output, stdin=unit)
 
-    key = hashlib.sha256(repr((source, name, sanitize, lane_layout)).encode()).hexdigest()[:32]
-    return toolchain.cached(f"{key}.so", build)
+    return toolchain.cached(f"{_key(source, name, sanitize, lane_layout)}.so", build)
+
+
+def preprocessed(source: str) -> str:
+    """What `preprocess` returns, from the cache if it is there."""
+    path = toolchain.cached(f"{_key(source)}.ii", lambda file: file.write_text(preprocess(source)))
+    return path.read_text()
+
+
+def _key(*facts) -> str:
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
