@@ -4,7 +4,7 @@ A stored profile may hold no other, so this list is also what keeps a bad one fr
 """
 
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import asdict, fields, replace
 from functools import cache
 from itertools import product as every
 from typing import NamedTuple
@@ -160,19 +160,26 @@ def _tiles(product: Product, tokens: TokenRange, profile: Profile) -> Iterator[T
             if all(tile_fits(each, m.format, product.dtype, profile) for m in product.matrices)
         ]
 
-    busy = usual.busy_groups
-    choices = [
-        (tile, busy)
+    tiles = [
+        tile
         for height in heights
         if height == snug or (height == snug // 2 and snug > 16)
         for rows, simd_tokens, simd_rows in table[height]
         for tile in fitting(Tiled(height, rows, 0, simd_tokens, simd_rows, units=units))[:1]
     ]
     if usual.units == units:
-        usuals = fitting(usual)
-        choices += every(usuals[:1], (0, busy // 2, busy, 2 * busy, 4 * busy))
-        choices += every(usuals[1:], [busy])
-    return (_split(tile, product, tokens.most, groups) for tile, groups in choices)
+        tiles += fitting(usual)
+    return (_split(tile, product, tokens.most, usual.busy_groups) for tile in tiles)
+
+
+def _other_splits(product: Product, tokens: TokenRange, profile: Profile) -> Iterator[Tiled]:
+    """Of the planner's own tile, whatever its units, if that is one that it splits."""
+    usual = own_geometry(problem_of(product, tokens.most), profile)
+    if isinstance(usual, Tiled) and (busy := usual.busy_groups):
+        sizes = {field.name: getattr(usual, field.name) for field in fields(Tiled)}
+        tile = replace(Tiled(**sizes), splits=1, busy_groups=0)
+        for groups in (0, busy // 2, 2 * busy, 4 * busy):
+            yield _split(tile, product, tokens.most, groups)
 
 
 def candidates_for(product: Product, tokens: TokenRange, profile: Profile) -> list[Geometry]:
@@ -185,6 +192,7 @@ def candidates_for(product: Product, tokens: TokenRange, profile: Profile) -> li
         found = [geometry for geometry in found if not isinstance(geometry, MatVec)]
     if _tokens_a_matrix(product, tokens.most) >= (2 if product.experts else _LEAST_TILED_TOKENS):
         found += _tiles(product, tokens, profile)
+        found += _other_splits(product, tokens, profile)
     # In float32 a mat-vec has the tighter bound, and tuning must not loosen one.
     usual = own_geometry(problem_of(product, tokens.least), profile)
     if product.dtype == torch.float32 and isinstance(usual, MatVec):

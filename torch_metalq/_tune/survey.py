@@ -59,7 +59,8 @@ def _routed(module: QuantMoE, config: Any) -> Iterator[Product]:
     top_k = next((value for value in stated if isinstance(value, int) and value > 0), 1)
     if module._float_class and takes_every_token(module._float_class):
         top_k = 1
-    routing = (len(module._packed("down_proj")), top_k)
+    experts = len(module._packed("down_proj"))
+    routing = (experts, min(top_k, experts))
     if module._fused_activation:
         yield Product("moe", module._dtype, matrices, *routing)
     else:

@@ -58,7 +58,7 @@ class _Field:
     metal4: str | None
     # By end of the range.
     usual: dict[int, Geometry]
-    # The planner's own are among these.
+    # At each end, of the candidates and of the planner's own.
     plans: dict[Geometry, list[Plan]]
     candidates: list[Geometry]
 
@@ -83,9 +83,12 @@ class Tuner:
             return None
         return f"its weights take {format_bytes(product.nbytes)}, over {format_bytes(room)}"
 
+    def metal4_mode(self, product: Product) -> str | None:
+        return self._self_test.metal4_mode(problem_of(product, 1)) if self._self_test else None
+
     def _find_field(self, case: Case) -> _Field:
         problems = {tokens: problem_of(case.product, tokens) for tokens in case.tokens.ends}
-        mode = self._self_test and self._self_test.metal4_mode(problems[case.tokens.most])
+        mode = self.metal4_mode(case.product)
         profile = APPLE_TENSOR[mode] if mode else self._backend.profile
         usual = {tokens: own_geometry(problem, profile) for tokens, problem in problems.items()}
         offered = candidates_for(*case, profile)
@@ -100,7 +103,7 @@ class Tuner:
                 seen.add(launches)
                 candidates.append(geometry)
         kept = {geometry: plans[geometry] for geometry in (*usual.values(), *candidates)}
-        return _Field(mode or None, usual, kept, candidates)
+        return _Field(mode, usual, kept, candidates)
 
     def _plans(self, cases: Iterable[Case]) -> Iterator[Plan]:
         for case in cases:
