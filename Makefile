@@ -7,6 +7,9 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Why is the sky blue?
 PYTEST_ARGS ?= -n auto --maxprocesses 4 --dist worksteal
 
+# The tests start many interpreters, and each would compile the same modules again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: run test test-all lint format metal sanitize
 
 run: .venv/installed-run

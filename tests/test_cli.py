@@ -1,6 +1,7 @@
 import io
 import json
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -209,8 +210,8 @@ def test_bench_moe(capsys):
     assert "there are only 4 experts" in run(capsys, *command)[2]
 
 
-def test_the_example_runs(tiny):
+def test_the_example_runs(tiny, monkeypatch, capsys):
     example = Path(__file__).parent.parent / "examples" / "quantize_and_generate.py"
-    result = subprocess.run([sys.executable, example, tiny], capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    assert "15 of 15 matrices packed" in result.stdout
+    monkeypatch.setattr(sys, "argv", [example.name, tiny])
+    runpy.run_path(str(example), run_name="__main__")
+    assert "15 of 15 matrices packed" in capsys.readouterr().out

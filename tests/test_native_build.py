@@ -267,7 +267,12 @@ def test_without_torch_the_wheel_is_pure_and_carries_the_sources(tmp_path):
     assert installed.file_name() == library.file_name()
 
 
-def test_with_torch_the_wheel_needs_no_compiler(tmp_path):
+def test_with_torch_the_wheel_needs_no_compiler(tmp_path, monkeypatch):
+    # Optimising takes most of a build, and this library is only loaded.
+    hasty = tmp_path / "hasty-c++"
+    hasty.write_text(f'#!/bin/sh\nexec {require_tool("c++")} "$@" -O0\n')
+    hasty.chmod(0o755)
+    monkeypatch.setenv("CXX", str(hasty))
     wheel, _ = build_wheel(tmp_path)
     assert not wheel.endswith("-any.whl")
     environment = {**os.environ, "CXX": "no-such-compiler", "TORCH_METALQ_CACHE": str(tmp_path)}
