@@ -4,29 +4,36 @@
 #include "index.h"
 #include "target/loads.h"
 
+// The offset stays apart from the row, so that it is worked out once for all rows, in 32 bits.
 template <uint BYTES>
 struct Block {
-  const device uchar* bytes;
+  const device uchar* row;
+  Index offset;
 };
 
 template <uint BYTES, bool WIDE>
 inline Block<BYTES> block_at(PackedRow<WIDE> row, Index index) {
-  return {row.bytes + index.start * BYTES + index.step * BYTES};
+  return {row.bytes, {index.start * BYTES, index.step * BYTES}};
 }
 
 template <uint BYTES>
 inline Block<BYTES> operator+(Block<BYTES> block, uint offset) {
-  return {block.bytes + offset};
+  return {block.row, offset + block.offset};
 }
 
 template <uint BYTES>
 inline Block<BYTES> operator+(Block<BYTES> block, Index offset) {
-  return block + offset.start + offset.step;
+  return {block.row, offset + block.offset};
+}
+
+template <uint BYTES>
+inline const device uchar* address_of(Block<BYTES> place) {
+  return place.row + place.offset.start + place.offset.step;
 }
 
 template <typename T, uint BYTES>
 inline T load_at(Block<BYTES> place) {
-  return *reinterpret_cast<const device T*>(place.bytes);
+  return *reinterpret_cast<const device T*>(address_of(place));
 }
 
 template <uint BYTES>
@@ -48,8 +55,17 @@ inline uint word_at(Block<BYTES> place) {
 template <uint BYTES>
 inline uint2 two_words_at(Block<BYTES> place) {
   if (BYTES % 8 == 0) return load_at<uint2>(place);
-  if (BYTES % 2 == 1) return unaligned_words(place.bytes);
+  if (BYTES % 2 == 1) return unaligned_words(address_of(place));
   return uint2(word_at(place), word_at(place + 4));
+}
+
+// The same, for a block of halfwords whose mat-vec is limited by its count of loads. IS_INNER
+// promises that the block goes on for a word after them.
+template <bool IS_INNER, uint BYTES>
+inline uint2 straddling_words_at(Block<BYTES> place) {
+  static_assert(BYTES % 4 == 2, "other blocks have better loads");
+  const uint step = place.offset.step;
+  return even_words<IS_INNER>(place.row + (place.offset.start + step % 4), step / 4);
 }
 
 inline uint bit_field(uint bits, uint first, uint count) {

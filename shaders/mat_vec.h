@@ -3,6 +3,7 @@
 #include "decoder.h"
 #include "norm.h"
 #include "slice.h"
+#include "target/one_token.h"
 
 // What a simdgroup multiplies. Past an edge the last row or token is read again, which keeps
 // branches out of the loop.
@@ -33,7 +34,7 @@ struct Operands {
   }
 };
 
-// One token, through the format's own `prepare` and `dot`.
+// One token, through a `prepare` and a `dot`.
 template <typename Format>
 struct CodeProduct {
   using Codebook = typename Format::Codebook;
@@ -52,12 +53,11 @@ struct CodeProduct {
       read_slice<typename Format::Slice>(in.norm_weight, slice, weights);
       Norm::template weigh<Format::SLICE_VALUES>(values, weights, squares[0]);
     }
+    using Own = OneToken<Format, sizeof(T)>;
     constexpr bool ARE_HALVES = is_same_v<T, half> && !Norm::ON;
-    const typename Format::Activations activations =
-        Format::template prepare<ARE_HALVES>(in.rows[0], values, slice);
-    UNROLL for (uint r = 0; r < ROWS; ++r) {
-      sums[r] += Format::dot(in.rows[r], slice, activations);
-    }
+    const typename Own::Activations activations =
+        Own::template prepare<ARE_HALVES>(in.rows[0], values, slice);
+    UNROLL for (uint r = 0; r < ROWS; ++r) { sums[r] += Own::dot(in.rows[r], slice, activations); }
   }
 };
 

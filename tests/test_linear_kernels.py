@@ -167,6 +167,15 @@ def test_bf16_weights_keep_their_range_beside_half_activations(target, tokens):
     assert_linear_is_right(target, (torch.randn(tokens, 96) * 1e-4).half(), packed, "bf16")
 
 
+@parametrize("target", SHADER_TARGETS)
+@parametrize("format", ["q4_0", "q8_0", "q6_k", "mxfp4"])
+def test_an_outlier_that_meets_zeros_leaves_its_neighbours_their_bits(target, format):
+    # The hazard of rounding activations to integers with a shared scale.
+    weight, x = torch.randn(61, 1024), torch.randn(1, 1024).half()
+    weight[:, 5], x[0, 5] = 0, 2e4
+    assert_linear_is_right(target, x, mq.quantize(weight, format), format)
+
+
 @on_every_path
 def test_activations_with_a_large_mean(target, tokens, format):
     # The hazard of taking the codes' offset out through the activations' sum.
@@ -230,5 +239,6 @@ def test_rows_beyond_four_gigabytes(target, tokens, format):
 @parametrize("target", TARGETS)
 @parametrize("tokens", [1, 9])
 def test_a_head_of_262144_rows(target, tokens):
-    packed = random_weight(262144, 32, "q4_0")
+    # The gguf package is slow over many short rows.
+    packed = random_weight(512, 512 * 32, "q4_0").view(262144, -1)
     assert_linear_is_right(target, torch.randn(tokens, 32), packed, "q4_0")

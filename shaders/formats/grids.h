@@ -7,11 +7,12 @@ inline uint with_parity(uint seven_signs) {
   return seven_signs | popcount(seven_signs) << 7;
 }
 
-// Four magnitudes, plus or minus, as codes about the largest one. No byte borrows from the next.
+// Four magnitudes, plus or minus, as codes about the largest one. No byte carries into the next.
 template <typename Codebook>
 inline uint signed_codes(uint magnitudes, uint signs) {
-  return Codebook::LARGEST * EACH_BYTE + magnitudes -
-         2 * (magnitudes & 255 * spread_nibble(signs, 0));
+  const uint negative = nibble_to_masks(signs);
+  return ((Codebook::LARGEST * EACH_BYTE - magnitudes) & negative) |
+         ((Codebook::LARGEST * EACH_BYTE + magnitudes) & ~negative);
 }
 
 template <typename Codebook, bool WIDE>

@@ -7,7 +7,7 @@
 
 inline uint six_bit_factor(uint own, uint nibbles, Index part) {
   const uint late = (nibbles & 15 * EACH_BYTE) | (own >> 2 & 48 * EACH_BYTE);
-  return bit_field(whole(part / 4) == 0 ? own : late, 8 * (part % 4), 6);
+  return byte_of(whole(part / 4) == 0 ? own & 63 * EACH_BYTE : late, whole(part % 4));
 }
 
 template <uint BYTES>

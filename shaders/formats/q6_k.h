@@ -11,8 +11,9 @@ struct Q6_K_Layout {
   static RunCodes read(PackedRow<WIDE> row, Index group, Index run) {
     const Block<210> block = block_at<210>(row, group / 8);
     const Index part = group % 8;
-    const uint2 low = two_words_at(block + (64 * (part / 4) + 32 * (part % 2) + 8 * run));
-    const uint2 high = two_words_at(block + (128 + 32 * (part / 4) + 8 * run));
+    const uint2 low =
+        straddling_words_at<true>(block + (64 * (part / 4) + 32 * (part % 2) + 8 * run));
+    const uint2 high = straddling_words_at<true>(block + (128 + 32 * (part / 4) + 8 * run));
     const uint2 codes = join_fields<4, 2>(low, 4 * (part % 4 / 2), high, 2 * (part % 4));
     const float factor =
         centred_code(byte_at(block + (192 + 2 * part + run / 2)) ^ 128u, 255, 0, 128.0f);

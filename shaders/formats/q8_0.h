@@ -9,7 +9,7 @@ struct Q8_0_Layout {
   template <bool WIDE>
   static RunCodes read(PackedRow<WIDE> row, Index group, Index run) {
     const Block<34> block = block_at<34>(row, group);
-    const uint2 codes = two_words_at(block + (2 + 8 * run));
+    const uint2 codes = straddling_words_at<false>(block + (2 + 8 * run));
     // Flipping the sign bit gives code + 128, which a mask alone can pick out.
     const uint signs = 128 * EACH_BYTE;
     return {uint2(codes.x ^ signs, codes.y ^ signs), {}, low_half(halfword_at(block)), 0.0f};

@@ -12,3 +12,13 @@ inline uint2 unaligned_words(const uchar* bytes) {
   return uint2(odd ? low << 8 | loose : low,
                odd ? low >> 24 | high << 8 | last : high | loose << 16 | last);
 }
+
+// Three loads instead of four: the two aligned words in which the bytes start, and their end.
+template <bool IS_INNER>
+inline uint2 even_words(const uchar* bytes, uint skip) {
+  const uint lead = uint(reinterpret_cast<ulong>(bytes)) & 2;
+  const uint* words = reinterpret_cast<const uint*>(bytes - lead) + skip;
+  const uint last = IS_INNER ? words[2] : reinterpret_cast<const ushort*>(bytes)[2 * skip + 3];
+  return uint2(__funnelshift_r(words[0], words[1], 8 * lead),
+               __funnelshift_r(words[1], last, 8 * lead));
+}

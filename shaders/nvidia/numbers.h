@@ -26,6 +26,13 @@ inline uint byte_of(uint word, uint index) {
   return byte;
 }
 
+// Bit i goes to the top of byte i, and the permute then copies it through the byte.
+inline uint nibble_to_masks(uint nibble) {
+  uint masks;
+  asm("prmt.b32 %0, %1, 0, 0xBA98;" : "=r"(masks) : "r"(nibble * 0x10204080u));
+  return masks;
+}
+
 // The code goes into the mantissa of the power of two at which its lowest bit is worth one.
 inline float centred_code(uint bits, uint mask, uint position, float zero) {
   const uint power = (127 + 23 - position) << 23;

@@ -15,6 +15,11 @@ inline uint byte_of(uint word, uint index) {
   return word >> (8 * index) & 255u;
 }
 
+// Byte i is all ones if bit i of the nibble is set, and zero if not.
+inline uint nibble_to_masks(uint nibble) {
+  return (nibble * 0x00204081u & 0x01010101u) * 255u;
+}
+
 // `(bits >> position & mask) - zero`, exactly, for a code within the low 16 bits.
 inline float centred_code(uint bits, uint mask, uint position, float zero) {
   return fma(float(bits & (mask << position)), 1.0f / float(1u << position), -zero);
