@@ -15,12 +15,15 @@ from torch.utils._pytree import tree_map_only
 from tests import simulator
 from tests.tools import missing
 from torch_metalq._backends import backend_for, present_device
-from torch_metalq._backends.cuda import cuda_backend
+from torch_metalq._backends.cuda import cuda_backend, profile_for
 from torch_metalq._backends.metal_runtimes import CompileShaderRuntime
 from torch_metalq._backends.reference import ReferenceBackend
 from torch_metalq._backends.shader import ShaderBackend
 from torch_metalq._formats import FORMATS, find_format
-from torch_metalq._plan import APPLE, NVIDIA, PLAINEST_MAT_VEC, Profile, metal_source
+from torch_metalq._plan import APPLE, PLAINEST_MAT_VEC, Profile, metal_source
+
+# `make test-all` sets this. Otherwise large families of cases are sampled.
+TEST_ALL = bool(os.environ.get("TORCH_METALQ_TEST_ALL"))
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 # Small blocks; large ones with a codebook; none.
@@ -34,6 +37,11 @@ BACKEND_NAMES = {"cpu": "cpu", "cuda": "cuda", "mps": "metal"}
 def compiler_for(device):
     """Inductor's own Metal code is beyond the fake device."""
     return "aot_eager" if device == "mps" and not ON_APPLE_GPU else "inductor"
+
+
+def quick_compiler_for(device):
+    """For a case that is about tracing. On the CPU, inductor takes long to build its C++."""
+    return "aot_eager" if device == "cpu" and not TEST_ALL else compiler_for(device)
 
 
 class SimulatorRuntime:
@@ -83,6 +91,12 @@ class Target:
 
     def __str__(self):
         return self.name
+
+    @property
+    def is_rationed(self):
+        """Whether its kernels are simulated, and so slow that it gets a smaller sample of cases."""
+        is_fake = self.device == "mps" and not ON_APPLE_GPU
+        return (self.name == "simulator" or is_fake) and not TEST_ALL
 
     @cache  # noqa: B019 (targets live as long as the process)
     def backend(self, geometry=None):
@@ -134,7 +148,12 @@ if ON_APPLE_GPU:
     ]
 if torch.cuda.is_available():
     SHADER_TARGETS += [
-        Target("cuda", "cuda", lambda: cuda_backend(0), NVIDIA),
+        Target(
+            "cuda",
+            "cuda",
+            lambda: cuda_backend(0),
+            profile_for(torch.cuda.get_device_capability(0)),
+        ),
         Target("cuda_portable", "cuda", lambda: cuda_backend(0, APPLE), APPLE),
     ]
 CPU_TARGETS = [
@@ -149,6 +168,7 @@ def every_geometry(profile):
     shared = [(profile.one_token, 2), (profile.slim, 8), (profile.few_tokens[1], 4)]
     return [
         profile.one_token,
+        *([replace(profile.one_token, rows=profile.one_token.rows - 1)] if profile.cores else []),
         profile.slim,
         profile.unquantised,
         *profile.few_tokens,
@@ -167,7 +187,7 @@ def every_expert_geometry(profile):
 def sample(*axes):
     """A seeded choice of cases in which every two values meet; all cases under `make test-all`."""
     cases = list(product(*axes))
-    if os.environ.get("TORCH_METALQ_TEST_ALL"):
+    if TEST_ALL:
         return cases
     Random(0).shuffle(cases)
     pairs = {case: set(combinations(enumerate(case), 2)) for case in cases}
@@ -180,7 +200,7 @@ def sample(*axes):
 
 def plans(geometries, main_geometries, *axes):
     """(geometry, format, *axes): each geometry on unlike formats, each format on the main ones."""
-    if os.environ.get("TORCH_METALQ_TEST_ALL"):
+    if TEST_ALL:
         return sample(geometries, FORMATS, *axes)
     others = [format for format in FORMATS if format not in UNLIKE_FORMATS]
     # Shifted for each format, so that a geometry meets every value of the other axes.

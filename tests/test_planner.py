@@ -12,6 +12,7 @@ from tests.targets import DTYPES, every_geometry, parametrize
 from torch_metalq._native import source_dir
 from torch_metalq._plan import (
     APPLE,
+    HOPPER,
     NVIDIA,
     Choices,
     ExpertMatrix,
@@ -25,7 +26,7 @@ from torch_metalq._plan import (
     plan_linear,
 )
 
-each_profile = parametrize("profile", [APPLE, NVIDIA])
+each_profile = parametrize("profile", [APPLE, NVIDIA, HOPPER])
 
 
 def problem(tokens, rows, width, format="q4_0", dtype=torch.float16):
@@ -54,11 +55,12 @@ def test_plans_are_tested_ones_within_every_limit(profile, tokens, rows, blocks,
     tested = {without_splitting(geometry) for geometry in every_geometry(profile)}
     chosen = choose_geometry(asked, profile)
     # test_fragment_kernels.py has those.
+    tested |= set(profile.warpgroup_tiles)
     assert getattr(chosen, "units", None) == "fragments" or without_splitting(chosen) in tested
 
     plan = plan_linear(asked, profile)
     for launch in plan.launches:
-        assert launch.kernel.threads <= 256
+        assert launch.kernel.threads <= (512 if profile is HOPPER else 256)
         assert 0 < launch.groups * launch.kernel.threads < 2**32
     assert sum(4 * math.prod(scratch.shape) for scratch in plan.allocations[1:]) <= 20e6
 
@@ -69,13 +71,19 @@ def test_the_kernel_follows_the_shape(profile):
         return choose_geometry(problem(*shape), profile)
 
     assert chosen(1, 128, 512) == profile.slim
-    assert chosen(1, 65536, 4096) == profile.one_token
+    assert chosen(1, 132 * 512, 4096) == profile.one_token
     assert chosen(1, 4096, 14336).sharers > 1
     assert chosen(1, 4096, 4096, "bf16").sharers > 1
     assert all(isinstance(chosen(n, 4096, 4096 + 32), MatVec) for n in range(2, 9))
     assert chosen(9, 1024, 4096 + 32).splits > 1
-    assert chosen(9, 4096, 4096).units == ("fragments" if profile is NVIDIA else "simdgroup")
-    assert chosen(512, 14336, 4096) == profile.tiles[-1]
+    assert chosen(9, 1024, 4096).units == ("simdgroup" if profile is APPLE else "fragments")
+    assert chosen(512, 14336, 4096) == (profile.warpgroup_tiles or profile.tiles)[-1]
+
+
+def test_a_mat_vec_fills_hoppers_cores_evenly():
+    # 512 threadgroups of 28 rows are four to a core, where 448 of 32 would leave some with three.
+    assert choose_geometry(problem(1, 14336, 4096), HOPPER) == MatVec(1, 7, 4)
+    assert choose_geometry(problem(1, 4096, 14336), HOPPER) == MatVec(1, 8, 4, sharers=4)
 
 
 def test_plans_are_cached_and_printable():
@@ -112,7 +120,7 @@ def moe_problem(tokens, experts, top_k, hidden, inner, dtype=torch.float16):
 def test_moe_plans_have_bounded_scratch_and_grids(profile, tokens, experts, top_k, sizes, dtype):
     plan = plan_for(moe_problem(tokens, experts, top_k, *(32 * n for n in sizes), dtype), profile)
     for launch in plan.launches:
-        assert launch.kernel.threads <= 256
+        assert launch.kernel.threads <= (512 if profile is HOPPER else 256)
         assert 0 < launch.groups * launch.kernel.threads < 2**32
     scratch = sum(math.prod(a.shape) * a.dtype.itemsize for a in plan.allocations[1:])
     assert scratch <= 129 << 20

@@ -3,6 +3,7 @@
 import json
 import re
 from collections import Counter
+from dataclasses import replace
 from itertools import cycle, pairwise
 from random import Random
 
@@ -17,10 +18,21 @@ from tests.targets import DEVICES, ON_APPLE_GPU
 from tests.test_cli import run
 from torch_metalq._backends import present_device, selection
 from torch_metalq._backends.reference import ReferenceBackend
+from torch_metalq._backends.shader import ShaderBackend
 from torch_metalq._cli import tune as command
 from torch_metalq._hf.outline import model_outline
 from torch_metalq._hf.random_models import byte_tokenizer
-from torch_metalq._plan import TOKEN_RANGES, Matrix, MatVec, Product, Tuned, plan_for, problem_of
+from torch_metalq._plan import (
+    APPLE,
+    NVIDIA,
+    TOKEN_RANGES,
+    Matrix,
+    MatVec,
+    Product,
+    Tuned,
+    plan_for,
+    problem_of,
+)
 from torch_metalq._tune import Case, Demand, agenda, clock, contest, model_demands, tuner, workload
 
 GPUS = [device for device in DEVICES if device != "cpu"]
@@ -88,10 +100,18 @@ def linear(rows, width=64):
 def test_decoding_the_largest_weights_comes_first_and_nothing_twice():
     small, large, head = linear(64), linear(256), linear(1000)
     demands = [Demand(small, 8, "layer"), Demand(large, 8, "layer"), Demand(head, 1, "head")]
-    cases = agenda([demands], {})
+    cases = agenda([demands], APPLE, {})
     assert cases[:3] == [(large, ONE), (head, ONE), (small, ONE)]
     assert max(case.tokens.most for case in cases if case.product == head) == 32
-    assert agenda([demands, demands], {cases[0]: Tuned(None, None, 1, 1)}) == cases[1:]
+    assert agenda([demands, demands], APPLE, {cases[0]: Tuned(None, None, 1, 1)}) == cases[1:]
+
+
+def test_prompts_that_the_vendors_matmul_serves_are_left_out():
+    dense = replace(linear(256), dtype=torch.float16)
+    routed = replace(dense, kind="grouped", experts=4, top_k=2)
+    cases = agenda([[Demand(dense, 1, "layer"), Demand(routed, 1, "layer")]], NVIDIA, {})
+    longest = [max(c.tokens.most for c in cases if c.product == each) for each in (dense, routed)]
+    assert longest == [NVIDIA.shader_tokens, TOKEN_RANGES[-1].most]
 
 
 @pytest.mark.parametrize("kind", ["linear", "qkv", "gated", "grouped", "moe"])
@@ -108,6 +128,19 @@ def test_a_workloads_expected_result_is_the_reference_decoders(kind, monkeypatch
     calls = workload.Workload(product, torch.device("cpu")).calls(20)
     assert relative_error(calls.run(ReferenceBackend(), calls.turns[0]), calls.expected) < 1e-5
     assert len({turn[-1].data_ptr() for turn in calls.turns}) == 3
+
+
+def test_a_timed_run_is_one_plan_whose_calls_each_read_other_weights(monkeypatch):
+    monkeypatch.setattr(workload, "_MOST_COPIES", 3)
+    monkeypatch.setattr(clock, "seconds_of", lambda run, _: run() or 1e-9)
+    monkeypatch.setattr(clock, "_MOST_CALLS", 5)
+    calls, runtime = workload.Workload(linear(64), torch.device("cpu")).calls(20), clock._Recorder()
+    timer = clock.Clock(ShaderBackend("metal", runtime, APPLE), calls, APPLE.one_token)
+    assert timer.seconds(replace(APPLE.tiles[0], splits=2)) == 1e-9 / 5
+    plan, operands = runtime.launched[-1]
+    assert [launch.kernel.family for launch in plan.launches] == ["qmm", "merge_splits"] * 5
+    read = [operands[launch.operands[1]].data_ptr() for launch in plan.launches[::2]]
+    assert read == [calls.turns[i % 3][0].data_ptr() for i in range(5)]
 
 
 USUAL, FAST, FASTER = (MatVec(1, rows, 2) for rows in (4, 2, 8))
@@ -189,7 +222,9 @@ def launched(backend, call):
 
 
 @pytest.mark.parametrize("device", GPUS)
-def test_the_command_stores_a_profile_that_a_new_backend_uses(device, rigged, folder, capsys):
+def test_the_command_stores_a_profile_that_a_new_backend_uses(
+    device, rigged, folder, capsys, monkeypatch
+):
     flags = ("--device", device, "--format", "q4_0", "--seconds", "1e-9")
     status, out, err = run(capsys, "tune", folder, *flags)
     assert (status, "warning" in err) == (0, False), err
@@ -208,6 +243,11 @@ def test_the_command_stores_a_profile_that_a_new_backend_uses(device, rigged, fo
     assert [entry["kind"] for entry in json.loads(store.path.read_text())["entries"]] == [
         *("linear", "gated")
     ]
+    if device == "mps":
+        with monkeypatch.context() as patch:
+            mode = store.read()[linear(2000), ONE].metal4
+            patch.setattr(tuner.Tuner, "metal4_mode", lambda *_: None if mode else "staged")
+            assert "linear q4_0 2000x64" in run(capsys, "tune", folder, *flags)[1]
     store.path.write_text("{")
     assert "will be replaced, because it is damaged" in run(capsys, "tune", folder, *flags)[1]
     assert run(capsys, "tune", folder, "--reset", *flags)[1].startswith(f"Removed {store.path}")
@@ -243,6 +283,19 @@ def test_weights_too_large_for_the_memory_are_left_out(device, rigged, capsys, m
     assert status == 0
     assert "Leaving out linear q4_0 134217728x64: its weights take 4.8 GB, over 1.0 GB." in out
     assert "timed before" not in out
+
+
+@pytest.mark.parametrize("device", GPUS)
+@pytest.mark.filterwarnings("always")
+def test_nothing_is_stored_where_the_planners_own_kernel_is_wrong(
+    device, rigged, folder, capsys, monkeypatch
+):
+    exact = workload.Workload._exact_results
+    monkeypatch.setattr(workload.Workload, "_exact_results", lambda self: 1.001 * exact(self))
+    flags = ("--device", device, "--format", "q4_0", "--seconds", "1e-9")
+    status, out, err = run(capsys, "tune", folder, *flags)
+    assert (status, "Cases timed: 0" in out) == (1, True)
+    assert re.search("a kernel was left out: qmv.* error of 0.001, where 1e-05 is allowed", err)
 
 
 @pytest.mark.skipif("mps" not in DEVICES or ON_APPLE_GPU, reason="spoils the fake device's kernels")

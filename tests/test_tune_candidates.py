@@ -15,6 +15,7 @@ from torch_metalq._backends.shader import ShaderBackend
 from torch_metalq._plan import (
     APPLE,
     APPLE_TENSOR,
+    HOPPER,
     NVIDIA,
     TOKEN_RANGES,
     Matrix,
@@ -28,7 +29,7 @@ from torch_metalq._plan import (
 )
 
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="these compilers need Linux")
-PROFILES = [APPLE, *APPLE_TENSOR.values(), NVIDIA]
+PROFILES = [APPLE, *APPLE_TENSOR.values(), NVIDIA, HOPPER]
 
 
 def products(format, dtype):

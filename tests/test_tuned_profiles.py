@@ -18,6 +18,7 @@ from torch_metalq._native.fallback import warn_once
 from torch_metalq._plan import (
     APPLE,
     APPLE_TENSOR,
+    HOPPER,
     NVIDIA,
     TOKEN_RANGES,
     Matrix,
@@ -71,7 +72,7 @@ def test_a_version_1_file_opens():
     assert (kept.geometry, joint.geometry.each_splits) == (None, (2, 8, 8))
 
 
-@pytest.mark.parametrize("profile", [APPLE, NVIDIA], ids=lambda profile: profile.name)
+@pytest.mark.parametrize("profile", [APPLE, HOPPER], ids=lambda profile: profile.name)
 def test_every_candidate_comes_back_as_it_was_stored(store, profile):
     store = ProfileStore("other", "a GPU", "a system", profile)
     cases = [(p, tokens) for p in (LINEAR, QKV, MOE) for tokens in TOKEN_RANGES[::3]]

@@ -116,6 +116,18 @@ inline void simdgroup_barrier(mem_flags) {
   __syncwarp();
 }
 
+// From Hopper on, a kernel is launched while the one before it ends, and must wait before it
+// touches memory. The compiler would move loads through restricted pointers above that wait.
+#if __CUDA_ARCH__ >= 900
+#define UNALIASED
+inline void await_earlier_kernels() {
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+#else
+#define UNALIASED __restrict__
+inline void await_earlier_kernels() {}
+#endif
+
 // A generated entry point hands over its arguments in these, so it need not know their types.
 struct BoundBuffer {
   void* address;

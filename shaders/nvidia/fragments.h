@@ -18,13 +18,17 @@ inline uint exact_pair(float whole, uint shift) {
   return (is_same_v<T, half> ? in_half : bits >> 16) * 0x10001u;
 }
 
+template <template <typename> class Codes, typename Layout>
+inline RunCodes codes_of(Codes<Layout>, PackedRow<true> row, uint slice, uint j) {
+  return slice_codes<Layout>(row, slice, j);
+}
+
 template <typename T, typename Format>
 struct Fragment;
 
 template <typename T, typename Layout>
 struct Fragment<T, LevelCodes<Layout>> {
-  static uint4 of(PackedRow<true> row, uint slice, uint j) {
-    const RunCodes codes = slice_codes<Layout>(row, slice, j);
+  static uint4 of(PackedRow<true> row, RunCodes codes) {
     float values[RUN_VALUES];
     UNROLL for (uint i = 0; i < RUN_VALUES; ++i) {
       values[i] = codes.scale * LevelCodes<Layout>::level(row, codes, i);
@@ -42,8 +46,7 @@ struct Fragment<T, LinearCodes<Layout>> {
     BASE_BYTE = is_same_v<T, half> ? 0x64 : 0x43
   };
 
-  static uint4 of(PackedRow<true> row, uint slice, uint j) {
-    const RunCodes codes = slice_codes<Layout>(row, slice, j);
+  static uint4 of(PackedRow<true> row, RunCodes codes) {
     if (Fields::STRIDE != 8 || Fields::MASK >= uint(BASE)) {
       float values[RUN_VALUES];
       UNROLL for (uint i = 0; i < RUN_VALUES; ++i) {

@@ -9,14 +9,17 @@ from typing import Any
 
 import torch
 
-from .._plan import APPLE, NVIDIA, Kernel, Launch, Plan, Profile
+from .._plan import APPLE, HOPPER, NVIDIA, Kernel, Launch, Plan, Profile
 from .cuda_replay import note_launch
-from .nvrtc import checked, compile_cubin, cuda_source, nvrtc_version
+from .nvrtc import HOPPER_CAPABILITY, checked, compile_cubin, cuda_source, nvrtc_version
 from .shader import ShaderBackend
+from .vendor_matmul import VendorMatmulBackend
 
 _MOST_ARGUMENTS = 64
 # The NVIDIA primitives use tensor core instructions that came with Ampere.
 _AMPERE = (8, 0)
+# The first that can capture an early launch in a graph.
+_EARLY_LAUNCH_DRIVER = 12030
 
 
 class _Arguments(threading.local):
@@ -40,6 +43,11 @@ class CudaRuntime:
         self._primitives = primitives
         self._capability = torch.cuda.get_device_capability(index)
         self._context = checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(index))))
+        # See await_earlier_kernels in shaders/compat/metal_stdlib.h.
+        self._launches_early = (
+            self._capability >= HOPPER_CAPABILITY
+            and checked(driver.cuDriverGetVersion()) >= _EARLY_LAUNCH_DRIVER
+        )
         self._functions: dict[Kernel, Any] = {}
         self._arguments = _Arguments()
         self._prepared = lru_cache(maxsize=4096)(self._prepare)
@@ -55,10 +63,30 @@ class CudaRuntime:
             self._functions[kernel] = function
         return function
 
-    def _prepare(self, plan: Plan) -> list[tuple[Launch, tuple[Any, ...]]]:
-        """Each launch, with the driver's arguments up to the stream."""
+    def _config(self, launch: Launch, stream: int) -> Any:
+        driver = self._driver
+        config = driver.CUlaunchConfig()
+        config.gridDimX, config.blockDimX = launch.groups, launch.kernel.threads
+        config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+        config.hStream = driver.CUstream(stream)
+        if self._launches_early:
+            early, names = driver.CUlaunchAttribute(), driver.CUlaunchAttributeID
+            early.id = names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            early.value.programmaticStreamSerializationAllowed = 1
+            config.attrs, config.numAttrs = [early], 1
+        return config
+
+    def compile(self, launch: Launch) -> None:
+        """Ahead of its first use, on any thread."""
+        checked(self._driver.cuCtxPushCurrent(self._context))
+        try:
+            self._function(launch)
+        finally:
+            checked(self._driver.cuCtxPopCurrent())
+
+    def _prepare(self, plan: Plan, stream: int) -> list[tuple[Launch, Any, Any]]:
         return [
-            (launch, (self._function(launch), launch.groups, 1, 1, launch.kernel.threads, 1, 1, 0))
+            (launch, self._config(launch, stream), self._function(launch))
             for launch in plan.launches
         ]
 
@@ -70,12 +98,18 @@ class CudaRuntime:
         # This thread may have another device's context, or none yet.
         checked(driver.cuCtxPushCurrent(self._context))
         try:
-            for launch, grid in self._prepared(plan):
+            for launch, config, function in self._prepared(plan, stream):
                 values = [*map(addresses.__getitem__, launch.operands), *launch.params]
                 struct.pack_into(f"{len(values)}q", arguments.values, 0, *values)
-                checked(driver.cuLaunchKernel(*grid, stream, arguments.address, 0))
+                checked(driver.cuLaunchKernelEx(config, function, arguments.address, 0))
         finally:
             checked(driver.cuCtxPopCurrent())
+
+
+def profile_for(capability: tuple[int, int]) -> Profile:
+    if capability == HOPPER_CAPABILITY:
+        return HOPPER
+    return NVIDIA if capability >= _AMPERE else APPLE
 
 
 def cuda_backend(index: int, profile: Profile | None = None) -> ShaderBackend:
@@ -89,5 +123,5 @@ def cuda_backend(index: int, profile: Profile | None = None) -> ShaderBackend:
             f"NVRTC cannot be loaded ({error}); `pip install cuda-bindings` provides it"
         ) from error
     if profile is None:
-        profile = NVIDIA if torch.cuda.get_device_capability(index) >= _AMPERE else APPLE
-    return ShaderBackend("cuda", CudaRuntime(index, profile.primitives), profile)
+        profile = profile_for(torch.cuda.get_device_capability(index))
+    return VendorMatmulBackend("cuda", CudaRuntime(index, profile.primitives), profile)

@@ -16,6 +16,7 @@ _POSITIONS = {
     "simdgroup_index_in_threadgroup": "threadIdx.x / 32",
     "thread_index_in_simdgroup": "threadIdx.x % 32",
 }
+HOPPER_CAPABILITY = (9, 0)
 _MULTIPROCESSOR_REGISTERS = 65536
 _ATTRIBUTE = re.compile(r" *\[\[(\w+)(?:\(\d+\))?\]\]")
 # `threadgroup` also qualifies pointers; only on an array does it mean storage.
@@ -27,7 +28,7 @@ def cuda_source(kernel: Kernel, primitives: str, param_count: int) -> str:
     text = inline_includes(kernel, primitives, _COMPATIBILITY_HEADERS)
     attributes = _ATTRIBUTE.findall(text)
     buffers = [f"buffer{i}" for i in range(attributes.count("buffer") - 1)]
-    parameters = [f"void* __restrict__ {name}" for name in buffers]
+    parameters = [f"void* UNALIASED {name}" for name in buffers]
     arguments = [f"BoundBuffer{{{name}}}" for name in buffers]
     positions = [_POSITIONS[name] for name in attributes if name != "buffer"]
     body = _THREADGROUP_ARRAY.sub(r"\1__shared__", _ATTRIBUTE.sub("", text))
@@ -37,6 +38,7 @@ def cuda_source(kernel: Kernel, primitives: str, param_count: int) -> str:
         f"{body}\n"
         f'extern "C" __global__ void __launch_bounds__({bounds}) {kernel.name}(\n'
         f"    {', '.join(parameters)}, const BoundParams<{param_count}> params) {{\n"
+        "  await_earlier_kernels();\n"
         f"  {kernel.instance}({', '.join([*arguments, 'params', *positions])});\n"
         "}\n"
     )
@@ -75,7 +77,9 @@ def _compile(source: str, name: str, options: list[bytes]) -> bytes:
 def compile_cubin(source: str, name: str, capability: tuple[int, int]) -> bytes:
     """Machine code for a GPU of that compute capability, from the disk cache if it is there."""
     major, minor = capability
-    options = [b"-default-device", b"-std=c++17", f"-arch=sm_{major}{minor}".encode()]
+    # The suffix opens Hopper's own instructions, and all of its threadgroup memory.
+    architecture = f"sm_{major}{minor}{'a' if capability == HOPPER_CAPABILITY else ''}"
+    options = [b"-default-device", b"-std=c++17", f"-arch={architecture}".encode()]
     key = repr((source, options, nvrtc_version()))
     binary = disk_cache.load("cuda", key)
     if binary is None:

@@ -82,12 +82,18 @@ def _reset(store: ProfileStore) -> None:
         print(f"Removed {store.path}")
 
 
-def _stored(store: ProfileStore) -> TunedTable:
+def _stored(store: ProfileStore, products: set[Product], tuner: Tuner) -> TunedTable:
+    """The results for these products that still hold."""
     try:
-        return store.read()
+        table = store.read()
     except UnusableProfileError as error:
         print(f"{store.path} will be replaced, because {error}.")
         return {}
+    return {
+        (product, tokens): tuned
+        for (product, tokens), tuned in table.items()
+        if product in products and tuned.metal4 == tuner.metal4_mode(product)
+    }
 
 
 def _within_memory(cases: list[Case], tuner: Tuner) -> list[Case]:
@@ -135,11 +141,12 @@ def _run(arguments: argparse.Namespace) -> int:
     if arguments.reset:
         _reset(store)
 
-    dtypes = {str(d.product.dtype) for demands in models.values() for d in demands}
-    shown = ", ".join(sorted(dtypes)).replace("torch.", "")
+    products = {demand.product for demands in models.values() for demand in demands}
+    shown = ", ".join(sorted({str(product.dtype).removeprefix("torch.") for product in products}))
     print(f"Tuning {', '.join(models)} in {shown} on {device_name(device)}", flush=True)
-    stored, tuner = _stored(store), Tuner(backend, device)
-    untimed = agenda(models.values(), stored)
+    tuner = Tuner(backend, device)
+    stored = _stored(store, products, tuner)
+    untimed = agenda(models.values(), backend.profile, stored)
     cases = _within_memory(untimed, tuner)
     if cases:
         # A folder that cannot be written should not cost a minute to find.
@@ -150,9 +157,8 @@ def _run(arguments: argparse.Namespace) -> int:
     if winners := describe_winners(results):
         print(f"\n{winners}")
     for name, demands in models.items():
-        print(
-            f"\n{name}, the products of one pass:\n{describe_model(demands, {**stored, **results})}"
-        )
+        totals = describe_model(demands, backend.profile, {**stored, **results})
+        print(f"\n{name}, the products of one pass:\n{totals}")
     faster = sum(tuned.geometry is not None for tuned in results.values())
     print(f"\nCases timed: {len(results)}. Made faster: {faster}. Profile: {store.path}")
     if left:
@@ -163,4 +169,4 @@ def _run(arguments: argparse.Namespace) -> int:
         warnings.warn(f"a kernel was left out: {fault}", RuntimeWarning, stacklevel=1)
     if is_off:
         warnings.warn(f"no profile is used while {SETTING} is 0", RuntimeWarning, stacklevel=1)
-    return 0
+    return 1 if cases and not results else 0

@@ -18,11 +18,12 @@ from .products import (
     ProductProblem,
     problem_of,
 )
-from .profiles import APPLE, APPLE_TENSOR, NVIDIA, Profile
+from .profiles import APPLE, APPLE_TENSOR, HOPPER, NVIDIA, Profile
 from .rows import RowsProblem
 from .rowwise import NormKind, NormProblem, RotaryProblem, StridedRows
 from .source import inline_includes, metal_source
 from .tuned import Tuned, TunedTable, find_tuned
+from .vendor import vendor_serves
 from .waves import CombineProblem, WaveProblem
 
 __all__ = [
@@ -30,6 +31,7 @@ __all__ = [
     "APPLE_TENSOR",
     "GATES",
     "GROUP_VALUES",
+    "HOPPER",
     "KINDS",
     "LANES",
     "NVIDIA",
@@ -82,4 +84,5 @@ __all__ = [
     "plan_for",
     "plan_linear",
     "problem_of",
+    "vendor_serves",
 ]

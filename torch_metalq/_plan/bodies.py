@@ -6,7 +6,7 @@ import torch
 
 from .._formats import Format
 from .geometry import MatVec, Tiled
-from .launch import GROUP_VALUES, LANES, METAL_TYPES, Kernel
+from .launch import GROUP_VALUES, LANES, METAL_TYPES, RUN_VALUES, Kernel
 from .profiles import Profile
 
 # The activations that shaders/gate.h fuses.
@@ -17,7 +17,11 @@ UNITS = {
     "simdgroup": ("SimdgroupMatrices", "tiled.h"),
     "staged": ("StagedTensors", "metal4/staged.h"),
     "direct": ("DirectTensors", "metal4/direct.h"),
-    "fragments": ("DirectFragments<{step_bytes}>", "nvidia/direct.h"),
+    "fragments": ("DirectFragments<{step_bytes}, {row_words}>", "nvidia/direct.h"),
+    "warpgroups": (
+        "WarpgroupFragments<{step_bytes}, {row_words}, {least_round}>",
+        "nvidia/warpgroups.h",
+    ),
 }
 
 
@@ -39,6 +43,17 @@ def mat_vec_product(format: Format, geometry: MatVec) -> str:
     return f"DecodedProduct<{format._decoder}, {geometry.runs}>"
 
 
+def staged_row_words(step_bytes: int) -> int:
+    """For nvidia/packed_stage.h: room to start at any address. An odd count spreads the banks."""
+    return (step_bytes + 30) // 16 | 1
+
+
+def least_round(tile: Tiled) -> int:
+    """For nvidia/warpgroups.h: the values of K for which a thread holds four runs of tokens."""
+    held = 4 * RUN_VALUES * tile.threads // tile.sharers // tile.tokens
+    return min(tile.depth, 1 << held.bit_length() - 1)
+
+
 def tiled_kernel(
     family: str, format: Format, dtype: torch.dtype, wide: bool, epilogue: str, tile: Tiled
 ) -> Kernel:
@@ -50,10 +65,16 @@ def tiled_kernel(
     types = (format._decoder, METAL_TYPES[dtype], str(wide).lower(), METAL_TYPES[element])
     sizes = (tile.tokens, tile.rows, depth, tile.simd_tokens, tile.simd_rows, tile.sharers)
     units, header = UNITS[tile.units]
-    units = units.format(step_bytes=depth * format.block_bytes // format.block_size)
+    step_bytes = depth * format.block_bytes // format.block_size
+    units = units.format(
+        step_bytes=step_bytes, row_words=staged_row_words(step_bytes), least_round=least_round(tile)
+    )
     shape = f"TileShape<{', '.join(map(str, (*types, *sizes)))}>"
     arguments = (units, shape, METAL_TYPES[dtype], epilogue)
     # Room for a lane's sums beside the two stages; any fewer and they spill.
     sums = tile.simd_tokens * tile.simd_rows // LANES
     registers = 128 if sums < 64 else 168 if sums < 128 else 256
+    if tile.units == "warpgroups":
+        # It holds no stage of decoded weights.
+        registers = 128 if sums <= 64 else 256
     return Kernel(family, arguments, tile.threads, (format._header,), registers, (header,))

@@ -9,7 +9,7 @@ import torch
 
 from .._formats import Format
 from .bodies import GATES, mat_vec_product, share_k, tiled_kernel
-from .fragments import fragment_tile
+from .fragments import fragment_tile, warpgroup_tile
 from .geometry import PLAINEST_MAT_VEC, Geometry, MatVec, Tiled
 from .launch import LANES, METAL_TYPES, Allocation, Kernel, Launch, Plan, divide_up
 from .profiles import Profile
@@ -21,6 +21,8 @@ _ELEMENTWISE_THREADS = 256
 # A long prompt goes in chunks. Every expert scans a chunk's entries, and its results are scratch.
 _MOST_CHUNK_ENTRIES = 1 << 15
 _MOST_SCRATCH_BYTES = 128 << 20
+# Up to here an expert's tokens are too few to repay copying them for warpgroups.
+_LOW_EXPERT_TILE = 16
 
 
 class Slots(NamedTuple):
@@ -145,8 +147,12 @@ def choose_expert_geometry(problem: _Routed, profile: Profile) -> Geometry:
         room, tiles = divide_up(2 * entries, choices.experts), profile.expert_tiles
         formats, widths = zip(*((m.format, m.width) for m in problem.matrices), strict=True)
         rows = choices.experts * min(matrix.rows for matrix in problem.matrices)
-        fragments = fragment_tile(profile, formats, problem.dtype, widths, room, rows)
-        return fragments or next((tile for tile in tiles if room <= tile.tokens), tiles[-1])
+        work = (formats, problem.dtype, widths, room)
+        tall = warpgroup_tile(profile.expert_warpgroup_tiles, *work)
+        if tall and room > _LOW_EXPERT_TILE:
+            return tall
+        staged = next((tile for tile in tiles if room <= tile.tokens), tiles[-1])
+        return fragment_tile(profile, *work, rows) or staged
     geometry, matrices = profile.expert_mat_vec, problem.matrices
     simdgroups = entries * divide_up(min(matrix.rows for matrix in matrices), geometry.rows)
     return share_k(geometry, simdgroups, min(matrix.width for matrix in matrices), profile)

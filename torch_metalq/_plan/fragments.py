@@ -1,11 +1,11 @@
-"""Tiles for shaders/nvidia/direct.h, which serves from two tokens to a few dozen."""
+"""Tiles that decode straight into NVIDIA's tensor core operands: direct.h and warpgroups.h."""
 
 from collections.abc import Sequence
 
 import torch
 
 from .._formats import CODEBOOK_NAMES, Format
-from .bodies import MOST_SIMDGROUPS
+from .bodies import MOST_SIMDGROUPS, staged_row_words
 from .geometry import Tiled
 from .launch import divide_up
 from .profiles import Profile
@@ -18,9 +18,31 @@ _LARGEST_CODEBOOK_BYTES = 8 << 10
 
 def _fits(format: Format, simd_rows: int, simdgroups: int) -> bool:
     """Whether two steps of every simdgroup's rows fit threadgroup memory, beside a codebook."""
-    row_bytes = 16 * ((format.row_bytes(_DEPTH) + 30) // 16 | 1)
+    row_bytes = 16 * staged_row_words(format.row_bytes(_DEPTH))
     codebook = 256 + (_LARGEST_CODEBOOK_BYTES if format.name in CODEBOOK_NAMES else 0)
     return 2 * simdgroups * simd_rows * row_bytes + codebook <= _THREADGROUP_BYTES
+
+
+def takes_fragments(formats: Sequence[Format], dtype: torch.dtype, widths: Sequence[int]) -> bool:
+    return (
+        dtype != torch.float32
+        and all(format.block_size > 1 for format in formats)
+        and all(width % _DEPTH == 0 for width in widths)
+    )
+
+
+def warpgroup_tile(
+    tiles: Sequence[Tiled],
+    formats: Sequence[Format],
+    dtype: torch.dtype,
+    widths: Sequence[int],
+    tokens: int,
+) -> Tiled | None:
+    """The lowest of these that takes the tokens in the fewest tiles, if the matrices allow any."""
+    if not tiles or not takes_fragments(formats, dtype, widths):
+        return None
+    height = divide_up(tokens, divide_up(tokens, tiles[-1].tokens))
+    return next(tile for tile in tiles if height <= tile.tokens)
 
 
 def fragment_tile(
@@ -33,12 +55,7 @@ def fragment_tile(
 ) -> Tiled | None:
     """One tile for all these matrices, if they can take one. A launch has `rows` in all."""
     height = next((height for height in profile.fragment_tokens if tokens <= height), None)
-    if (
-        height is None
-        or dtype == torch.float32
-        or any(format.block_size == 1 for format in formats)
-        or any(width % _DEPTH for width in widths)
-    ):
+    if height is None or not takes_fragments(formats, dtype, widths):
         return None
 
     def fit(simd_rows: int, simdgroups: int) -> bool:

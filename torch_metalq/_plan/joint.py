@@ -5,17 +5,25 @@ one launch. A prompt takes the norm and the tiled products in turn.
 """
 
 from dataclasses import asdict, dataclass, replace
-from functools import cache, lru_cache
+from functools import lru_cache
 from itertools import accumulate, count
 from typing import NamedTuple
 
 import torch
 
 from .bodies import GATES, MOST_SIMDGROUPS, mat_vec_product
-from .fragments import fragment_tile
 from .geometry import Geometry, MatVec, Tiled, TiledInTurn
 from .launch import METAL_TYPES, Allocation, Kernel, Launch, Plan, divide_up, float_param
-from .linear import LinearProblem, Sink, linear_geometries, share_floats, tile_for, tiled_launches
+from .linear import (
+    LinearProblem,
+    Sink,
+    mat_vec_for,
+    share_floats,
+    splits_for,
+    tile_for,
+    tiled_launches,
+    with_fallbacks,
+)
 from .profiles import Profile
 from .rowwise import NormKind, NormProblem, StridedRows, norm_launch
 
@@ -59,25 +67,16 @@ def _operands(problem: JointProblem) -> _Operands:
     return _Operands(bound(weights), bound(biases), norm, next(numbers))
 
 
-@cache
-def _without_fragments(profile: Profile) -> Profile:
-    """So that a few tokens keep their one launch."""
-    return replace(profile, fragment_tokens=())
-
-
 def joint_geometries(problem: JointProblem, profile: Profile) -> list[Geometry]:
-    """Those of one matrix that holds all the rows."""
+    """A mat-vec is that of one matrix which holds all the rows, and a tile that of the largest."""
     parts = problem.parts
     leader = max(parts, key=lambda part: (part.format.block_size > 1, part.rows))
-    whole = replace(leader, rows=sum(part.rows for part in parts))
-    best, *others = linear_geometries(whole, _without_fragments(profile))
-    if isinstance(best, Tiled):
-        matrices = ([part.format for part in parts], leader.dtype, [leader.width])
-        if tile := fragment_tile(profile, *matrices, leader.tokens, leader.rows):
-            return [tile, *others]
-        each = tuple(tile_for(part, profile).splits if part.rows else 1 for part in parts)
-        best = TiledInTurn(**asdict(best), each_splits=each)
-    return [best, *others]
+    if leader.tokens <= profile.mat_vec_tokens:
+        whole = replace(leader, rows=sum(part.rows for part in parts))
+        return with_fallbacks(mat_vec_for(whole, profile), profile)
+    tile = tile_for(leader, [part.format for part in parts], profile)
+    each = tuple(splits_for(part, tile) if part.rows else 1 for part in parts)
+    return [TiledInTurn(**asdict(tile), each_splits=each), *with_fallbacks(tile, profile)[1:]]
 
 
 def _plan_mat_vec(problem: JointProblem, geometry: MatVec) -> Plan:

@@ -1,5 +1,6 @@
 """Plans for `x @ weight.T + bias`. The operands are x, the weight, a residual and the bias."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
@@ -8,7 +9,7 @@ import torch
 
 from .._formats import Format
 from .bodies import mat_vec_product, share_k, tiled_kernel
-from .fragments import fragment_tile
+from .fragments import fragment_tile, warpgroup_tile
 from .geometry import PLAINEST_MAT_VEC, Geometry, MatVec, Tiled
 from .launch import METAL_TYPES, Allocation, Kernel, Launch, Plan, divide_up, float_param
 from .profiles import Profile
@@ -16,6 +17,8 @@ from .profiles import Profile
 _MERGE_THREADS = 256
 # A shorter share of K would not repay the merge's launch.
 _LEAST_SPLIT_VALUES = 512
+# A smaller matrix at a few tokens is done before warpgroups would have started and merged.
+_LEAST_WARPGROUP_WEIGHTS = 1 << 24
 
 
 class Residual(NamedTuple):
@@ -45,43 +48,70 @@ class LinearProblem:
         return self.rows, self.weight_stride, int(self.has_bias)
 
 
-def _mat_vec_for(problem: LinearProblem, profile: Profile) -> MatVec:
+def _even_out(geometry: MatVec, problem: LinearProblem, profile: Profile, cores: int) -> MatVec:
+    """With one row fewer to a simdgroup, the busiest core may have less to do."""
+
+    def with_rows(rows: int) -> MatVec:
+        simdgroups = divide_up(problem.rows, rows)
+        return share_k(replace(geometry, rows=rows), simdgroups, problem.width, profile)
+
+    def cost(choice: MatVec) -> tuple[int, int]:
+        turns = divide_up(divide_up(problem.rows, choice.group_rows), cores)
+        return turns * choice.group_rows, choice.sharers
+
+    return min(with_rows(geometry.rows), with_rows(geometry.rows - 1), key=cost)
+
+
+def mat_vec_for(problem: LinearProblem, profile: Profile) -> MatVec:
     token_tiles = divide_up(problem.tokens, profile.few_tokens[-1].tokens)
     tile_tokens = divide_up(problem.tokens, token_tiles)
     if tile_tokens > 1:
         geometry = profile.few_tokens[tile_tokens - 2]
     elif problem.format.block_size == 1:
         return profile.unquantised
+    elif problem.rows <= profile.few_rows:
+        geometry = profile.slim
+    elif profile.cores:
+        return _even_out(profile.one_token, problem, profile, profile.cores)
     else:
-        geometry = profile.slim if problem.rows <= profile.few_rows else profile.one_token
+        geometry = profile.one_token
 
     simdgroups = divide_up(problem.rows, geometry.rows) * token_tiles
     return share_k(geometry, simdgroups, problem.width, profile)
 
 
-def tile_for(problem: LinearProblem, profile: Profile) -> Tiled:
-    tile = next((t for t in profile.tiles if problem.tokens <= t.tokens), profile.tiles[-1])
+def tile_for(problem: LinearProblem, formats: Sequence[Format], profile: Profile) -> Tiled:
+    """One that matrices in any of these formats can take. K is not yet split."""
+    work = (formats, problem.dtype, [problem.width], problem.tokens)
+    low = fragment_tile(profile, *work, problem.rows)
+    is_small = problem.rows * problem.width < _LEAST_WARPGROUP_WEIGHTS
+    if low and (is_small or problem.tokens <= profile.fragment_tokens[0]):
+        return low
+    staged = next((t for t in profile.tiles if problem.tokens <= t.tokens), profile.tiles[-1])
+    return warpgroup_tile(profile.warpgroup_tiles, *work) or low or staged
+
+
+def splits_for(problem: LinearProblem, tile: Tiled) -> int:
     groups = divide_up(problem.tokens, tile.tokens) * divide_up(problem.rows, tile.rows)
-    splits = min(tile.busy_groups // groups, problem.width // _LEAST_SPLIT_VALUES)
-    return replace(tile, splits=max(1, splits))
+    return max(1, min(tile.busy_groups // max(1, groups), problem.width // _LEAST_SPLIT_VALUES))
 
 
 def choose_geometry(problem: LinearProblem, profile: Profile) -> Geometry:
-    if problem.tokens > 1:
-        matrix = ([problem.format], problem.dtype, [problem.width])
-        if tile := fragment_tile(profile, *matrix, problem.tokens, problem.rows):
-            return tile
-    if problem.tokens <= profile.mat_vec_tokens:
-        return _mat_vec_for(problem, profile)
-    return tile_for(problem, profile)
+    tile = tile_for(problem, [problem.format], profile)
+    if problem.tokens > (1 if tile.units == "fragments" else profile.mat_vec_tokens):
+        return replace(tile, splits=splits_for(problem, tile))
+    return mat_vec_for(problem, profile)
 
 
-def linear_geometries(problem: LinearProblem, profile: Profile) -> list[Geometry]:
+def with_fallbacks(best: Geometry, profile: Profile) -> list[Geometry]:
     """The best one, then others that each do without something that it relies on."""
-    best = choose_geometry(problem, profile)
     if isinstance(best, Tiled):
         return [best, replace(best, splits=1), profile.few_tokens[-1], PLAINEST_MAT_VEC]
     return [best, PLAINEST_MAT_VEC, profile.tiles[0]]
+
+
+def linear_geometries(problem: LinearProblem, profile: Profile) -> list[Geometry]:
+    return with_fallbacks(choose_geometry(problem, profile), profile)
 
 
 class Sink(NamedTuple):

@@ -37,6 +37,13 @@ class Profile:
 
     # The tokens that a tile of fragments may have, if the GPU has them.
     fragment_tokens: tuple[int, ...] = ()
+    # Tiles for nvidia/warpgroups.h, by rising tokens, if the GPU has its instructions.
+    warpgroup_tiles: tuple[Tiled, ...] = ()
+    expert_warpgroup_tiles: tuple[Tiled, ...] = ()
+    # Above this many tokens the vendor's matmul beats `tiles`.
+    shader_tokens: int | None = None
+    # How many run threadgroups, where that is known. A mat-vec is then cut to fill them evenly.
+    cores: int | None = None
 
 
 # The shapes that MLX and ggml ship for Apple GPUs. No figure here was measured on one.
@@ -105,4 +112,25 @@ NVIDIA = Profile(
     ),
     attention=Attention(heads=4, simdgroups=4, chunk=1024, busy_groups=528),
     fragment_tokens=(8, 16, 32),
+    shader_tokens=128,
+)
+
+_HOPPER_CORES = 132
+
+
+def _warpgroups(tokens: int, rows: int, sharers: int = 1) -> Tiled:
+    shape = (tokens, rows, 256, tokens, 16)
+    return Tiled(*shape, busy_groups=_HOPPER_CORES, units="warpgroups", sharers=sharers)
+
+
+HOPPER = replace(
+    NVIDIA,
+    name="hopper",
+    warpgroup_tiles=(
+        *(_warpgroups(tokens, 128, sharers=2) for tokens in (16, 32, 64)),
+        *(_warpgroups(tokens, 256) for tokens in (96, 128)),
+        *(_warpgroups(tokens, 128) for tokens in (160, 192, 224, 256)),
+    ),
+    expert_warpgroup_tiles=(_warpgroups(32, 128), _warpgroups(64, 256)),
+    cores=_HOPPER_CORES,
 )

@@ -1,10 +1,10 @@
 """What to time first."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from .._plan import TOKEN_RANGES, Product, TokenRange, TunedTable
+from .._plan import TOKEN_RANGES, Product, Profile, TokenRange, TunedTable, vendor_serves
 from .survey import Demand
 
 # A guess at how much each range matters, by its most tokens: decoding, then prompts, then batches.
@@ -20,8 +20,17 @@ class Case(NamedTuple):
     tokens: TokenRange
 
 
-def ranges_of(demand: Demand) -> list[TokenRange]:
-    return [r for r in TOKEN_RANGES if demand.role != "head" or r.most <= _MOST_HEAD_TOKENS]
+def ranges_of(demand: Demand, profile: Profile) -> Iterator[TokenRange]:
+    """Those in which it runs on the shaders."""
+    product = demand.product
+    formats, width = [matrix.format for matrix in product.matrices], product.matrices[0].width
+    for tokens in TOKEN_RANGES:
+        if demand.role == "head" and tokens.most > _MOST_HEAD_TOKENS:
+            break
+        if product.experts or not vendor_serves(
+            profile, formats, product.dtype, width, tokens.least
+        ):
+            yield tokens
 
 
 def _bytes_a_token(demand: Demand) -> int:
@@ -29,14 +38,14 @@ def _bytes_a_token(demand: Demand) -> int:
     return demand.calls * max(1, product.top_k) * sum(matrix.nbytes for matrix in product.matrices)
 
 
-def agenda(models: Iterable[Sequence[Demand]], timed: TunedTable) -> list[Case]:
+def agenda(models: Iterable[Sequence[Demand]], profile: Profile, timed: TunedTable) -> list[Case]:
     """Those that are not yet `timed`, by their share of a model's time."""
     weights: dict[Case, float] = defaultdict(float)
     for demands in models:
         total = sum(_bytes_a_token(demand) for demand in demands if demand.role != "unfused")
         for demand in demands:
             share = _ROLE_WEIGHTS[demand.role] * _bytes_a_token(demand) / total
-            for tokens in ranges_of(demand):
+            for tokens in ranges_of(demand, profile):
                 weight = _RANGE_WEIGHTS.get(tokens.most, _OTHER_RANGES_WEIGHT)
                 weights[Case(demand.product, tokens)] += share * weight
     return sorted((case for case in weights if case not in timed), key=lambda c: -weights[c])

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from .._backends.tuning_file import geometry_fields
-from .._plan import TOKEN_RANGES, Geometry, MatVec, Product, Tuned, TunedTable
+from .._plan import TOKEN_RANGES, Geometry, MatVec, Product, Profile, Tuned, TunedTable
 from .._text import format_table
 from .agenda import ranges_of
 from .survey import Demand
@@ -54,11 +54,11 @@ def describe_winners(table: TunedTable) -> str:
     return format_table([header, *rows], "<>>>><") if rows else ""
 
 
-def describe_model(demands: Sequence[Demand], table: TunedTable) -> str:
+def describe_model(demands: Sequence[Demand], profile: Profile, table: TunedTable) -> str:
     """The fused model's products in one forward pass, as far as they have been timed."""
     rows = []
     for tokens in TOKEN_RANGES:
-        wanted = [d for d in demands if d.role != "unfused" and tokens in ranges_of(d)]
+        wanted = [d for d in demands if d.role != "unfused" and tokens in ranges_of(d, profile)]
         timed: list[tuple[int, Tuned]] = [
             (d.calls, table[d.product, tokens]) for d in wanted if (d.product, tokens) in table
         ]
