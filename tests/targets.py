@@ -169,6 +169,7 @@ def every_geometry(profile):
     return [
         profile.one_token,
         *([replace(profile.one_token, rows=profile.one_token.rows - 1)] if profile.cores else []),
+        *([profile.crowded] if profile.crowded else []),
         profile.slim,
         profile.unquantised,
         *profile.few_tokens,

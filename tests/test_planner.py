@@ -16,11 +16,14 @@ from torch_metalq._plan import (
     NVIDIA,
     Choices,
     ExpertMatrix,
+    JointProblem,
     LinearProblem,
     MatVec,
     MoeProblem,
+    NormKind,
     Tiled,
     choose_geometry,
+    geometries_for,
     metal_source,
     plan_for,
     plan_linear,
@@ -84,6 +87,15 @@ def test_a_mat_vec_fills_hoppers_cores_evenly():
     # 512 threadgroups of 28 rows are four to a core, where 448 of 32 would leave some with three.
     assert choose_geometry(problem(1, 14336, 4096), HOPPER) == MatVec(1, 7, 4)
     assert choose_geometry(problem(1, 4096, 14336), HOPPER) == MatVec(1, 8, 4, sharers=4)
+
+
+def test_a_norm_beside_wide_codes_takes_fewer_rows():
+    def rows(format, norm):
+        parts = (problem(1, 14336, 4096, "q4_k"), problem(1, 14336, 4096, format))
+        return geometries_for(JointProblem(parts, "silu", norm), NVIDIA)[0].rows
+
+    norm = NormKind(1e-5, one_plus=False)
+    assert [rows("q4_k", norm), rows("q6_k", None), rows("q6_k", norm)] == [8, 8, 4]
 
 
 def test_plans_are_cached_and_printable():

@@ -27,6 +27,8 @@ from .linear import (
 from .profiles import Profile
 from .rowwise import NormKind, NormProblem, StridedRows, norm_launch
 
+_CROWDING_BITS = 5
+
 
 @dataclass(frozen=True)
 class JointProblem:
@@ -67,13 +69,21 @@ def _operands(problem: JointProblem) -> _Operands:
     return _Operands(bound(weights), bound(biases), norm, next(numbers))
 
 
+def _is_crowded(problem: JointProblem) -> bool:
+    """Whether a norm's weights meet formats whose codes alone take most of the registers."""
+    formats = (part.format for part in problem.parts)
+    return problem.norm is not None and any(
+        8 * format.block_bytes >= _CROWDING_BITS * format.block_size for format in formats
+    )
+
+
 def joint_geometries(problem: JointProblem, profile: Profile) -> list[Geometry]:
     """A mat-vec is that of one matrix which holds all the rows, and a tile that of the largest."""
     parts = problem.parts
     leader = max(parts, key=lambda part: (part.format.block_size > 1, part.rows))
     if leader.tokens <= profile.mat_vec_tokens:
         whole = replace(leader, rows=sum(part.rows for part in parts))
-        return with_fallbacks(mat_vec_for(whole, profile), profile)
+        return with_fallbacks(mat_vec_for(whole, profile, _is_crowded(problem)), profile)
     tile = tile_for(leader, [part.format for part in parts], profile)
     each = tuple(splits_for(part, tile) if part.rows else 1 for part in parts)
     return [TiledInTurn(**asdict(tile), each_splits=each), *with_fallbacks(tile, profile)[1:]]

@@ -62,7 +62,7 @@ def _even_out(geometry: MatVec, problem: LinearProblem, profile: Profile, cores:
     return min(with_rows(geometry.rows), with_rows(geometry.rows - 1), key=cost)
 
 
-def mat_vec_for(problem: LinearProblem, profile: Profile) -> MatVec:
+def mat_vec_for(problem: LinearProblem, profile: Profile, is_crowded: bool = False) -> MatVec:
     token_tiles = divide_up(problem.tokens, profile.few_tokens[-1].tokens)
     tile_tokens = divide_up(problem.tokens, token_tiles)
     if tile_tokens > 1:
@@ -71,6 +71,8 @@ def mat_vec_for(problem: LinearProblem, profile: Profile) -> MatVec:
         return profile.unquantised
     elif problem.rows <= profile.few_rows:
         geometry = profile.slim
+    elif is_crowded and profile.crowded:
+        geometry = profile.crowded
     elif profile.cores:
         return _even_out(profile.one_token, problem, profile, profile.cores)
     else:

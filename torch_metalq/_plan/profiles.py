@@ -35,6 +35,8 @@ class Profile:
 
     attention: Attention
 
+    # For one token where `one_token` would run short of registers. See joint.py.
+    crowded: MatVec | None = None
     # The tokens that a tile of fragments may have, if the GPU has them.
     fragment_tokens: tuple[int, ...] = ()
     # Tiles for nvidia/warpgroups.h, by rising tokens, if the GPU has its instructions.
@@ -111,6 +113,7 @@ NVIDIA = Profile(
         Tiled(tokens=64, rows=128, depth=64, simd_tokens=64, simd_rows=32),
     ),
     attention=Attention(heads=4, simdgroups=4, chunk=1024, busy_groups=528),
+    crowded=MatVec(tokens=1, rows=4, simdgroups=4),
     fragment_tokens=(8, 16, 32),
     shader_tokens=128,
 )
