@@ -8,6 +8,7 @@ from gguf import GGUFValueType
 
 from .errors import GgufError
 from .layout import DEEPEST_NESTING, NUMBER_DTYPES, TEXT_ERRORS
+from .strings import CompactStrings
 
 # In a file of many gigabytes, a damaged count can be absurd and still fit. Gemma's vocabulary
 # takes about 16 MB and 1.3 million items.
@@ -21,12 +22,13 @@ _EMPTY_ARRAY_BYTES = 12
 
 
 class Cursor:
-    def __init__(self, file: BinaryIO, size: int) -> None:
+    def __init__(self, file: BinaryIO, size: int, compact: bool = False) -> None:
         self.position = file.tell()
         self._read = file.read
         self._size = size
         self._end = min(size, _MOST_BYTES)
         self._items = 0
+        self._compact = compact
 
     def _overrun(self, what: str, nbytes: int) -> GgufError:
         if self.position + nbytes > self._size:
@@ -60,10 +62,17 @@ class Cursor:
             raise self._overrun(f"{count:,} {things}", count * least_bytes)
         return count
 
-    def _string(self) -> str:
+    def _encoded_string(self) -> bytes:
         length = self.uint64()
-        data = self._take(length, "a string") if length <= _LONG_STRING else self._long_text(length)
-        return data.decode("utf-8", TEXT_ERRORS)
+        return self._take(length, "a string") if length <= _LONG_STRING else self._long_text(length)
+
+    def _string(self) -> str:
+        return self._encoded_string().decode("utf-8", TEXT_ERRORS)
+
+    def _strings(self, count: int) -> list[str] | CompactStrings:
+        if self._compact:
+            return CompactStrings(self._encoded_string() for _ in range(count))
+        return [self._string() for _ in range(count)]
 
     def _long_text(self, length: int) -> bytes:
         """Real ones are JSON. One whose length is damaged soon meets the next field's zeros."""
@@ -96,12 +105,12 @@ class Cursor:
             raise GgufError(f"unknown value type {kind}; the file is damaged")
         return kind
 
-    def _array(self, depth: int) -> list[Any]:
+    def _array(self, depth: int) -> list[Any] | CompactStrings:
         if depth > DEEPEST_NESTING:
             raise GgufError(f"arrays are nested more than {DEEPEST_NESTING} deep")
         kind = self._value_type()
         if kind == GGUFValueType.STRING:
-            return [self._string() for _ in range(self.count("strings", _LENGTH.size))]
+            return self._strings(self.count("strings", _LENGTH.size))
         if kind == GGUFValueType.ARRAY:
             return [self._array(depth + 1) for _ in range(self.count("arrays", _EMPTY_ARRAY_BYTES))]
         return self._numbers(kind, self.count("numbers", NUMBER_DTYPES[kind].itemsize))

@@ -119,13 +119,13 @@ def _gap(nbytes: int, previous: str) -> GgufError:
     )
 
 
-def read_header(path: Path) -> Header:
+def read_header(path: Path, compact: bool = False) -> Header:
     with opened(path) as descriptor:
         identity = identify(descriptor)
         with open(descriptor, "rb", closefd=False) as file:
             version = gguf_version(file.read(SIGNATURE_BYTES))
             file.seek(_COUNTS_OFFSET)
-            cursor = Cursor(file, identity.size)
+            cursor = Cursor(file, identity.size, compact)
             tensor_count = cursor.count("tensors", _LEAST_TENSOR_BYTES)
             metadata = _read_metadata(cursor, cursor.count("keys", _LEAST_KEY_BYTES))
             tensors = _read_tensors(cursor, tensor_count, path)

@@ -66,8 +66,11 @@ class GgufFile:
             check_unchanged(descriptor, identity)
 
 
-def open_gguf(path: str | os.PathLike[str]) -> GgufFile:
-    """Read and check the headers. The path of any shard opens the whole of a split file."""
+def open_gguf(path: str | os.PathLike[str], compact: bool = False) -> GgufFile:
+    """Read and check the headers. The path of any shard opens the whole of a split file.
+
+    With `compact`, arrays of strings are `CompactStrings`, for a caller that needs few of them.
+    """
     # Not resolved: in the Hub's cache the shards' links lie together, but their blobs are nameless.
     path = Path(path).expanduser().absolute()
-    return GgufFile(path, read_shards(path))
+    return GgufFile(path, read_shards(path, compact))

@@ -47,10 +47,10 @@ def _place(header: Header) -> _Place | None:
     raise GgufError(f"{header.path}: its place among the shards makes no sense: {stated}")
 
 
-def _read_shard(path: Path, expected: _Place) -> Header:
+def _read_shard(path: Path, expected: _Place, compact: bool) -> Header:
     if not path.exists():
         raise GgufError(f"{path}: shard {expected.number} of {expected.shards} is missing")
-    header = read_header(path)
+    header = read_header(path, compact)
     if (place := _place(header)) != expected:
         raise GgufError(f"{path}: expected {expected}, but it is {place or 'not a shard'}")
     return header
@@ -73,9 +73,9 @@ def _check_tensors(shards: list[Header], expected: int) -> None:
         )
 
 
-def read_shards(path: Path) -> list[Header]:
+def read_shards(path: Path, compact: bool = False) -> list[Header]:
     """The header of every file of the whole, in order, from the path of any one."""
-    given = read_header(path)
+    given = read_header(path, compact)
     place = _place(given)
     if place is None:
         return [given]
@@ -87,7 +87,7 @@ def read_shards(path: Path) -> list[Header]:
         )
     shards = []
     for number, sibling in enumerate(map(path.with_name, shard_names(path.name)), start=1):
-        is_given = number == place.number
-        shards.append(given if is_given else _read_shard(sibling, place._replace(number=number)))
+        expected = place._replace(number=number)
+        shards.append(given if expected == place else _read_shard(sibling, expected, compact))
     _check_tensors(shards, place.tensors)
     return shards

@@ -55,7 +55,10 @@ class StreamedMoE(QuantMoE):
     def _stream(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         with self._store.lock:
             waves = partial(self._store.arena_on(x.device).waves, self._index)
-            return run_in_waves(self, x, ids, weights, waves)
+            if not x.is_cpu:
+                return run_in_waves(self, x, ids, weights, waves)
+            with self._store.heap.around(scratch_bytes=x.nbytes * self._store.top_k):
+                return run_in_waves(self, x, ids, weights, waves)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, streamed"

@@ -7,8 +7,12 @@ from typing import Any
 import torch
 
 from .arena import Arena, Traffic
+from .heap import Trimmer
 from .pools import plan_pools
 from .stored import StoredLayer
+
+# How much freed memory may gather while decoding, before it is given back.
+_BUDGET_PER_SLACK_BYTE = 192
 
 
 class ExpertStore:
@@ -17,6 +21,7 @@ class ExpertStore:
         self._plans = plan_pools(layers, top_k, budget)
         self.arena_bytes = sum(plan.nbytes for plan in self._plans)
         self.traffic = Traffic()
+        self.heap = Trimmer(budget // _BUDGET_PER_SLACK_BYTE)
         # Held for the whole of a layer's call.
         self.lock = threading.Lock()
         self.device = torch.device("cpu")

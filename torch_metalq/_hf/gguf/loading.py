@@ -66,7 +66,7 @@ def load_gguf(
     if expert_budget is not None:
         parse_budget(expert_budget)
     settings = None if config is None else own_copy(config)
-    file = open_source(path, filename)
+    file = open_source(path, filename, compact=True)
     with about(file.path):
         architecture = architecture_of(file)
         if settings is None:

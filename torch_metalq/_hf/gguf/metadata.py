@@ -1,12 +1,13 @@
 """A file's metadata, with each value checked as it is read."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
 
 from ..._gguf.errors import GgufError, quote
+from ..._gguf.strings import CompactStrings
 
 T = TypeVar("T")
 
@@ -62,6 +63,11 @@ class Metadata:
 
     def text(self, key: str, default: str | None = None) -> str:
         return str(self._read(key, default, "a string", lambda v: type(v) is str))
+
+    def strings(self, key: str) -> Sequence[str]:
+        """Compact ones stay so."""
+        value = self.peek(key)
+        return value if isinstance(value, CompactStrings) else self.items(key, str)
 
     def items(self, key: str, kind: type[T], length: int | None = None) -> list[T]:
         def fits(value: Any) -> bool:

@@ -38,5 +38,7 @@ def _locate(source: str | os.PathLike[str], filename: str | None) -> Path:
     raise FileNotFoundError(f"there is no file or folder {path}{advice}")
 
 
-def open_source(source: str | os.PathLike[str], filename: str | None) -> GgufFile:
-    return open_gguf(_locate(source, filename))
+def open_source(
+    source: str | os.PathLike[str], filename: str | None, compact: bool = False
+) -> GgufFile:
+    return open_gguf(_locate(source, filename), compact)

@@ -1,6 +1,6 @@
 """A file's tokens, and which of them have a role."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,7 @@ SPACE = "\u2581"
 ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 FURTHER_END_ROLES = ("eot", "eom")
 
+_SPECIAL_TYPES = (TokenType.CONTROL, TokenType.USER_DEFINED)
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
 # A file has room for one end token, where a chat model has several. The rest go by their text.
 _END_TOKENS = {
@@ -28,7 +29,7 @@ _END_TOKENS = {
 
 @dataclass(frozen=True)
 class Vocabulary:
-    tokens: list[str]
+    tokens: Sequence[str]
     types: list[int]
     # By GGUF's name for the role.
     ids: dict[str, int]
@@ -38,8 +39,8 @@ class Vocabulary:
         stated = [self.ids[role] for role in ("eos", *FURTHER_END_ROLES) if role in self.ids]
         named = {
             token: index
-            for index, (token, kind) in enumerate(zip(self.tokens, self.types, strict=True))
-            if token in _END_TOKENS and kind in (TokenType.CONTROL, TokenType.USER_DEFINED)
+            for index, kind in enumerate(self.types)
+            if kind in _SPECIAL_TYPES and (token := self.tokens[index]) in _END_TOKENS
         }
         if "<|return|>" in named:
             # In gpt-oss it closes the reasoning, and the answer follows.
@@ -49,7 +50,7 @@ class Vocabulary:
 
 def read_vocabulary(metadata: Mapping[str, Any]) -> Vocabulary:
     keys = Metadata(metadata, PREFIX)
-    tokens = keys.items("tokens", str)
+    tokens = keys.strings("tokens")
     if not tokens:
         raise GgufError(f"{keys.name('tokens')} is empty")
     has_types = "token_type" in keys

@@ -126,4 +126,6 @@ def read_parameter(file: GgufFile, placement: Placement, format: Format | None) 
     whole = placement.in_model_order(whole)
     if format is not None:
         return whole
-    return whole.mT.contiguous() if placement.is_transposed else whole.sub_(placement.offset)
+    if placement.is_transposed:
+        return whole.mT.contiguous()
+    return whole.sub_(placement.offset) if placement.offset else whole

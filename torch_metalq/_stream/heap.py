@@ -1,0 +1,67 @@
+"""Gives freed memory back to the system, which glibc does not do unasked.
+
+Before 2.38 it cannot fit an aligned block, such as a tensor, into the hole that an equal one left.
+So each layer's scratch takes new pages, and a short prompt can strand ten times what it needs.
+"""
+
+import ctypes
+import mmap
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+
+_USAGE = "/proc/self/statm"
+# Filling this much takes a layer far longer than a trim does.
+_LARGE_SCRATCH_BYTES = 1 << 20
+
+
+@cache
+def _malloc_trim() -> Callable[[int], int] | None:
+    if sys.platform != "linux" or not os.access(_USAGE, os.R_OK):
+        return None
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+    if trim is not None:
+        trim.argtypes = [ctypes.c_size_t]
+    return trim
+
+
+def resident_bytes() -> int:
+    descriptor = os.open(_USAGE, os.O_RDONLY)
+    try:
+        return int(os.read(descriptor, 128).split()[1]) * mmap.PAGESIZE
+    finally:
+        os.close(descriptor)
+
+
+class Trimmer:
+    def __init__(self, slack: int) -> None:
+        self._slack = slack
+        self._least = 0
+
+    def _trim(self) -> None:
+        if (trim := _malloc_trim()) is not None:
+            trim(0)
+            self._least = resident_bytes()
+
+    def _trim_if_grown(self) -> None:
+        """By more than the slack: pages that were given back cost time to take again."""
+        if _malloc_trim() is None:
+            return
+        if (resident := resident_bytes()) > self._least + self._slack:
+            self._trim()
+        else:
+            self._least = min(self._least, resident)
+
+    @contextmanager
+    def around(self, scratch_bytes: int) -> Iterator[None]:
+        """Large scratch gets a trim on both sides, so that it never adds to attention's."""
+        is_large = scratch_bytes >= _LARGE_SCRATCH_BYTES
+        if is_large:
+            self._trim()
+        yield
+        if is_large:
+            self._trim()
+        else:
+            self._trim_if_grown()
