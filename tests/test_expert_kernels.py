@@ -20,6 +20,7 @@ from tests.targets import (
     CPU_TARGETS,
     DTYPES,
     TARGETS,
+    UNLIKE_FORMATS,
     every_expert_geometry,
     parametrize,
     plans,
@@ -36,7 +37,11 @@ def on_every_plan(names, *axes, every_format):
         profile = target.profile
         geometries = every_expert_geometry(profile) if profile else [None]
         main = [profile.expert_mat_vec, profile.expert_tiles[0]] if profile else [None]
-        cases += [(target, *case) for case in plans(geometries, main * every_format, *axes)]
+        for geometry, format, *rest in plans(geometries, main * every_format, *axes):
+            # A format meets the other main geometry as the down of the format before it.
+            is_its_turn = geometry == main[FORMATS.index(format) % len(main)]
+            if is_its_turn or format in UNLIKE_FORMATS or not target.is_rationed:
+                cases.append((target, geometry, format, *rest))
     return parametrize(f"target, geometry, format, {names}", cases)
 
 

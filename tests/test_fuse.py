@@ -1,7 +1,6 @@
 """Fused models against unfused ones, and all that must keep working once a model is fused."""
 
 import copy
-import os
 import pickle
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -19,7 +18,7 @@ import torch_metalq as mq
 from tests.gguf_fixtures import fixture
 from tests.models import decoded_twin, fill_repeatably, tiny_model
 from tests.references import CPU_BOUND, TILED_BOUNDS, relative_error
-from tests.targets import DEVICES, compiler_for, parametrize
+from tests.targets import DEVICES, parametrize, quick_compiler_for
 
 pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
 
@@ -184,10 +183,7 @@ def test_a_fused_model_compiles_once_without_a_break(device, kind):
 
     def backend(graph, inputs):
         graphs.append(graph)
-        # Inductor takes long to build C++.
-        is_thorough = device != "cpu" or os.environ.get("TORCH_METALQ_TEST_ALL")
-        name = compiler_for(device) if is_thorough else "aot_eager"
-        return torch._dynamo.lookup_backend(name)(graph, inputs)
+        return torch._dynamo.lookup_backend(quick_compiler_for(device))(graph, inputs)
 
     torch._dynamo.reset()
     step = torch.compile(fused.forward, fullgraph=True, backend=backend)

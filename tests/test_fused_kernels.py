@@ -1,6 +1,5 @@
 """The numeric contract of the fused operators, on every target and through every plan."""
 
-import os
 from dataclasses import replace
 
 import torch
@@ -14,6 +13,7 @@ from tests.targets import (
     DTYPES,
     SHADER_TARGETS,
     TARGETS,
+    TEST_ALL,
     every_geometry,
     parametrize,
     sample,
@@ -27,7 +27,7 @@ FORMATS = list(mq.FORMATS)
 def forced_plans(profile):
     """(op, geometry, formats, dtype, norm, activation). Each format serves beside two others."""
     mixes = [tuple((FORMATS * 2)[i : i + 3]) for i in range(len(FORMATS))]
-    if os.environ.get("TORCH_METALQ_TEST_ALL"):
+    if TEST_ALL:
         cases = sample(OPS, every_geometry(profile) if profile else [None], mixes)
     elif profile is None:
         cases = [(op, None, mix) for op in OPS for mix in [*mixes, "q4_0"]]

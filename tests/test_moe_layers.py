@@ -11,7 +11,7 @@ import torch_metalq as mq
 from tests.expert_cases import float_moe, random_routing
 from tests.models import decoded_twin, tiny_model
 from tests.references import ggml_decode, relative_error
-from tests.targets import DEVICES, compiler_for, parametrize
+from tests.targets import DEVICES, compiler_for, parametrize, quick_compiler_for
 from torch_metalq._backends import Experts
 from torch_metalq._nn import moe as moe_module
 
@@ -224,7 +224,11 @@ def test_a_second_call_leaves_packed_experts_alone():
 def test_the_patched_model_compiles_whole(device, kind):
     model = moe_model(kind, num_hidden_layers=1).to(device)
     mq.quantize_model(model, "q4_0")
-    backend = "aot_eager" if kind == "gpt_oss" else compiler_for(device)
+    backend = {
+        "granitemoe": compiler_for(device),
+        "qwen3_moe": quick_compiler_for(device),
+        "gpt_oss": "aot_eager",
+    }[kind]
     compiled, ids = torch.compile(model, fullgraph=True, backend=backend), IDS.to(device)
     with torch.no_grad():
         errors = (compiled(ids).logits - (expected := model(ids).logits)).norm(dim=-1)

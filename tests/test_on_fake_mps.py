@@ -9,37 +9,30 @@ from pathlib import Path
 import pytest
 
 from tests import fake_mps
+from tests.targets import TEST_ALL
 from tests.tools import missing
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the fake device needs Linux")
 
-FILES = [
-    "test_mps.py test_probes.py",
-    "test_ops.py test_expert_ops.py",
-    "test_layers.py test_quantize_model.py test_moe_layers.py",
-    "test_linear_kernels.py test_row_kernels.py",
-    "test_expert_kernels.py",
-    "test_wave_kernels.py",
-    "test_fused_kernels.py test_fused_ops.py",
-    "test_fuse.py test_generation.py",
-    "test_cache_kernels.py test_kv_cache.py",
-    "test_pretrained.py test_other_models.py test_lora.py test_conversion.py",
-    "test_gguf_load.py test_gguf_save.py",
-    "test_streaming.py",
-    "test_streaming_arena.py test_streaming_faults.py",
-    "test_tune.py",
-]
+# Few groups, because each pytest spends long on its imports and on its first torch.compile.
+GROUPS = {
+    "kernels": "linear_kernels row_kernels expert_kernels wave_kernels fused_kernels cache_kernels",
+    "operators": "mps probes tune ops expert_ops fused_ops",
+    "models": "layers quantize_model moe_layers fuse generation kv_cache other_models lora",
+    "files": "pretrained conversion gguf_load gguf_save streaming streaming_arena streaming_faults",
+}
 
 
-@pytest.mark.parametrize("files", FILES)
-def test_the_mps_cases_pass(files, tmp_path):
+@pytest.mark.parametrize("group", GROUPS)
+def test_the_mps_cases_pass(group, tmp_path):
     if tools := fake_mps.missing_tools():
         missing(", ".join(tools))
+    files = [f"test_{name}.py" for name in GROUPS[group].split()]
     # The simulator's own target has already forced each plan on the same shader text.
-    chosen = "mps" if os.environ.get("TORCH_METALQ_TEST_ALL") else "mps and not each_plan"
+    chosen = "mps" if TEST_ALL else "mps and not each_plan"
     options = ["-q", "-p", "no:cacheprovider", f"--basetemp={tmp_path / 'child'}", "-k", chosen]
     result = subprocess.run(
-        [sys.executable, "-m", "pytest", *options, *files.split()],
+        [sys.executable, "-m", "pytest", *options, *files],
         cwd=Path(__file__).parent,
         env=os.environ | {"TORCH_METALQ_FAKE_MPS": "1"},
         capture_output=True,

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import torch_metalq as mq
-from tests.targets import DEVICES, DTYPES, parametrize
+from tests.targets import DEVICES, DTYPES, ON_APPLE_GPU, TEST_ALL, parametrize
 from torch_metalq._backends import selection
 from torch_metalq._backends.probes import probe_for, run_probe
 from torch_metalq._backends.reference import ReferenceBackend
@@ -103,6 +103,9 @@ def test_a_probe_runs_the_kernels_it_vouches_for_and_can_tell_right_from_idle(pr
 @parametrize("device", DEVICES)
 def test_doctor_checks_each_family_format_and_dtype(device, capsys):
     formats = ["q4_k", "iq2_xs", "bf16"] if device == "cpu" else ["iq4_nl"]
+    if device == "mps" and not (ON_APPLE_GPU or TEST_ALL):
+        # The fake device has compiled these kernels for other tests.
+        formats = ["q4_0"]
     assert main(["doctor", "--device", device, "--format", *formats]) == 0
     lines = capsys.readouterr().out.splitlines()
     assert ["torch", torch.__version__] in [line.split() for line in lines]

@@ -1,6 +1,5 @@
 """Real models against themselves in float32."""
 
-import os
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -11,6 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import torch_metalq as mq
 from tests.models import GRANITE, SMOLLM2
+from tests.targets import TEST_ALL
 from tests.tools import missing
 from torch_metalq._hf.evaluation import Reference, copy_sharing_weights
 from torch_metalq._nn.windows import token_windows
@@ -89,9 +89,7 @@ def test_q8_0_stays_close_to_float32_and_q4_k_m_is_as_good_as_llama_cpps(name):
         assert original.size_and_divergence("q4_k_m", importance)[1] < divergence
 
 
-@pytest.mark.parametrize(
-    "name", [SMOLLM2, GRANITE] if os.environ.get("TORCH_METALQ_TEST_ALL") else [SMOLLM2]
-)
+@pytest.mark.parametrize("name", [SMOLLM2, GRANITE] if TEST_ALL else [SMOLLM2])
 def test_attending_through_the_packed_cache_raises_perplexity_little(name):
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     tokenizer = AutoTokenizer.from_pretrained(name)

@@ -10,7 +10,7 @@ from torch import nn
 import torch_metalq as mq
 from tests.models import decoded_twin, tiny_model
 from tests.references import relative_error
-from tests.targets import DEVICES, compiler_for, parametrize
+from tests.targets import DEVICES, compiler_for, parametrize, quick_compiler_for
 from torch_metalq._nn import patch
 
 IDS = torch.tensor(
@@ -187,16 +187,14 @@ def test_a_model_that_casts_activations_to_its_weights_dtype():
 @parametrize("device", DEVICES)
 def test_the_patched_model_compiles_whole(device):
     # Gemma's embedding is a subclass, and reads self.weight.dtype.
-    for kind in ("llama", "gemma3_text"):
+    for kind, compiler in (("llama", compiler_for), ("gemma3_text", quick_compiler_for)):
         model = tiny_model(kind, num_hidden_layers=1).to(device)
         # Under a norm of all ones, q4_0 embeddings lie on ties of the CPU's rounding to int8, and
         # the last bit of the norm, which the compiler may change, would decide them.
         model.model.layers[0].input_layernorm.weight.data.uniform_(0.5, 1.5)
         mq.quantize_model(model, "q4_0")
-        compiled, ids = (
-            torch.compile(model, fullgraph=True, backend=compiler_for(device)),
-            IDS.to(device),
-        )
+        compiled = torch.compile(model, fullgraph=True, backend=compiler(device))
+        ids = IDS.to(device)
         with torch.no_grad():
             compiled(ids)
             with torch.profiler.profile() as profile:

@@ -45,8 +45,16 @@ def test_dequantize_keeps_leading_dimensions_and_reads_views(target):
     assert target.dequantize(stack[:0], "q4_0").shape == (0, 3, 4, 96)
 
 
-@parametrize("target", TARGETS)
-@parametrize("format, dtype, id_dtype", [c[1:] for c in plans([None], [None], DTYPES, ID_DTYPES)])
+@parametrize(
+    "target, format, dtype, id_dtype",
+    [
+        (target, format, *types)
+        for target in TARGETS
+        for _, format, *types in plans([None], [None], DTYPES, ID_DTYPES)
+        # On the fake device it is the shader that the simulator has run in every format.
+        if format in UNLIKE_FORMATS or target.device != "mps" or not target.is_rationed
+    ],
+)
 def test_embedding_gathers_rows(target, format, dtype, id_dtype):
     packed = random_bytes(61, 35, format)
     table = ggml_decode(packed, format).to(dtype)
