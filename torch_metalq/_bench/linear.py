@@ -62,7 +62,11 @@ def int4_takes(rows: int, width: int) -> bool:
 
 
 def _contenders(
-    rows: int, width: int, formats: Sequence[str], dtype: torch.dtype, device: torch.device
+    rows: int,
+    width: int,
+    formats: Sequence[str],
+    dtypes: Sequence[torch.dtype],
+    device: torch.device,
 ) -> Iterator[_Contender]:
     weight = 0.02 * torch.randn(rows, width, device=device, dtype=torch.bfloat16)
     yield _Contender(BASELINE, torch.bfloat16, (weight,), F.linear)
@@ -73,14 +77,15 @@ def _contenders(
     for format in formats:
         multiply = partial(_ops.linear, format=format)
         packed = random_packed(FORMATS[format], (rows, width), device)
-        yield _Contender(f"metalq {format}", dtype, (packed,), multiply)
+        for dtype in dtypes:
+            yield _Contender(f"metalq {format}", dtype, (packed,), multiply)
 
 
 def bench_linear(
     shape: tuple[int, int],
     token_counts: Sequence[int],
     formats: Sequence[str],
-    dtype: torch.dtype,
+    dtypes: Sequence[torch.dtype],
     device: torch.device,
     rotated_bytes: int,
     read_rate: float,
@@ -89,7 +94,7 @@ def bench_linear(
     rows, width = shape
     results = []
     baseline: dict[int, float] = {}
-    for contender in _contenders(rows, width, formats, dtype, device):
+    for contender in _contenders(rows, width, formats, dtypes, device):
         size = sum(part.nbytes for part in contender.weight)
         count = min(_MOST_COPIES, rotated_bytes // size + 1)
         copies = [[part.clone() for part in contender.weight] for _ in range(count)]

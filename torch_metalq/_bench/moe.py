@@ -71,7 +71,7 @@ def _bare_products(layer: nn.Module, routing: _Routing) -> Call:
 
 
 def _contenders(
-    shape: MoeShape, formats: Sequence[str], dtype: torch.dtype, device: torch.device
+    shape: MoeShape, formats: Sequence[str], dtypes: Sequence[torch.dtype], device: torch.device
 ) -> Iterator[_Contender]:
     from .._hf.experts import float_experts_module
 
@@ -89,7 +89,8 @@ def _contenders(
         for name, matrix in (("gate_up_proj", gate_up), ("down_proj", down)):
             packed = random_packed(FORMATS[format], matrix.shape, device)
             ours.load_state_dict({name: packed}, strict=False)
-        yield _Contender(f"metalq {format}", dtype, ours, _whole_layer)
+        for dtype in dtypes:
+            yield _Contender(f"metalq {format}", dtype, ours, _whole_layer)
 
 
 def _random_routing(shape: MoeShape, tokens: int) -> _Routing:
@@ -101,14 +102,14 @@ def bench_moe(
     shape: MoeShape,
     token_counts: Sequence[int],
     formats: Sequence[str],
-    dtype: torch.dtype,
+    dtypes: Sequence[torch.dtype],
     device: torch.device,
     rotated_bytes: int,
 ) -> list[MoeResult]:
     """Each contender reads about `rotated_bytes` of weights before it meets the same ones again."""
     results = []
     baseline: dict[int, float] = {}
-    for name, own_dtype, layer, prepare in _contenders(shape, formats, dtype, device):
+    for name, own_dtype, layer, prepare in _contenders(shape, formats, dtypes, device):
         size = sum(parameter.nbytes for parameter in layer.parameters())
         count = min(_MOST_COPIES, rotated_bytes // size + 1)
         layers = [layer, *(copy.deepcopy(layer) for _ in range(count - 1))]

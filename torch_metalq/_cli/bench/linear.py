@@ -6,9 +6,9 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from ..._bench import LinearResult, bench_linear, int4_takes, read_rate
-from ..._text import format_table
-from .shared import add_kernel_options, print_json, print_table, timing
+from ..._bench import bench_linear, int4_takes, read_rate
+from .shared import add_kernel_options, print_json, print_table, rows_of, timing
+from .tables import linear_table
 
 
 def _shape(text: str) -> tuple[int, int]:
@@ -35,24 +35,6 @@ def add_parser(benchmarks: Any) -> None:
     add_kernel_options(linear, tokens=[1], formats=["q4_0", "q8_0", "bf16"])
 
 
-def _linear_table(results: list[LinearResult]) -> str:
-    header = ("rows x K", "tokens", "kernel", "x", "us", "GB/s", "of read rate", "vs bf16")
-    lines = [
-        (
-            f"{result.rows}x{result.width}",
-            str(result.tokens),
-            result.kernel,
-            result.dtype,
-            f"{result.microseconds:.1f}",
-            f"{result.gb_per_s:.1f}",
-            f"{result.share_of_read_rate:.0%}",
-            f"{result.speedup_over_bf16:.2f}x",
-        )
-        for result in results
-    ]
-    return format_table([header, *lines], "<><<>>>>")
-
-
 def _run_linear(arguments: argparse.Namespace) -> None:
     with timing(arguments, [width for _, width in arguments.shape]) as (device, dtype, rotated):
         rate = read_rate(device, 2 * rotated)
@@ -60,12 +42,12 @@ def _run_linear(arguments: argparse.Namespace) -> None:
             result
             for shape in tqdm(arguments.shape, "Timing", unit=" shapes", disable=None, leave=False)
             for result in bench_linear(
-                shape, arguments.tokens, arguments.format, dtype, device, rotated, rate
+                shape, arguments.tokens, arguments.format, [dtype], device, rotated, rate
             )
         ]
     if arguments.json:
         print_json(device, results, read_gb_per_s=rate / 1e9)
         return
-    print_table(device, f"read rate {rate / 1e9:.1f} GB/s", _linear_table(results))
+    print_table(device, f"read rate {rate / 1e9:.1f} GB/s", linear_table(rows_of(results)))
     if not all(int4_takes(*shape) for shape in arguments.shape):
         print("\ntorch int4 is left out where rows are not a multiple of 16, or K of 128.")

@@ -1,16 +1,18 @@
 """`torch-metalq bench model`. Results go to standard output, and progress to standard error."""
 
 import argparse
-import sys
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import fields
+from typing import Any, NamedTuple
 
 import torch
 
 from ..._backends import present_device
 from ..._bench.model import CONTENDERS, SHAPES, ModelResult, Subject, Workload, absence, bench_model
-from ..._text import format_bytes, format_table
+from ..._text import format_bytes
 from .. import options
-from .shared import print_json, print_table
+from .shared import add_json, note, print_json, print_table, rows_of
+from .tables import Row, Table
 
 _STREAMING_CONTENDERS = ("eager", "fused", "compiled")
 _WORKLOAD_HELP = {
@@ -27,7 +29,12 @@ def add_parser(benchmarks: Any) -> None:
         description="Time a model's prefill and greedy decoding. The contenders take turns.",
     )
     parser.set_defaults(run=_run)
-    subject = parser.add_mutually_exclusive_group(required=True)
+    add_model_options(parser, required=True)
+    add_json(parser)
+
+
+def add_model_options(parser: Any, required: bool) -> None:
+    subject = parser.add_mutually_exclusive_group(required=required)
     subject.add_argument("model", nargs="?", help=options.MODEL_HELP)
     subject.add_argument(
         "--shape", type=str.lower, choices=SHAPES, help="random weights, with no download"
@@ -55,11 +62,6 @@ def add_parser(benchmarks: Any) -> None:
         type=options.float_dtype,
         help="of activations and the float model (default: float32 on the CPU, bfloat16 on a GPU)",
     )
-    parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
-
-
-def _note(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
 
 
 def _contenders(asked: list[str] | None, device: torch.device, streams: bool) -> list[str]:
@@ -72,7 +74,7 @@ def _contenders(asked: list[str] | None, device: torch.device, streams: bool) ->
         elif asked:
             raise ValueError(f"{name} cannot take part: {reason}")
         else:
-            _note(f"{name} is left out: {reason}.")
+            note(f"{name} is left out: {reason}.")
     return present
 
 
@@ -111,47 +113,73 @@ def _cells(result: ModelResult, results: list[ModelResult]) -> dict[str, str | N
     }
 
 
-def _table(results: list[ModelResult]) -> str:
+def model_table(saved: Sequence[Row]) -> Table:
+    results = [ModelResult(**{f.name: row[f.name] for f in fields(ModelResult)}) for row in saved]
     rows = [_cells(result, results) for result in results]
     header = [name for name in rows[0] if any(row[name] for row in rows)]
     lines = [[row[name] or "-" for name in header] for row in rows]
-    return format_table([header, *lines], "<<".ljust(len(header), ">"))
+    return Table([header, *lines], "<<".ljust(len(header), ">"))
+
+
+class Contest(NamedTuple):
+    subject: Subject
+    formats: list[str | None]
+    contenders: list[str]
+    workload: Workload
+
+    @classmethod
+    def of(cls, arguments: argparse.Namespace) -> "Contest":
+        if arguments.layers and not arguments.shape:
+            raise ValueError("--layers cuts a --shape short, and cannot change a real model")
+        if (budget := arguments.expert_budget) and (arguments.shape or arguments.format):
+            raise ValueError(
+                "--expert-budget streams from a packed model's file, so it cannot go with "
+                "--shape or --format"
+            )
+        device = present_device(arguments.device)
+        dtype = arguments.dtype or (torch.float32 if device.type == "cpu" else torch.bfloat16)
+        name = arguments.shape or arguments.model
+        subject = Subject(name, bool(arguments.shape), device, dtype, arguments.layers, budget)
+        workload = Workload(*(getattr(arguments, size) for size in Workload._fields))
+        contenders = _contenders(arguments.contenders, device, budget is not None)
+        formats = list(dict.fromkeys(arguments.format or [None]))
+        return cls(subject, formats, contenders, workload)
+
+    def run(self) -> tuple[list[ModelResult], list[Exception]]:
+        device = self.subject.device
+        # CUDA graphs capture on the current device.
+        with torch.cuda.device(device if device.type == "cuda" else -1):
+            results, failures = bench_model(*self, note)
+        if not results and not failures:
+            failures.append(ValueError("no contender could take part"))
+        return results, failures
+
+    @property
+    def activations(self) -> str:
+        return str(self.subject.dtype).removeprefix("torch.")
+
+    def describe(self) -> str:
+        subject, workload = self.subject, self.workload
+        depth = f", {subject.layers} layers" if subject.layers else ""
+        return (
+            f"{subject.name}{', random weights' if subject.is_shape else ''}{depth}; "
+            f"{self.activations}; {workload.prompt_tokens} + {workload.new_tokens} tokens; "
+            f"medians of {workload.rounds} rounds"
+        )
 
 
 def _run(arguments: argparse.Namespace) -> None:
-    if arguments.layers and not arguments.shape:
-        raise ValueError("--layers cuts a --shape short, and cannot change a real model")
-    if (budget := arguments.expert_budget) and (arguments.shape or arguments.format):
-        raise ValueError(
-            "--expert-budget streams from a packed model's file, so it cannot go with --shape or "
-            "--format"
-        )
-    device = present_device(arguments.device)
-    dtype = arguments.dtype or (torch.float32 if device.type == "cpu" else torch.bfloat16)
-    name = arguments.shape or arguments.model
-    subject = Subject(name, bool(arguments.shape), device, dtype, arguments.layers, budget)
-    workload = Workload(*(getattr(arguments, size) for size in Workload._fields))
-    contenders = _contenders(arguments.contenders, device, budget is not None)
-    formats = list(dict.fromkeys(arguments.format or [None]))
-    # CUDA graphs capture on the current device.
-    with torch.cuda.device(device if device.type == "cuda" else -1):
-        results, failures = bench_model(subject, formats, contenders, workload, _note)
-
-    activations = str(dtype).removeprefix("torch.")
+    contest = Contest.of(arguments)
+    subject, (results, failures) = contest.subject, contest.run()
     if arguments.json:
-        facts = {"model": name, "random_weights": subject.is_shape, "layers": subject.layers}
-        facts["expert_budget"] = budget
-        print_json(device, results, **facts, dtype=activations, **workload._asdict())
+        facts = {
+            "model": subject.name,
+            "random_weights": subject.is_shape,
+            "layers": subject.layers,
+        }
+        facts |= {"expert_budget": arguments.expert_budget, "dtype": contest.activations}
+        print_json(subject.device, results, **facts, **contest.workload._asdict())
     elif results:
-        depth = f", {subject.layers} layers" if subject.layers else ""
-        print_table(
-            device,
-            f"{name}{', random weights' if subject.is_shape else ''}{depth}; {activations}; "
-            f"{workload.prompt_tokens} + {workload.new_tokens} tokens; "
-            f"medians of {workload.rounds} rounds",
-            _table(results),
-        )
+        print_table(subject.device, contest.describe(), model_table(rows_of(results)))
     if failures:
         raise failures[0]
-    if not results:
-        raise ValueError("no contender could take part")
