@@ -14,7 +14,7 @@ from transformers.distributed import DistributedConfig
 import torch_metalq as mq
 from tests.models import save_tiny_model
 from tests.parallel_rank import IDS, packing
-from tests.references import CPU_BOUND, relative_error
+from tests.references import relative_error
 from tests.targets import parametrize
 from tests.test_moe_layers import moe_model
 
@@ -77,24 +77,35 @@ def test_each_rank_holds_half_of_the_same_bytes(root, ranks, kind, source):
         assert 2 * seen[kind, source]["held"] == sum(value.nbytes for value in experts.values())
 
 
+def weigh_outside(experts):
+    """As when tokens are exchanged. The routing weights' gradient then comes from the forward pass,
+    which rounds the gated activations to int8; the fused operator's own backward pass does not.
+    """
+    fused = experts.forward
+
+    def forward(x, ids, weights):
+        ones = torch.ones_like(weights[:, :1])
+        return sum(fused(x, ids[:, [k]], ones) * weights[:, [k]] for k in range(ids.shape[1]))
+
+    experts.forward = forward
+
+
 @each_kind
 @each_source
 def test_logits_and_gradients_match_one_process(root, ranks, kind, source):
     model = AutoModelForCausalLM.from_pretrained(root / kind / "packed")
-    embedded = model.get_input_embeddings()(IDS).requires_grad_()
-    prompt = model(inputs_embeds=embedded).logits
-    prompt.square().mean().backward()
+    prompt = model(IDS).logits
     expected = {"prompt": prompt, "token": model(IDS[:1, :1]).logits, "with_gradient": prompt}
-    # Where tokens are exchanged, the routing weights' gradient comes from the forward pass, whose
-    # activations the CPU rounds. The fused operator's own backward pass does not round them.
-    is_rounded = kind == "qwen3_moe" and hasattr(DistributedConfig, "ep_size")
+    if kind == "qwen3_moe" and hasattr(DistributedConfig, "ep_size"):
+        for layer in model.model.layers:
+            weigh_outside(layer.mlp.experts)
+    embedded = model.get_input_embeddings()(IDS).requires_grad_()
+    model(inputs_embeds=embedded).logits.square().mean().backward()
     for seen in (rank[kind, source] for rank in ranks):
         # A token has two experts, and the order of adding two numbers does not matter.
         for name, logits in expected.items():
             assert torch.equal(seen["logits"][name], logits), name
-        assert relative_error(seen["gradient"], embedded.grad) <= (
-            CPU_BOUND if is_rounded else 1e-5
-        )
+        assert relative_error(seen["gradient"], embedded.grad) <= 1e-5
 
 
 @each_kind
