@@ -25,18 +25,21 @@ struct TiledProduct<WarpgroupFragments<STEP_BYTES, ROW_WORDS, LEAST_ROUND>, Shap
     OWN_ROWS = Weights::OWN_ROWS,
     ROUNDS = Shape::DEPTH / ROUND_DEPTH,
     STRIP_STRIDE = Held::STRIP_STRIDE,
-    ALL_SIMDGROUPS = Shape::SIMDGROUPS * Shape::SHARERS,
-    TOKEN_WORDS = Shape::SHARERS * 2 * Tokens::WORDS,
-    OPERAND_WORDS = TOKEN_WORDS + ALL_SIMDGROUPS * Weights::WORDS,
-    SUM_WORDS = ALL_SIMDGROUPS * Held::WORDS,
-    STAGING_WORDS = OPERAND_WORDS > SUM_WORDS ? OPERAND_WORDS : SUM_WORDS,
+    // Each sharer has a stretch of its own: two rounds of tokens and its simdgroups' weights, and
+    // afterwards their sums.
+    TOKEN_WORDS = 2 * Tokens::WORDS,
+    OPERAND_WORDS = Weights::WORDS + (TOKEN_WORDS + Shape::SIMDGROUPS - 1) / Shape::SIMDGROUPS,
+    OWN_WORDS = OPERAND_WORDS > uint(Held::WORDS) ? uint(OPERAND_WORDS) : uint(Held::WORDS),
+    SHARER_WORDS = Shape::SIMDGROUPS * OWN_WORDS,
+    STAGING_WORDS = Shape::SHARERS * SHARER_WORDS,
   };
   struct Sums {};
 
   // Barrier 0 is the whole threadgroup's.
   static void await_sharer(uint sharer) {
     asm volatile("bar.sync %0, %1;" ::"r"(Shape::SHARERS == 1 ? 0 : 1 + sharer),
-                 "n"(Shape::SIMDGROUPS * LANES));
+                 "n"(Shape::SIMDGROUPS * LANES)
+                 : "memory");
   }
 
   static void add_turn(Held& sums, const uint4* weights, uint tokens) {
@@ -60,8 +63,9 @@ struct TiledProduct<WarpgroupFragments<STEP_BYTES, ROW_WORDS, LEAST_ROUND>, Shap
         Shape::SHARERS == 1 ? 0 : __shfl_sync(~0u, simdgroup / Shape::SIMDGROUPS, 0);
     const uint end_step = stretch.end_group / Shape::STEP_GROUPS;
     uint step = stretch.first_group / Shape::STEP_GROUPS + sharer;
+    uint4* token_words = staging + sharer * SHARER_WORDS;
     const Weights weights(places, Shape::first_row(tile),
-                          staging + TOKEN_WORDS + simdgroup * Weights::WORDS, lane);
+                          token_words + TOKEN_WORDS + tile * Weights::WORDS, lane);
     weights.fetch(0, step, end_step);
 
     // Past the end the last step is read again, which keeps branches out of the loop.
@@ -70,7 +74,6 @@ struct TiledProduct<WarpgroupFragments<STEP_BYTES, ROW_WORDS, LEAST_ROUND>, Shap
              round % ROUNDS * ROUND_DEPTH;
     };
     Tokens tokens(places, tile, lane);
-    uint4* token_words = staging + sharer * 2 * Tokens::WORDS;
     tokens.fetch(k_of(0));
     tokens.store(token_words);
     tokens.fetch(k_of(1));
@@ -114,11 +117,11 @@ struct TiledProduct<WarpgroupFragments<STEP_BYTES, ROW_WORDS, LEAST_ROUND>, Shap
       await_products<0>();
     }
     settle<SUM_COUNT>(sums.parts[0][0]);
-    threadgroup_barrier(mem_flags::mem_threadgroup);
-    sums.publish(staging + simdgroup * Held::WORDS, lane);
+    await_sharer(sharer);
+    sums.publish(staging + simdgroup * OWN_WORDS, lane);
   }
 
   static const float* strip(Sums&, uint index, uint4* staging, uint simdgroup, uint lane) {
-    return Held::template strip<Held::WORDS>(index, staging, simdgroup, lane);
+    return Held::template strip<OWN_WORDS>(index, staging, simdgroup, lane);
   }
 };
