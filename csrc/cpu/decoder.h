@@ -4,6 +4,8 @@
 //   kMinCode, kMaxCode           the range of its small integers, within that of int8
 //   Run                          a DecodedRun
 //   Decoder(Panel block)         reads what the runs of a block share, such as packed scales
+//   Decoder(Panel block, Order)  optional: leaves the codes in that order, which is quicker for one
+//                                token. It needs one scale a run, and codes made byte by byte.
 //   Run run(int index)           the index-th run of the block; they are asked for in order
 //   codebook                     if it has one: a static Levels or Grid (formats/levels.h, grid.h)
 //
@@ -20,7 +22,7 @@ constexpr int kRunWords = kRunValues / 4;
 constexpr int kMostBlockRuns = 8;
 
 // A value is scale * code, or scale * code + offset. A group of 16 or 32 values shares both.
-// A scale is extreme if it may lie anywhere in float32's range.
+// A scale is extreme if it may lie anywhere in float32's range. Others have at most 22 bits.
 template <int kValuesPerScale, bool kWithOffset, bool kWithExtremeScale = false>
 struct DecodedRun {
   static_assert(kValuesPerScale == 16 || kValuesPerScale == 32);

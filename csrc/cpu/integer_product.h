@@ -1,6 +1,8 @@
 // The product of a tile of rounded tokens with panels of quantised weights.
 #pragma once
 
+#include <type_traits>
+
 #include "decode_runs.h"
 #include "parallel.h"
 #include "run_product.h"
@@ -24,6 +26,10 @@ class IntegerProduct {
   using Rounded = RoundedTile<Run::kGroups>;
   static constexpr int kRuns = kBlockRuns<Decoder>;
   static constexpr int kRunBytes = divide_up(Decoder::kBlockBytes, kRuns);
+  // By row, what a block's runs share is spilled more often, unless there are many registers.
+  static constexpr bool kGoesByRow =
+      std::is_constructible_v<Decoder, Panel, Order> && (kRuns == 1 || simd::kRegisters >= 32);
+  static constexpr Order kOneTokenOrder = kGoesByRow ? Order::kByRow : Order::kByLane;
   static_assert(kRuns <= kMostBlockRuns);
 
  public:
@@ -61,15 +67,25 @@ class IntegerProduct {
     return sum;
   }
 
+  static METALQ_INLINE Decoder decoder_for_one_token(Panel panel) {
+    if constexpr (kGoesByRow) {
+      return Decoder(panel, Order::kByRow);
+    } else {
+      return Decoder(panel);
+    }
+  }
+
   template <bool kMayCorrect>
   static METALQ_INLINE Floats
   add_block(Panel panel, typename Runs::Activations x, Prefetcher& prefetcher, Floats sum) {
-    Decoder block(panel);
+    Decoder block = decoder_for_one_token(panel);
     UNROLL for (int index = 0; index < kRuns; ++index) {
       prefetcher.advance(kRunBytes);
       const Run weights = shifted_run(block, index);
-      sum = Runs::add(weights, x.rounded[index], sum);
-      if (kMayCorrect && x.corrected[index]) sum = Runs::add(weights, x.corrections[index], sum);
+      sum = Runs::template add<kOneTokenOrder>(weights, x.rounded[index], sum);
+      if (kMayCorrect && x.corrected[index]) {
+        sum = Runs::template add<kOneTokenOrder>(weights, x.corrections[index], sum);
+      }
     }
     return sum;
   }

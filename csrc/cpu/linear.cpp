@@ -80,7 +80,8 @@ class TileCall {
     const auto& [format, weight, bias] = args_.projections[index];
     const Tile& tile = tiles_.of_projection(index);
     const Panel panel{weight.data + band.first_row * weight.row_stride, weight.row_stride};
-    std::fill_n(sums, args_.tokens * band.panels, Floats{});
+    sums[0] = Floats{};  // apart, to spare one token a call to memset
+    std::fill_n(sums + 1, args_.tokens * band.panels - 1, Floats{});
     if (band.lanes == kLanes) {
       format->product->multiply(tile, panel, band.panels, sums);
     } else {

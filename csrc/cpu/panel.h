@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "simd/simd.h"
+#include "simd/by_row.h"
 
 namespace metalq {
 
@@ -16,6 +16,9 @@ using simd::kLanes;
 using simd::Quad;
 using simd::Words;
 
+// How a Quad holds its rows' bytes. Only work on each byte alone suits both orders.
+enum class Order { kByLane, kByRow };
+
 struct Panel {
   const uint8_t* first;
   ptrdiff_t stride;
@@ -24,7 +27,8 @@ struct Panel {
   METALQ_INLINE Panel below(int panels) const { return from(panels * kLanes * stride); }
 
   // Bytes `offset` to `offset + 15` of each row. Words that go unused cost nothing.
-  METALQ_INLINE Quad quad(ptrdiff_t offset) const {
+  METALQ_INLINE Quad quad(ptrdiff_t offset, Order order = Order::kByLane) const {
+    if (order == Order::kByRow) return simd::load_by_row(first + offset, stride);
     return simd::load_quad(first + offset, stride);
   }
 };

@@ -35,16 +35,20 @@ class RoundedTile final : public Tile {
   static int64_t token_bytes(int64_t width) { return width / kRunValues * sizeof(Rounded); }
 
   void set_token(int token, const float* values) override {
-    float remainders[kRunValues];
+    // All the peaks come first, so that no run's rounding has to wait for its own.
+    Scratch<float, 1024> peaks(runs_);
+    for (int64_t run = 0; run < runs_; ++run)
+      peaks[run] = largest_magnitude(values + run * kRunValues);
     double squares = 0;
     for (int64_t run = 0; run < runs_; ++run) {
-      squares += round_run(values + run * kRunValues, code_shift_, rounded_[run * tokens_ + token],
-                           remainders);
+      squares += round_run(values + run * kRunValues, peaks[run], code_shift_,
+                           rounded_[run * tokens_ + token]);
     }
-    const double root_mean_square = std::sqrt(squares / (runs_ * kRunValues));
-    const double coarsest_scale = kOutlierRatio * root_mean_square / kLargestActivation;
+    const double coarsest_scale = coarsest_kept(token, std::sqrt(squares / (runs_ * kRunValues)));
     for (int64_t run = 0; run < runs_; ++run) {
-      if (rounded_[run * tokens_ + token].scale > coarsest_scale) correct(run, token, values);
+      if (rounded_[run * tokens_ + token].scale > coarsest_scale) {
+        correct(run, token, values + run * kRunValues, peaks[run]);
+      }
     }
   }
 
@@ -65,17 +69,35 @@ class RoundedTile final : public Tile {
   }
 
  private:
-  // Rounding leaves a root-mean-square error of peak / (127 * sqrt(12)) in a run. A run whose peak
-  // is further than this above the token's root mean square gets its remainders rounded as a second
-  // run, which holds the token's error near 0.8% at worst, however heavy its tails.
-  static constexpr double kOutlierRatio = 3.5;
+  // A run with an outlier gets its remainders rounded as a second run, which doubles its cost. So
+  // the peak that counts as one starts high, and falls until the token's error is small enough. At
+  // the lowest, that error is near 0.8% at worst, however heavy the token's tails.
+  static constexpr double kOutlierRatios[] = {8, 6.5, 5.5, 4.8, 4.3, 3.9, 3.5};
+  static constexpr double kErrorSought = 0.006;
 
-  void correct(int64_t run, int token, const float* values) {
-    Rounded coarse;
-    float remainders[kRunValues], unused[kRunValues];
-    round_run(values + run * kRunValues, code_shift_, coarse, remainders);
+  double coarsest_kept(int token, double root_mean_square) const {
+    // Rounding leaves a mean square error of scale^2 / 12 in a run.
+    const double error = kErrorSought * root_mean_square, allowed = 12 * runs_ * error * error;
+    double coarsest = 0;
+    for (const double ratio : kOutlierRatios) {
+      coarsest = ratio * root_mean_square / kLargestActivation;
+      double squares = 0;
+      for (int64_t run = 0; run < runs_; ++run) {
+        const double scale = rounded_.data()[run * tokens_ + token].scale;
+        squares += scale * scale * (scale <= coarsest);
+      }
+      if (squares <= allowed) break;
+    }
+    return coarsest;
+  }
+
+  void correct(int64_t run, int token, const float* values, float peak) {
+    const Rounded& coarse = rounded_[run * tokens_ + token];
+    const Stretch stretch(peak);
+    float remainders[kRunValues];  // in units of the coarse scale
+    for (int i = 0; i < kRunValues; ++i) remainders[i] = stretch(values[i]) - coarse.codes[i];
     Rounded& correction = corrections_[run * tokens_ + token];
-    round_run(remainders, code_shift_, correction, unused);
+    round_run(remainders, largest_magnitude(remainders), code_shift_, correction);
     correction.scale *= coarse.scale;
     // Not a std::atomic, whose every read would make the compiler load a block's bytes again.
     __atomic_fetch_or(&corrected_[run], TokenSet{1} << token, __ATOMIC_RELAXED);

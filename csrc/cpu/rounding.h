@@ -10,6 +10,13 @@ namespace metalq {
 
 constexpr int kLargestActivation = 127;
 
+// The sum of this and a small integer has no room for a fraction, and that integer in its low bits.
+constexpr float kNoFraction = 0x1.8p23f;
+constexpr int32_t kNoFractionBits = 0x4B400000;
+
+// A dot product that starts from those bits ends as a float, which saves converting it.
+constexpr bool kDotsAreFloats = simd::kShortSighted;
+
 template <int kGroups>
 struct RoundedRun {
   int8_t codes[kRunValues];
@@ -29,29 +36,39 @@ METALQ_INLINE float largest_magnitude(const float* values) {
   return simd::load<float>(&largest);
 }
 
-// Adding 1.5 * 2^23 leaves no room for a fraction, and the integer in the low bits.
 METALQ_INLINE int32_t nearest_integer(float value) {
-  constexpr float kNoFraction = 0x1.8p23f;
   const float sum = value + kNoFraction;
-  return simd::load<int32_t>(&sum) - simd::load<int32_t>(&kNoFraction);
+  return simd::load<int32_t>(&sum) - kNoFractionBits;
 }
 
-// Rounds 32 values for weights whose codes were raised by `code_shift`. Writes what rounding lost,
-// in units of the scale, to `remainders`, and returns the sum of the squares of the rounded values.
+// Maps a run's values onto the range of the codes.
+class Stretch {
+ public:
+  METALQ_INLINE explicit Stretch(float peak)
+      : boost_(peak < 0x1p-64f ? 0x1p64f : 1.0f), inverse_(kLargestActivation / (peak * boost_)) {}
+
+  METALQ_INLINE float operator()(float value) const { return value * boost_ * inverse_; }
+
+ private:
+  float boost_;  // or a tiny peak's inverse would overflow
+  float inverse_;
+};
+
+// Rounds 32 values, the largest of which is `peak`, for weights whose codes were raised by
+// `code_shift`. Returns the sum of the squares of the rounded values.
 template <int kGroups>
 double round_run(const float* __restrict values,
+                 float peak,
                  int code_shift,
-                 RoundedRun<kGroups>& __restrict run,
-                 float* __restrict remainders) {
-  const float peak = largest_magnitude(values);
+                 RoundedRun<kGroups>& __restrict run) {
+  constexpr int32_t kStart = kDotsAreFloats ? kNoFractionBits : 0;
   if (peak == 0 || !(peak <= std::numeric_limits<float>::max())) {
     run = {};
+    std::fill_n(run.start, kGroups, kStart);
     run.scale = peak - peak;
-    std::fill_n(remainders, kRunValues, 0.0f);
     return run.scale;
   }
-  const float boost = peak < 0x1p-64f ? 0x1p64f : 1.0f;  // or a tiny peak's inverse would overflow
-  const float inverse = kLargestActivation / (peak * boost);
+  const Stretch stretch(peak);
   run.scale = peak * (1.0f / kLargestActivation);
 
   constexpr int kGroupValues = kRunValues / kGroups;
@@ -59,15 +76,13 @@ double round_run(const float* __restrict values,
   for (int group = 0; group < kGroups; ++group) {
     int32_t sum = 0;
     for (int i = group * kGroupValues; i < (group + 1) * kGroupValues; ++i) {
-      const float scaled = values[i] * boost * inverse;
-      const int32_t code = nearest_integer(scaled);
+      const int16_t code = static_cast<int16_t>(nearest_integer(stretch(values[i])));
       run.codes[i] = static_cast<int8_t>(code);
-      remainders[i] = scaled - static_cast<float>(code);
       sum += code;
       squares += code * code;
     }
     run.sum[group] = static_cast<float>(sum);
-    run.start[group] = -code_shift * sum;
+    run.start[group] = kStart - code_shift * sum;
   }
   return double{run.scale} * run.scale * squares;
 }

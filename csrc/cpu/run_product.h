@@ -12,22 +12,15 @@ struct RunProduct {
   using Rounded = RoundedRun<Run::kGroups>;
   using Activations = RoundedRuns<Run::kGroups>;
 
+  template <Order kOrder = Order::kByLane>
   static METALQ_INLINE Floats add(const Run& weights, const Rounded& x, Floats sum) {
-    if constexpr (Run::kHasExtremeScale) {
-      static_assert(Run::kGroups == 1 && !Run::kHasOffset);
-      // Either scale alone could take the dot product out of range, so they meet first.
-      return simd::multiply_add(dot(weights, x, 0), weights.scale[0] * x.scale, sum);
+    if constexpr (kOrder == Order::kByRow) {
+      static_assert(Run::kGroups == 1);
+      const Ints dot = simd::dot_by_row<kLargestCode>(start_of(x, 0), weights.codes, x.codes);
+      return add_dots({dot}, weights, x, sum);
+    } else {
+      return add_dots(dots(weights, x), weights, x, sum);
     }
-    Floats product = dot(weights, x, 0) * weights.scale[0];
-    UNROLL for (int group = 0; group < Run::kGroups; ++group) {
-      if (group > 0)
-        product = simd::multiply_add(dot(weights, x, group), weights.scale[group], product);
-      if constexpr (Run::kHasOffset) {
-        product = simd::multiply_add(weights.offset[group], simd::splat(x.sum[group]), product);
-      }
-    }
-    // The activations' scale goes last: it may be so extreme that only the result is in range.
-    return simd::multiply_add(product, simd::splat(x.scale), sum);
   }
 
   // A run of weights stays in registers while every token meets it. `sums` is [tokens, kPanels].
@@ -35,6 +28,7 @@ struct RunProduct {
   static METALQ_INLINE void add_tokens(const Run (&weights)[kPanels],
                                        const Activations& x,
                                        Floats* __restrict sums) {
+    if constexpr (simd::kShortSighted && kPanels == 1) return add_overlapping(weights[0], x, sums);
     for (int token = 0; token < x.tokens; ++token) {
       add_panels(weights, x.rounded[token], sums + token * kPanels);
     }
@@ -62,11 +56,79 @@ struct RunProduct {
   }
 
  private:
-  static METALQ_INLINE Floats dot(const Run& weights, const Rounded& x, int group) {
+  using Dots = std::array<Ints, Run::kGroups>;
+
+  template <class... Work>
+  static METALQ_INLINE Dots dots(const Run& weights, const Rounded& x, Work... meanwhile) {
+    if constexpr (Run::kGroups == 1) {
+      return {dot(weights, x, 0, meanwhile...)};
+    } else {
+      return {dot(weights, x, 0), dot(weights, x, 1, meanwhile...)};
+    }
+  }
+
+  static METALQ_INLINE Floats add_dots(const Dots& dots,
+                                       const Run& weights,
+                                       const Rounded& x,
+                                       Floats sum) {
+    if constexpr (Run::kHasExtremeScale) {
+      static_assert(Run::kGroups == 1 && !Run::kHasOffset);
+      // Either scale alone could take the dot product out of range, so they meet first.
+      return simd::multiply_add(value_of(dots[0]), weights.scale[0] * x.scale, sum);
+    }
+    Floats product = scaled(dots[0], weights.scale[0]);
+    UNROLL for (int group = 0; group < Run::kGroups; ++group) {
+      if (group > 0)
+        product = simd::multiply_add(value_of(dots[group]), weights.scale[group], product);
+      if constexpr (Run::kHasOffset) {
+        product = simd::multiply_add(weights.offset[group], simd::splat(x.sum[group]), product);
+      }
+    }
+    // The activations' scale goes last: it may be so extreme that only the result is in range.
+    return simd::multiply_add(product, simd::splat(x.scale), sum);
+  }
+
+  static METALQ_INLINE Ints start_of(const Rounded& x, int group) {
+    return simd::kUnsignedCodes ? simd::splat(x.start[group]) : Ints{};
+  }
+
+  template <class... Work>
+  static METALQ_INLINE Ints
+  dot(const Run& weights, const Rounded& x, int group, Work... meanwhile) {
     constexpr int kGroupWords = Run::kGroupValues / 4;
-    const Ints start = simd::kUnsignedCodes ? simd::splat(x.start[group]) : Ints{};
-    return simd::to_floats(simd::dot<kLargestCode, kGroupWords>(
-        start, weights.codes + group * kGroupWords, x.codes + group * Run::kGroupValues));
+    return simd::dot<kLargestCode, kGroupWords>(start_of(x, group),
+                                                weights.codes + group * kGroupWords,
+                                                x.codes + group * Run::kGroupValues, meanwhile...);
+  }
+
+  static METALQ_INLINE Floats value_of(Ints dot) {
+    return kDotsAreFloats ? Floats(dot) - kNoFraction : simd::to_floats(dot);
+  }
+
+  static METALQ_INLINE Floats scaled(Ints dot, Floats scale) {
+    // The last product is exact, since a scale has few digits, and it serves every token.
+    if (kDotsAreFloats) return simd::multiply_add(Floats(dot), scale, scale * -kNoFraction);
+    return value_of(dot) * scale;
+  }
+
+  // Each token is finished during the next one's dot products, when its own are long ready.
+  static METALQ_INLINE void add_overlapping(const Run& weights,
+                                            const Activations& x,
+                                            Floats* __restrict sums) {
+    Dots waiting = dots(weights, x.rounded[0]);
+    const Rounded* own = x.rounded;
+    Floats* sum = sums;
+    const auto finish = [&] { *sum = simd::in_order(add_dots(waiting, weights, *own, *sum)); };
+    for (const Rounded* last = own + x.tokens - 1; own != last; ++own, ++sum) {
+      waiting = dots(weights, own[1], finish);
+    }
+    for (TokenSet rest = *x.corrected; rest; rest &= rest - 1) {
+      const int64_t token = __builtin_ctzll(rest);
+      waiting = dots(weights, x.corrections[token], finish);
+      own = x.corrections + token;
+      sum = sums + token;
+    }
+    finish();
   }
 
   // Storing only at the end lets the panels share their loads of x.

@@ -11,14 +11,15 @@ namespace metalq {
 template <int kBits>
 class Planes {
  public:
-  METALQ_INLINE explicit Planes(Panel first, int step = kRunValues) : next_(first), step_(step) {}
+  METALQ_INLINE explicit Planes(Panel first, Order order = Order::kByLane, int step = kRunValues)
+      : next_(first), order_(order), step_(step) {}
 
   // Moves to run `index`, from the one before it.
   METALQ_INLINE void reach(int index) {
     first_bit_ = kBits * index % 8;
     if (first_bit_ > 0) return;
-    bytes_[0] = next_.quad(0);
-    bytes_[1] = next_.quad(16);
+    bytes_[0] = next_.quad(0, order_);
+    bytes_[1] = next_.quad(16, order_);
     next_ = next_.from(step_);
   }
 
@@ -36,6 +37,7 @@ class Planes {
 
  private:
   Panel next_;
+  Order order_;
   int step_;
   int first_bit_ = 0;
   Quad bytes_[2] = {};

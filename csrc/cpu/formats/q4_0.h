@@ -12,13 +12,15 @@ struct Q4_0 {
   using Run = DecodedRun<32, false>;
 
   Panel block;
+  Order order;
 
-  METALQ_INLINE explicit Q4_0(Panel block) : block(block) {}
+  METALQ_INLINE explicit Q4_0(Panel block, Order order = Order::kByLane)
+      : block(block), order(order) {}
 
   METALQ_INLINE Run run(int) const {
     Run run{};
     run.scale[0] = first_float16(block);
-    const Quad nibbles = block.quad(2);
+    const Quad nibbles = block.quad(2, order);
     UNROLL for (int word = 0; word < kRunWords; ++word) {
       run.codes[word] = split_nibbles(nibbles, word) - 8;
     }

@@ -11,15 +11,17 @@ struct Q4_1 {
   using Run = DecodedRun<32, true>;
 
   Panel block;
+  Order order;
 
-  METALQ_INLINE explicit Q4_1(Panel block) : block(block) {}
+  METALQ_INLINE explicit Q4_1(Panel block, Order order = Order::kByLane)
+      : block(block), order(order) {}
 
   METALQ_INLINE Run run(int) const {
     Run run{};
     const Words factors = block.quad(0)[0];
     run.scale[0] = low_float16(factors);
     run.offset[0] = low_float16(factors >> 16);
-    const Quad nibbles = block.quad(4);
+    const Quad nibbles = block.quad(4, order);
     UNROLL for (int word = 0; word < kRunWords; ++word) {
       run.codes[word] = split_nibbles(nibbles, word);
     }

@@ -13,7 +13,8 @@ struct Q4_K {
   Planes<4> codes;
   ScalesAndMinima header;
 
-  METALQ_INLINE explicit Q4_K(Panel block) : codes(block.from(16)), header(block.quad(0)) {}
+  METALQ_INLINE explicit Q4_K(Panel block, Order order = Order::kByLane)
+      : codes(block.from(16), order), header(block.quad(0)) {}
 
   METALQ_INLINE Run run(int index) {
     Run run = header.run(index);

@@ -15,8 +15,8 @@ struct Q5_K {
   Planes<4> low;
   ScalesAndMinima header;
 
-  METALQ_INLINE explicit Q5_K(Panel block)
-      : high(block.from(16)), low(block.from(48)), header(block.quad(0)) {}
+  METALQ_INLINE explicit Q5_K(Panel block, Order order = Order::kByLane)
+      : high(block.from(16), order), low(block.from(48), order), header(block.quad(0)) {}
 
   METALQ_INLINE Run run(int index) {
     Run run = header.run(index);

@@ -17,7 +17,7 @@ struct Q6_K {
   Quad scales;
 
   METALQ_INLINE explicit Q6_K(Panel block)
-      : low{Planes<4>(block, 64), Planes<4>(block.from(32), 64)},
+      : low{Planes<4>(block, Order::kByLane, 64), Planes<4>(block.from(32), Order::kByLane, 64)},
         high(block.from(128)),
         factor(last_float16(block, kBlockBytes)),
         scales(block.quad(192)) {}

@@ -11,13 +11,15 @@ struct Q8_0 {
   using Run = DecodedRun<32, false>;
 
   Panel block;
+  Order order;
 
-  METALQ_INLINE explicit Q8_0(Panel block) : block(block) {}
+  METALQ_INLINE explicit Q8_0(Panel block, Order order = Order::kByLane)
+      : block(block), order(order) {}
 
   METALQ_INLINE Run run(int) const {
     Run run{};
     run.scale[0] = first_float16(block);
-    const Quad front = block.quad(2), back = block.quad(18);
+    const Quad front = block.quad(2, order), back = block.quad(18, order);
     UNROLL for (int word = 0; word < 4; ++word) {
       run.codes[word] = Bytes(front[word]);
       run.codes[word + 4] = Bytes(back[word]);

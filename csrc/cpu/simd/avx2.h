@@ -66,7 +66,9 @@ METALQ_INLINE Bytes repeat_byte(Words words, int index) {
 }
 
 METALQ_INLINE Bytes add_where_set(Bytes base, uint8_t step, Bytes bytes, Bytes bits) {
-  return base + (Bytes((bytes & bits) == bits) & step);
+  // This takes the sign of the bit, and the top one is negative.
+  const Bytes steps = bits == 0x80 ? Bytes{} - step : Bytes{} + step;
+  return base + Bytes(_mm256_sign_epi8(__m256i(steps), __m256i(bytes & bits)));
 }
 
 namespace x86 {

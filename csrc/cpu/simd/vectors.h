@@ -50,6 +50,23 @@ METALQ_INLINE void store(void* target, T value) {
   std::memcpy(target, &value, sizeof(T));
 }
 
+// An AVX2 core may look only a few dozen instructions ahead, so there the order of a product's
+// instructions matters, and the compiler is held to it.
+#ifdef METALQ_ISA_AVX2
+constexpr bool kShortSighted = true;
+#else
+constexpr bool kShortSighted = false;
+#endif
+
+// The values that pass through here are computed in the order of the calls.
+template <class Vector>
+METALQ_INLINE Vector in_order(Vector value) {
+#ifdef METALQ_ISA_AVX2
+  asm volatile("" : "+x"(value));
+#endif
+  return value;
+}
+
 // Subtracting zero keeps the sign of a zero, so it compiles to a bare broadcast.
 METALQ_INLINE Floats splat(float value) {
   return value - Floats{};

@@ -49,27 +49,41 @@ METALQ_INLINE Ints dot(Ints start, const Bytes* codes, const int8_t* x) {
 
 #else
 
-template <int kLargest, int kWords, int kFactor = 1>
-METALQ_INLINE Ints dot(Ints start, const Bytes* codes, const int8_t* x) {
+template <int kWords>
+METALQ_INLINE void split_codes(const Bytes* codes, Bytes* low, Bytes* high) {
+  UNROLL for (int word = 0; word < kWords; ++word) {
+    low[word] = codes[word] & 15;
+    high[word] = Bytes(Words(codes[word]) >> 4) & 15;
+  }
+}
+
+struct NoWork {
+  METALQ_INLINE void operator()() const {}
+};
+
+// `meanwhile` is called once, while the last multiplications are under way.
+template <int kLargest, int kWords, int kFactor = 1, class Work = NoWork>
+METALQ_INLINE Ints dot(Ints start, const Bytes* codes, const int8_t* x, Work meanwhile = {}) {
   // Products come in pairs, added in sixteen bits. Small codes leave room to add several pairs.
   constexpr int kWordsThatFit = std::min(kWords, INT16_MAX / (2 * kLargest * 127));
   if constexpr (kWordsThatFit == 0) {
     // Even one pair could saturate, so take the codes a nibble at a time.
     Bytes low[kWords], high[kWords];
-    UNROLL for (int word = 0; word < kWords; ++word) {
-      low[word] = codes[word] & 15;
-      high[word] = Bytes(Words(codes[word]) >> 4) & 15;
-    }
-    return dot<15, kWords, 16>(dot<15, kWords>(start, low, x), high, x);
+    split_codes<kWords>(codes, low, high);
+    return dot<15, kWords, 16>(dot<15, kWords>(start, low, x), high, x, meanwhile);
   } else {
     UNROLL for (int first = 0; first < kWords; first += kWordsThatFit) {
-      x86::Register pairs{};
+      // Each product is added only once the next is under way.
+      x86::Register pairs{}, latest{};
       UNROLL for (int word = first; word < first + kWordsThatFit; ++word) {
         if (word >= kWords) break;
         const Ints four = splat(load<int32_t>(x + 4 * word));
-        pairs = x86::add16(pairs, x86::multiply_pairs(codes[word], four));
+        const x86::Register product = in_order(x86::multiply_pairs(codes[word], four));
+        pairs = word > first + 1 ? in_order(x86::add16(pairs, latest)) : latest;
+        latest = product;
       }
-      start += x86::add_pairs(pairs, kFactor);
+      if (first + kWordsThatFit >= kWords) meanwhile();
+      start += x86::add_pairs(x86::add16(pairs, in_order(latest)), kFactor);
     }
     return start;
   }
