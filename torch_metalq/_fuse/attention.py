@@ -200,6 +200,13 @@ def _rotary_width(attention: Any, inputs: tuple[str, ...]) -> int:
     return width
 
 
+def _has_partial_rotary(attention: Any) -> bool:
+    rope = getattr(getattr(attention, "config", None), "rope_parameters", None) or {}
+    # There may be a set of parameters for each type of layer.
+    sets = [rope, *(value for value in rope.values() if isinstance(value, dict))]
+    return any(each.get("partial_rotary_factor") not in (None, 1) for each in sets)
+
+
 def confirm_attention(attention: nn.Module) -> AttentionPlan:
     children = attention._modules
     inputs = next((names for names in _INPUTS if children.keys() >= {*names, "o_proj"}), None)
@@ -213,7 +220,9 @@ def confirm_attention(attention: nn.Module) -> AttentionPlan:
         for training in (False, True):
             _trial(attention, inputs, training, _arguments(attention, width, _EmptyCache()))
     kind = type(attention)
+    in_part = width != attention.head_dim or _has_partial_rotary(attention)
     try:
-        return AttentionPlan(kind, kind.forward, inputs, with_fused_rotary(kind.forward), None)
+        fused = with_fused_rotary(kind.forward, in_part)
+        return AttentionPlan(kind, kind.forward, inputs, fused, None)
     except UnconfirmedError as reason:
         return AttentionPlan(kind, kind.forward, inputs, kind.forward, str(reason))

@@ -22,9 +22,10 @@ def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.cat([turned, x[..., width:]], dim=-1)
 
 
-def _confirm(function: Callable[..., Any]) -> None:
+def _confirm(function: Callable[..., Any], in_part: bool) -> None:
     q, k = noise(0, BATCH, 4, TOKENS, 16), noise(1, BATCH, 1, TOKENS, 16)
-    for width in (16, 8, 4):
+    # Only if it is needed: torch's first error pages in megabytes, to unwind its stack.
+    for width in (16, 8, 4) if in_part else (16,):
         cos, sin = noise(2, BATCH, TOKENS, width), noise(3, BATCH, TOKENS, width)
         try:
             found = function(q.clone(), k.clone(), cos, sin)
@@ -36,7 +37,7 @@ def _confirm(function: Callable[..., Any]) -> None:
             require(agree(y, _rotated(x, cos, sin)), "its rotary embedding is of another kind")
 
 
-def _suits_the_operator(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> bool:
+def _suits_the_operator(in_part: bool, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> bool:
     dtype, shape, angles = q.dtype, q.shape, cos.shape
     return (
         dtype == k.dtype == cos.dtype == sin.dtype
@@ -44,6 +45,7 @@ def _suits_the_operator(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> bool:
         and len(shape) == 4
         and len(angles) == 3
         and angles[1] == shape[2] == k.shape[2]
+        and (in_part or angles[2] == shape[3])
         and not (cos.requires_grad or sin.requires_grad)
     )
 
@@ -73,12 +75,15 @@ def _with_globals(function: Any, names: dict[str, Any]) -> Callable[..., Any]:
 
 
 @cache
-def _with_operator(forward: Any, confirmed: Callable[..., Any]) -> Callable[..., Any]:
+def _with_operator(
+    forward: Any, confirmed: Callable[..., Any], in_part: bool
+) -> Callable[..., Any]:
     scope = unwrap(forward).__globals__
 
     def rotate(*args: Any, **kwargs: Any) -> Any:
         current = scope[_NAME]
-        if current is not confirmed or kwargs or len(args) != 4 or not _suits_the_operator(*args):
+        is_usual = current is confirmed and not kwargs and len(args) == 4
+        if not is_usual or not _suits_the_operator(in_part, *args):
             return current(*args, **kwargs)
         q, k, cos, sin = args
         return _ops.rotary(q, cos, sin), _ops.rotary(k, cos, sin)
@@ -86,9 +91,10 @@ def _with_operator(forward: Any, confirmed: Callable[..., Any]) -> Callable[...,
     return _with_globals(forward, {_NAME: rotate})
 
 
-def with_fused_rotary(forward: Callable[..., Any]) -> Callable[..., Any]:
+def with_fused_rotary(forward: Callable[..., Any], in_part: bool) -> Callable[..., Any]:
+    """`in_part` is whether the model may rotate only part of each head."""
     with probing():
         body = unwrap(forward)
         require(_NAME in body.__code__.co_names, f"it does not call {_NAME}")
-        _confirm(body.__globals__[_NAME])
-        return _with_operator(forward, body.__globals__[_NAME])
+        _confirm(body.__globals__[_NAME], in_part)
+        return _with_operator(forward, body.__globals__[_NAME], in_part)
