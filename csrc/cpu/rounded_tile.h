@@ -73,7 +73,7 @@ class RoundedTile final : public Tile {
   // the peak that counts as one starts high, and falls until the token's error is small enough. At
   // the lowest, that error is near 0.8% at worst, however heavy the token's tails.
   static constexpr double kOutlierRatios[] = {8, 6.5, 5.5, 4.8, 4.3, 3.9, 3.5};
-  static constexpr double kErrorSought = 0.006;
+  static constexpr double kErrorSought = 0.0055;
 
   double coarsest_kept(int token, double root_mean_square) const {
     // Rounding leaves a mean square error of scale^2 / 12 in a run.
