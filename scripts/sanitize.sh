@@ -1,6 +1,10 @@
 #!/usr/bin/env bash
 # Runs the kernel suite on an NVIDIA GPU under compute-sanitizer, natively and in portable mode.
 set -euo pipefail
+PYTHON=${PYTHON:-python3}
+
+# Some tests pack weights on the CPU. That library is built first, outside the sanitizer.
+"$PYTHON" -c 'import torch, torch_metalq; torch_metalq.quantize(torch.ones(1, 256), "q4_k")'
 
 # Without torch's caching allocator, each tensor has bounds of its own.
 export PYTORCH_NO_CUDA_MEMORY_CACHING=1
@@ -9,6 +13,6 @@ export PYTORCH_NO_CUDA_MEMORY_CACHING=1
 for tool in ${TOOLS:-memcheck racecheck}; do
   compute-sanitizer --tool "$tool" --target-processes all --error-exitcode 1 --report-api-errors no \
     --kernel-name 'regex=^(qmv|qmm|merge_splits|dequantize|gather|moe|qkv|gated|rms_norm|rotary|kv)_' \
-    "${PYTHON:-python3}" -m pytest -q -k cuda "$@" \
+    "$PYTHON" -m pytest -q -o faulthandler_timeout=120 -k cuda "$@" \
     tests/test_{linear,row,fused,fragment,expert,wave,cache}_kernels.py tests/test_routing.py
 done
