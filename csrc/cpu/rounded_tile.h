@@ -44,7 +44,8 @@ class RoundedTile final : public Tile {
       squares += round_run(values + run * kRunValues, peaks[run], code_shift_,
                            rounded_[run * tokens_ + token]);
     }
-    const double coarsest_scale = coarsest_kept(token, std::sqrt(squares / (runs_ * kRunValues)));
+    const double root_mean_square = std::sqrt(squares / (runs_ * kRunValues));
+    const double coarsest_scale = kOutlierRatio * root_mean_square / kLargestActivation;
     for (int64_t run = 0; run < runs_; ++run) {
       if (rounded_[run * tokens_ + token].scale > coarsest_scale) {
         correct(run, token, values + run * kRunValues, peaks[run]);
@@ -69,27 +70,10 @@ class RoundedTile final : public Tile {
   }
 
  private:
-  // A run with an outlier gets its remainders rounded as a second run, which doubles its cost. So
-  // the peak that counts as one starts high, and falls until the token's error is small enough. At
-  // the lowest, that error is near 0.8% at worst, however heavy the token's tails.
-  static constexpr double kOutlierRatios[] = {8, 6.5, 5.5, 4.8, 4.3, 3.9, 3.5};
-  static constexpr double kErrorSought = 0.0055;
-
-  double coarsest_kept(int token, double root_mean_square) const {
-    // Rounding leaves a mean square error of scale^2 / 12 in a run.
-    const double error = kErrorSought * root_mean_square, allowed = 12 * runs_ * error * error;
-    double coarsest = 0;
-    for (const double ratio : kOutlierRatios) {
-      coarsest = ratio * root_mean_square / kLargestActivation;
-      double squares = 0;
-      for (int64_t run = 0; run < runs_; ++run) {
-        const double scale = rounded_.data()[run * tokens_ + token].scale;
-        squares += scale * scale * (scale <= coarsest);
-      }
-      if (squares <= allowed) break;
-    }
-    return coarsest;
-  }
+  // Rounding leaves a root-mean-square error of peak / (127 * sqrt(12)) in a run. A run whose peak
+  // is further than this above the token's root mean square gets its remainders rounded as a second
+  // run, which holds the token's error near 0.8% at worst, however heavy its tails.
+  static constexpr double kOutlierRatio = 3.5;
 
   void correct(int64_t run, int token, const float* values, float peak) {
     const Rounded& coarse = rounded_[run * tokens_ + token];
