@@ -40,7 +40,7 @@ def decoding(model: Any, prompt: list[int]) -> Iterator[int]:
     while True:
         with torch.inference_mode():
             output = model(ids, use_cache=True, logits_to_keep=1, **{cache_argument(): cache})
-            ids, cache = output.logits.argmax(-1), output.past_key_values
+            ids, cache = output.logits.argmax(-1), output[cache_argument()]
         yield int(ids)
 
 
