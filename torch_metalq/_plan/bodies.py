@@ -54,14 +54,22 @@ def least_round(tile: Tiled) -> int:
     return min(tile.depth, 1 << held.bit_length() - 1)
 
 
+def tile_element(format: Format, dtype: torch.dtype) -> torch.dtype:
+    """The matrix units take both operands in one type, which must hold either's range."""
+    return torch.float32 if dtype == torch.float16 and not format._fits_half else dtype
+
+
+def tile_depth(tile: Tiled, element: torch.dtype) -> int:
+    """Float tiles are half as deep, so that they take the same threadgroup memory."""
+    return max(GROUP_VALUES, tile.depth * 2 // element.itemsize)
+
+
 def tiled_kernel(
     family: str, format: Format, dtype: torch.dtype, wide: bool, epilogue: str, tile: Tiled
 ) -> Kernel:
     """`epilogue` is the family's own template arguments."""
-    # The matrix units take both operands in one type, which must hold either's range.
-    element = torch.float32 if dtype == torch.float16 and not format._fits_half else dtype
-    # Float tiles are half as deep, so that they take the same threadgroup memory.
-    depth = max(GROUP_VALUES, tile.depth * 2 // element.itemsize)
+    element = tile_element(format, dtype)
+    depth = tile_depth(tile, element)
     types = (format._decoder, METAL_TYPES[dtype], str(wide).lower(), METAL_TYPES[element])
     sizes = (tile.tokens, tile.rows, depth, tile.simd_tokens, tile.simd_rows, tile.sharers)
     units, header = UNITS[tile.units]

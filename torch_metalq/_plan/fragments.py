@@ -4,23 +4,21 @@ from collections.abc import Sequence
 
 import torch
 
-from .._formats import CODEBOOK_NAMES, Format
+from .._formats import Format
 from .bodies import MOST_SIMDGROUPS, staged_row_words
 from .geometry import Tiled
 from .launch import divide_up
 from .profiles import Profile
+from .tile_limits import staging_bytes
 
 # The largest block.
 _DEPTH = 256
-_THREADGROUP_BYTES = 48 << 10
-_LARGEST_CODEBOOK_BYTES = 8 << 10
 
 
-def _fits(format: Format, simd_rows: int, simdgroups: int) -> bool:
+def _fits(format: Format, simd_rows: int, simdgroups: int, profile: Profile) -> bool:
     """Whether two steps of every simdgroup's rows fit threadgroup memory, beside a codebook."""
     row_bytes = 16 * staged_row_words(format.row_bytes(_DEPTH))
-    codebook = 256 + (_LARGEST_CODEBOOK_BYTES if format.name in CODEBOOK_NAMES else 0)
-    return 2 * simdgroups * simd_rows * row_bytes + codebook <= _THREADGROUP_BYTES
+    return 2 * simdgroups * simd_rows * row_bytes <= staging_bytes(format, profile)
 
 
 def takes_fragments(formats: Sequence[Format], dtype: torch.dtype, widths: Sequence[int]) -> bool:
@@ -59,7 +57,7 @@ def fragment_tile(
         return None
 
     def fit(simd_rows: int, simdgroups: int) -> bool:
-        return all(_fits(format, simd_rows, simdgroups) for format in formats)
+        return all(_fits(format, simd_rows, simdgroups, profile) for format in formats)
 
     # More rows share each read of the tokens, but must still fill the GPU.
     is_tall = height > 8 and rows // 32 * 4 >= profile.busy_simdgroups * 3 // 4 and fit(32, 4)

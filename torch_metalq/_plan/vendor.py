@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from .._formats import Format
+from .bodies import tile_element
 from .fragments import takes_fragments
 from .profiles import Profile
 
@@ -12,9 +13,9 @@ from .profiles import Profile
 def vendor_serves(
     profile: Profile, formats: Sequence[Format], dtype: torch.dtype, width: int, tokens: int
 ) -> bool:
-    if profile.shader_tokens is None or tokens <= profile.shader_tokens or dtype == torch.float32:
+    if profile.shader_tokens is None or tokens <= profile.shader_tokens:
         return False
-    if dtype == torch.float16 and not all(format._fits_half for format in formats):
+    if any(tile_element(format, dtype) == torch.float32 for format in formats):
         return False
     if profile.warpgroup_tiles and takes_fragments(formats, dtype, [width]):
         return tokens > profile.warpgroup_tiles[-1].tokens
