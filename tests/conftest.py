@@ -1,4 +1,5 @@
 import os
+import sys
 
 # A thread that spins while it waits starves the one that it waits for, if workers share the cores.
 # OpenMP reads this as torch is imported, here and in every child.
@@ -31,6 +32,32 @@ settings.load_profile("seeded")
 if "PYTEST_XDIST_WORKER" in os.environ:
     # The other workers need the other cores. Two threads still race.
     torch.set_num_threads(2)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--shard", metavar="I/N", help="run every Nth chosen test, from the Ith")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    if shard := config.getoption("shard"):
+        index, count = map(int, shard.split("/"))
+        items[:] = items[index - 1 :: count]
+
+
+@pytest.fixture
+def fresh_nvrtc(tmp_path, monkeypatch):
+    """For tests that only compile. Any other would build its native libraries again."""
+    from tests.tools import missing
+    from torch_metalq._backends import nvrtc
+
+    if sys.platform != "linux":
+        pytest.skip("NVRTC is tested on Linux")
+    try:
+        nvrtc.nvrtc_version()
+    except (ImportError, RuntimeError):
+        missing("NVRTC")
+    monkeypatch.setenv("TORCH_METALQ_CACHE", str(tmp_path))
 
 
 @pytest.fixture(autouse=True)

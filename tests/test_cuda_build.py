@@ -1,6 +1,5 @@
 """The shaders compile for NVIDIA GPUs. NVRTC needs no GPU, so this runs everywhere on Linux."""
 
-import sys
 from dataclasses import replace
 
 import pytest
@@ -20,23 +19,13 @@ from tests.targets import (
     parametrize,
     sample,
 )
-from tests.tools import missing
 from torch_metalq._backends import Projection, Scoring, nvrtc
 from torch_metalq._backends.shader import ShaderBackend
 from torch_metalq._plan import APPLE, NVIDIA
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="NVRTC is tested on Linux")
+pytestmark = pytest.mark.usefixtures("fresh_nvrtc")
 
 HOPPER, AMPERE, TURING = (9, 0), (8, 0), (7, 5)
-
-
-@pytest.fixture(autouse=True)
-def _nvrtc(tmp_path, monkeypatch):
-    try:
-        nvrtc.nvrtc_version()
-    except (ImportError, RuntimeError):
-        missing("NVRTC")
-    monkeypatch.setenv("TORCH_METALQ_CACHE", str(tmp_path))
 
 
 class CompileOnly:

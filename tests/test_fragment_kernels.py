@@ -16,7 +16,7 @@ from tests.references import (
     relative_error,
 )
 from tests.targets import SHADER_TARGETS, TEST_ALL, parametrize, plans, sample
-from tests.test_cuda_build import AMPERE, _nvrtc, are_binaries, compile_linear  # noqa: F401
+from tests.test_cuda_build import AMPERE, are_binaries, compile_linear
 from torch_metalq._backends.nvrtc import HOPPER_CAPABILITY
 from torch_metalq._plan import APPLE, HOPPER, NVIDIA
 from torch_metalq._plan.fragments import fragment_tile, warpgroup_tile
@@ -56,6 +56,7 @@ def test_other_problems_keep_their_kernels():
     "format, work",
     [("q8_0", WORKS[0]), ("q4_k", WORKS[1]), ("iq2_s", WORKS[2]), ("iq4_xs", WORKS[0])],
 )
+@pytest.mark.usefixtures("fresh_nvrtc")
 def test_the_fullest_tiles_compile(format, work):
     assert are_binaries(compile_linear(NVIDIA, AMPERE, tile_for(format, torch.half, *work), format))
 
@@ -77,6 +78,7 @@ def test_a_prompt_takes_the_lowest_of_the_fewest_warpgroup_tiles():
         ("iq2_s", WARPGROUP_TILES[-3]),
     ],
 )
+@pytest.mark.usefixtures("fresh_nvrtc")
 def test_the_fullest_warpgroup_tiles_compile(format, tile):
     assert are_binaries(compile_linear(HOPPER, HOPPER_CAPABILITY, tile, format))
 

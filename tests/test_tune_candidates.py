@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.targets import Poisoning, SimulatorRuntime, parametrize
-from tests.test_cuda_build import AMPERE, CompileOnly, _nvrtc, are_binaries  # noqa: F401
+from tests.test_cuda_build import AMPERE, CompileOnly, are_binaries
 from torch_metalq import FORMATS
 from torch_metalq._backends.probes import probe_for, run_probe
 from torch_metalq._backends.shader import ShaderBackend
@@ -97,7 +97,7 @@ def test_apples_candidates_are_right_in_the_simulator(profile):
         assert outcome.passed, (product, geometry, outcome)
 
 
-@needs_linux
+@pytest.mark.usefixtures("fresh_nvrtc")
 def test_nvidias_candidates_compile():
     for product, geometry in sampled(NVIDIA):
         runtime = CompileOnly(NVIDIA, AMPERE)
