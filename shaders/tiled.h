@@ -40,17 +40,14 @@ struct TiledProduct<SimdgroupMatrices, Shape> {
                                                  : live - min(live, Shape::first_token(simdgroup));
 
     Tile::clear(sums);
-    Weights weights = Weights::fetch(rows, stretch.first_group, thread_index);
-    Tokens tokens;
-    Tokens::fetch(tokens, starts, live, width, stretch.first_group, thread_index);
     for (uint step = stretch.first_group; step < stretch.end_group; step += Shape::STEP_GROUPS) {
+      // Other threadgroups hide these loads. Fetching a step ahead costs registers, and is slower.
+      Tokens tokens;
+      Tokens::fetch(tokens, starts, live, width, step, thread_index);
+      const Weights weights = Weights::fetch(rows, step, thread_index);
       Weights::store(weights, weight_tile, groups - step, thread_index);
       Tokens::store(tokens, token_tile, live, groups - step, thread_index);
       threadgroup_barrier(mem_flags::mem_threadgroup);
-      // The next step's loads are in flight while this one multiplies.
-      const uint next = step + Shape::STEP_GROUPS;
-      weights = Weights::fetch(rows, next, thread_index);
-      Tokens::fetch(tokens, starts, live, width, next, thread_index);
       Tile::template multiply_add<Shape::DEPTH, Staged::STRIDE>(
           sums, Staged::row_at(token_tile, Shape::first_token(simdgroup)),
           Staged::row_at(weight_tile, Shape::first_row(simdgroup)), simd_live, lane);
