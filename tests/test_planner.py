@@ -98,6 +98,21 @@ def test_a_norm_beside_wide_codes_takes_fewer_rows():
     assert [rows("q4_k", norm), rows("q6_k", None), rows("q6_k", norm)] == [8, 8, 4]
 
 
+def test_crowded_simdgroups_share_k_only_while_all_can_run_at_once():
+    def sharers(rows):
+        parts = tuple(problem(1, count, 4096, "q6_k") for count in (rows, rows // 4, rows // 4))
+        joint = JointProblem(parts, None, NormKind(1e-5, one_plus=False))
+        return geometries_for(joint, NVIDIA)[0].sharers
+
+    assert [sharers(4096), sharers(2048), sharers(1024)] == [1, 2, 4]
+
+
+def test_long_rows_are_shared_on_nvidia_alone():
+    long, short = problem(1, 28672, 8192), problem(1, 28672, 4096)
+    assert [choose_geometry(p, HOPPER).sharers for p in (long, short)] == [2, 1]
+    assert choose_geometry(long, APPLE).sharers == 1
+
+
 def test_plans_are_cached_and_printable():
     plan = plan_linear(problem(1, 4096, 4096), APPLE)
     assert plan is plan_linear(problem(1, 4096, 4096), APPLE)

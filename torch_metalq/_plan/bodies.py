@@ -34,6 +34,8 @@ def share_k(geometry: MatVec, simdgroups: int, width: int, profile: Profile) -> 
         and width >= 2 * sharers * profile.share_values
     ):
         sharers *= 2
+    if sharers == 1 and width > (profile.longest_share or width):
+        sharers = 2
     return replace(geometry, sharers=sharers, simdgroups=max(geometry.simdgroups, sharers))
 
 

@@ -69,7 +69,8 @@ def fragment_tile(
         and fit(simd_rows, 2 * sharers)
     ):
         sharers *= 2
-    tiles = max(1, 4 // sharers)
+    # Small threadgroups divide more evenly among the cores.
+    tiles = max(1, (2 if height == 8 else 4) // sharers)
     tiles = tiles if fit(simd_rows, tiles * sharers) else 1
     shape = (height, tiles * simd_rows, _DEPTH, height, simd_rows)
     return Tiled(*shape, units="fragments", sharers=sharers)

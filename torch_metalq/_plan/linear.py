@@ -73,6 +73,8 @@ def mat_vec_for(problem: LinearProblem, profile: Profile, is_crowded: bool = Fal
         geometry = profile.slim
     elif is_crowded and profile.crowded:
         geometry = profile.crowded
+        # No more of these than `busy_simdgroups` run at once, so K is shared only within that.
+        profile = replace(profile, busy_simdgroups=profile.busy_simdgroups // 2 + 1)
     elif profile.cores:
         return _even_out(profile.one_token, problem, profile, profile.cores)
     else:

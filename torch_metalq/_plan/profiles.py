@@ -37,6 +37,8 @@ class Profile:
 
     # For one token where `one_token` would run short of registers. See joint.py.
     crowded: MatVec | None = None
+    # Long shares of K make few, slow threadgroups, the last of which leave cores idle.
+    longest_share: int | None = None
     # The tokens that a tile of fragments may have, if the GPU has them.
     fragment_tokens: tuple[int, ...] = ()
     # Tiles for nvidia/warpgroups.h, by rising tokens, if the GPU has its instructions.
@@ -114,6 +116,7 @@ NVIDIA = Profile(
     ),
     attention=Attention(heads=4, simdgroups=4, chunk=1024, busy_groups=528),
     crowded=MatVec(tokens=1, rows=4, simdgroups=4),
+    longest_share=4096,
     fragment_tokens=(8, 16, 32),
     shader_tokens=128,
 )
