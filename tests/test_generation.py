@@ -288,7 +288,7 @@ def test_the_gpus_form_of_attention_equals_sdpa():
     query, key, value = torch.randn(2, 3, 4, 8), *torch.randn(2, 2, 3, 20, 8)
     mask = torch.rand(2, 1, 1, 20) > 0.4
     expected = F.scaled_dot_product_attention(query, key, value, mask, scale=0.3)
-    torch.testing.assert_close(attention._as_reductions(query, key, value, mask, 0.3), expected)
+    torch.testing.assert_close(attention._in_parts(query, key, value, mask, 0.3), expected)
 
 
 def test_a_failed_compile_says_what_to_do():

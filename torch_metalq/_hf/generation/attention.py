@@ -31,17 +31,15 @@ def _stored(values: Tensor) -> Tensor:
     return values.as_strided(values.shape, values.stride())
 
 
-def _weights(query: Tensor, key: Tensor, mask: Tensor, scale: float) -> Tensor:
-    """Softmax, but for its division."""
-    scores = (_stored(query.float() * scale)[..., None, :] * key[:, :, None].float()).sum(-1)
-    scores = scores + _stored(torch.where(mask, 0.0, -torch.inf))
-    return (scores - scores.amax(-1, keepdim=True)).exp()
+def _scores(query: Tensor, key: Tensor, scale: float) -> Tensor:
+    return (_stored(query.float() * scale)[..., None, :] * key[:, :, None].float()).sum(-1)
 
 
-def _as_reductions(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> Tensor:
+def _in_parts(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> Tensor:
     """For the compiler, which spreads these over the GPU. SDPA gives each head one block."""
-    weights = _weights(query, key, mask, scale)
-    return (weights[..., None] * value[:, :, None].float()).sum(-2) / weights.sum(-1, keepdim=True)
+    weights = torch.where(mask, _stored(_scores(query, key, scale)), -torch.inf).softmax(-1)
+    # A matmul, since the compiler's own sum down the values' columns takes twice as long.
+    return weights.to(value.dtype) @ value
 
 
 def _by_blocks(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> Tensor:
@@ -49,7 +47,8 @@ def _by_blocks(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: f
     # The compiler copies nothing for an index. A slice would be compiled again once it is whole.
     # The last block may reach past the cache, where the mask hides it.
     used = torch.arange(mask.shape[-1], device=key.device).clamp(max=key.shape[2] - 1)
-    weights = _weights(query, key[:, :, used], mask, scale)
+    scores = _scores(query, key[:, :, used], scale) + _stored(torch.where(mask, 0.0, -torch.inf))
+    weights = (scores - scores.amax(-1, keepdim=True)).exp()
     blocks = weights.unflatten(3, (-1, BLOCK)).transpose(2, 3)[..., None]
     sums: Tensor = (blocks * value[:, :, used.view(-1, 1, BLOCK)].float()).sum(-2)
     return sums.sum(2) / weights.sum(-1, keepdim=True)
@@ -80,7 +79,7 @@ def _attend(
         if key.is_cpu and mask.shape[-1] % BLOCK == 0:
             attend = _by_blocks
         elif key.is_cuda and mask.shape[-1] == key.shape[2]:
-            attend = _as_reductions
+            attend = _in_parts
     scale = width**-0.5 if settings.get("scaling") is None else settings["scaling"]
     # The heads that share a key head pass for its tokens.
     output = attend(query.reshape(batch, key.shape[1], -1, width), key, value, mask, scale)
