@@ -16,7 +16,7 @@ from tests.models import tiny_model
 from tests.targets import DEVICES, ON_APPLE_GPU, compiler_for
 from torch_metalq._backends import Scoring
 from torch_metalq._formats.kv_tables import gaussian_centroids
-from torch_metalq._hf.cache import prompt
+from torch_metalq._hf.cache import detour, prompt
 from torch_metalq._hf.generation import cache_argument
 
 CACHE = cache_argument()
@@ -319,7 +319,9 @@ def test_a_fixed_size_compiles_whole_and_once(device):
 
 @on_real_devices
 @pytest.mark.parametrize("loop", [{}, {"custom_generate": mq.lean_generate}], ids=["own", "lean"])
-def test_generate_compiles_a_padded_step_once(device, loop):
+def test_generate_compiles_a_padded_step_once(device, loop, monkeypatch):
+    if not loop:
+        monkeypatch.setattr(detour, "_TRACE_MISSES_NAME", True)
     torch.compiler.reset()
     model, ids = make("mistral", device, num_hidden_layers=1), tokens(2, 9, device)
     mask = torch.ones_like(ids)
@@ -335,6 +337,7 @@ def test_generate_compiles_a_padded_step_once(device, loop):
     found = generate(model, ids, cache, **settings, **loop)
     assert error(found[1], expected[1]) < 1e-3
     assert counter.frame_count == 1
+    assert not any(table._local_mapping for table in detour._TABLES)
 
 
 def test_an_overflow_is_refused_before_any_work():

@@ -8,12 +8,20 @@ import threading
 from typing import Any, NoReturn
 
 import torch
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 _PREFIX = "metalq_kv:"
 
 _lock = threading.Lock()
 # By config: the threads that are between the two steps.
 _travellers: dict[int, set[int]] = {}
+
+# Older compilers read the config's name as it was before the trace. For them the tables of
+# functions are changed too, and what those held waits here.
+_TRACE_MISSES_NAME = torch.__version__ < "2.13"
+_TABLES = (ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS)
+_displaced: list[tuple[Any, Any]] = []
 
 
 def detour_name(usual: str) -> str:
@@ -25,7 +33,16 @@ def usual_name(config: Any) -> str:
     return name[len(_PREFIX) :] if name.startswith(_PREFIX) else name
 
 
+def _divert_tables(usual: str) -> None:
+    for table in _TABLES:
+        _displaced.append((table, table._local_mapping))
+        table._local_mapping = {**table._local_mapping, usual: table[detour_name(usual)]}
+
+
 def end_detour(config: Any) -> None:
+    while _displaced:
+        table, functions = _displaced.pop()
+        table._local_mapping = functions
     if torch.compiler.is_compiling():
         config._attn_implementation_internal = usual_name(config)
         return
@@ -44,6 +61,8 @@ class Detour:
     def begin(self) -> None:
         config = self.config
         if torch.compiler.is_compiling():
+            if _TRACE_MISSES_NAME:
+                _divert_tables(usual_name(config))
             config._attn_implementation_internal = detour_name(usual_name(config))
             return
         with _lock:
