@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
 # Runs the kernel suite on an NVIDIA GPU under compute-sanitizer, natively and in portable mode.
-# Arguments go to pytest. JOBS sanitizers run at once, and some tests take 5 GB of GPU memory.
+# Arguments go to pytest. JOBS sanitizers run at once, and each takes up to 14 GB of GPU memory.
 set -euo pipefail
 PYTHON=${PYTHON:-python3}
-JOBS=${JOBS:-4}
+JOBS=${JOBS:-1}
 
 # Some tests pack weights on the CPU. That library is built first, outside the sanitizer.
 "$PYTHON" -c 'import torch, torch_metalq; torch_metalq.quantize(torch.ones(1, 256), "q4_k")'

@@ -2,7 +2,6 @@
 
 import sys
 from dataclasses import replace
-from functools import partial
 
 import pytest
 import torch
@@ -39,7 +38,10 @@ if ON_APPLE_GPU:
 else:
     TARGETS = [
         Target(
-            f"layout{n}", "cpu", partial(ShaderBackend, "metal", SimulatorRuntime(n), APPLE), APPLE
+            f"layout{n}",
+            "cpu",
+            lambda n=n: ShaderBackend("metal", SimulatorRuntime(n), APPLE),
+            APPLE,
         )
         for n in (0, 1)
     ]
