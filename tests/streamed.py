@@ -59,6 +59,14 @@ def buffers_of_at_most(size):
         yield
 
 
+@contextmanager
+def file_cache(is_used):
+    """Without it every read goes to the workers, as it does from a disk, and on macOS."""
+    read = StoredLayer.read_if_cached if is_used else lambda *_: False
+    with mock.patch.object(StoredLayer, "read_if_cached", read):
+        yield
+
+
 def write_layers(path, layers):
     """Each is a dict of uint8 `[experts, rows, row_bytes]`."""
     tensors = [tensor for layer in layers for tensor in layer.values()]

@@ -1,6 +1,7 @@
 """The arena under arbitrary routing: what its slots hold, and when they may be overwritten."""
 
 import ctypes
+import errno
 import os
 import threading
 from types import SimpleNamespace
@@ -18,6 +19,7 @@ from tests.streamed import (
     TOP_K,
     WHOLE,
     buffers_of_at_most,
+    file_cache,
     streamed_twins,
     write_layers,
 )
@@ -124,8 +126,15 @@ def test_a_large_model_gets_modest_buffers_and_one_for_each_layer():
 
 @parametrize("device", DEVICES)
 @settings(max_examples=60)
-@given(routings(4, 24), st.integers(6, 170), CAPS)
-def test_each_chosen_expert_is_in_one_wave_with_its_own_bytes(noise, device, calls, pages, cap):
+@given(routings(4, 24), st.integers(6, 170), CAPS, st.booleans())
+def test_each_chosen_expert_is_in_one_wave_with_its_own_bytes(
+    noise, device, calls, pages, cap, is_cached
+):
+    with file_cache(is_cached):
+        assert_serves(noise, device, calls, pages, cap)
+
+
+def assert_serves(noise, device, calls, pages, cap=1 << 30):
     layers, stored = noise
     with buffers_of_at_most(cap):
         store = ExpertStore(stored, TOP_K, pages * PAGE)
@@ -152,10 +161,10 @@ def test_each_chosen_expert_is_in_one_wave_with_its_own_bytes(noise, device, cal
 
 @parametrize("device", DEVICES)
 @settings(max_examples=20)
-@given(routings(len(FORMATS), EXPERTS), st.integers(LEAST, WHOLE), CAPS)
-def test_any_routing_gives_the_resident_layers_bits(experts, device, calls, budget, cap):
+@given(routings(len(FORMATS), EXPERTS), st.integers(LEAST, WHOLE), CAPS, st.booleans())
+def test_any_routing_gives_the_resident_layers_bits(experts, device, calls, budget, cap, is_cached):
     layers, stored = experts
-    with buffers_of_at_most(cap):
+    with buffers_of_at_most(cap), file_cache(is_cached):
         twins = streamed_twins(layers, stored, budget)
         for layer, ids in calls:
             inputs = torch.randn(len(ids), HIDDEN), torch.tensor(ids), torch.rand(len(ids), TOP_K)
@@ -187,6 +196,7 @@ def test_old_favourites_give_way_to_new_ones(noise):
 
 
 @parametrize("device", DEVICES)
+@file_cache(is_used=False)
 def test_workers_read_while_the_hits_are_computed(noise, device, monkeypatch):
     arena = ExpertStore(noise[1][:1], TOP_K, 8 * PAGE).arena_on(present_device(device))
     list(arena.waves(0, torch.tensor([[0, 1]], device=device)))
@@ -203,6 +213,50 @@ def test_workers_read_while_the_hits_are_computed(noise, device, monkeypatch):
     assert has_read.wait(30)
     assert readers != [threading.current_thread()]
     assert len(list(waves)) == 1
+
+
+with_linux = pytest.mark.skipif(not hasattr(os, "RWF_NOWAIT"), reason="needs Linux")
+
+
+def answer_reads_that_cannot_wait(monkeypatch, answer):
+    """So that a test depends on neither its file system nor what the cache happens to hold."""
+    preadv = os.preadv
+
+    def read(descriptor, buffers, offset, flags=0):
+        if flags & os.RWF_NOWAIT:
+            buffers = [answer(*buffers)]
+        return preadv(descriptor, buffers, offset)
+
+    monkeypatch.setattr(os, "preadv", read)
+
+
+@with_linux
+@parametrize(("most", "expected"), [(2, [[0, 2, 3]]), (1, [[0], [2, 3]])])
+def test_a_few_cached_misses_join_the_hits_wave(noise, most, expected, monkeypatch):
+    answer_reads_that_cannot_wait(monkeypatch, lambda buffer: buffer)
+    monkeypatch.setattr(loaders, "_MOST_BYTES_AT_ONCE", most * noise[1][0].expert_bytes)
+    arena = ExpertStore(noise[1][:1], TOP_K, 8 * PAGE).arena_on(torch.device("cpu"))
+    list(arena.waves(0, torch.tensor([[0, 1]])))
+    waves = arena.waves(0, torch.tensor([[3, 0, 2]]))
+    assert [(wave.slots >= 0).nonzero()[:, 0].tolist() for wave in waves] == expected
+
+
+@with_linux
+@parametrize("outcome", ["short", "EAGAIN", "EOPNOTSUPP", "EINVAL", "ENOSYS"])
+def test_what_the_file_cache_lacks_is_read_in_full(noise, outcome, monkeypatch):
+    asked = []
+
+    def answer(buffer):
+        asked.append(len(buffer))
+        if len(asked) % 3:
+            return buffer
+        if outcome == "short":
+            return buffer[: len(buffer) // 2]
+        raise OSError(getattr(errno, outcome), outcome)
+
+    answer_reads_that_cannot_wait(monkeypatch, answer)
+    assert_serves(noise, "cpu", [(1, [[0, 1]]), (1, [[2, 0]]), (1, [[3, 4]])], pages=170)
+    assert len(asked) >= 6
 
 
 @pytest.mark.skipif(not os.environ.get("TORCH_METALQ_FAKE_MPS"), reason="needs the fake device")

@@ -16,7 +16,7 @@ import torch
 
 import torch_metalq as mq
 from tests.gguf_fixtures import fixture
-from tests.streamed import IDS, LEAST, load_folder, logits, mixed_model
+from tests.streamed import IDS, LEAST, file_cache, load_folder, logits, mixed_model
 from tests.targets import DEVICES, parametrize
 from torch_metalq import _stream
 from torch_metalq._stream.stored import PAGE, StoredLayer
@@ -135,14 +135,15 @@ def inputs_for(layer, ids, device):
 
 
 @parametrize("device", DEVICES)
-def test_an_interruption_at_any_line_leaves_it_right(layers, device):
+@parametrize("is_cached", [True, False])
+def test_an_interruption_at_any_line_leaves_it_right(layers, device, is_cached):
     resident, streamed = layers
     inputs = inputs_for(resident, [[0, 1], [2, 3]], device)
     expected = resident(*inputs)
     streamed(*inputs)
     for step in count():
         try:
-            with interrupted_at(step):
+            with file_cache(is_cached), interrupted_at(step):
                 streamed(*inputs)
         except KeyboardInterrupt:
             assert torch.equal(streamed(*inputs), expected), step
@@ -152,6 +153,7 @@ def test_an_interruption_at_any_line_leaves_it_right(layers, device):
 
 
 @parametrize("device", DEVICES)
+@file_cache(is_used=False)
 def test_a_read_that_outlives_its_call_cannot_spoil_the_next(layers, device, monkeypatch):
     resident, streamed = layers
     has_started, may_go_on, has_ended = (threading.Event() for _ in range(3))

@@ -47,15 +47,32 @@ def strand(nbytes):
 
 @with_glibc
 @pytest.mark.parametrize(
-    ("slack", "scratch", "is_returned"),
-    [(1 << 20, 1, True), (1 << 30, 1, False), (1 << 30, 1 << 20, True)],
+    ("slack", "scratches", "is_returned"),
+    [
+        (1 << 20, [1, 1, 1], True),
+        (1 << 20, [1, 1], False),
+        (1 << 20, [1 << 19, 1 << 19], True),
+        (1 << 30, [1, 1, 1], False),
+        (1 << 30, [1 << 20], True),
+    ],
 )
-def test_freed_memory_goes_back_after_growth_or_large_scratch(slack, scratch, is_returned):
-    trimmer, stranded = heap.Trimmer(slack), 16 << 20
+def test_freed_memory_goes_back_after_growth_or_large_scratch(slack, scratches, is_returned):
+    trimmer, stranded = heap.Trimmer(slack, period=3), 16 << 20
     trimmer._trim()
-    with trimmer.around(scratch):
-        kept = strand(stranded)
-        before = heap.resident_bytes()
+    kept = strand(stranded)
+    before = heap.resident_bytes()
+    for scratch in scratches:
+        trimmer.after(scratch)
+    assert (before - heap.resident_bytes() > stranded / 2) == is_returned
+    del kept
+
+
+@with_glibc
+@pytest.mark.parametrize(("scratch", "is_returned"), [(1, False), (1 << 20, True)])
+def test_freed_memory_goes_back_before_large_scratch(scratch, is_returned):
+    kept = strand(stranded := 16 << 20)
+    before = heap.resident_bytes()
+    heap.Trimmer(0, period=1).before(scratch)
     assert (before - heap.resident_bytes() > stranded / 2) == is_returned
     del kept
 

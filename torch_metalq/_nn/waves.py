@@ -1,6 +1,7 @@
 """Runs a layer whose experts come a few at a time, with the bits that the resident layer gives."""
 
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from types import GeneratorType
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -81,7 +82,7 @@ def _for_each(waves: Iterator[Wave], experts: int, run: Callable[[Wave], object]
             run(wave)
     finally:
         # After an error its clean-up must not wait until the traceback is dropped.
-        if isinstance(waves, Generator):
+        if isinstance(waves, GeneratorType):
             waves.close()
 
 

@@ -7,7 +7,8 @@ import numpy as np
 
 # In calls of the expert's own layer, so that its place in the cycle of layers does not count.
 _HALF_LIFE = 16
-_DECAY = 0.5 ** (1 / _HALF_LIFE)
+# An array, which NumPy need not convert at each use.
+_DECAY = np.array(0.5 ** (1 / _HALF_LIFE))
 
 # Each expert's slot, within one layer.
 Placing = dict[int, int]
@@ -31,10 +32,10 @@ class Directory:
 
     def note_use(self, layer: int, counts: Mapping[int, int], tokens: int) -> None:
         """By the share of tokens that chose each expert, so a prompt counts as one token."""
-        self._layer_scores[layer] *= _DECAY
-        scores = self._layer_scores[layer].data
+        own = self._layer_scores[layer]
+        scores = np.multiply(own, _DECAY, own).data
         for expert, count in counts.items():
-            scores[expert] += count / tokens  # type: ignore[call-overload]
+            scores[expert] += count / tokens
 
     def find(self, layer: int, experts: Iterable[int]) -> Placing:
         """Those that are here."""

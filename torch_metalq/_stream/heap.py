@@ -8,8 +8,7 @@ import ctypes
 import mmap
 import os
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import cache
 
 _USAGE = "/proc/self/statm"
@@ -36,8 +35,12 @@ def resident_bytes() -> int:
 
 
 class Trimmer:
-    def __init__(self, slack: int) -> None:
-        self._slack = slack
+    """Looks at the process's size every `period` calls of a layer, or sooner after much scratch."""
+
+    def __init__(self, slack: int, period: int) -> None:
+        self._slack, self._period = slack, period
+        # Since the last look.
+        self._calls = self._scratch_bytes = 0
         self._least = 0
 
     def _trim(self) -> None:
@@ -54,14 +57,18 @@ class Trimmer:
         else:
             self._least = min(self._least, resident)
 
-    @contextmanager
-    def around(self, scratch_bytes: int) -> Iterator[None]:
+    def before(self, scratch_bytes: int) -> None:
         """Large scratch gets a trim on both sides, so that it never adds to attention's."""
-        is_large = scratch_bytes >= _LARGE_SCRATCH_BYTES
-        if is_large:
+        if scratch_bytes >= _LARGE_SCRATCH_BYTES:
             self._trim()
-        yield
-        if is_large:
+
+    def after(self, scratch_bytes: int) -> None:
+        self._calls += 1
+        self._scratch_bytes += scratch_bytes
+        if self._calls < self._period and self._scratch_bytes < _LARGE_SCRATCH_BYTES:
+            return
+        self._calls = self._scratch_bytes = 0
+        if scratch_bytes >= _LARGE_SCRATCH_BYTES:
             self._trim()
         else:
             self._trim_if_grown()

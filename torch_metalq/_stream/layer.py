@@ -53,12 +53,15 @@ class StreamedMoE(QuantMoE):
         return y
 
     def _stream(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        with self._store.lock:
-            waves = partial(self._store.arena_on(x.device).waves, self._index)
+        store = self._store
+        with store.lock:
+            waves = partial(store.arena_on(x.device).waves, self._index)
             if not x.is_cpu:
                 return run_in_waves(self, x, ids, weights, waves)
-            with self._store.heap.around(scratch_bytes=x.nbytes * self._store.top_k):
-                return run_in_waves(self, x, ids, weights, waves)
+            store.heap.before(scratch_bytes := x.nbytes * store.top_k)
+            y = run_in_waves(self, x, ids, weights, waves)
+            store.heap.after(scratch_bytes)
+            return y
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, streamed"

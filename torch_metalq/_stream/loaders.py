@@ -2,17 +2,23 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from . import reads
-from .stored import PAGE, Bytes, StoredLayer
+from .stored import PAGE, StoredLayer
 
 # Few enough that a prompt's reads overlap with its products.
 _MOST_IN_A_BATCH = 16
 # On a Mac, staging comes out of the same memory as the budget.
 _BUDGET_PER_STAGING_BYTE = 16
+# Copying this much from the file cache costs less than waking workers and running a second wave.
+_MOST_BYTES_AT_ONCE = 8 << 20
+
+# In the form that its loader writes to.
+Slot = Any
 
 
 def page_aligned(rows: int, row_bytes: int, device: torch.device, pinned: bool = False) -> Tensor:
@@ -25,6 +31,11 @@ def page_aligned(rows: int, row_bytes: int, device: torch.device, pinned: bool =
         return memory[start : start + size].view(rows, row_bytes)
 
 
+def _rows_of(buffer: Tensor) -> list[memoryview]:
+    memory, size = buffer.numpy().reshape(-1).data, buffer.shape[1]
+    return [memory[start : start + size] for start in range(0, len(memory), size)]
+
+
 class Loader:
     """For the CPU: reads go straight into the slots."""
 
@@ -33,14 +44,26 @@ class Loader:
     def __init__(self) -> None:
         self._reads: list[reads.Read] = []
 
-    def _read(self, layer: StoredLayer, experts: Sequence[int], places: Sequence[Bytes]) -> None:
+    def _read(
+        self, layer: StoredLayer, experts: Sequence[int], places: Sequence[memoryview]
+    ) -> None:
         pairs = zip(experts, places, strict=False)
         # Noted before any starts, so that an interruption cannot lose track of one.
         self._reads = [reads.Read(partial(layer.read, *pair)) for pair in pairs]
         reads.start(self._reads)
 
-    def start(self, layer: StoredLayer, experts: Sequence[int], slots: Sequence[Tensor]) -> None:
-        self._read(layer, experts, [slot.numpy() for slot in slots])
+    def slots_in(self, buffer: Tensor) -> Sequence[Slot]:
+        return _rows_of(buffer)
+
+    def load_at_once(
+        self, layer: StoredLayer, experts: Sequence[int], slots: Sequence[Slot]
+    ) -> bool:
+        """On this thread, if that is quick. If not, `start` must follow."""
+        is_small = len(experts) * layer.expert_bytes <= _MOST_BYTES_AT_ONCE
+        return is_small and layer.read_if_cached(experts, slots)
+
+    def start(self, layer: StoredLayer, experts: Sequence[int], slots: Sequence[Slot]) -> None:
+        self._read(layer, experts, slots)
 
     def finish(self) -> None:
         # The workers take them from the other end.
@@ -65,16 +88,25 @@ class StagedLoader(Loader):
         self.batch = min(max(2, affordable), _MOST_IN_A_BATCH)
         staging = page_aligned(self.batch, slot_bytes, torch.device("cpu"), device.type == "cuda")
         self._staging = staging.unbind()
-        self._arrays = [row.numpy() for row in self._staging]
+        self._places = _rows_of(staging)
         self._slots: Sequence[Tensor] = ()
 
     def _wait_for_device(self) -> None:
         # Unlike torch.mps.synchronize before torch 2.13, this lets the workers run meanwhile.
         torch.accelerator.synchronize(self._device)
 
-    def start(self, layer: StoredLayer, experts: Sequence[int], slots: Sequence[Tensor]) -> None:
+    def slots_in(self, buffer: Tensor) -> Sequence[Slot]:
+        return buffer.unbind()
+
+    def load_at_once(
+        self, layer: StoredLayer, experts: Sequence[int], slots: Sequence[Slot]
+    ) -> bool:
+        """Never: the host's cores are free to read while the GPU runs the hits."""
+        return False
+
+    def start(self, layer: StoredLayer, experts: Sequence[int], slots: Sequence[Slot]) -> None:
         self._slots = slots
-        self._read(layer, experts, self._arrays)
+        self._read(layer, experts, self._places)
 
     def finish(self) -> None:
         # Queued work may still read these slots. A copy is ordered after it only on one stream,

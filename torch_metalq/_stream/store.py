@@ -13,6 +13,8 @@ from .stored import StoredLayer
 
 # How much freed memory may gather while decoding, before it is given back.
 _BUDGET_PER_SLACK_BYTE = 192
+# With more, a growing cache of keys and values keeps faulting in the pages that were given back.
+_LOOKS_PER_TOKEN = 2
 
 
 class ExpertStore:
@@ -21,7 +23,7 @@ class ExpertStore:
         self._plans = plan_pools(layers, top_k, budget)
         self.arena_bytes = sum(plan.nbytes for plan in self._plans)
         self.traffic = Traffic()
-        self.heap = Trimmer(budget // _BUDGET_PER_SLACK_BYTE)
+        self.heap = Trimmer(budget // _BUDGET_PER_SLACK_BYTE, len(layers) // _LOOKS_PER_TOKEN)
         # Held for the whole of a layer's call.
         self.lock = threading.Lock()
         self.device = torch.device("cpu")
