@@ -43,7 +43,7 @@ template <typename Table>
 struct CodebookOf {
   enum : uint {
     ENTRIES = Table::ENTRIES,
-    LARGEST = Table::LARGEST,
+    ZERO = Table::ZERO,
     WORDS = Table::WORDS <= MOST_CODEBOOK_WORDS ? uint(Table::WORDS) : 0u,
   };
   static uint word(uint index) { return Table::word(index); }

@@ -7,18 +7,18 @@ inline uint with_parity(uint seven_signs) {
   return seven_signs | popcount(seven_signs) << 7;
 }
 
-// Four magnitudes, plus or minus, as codes about the largest one. No byte carries into the next.
+// The table holds codes for positive values, ZERO + magnitude, whose low bits are the magnitude.
+// No byte borrows from the next.
 template <typename Codebook>
-inline uint signed_codes(uint magnitudes, uint signs) {
-  const uint negative = nibble_to_masks(signs);
-  return ((Codebook::LARGEST * EACH_BYTE - magnitudes) & negative) |
-         ((Codebook::LARGEST * EACH_BYTE + magnitudes) & ~negative);
+inline uint signed_codes(uint positive, uint negative_bytes) {
+  return minus_twice(positive, positive & negative_bytes & (Codebook::ZERO - 1) * EACH_BYTE);
 }
 
 template <typename Codebook, bool WIDE>
 inline uint2 four_value_entries(PackedRow<WIDE> row, uint first, uint second, uint signs) {
-  return uint2(signed_codes<Codebook>(Codebook::look_up(row, first), bit_field(signs, 0, 4)),
-               signed_codes<Codebook>(Codebook::look_up(row, second), bit_field(signs, 4, 4)));
+  const uint2 negative = bits_to_masks(signs & 255u);
+  return uint2(signed_codes<Codebook>(Codebook::look_up(row, first), negative.x),
+               signed_codes<Codebook>(Codebook::look_up(row, second), negative.y));
 }
 
 // The table holds every entry's first word, then every second one, so lookups use all the banks.

@@ -6,7 +6,7 @@
 struct IQ2_XS_Layout {
   using Codebook = CodebookOf<IQ2_XS_Table>;
   using Slice = SliceShape<4>;
-  using Fields = CodeFields<7, Codebook::LARGEST, 16>;
+  using Fields = CodeFields<7, Codebook::ZERO, 16>;
 
   template <bool WIDE>
   static RunCodes read(PackedRow<WIDE> row, Index group, Index run) {

@@ -6,7 +6,7 @@
 struct IQ3_XXS_Layout {
   using Codebook = CodebookOf<IQ3_XXS_Table>;
   using Slice = SliceShape<4>;
-  using Fields = CodeFields<7, Codebook::LARGEST, 32>;
+  using Fields = CodeFields<7, Codebook::ZERO, 32>;
 
   template <bool WIDE>
   static RunCodes read(PackedRow<WIDE> row, Index group, Index run) {

@@ -26,11 +26,20 @@ inline uint byte_of(uint word, uint index) {
   return byte;
 }
 
-// Bit i goes to the top of byte i, and the permute then copies it through the byte.
-inline uint nibble_to_masks(uint nibble) {
-  uint masks;
-  asm("prmt.b32 %0, %1, 0, 0xBA98;" : "=r"(masks) : "r"(nibble * 0x10204080u));
+// Copies that are nine bits apart put a nibble's bits, last first, at the tops of four bytes. The
+// permute turns them round, and copies each through its byte.
+inline uint2 bits_to_masks(uint bits) {
+  uint2 masks;
+  asm("prmt.b32 %0, %1, 0, 0x89AB;" : "=r"(masks.x) : "r"(bits * 0x80402010u));
+  asm("prmt.b32 %0, %1, 0, 0x89AB;" : "=r"(masks.y) : "r"(bits * 0x08040201u));
   return masks;
+}
+
+// The compiler would move the doubling inside a masked amount, at two more instructions.
+inline uint minus_twice(uint from, uint amount) {
+  uint rest;
+  asm("mad.lo.s32 %0, %1, -2, %2;" : "=r"(rest) : "r"(amount), "r"(from));
+  return rest;
 }
 
 // The code goes into the mantissa of the power of two at which its lowest bit is worth one.

@@ -15,9 +15,14 @@ inline uint byte_of(uint word, uint index) {
   return word >> (8 * index) & 255u;
 }
 
-// Byte i is all ones if bit i of the nibble is set, and zero if not.
-inline uint nibble_to_masks(uint nibble) {
-  return (nibble * 0x00204081u & 0x01010101u) * 255u;
+// Byte i is all ones if bit i of the eight is set, and zero if not.
+inline uint2 bits_to_masks(uint bits) {
+  return uint2(((bits & 15u) * 0x00204081u & 0x01010101u) * 255u,
+               ((bits >> 4) * 0x00204081u & 0x01010101u) * 255u);
+}
+
+inline uint minus_twice(uint from, uint amount) {
+  return from - 2 * amount;
 }
 
 // `(bits >> position & mask) - zero`, exactly, for a code within the low 16 bits.

@@ -20,15 +20,19 @@ def _read(path: Path) -> str:
 
 @cache
 def _codebook_header(name: str) -> str:
-    """A Table for decoder.h. Levels become floats; a grid's magnitudes go four to a word."""
+    """A Table for decoder.h. Levels become floats; a grid's magnitudes go four to a word.
+
+    ZERO, a power of two above every magnitude, is added to each. See formats/grids.h.
+    """
     entries = codebook(name).numpy()
-    words = (entries.astype("<f4") if entries.shape[1] == 1 else entries).view("<u4").T.flatten()
+    is_grid = entries.shape[1] > 1
+    zero = 1 << int(entries.max()).bit_length() if is_grid else 0
+    words = (entries + zero if is_grid else entries.astype("<f4")).view("<u4").T.flatten()
     return (
         f"constant uint {name.upper()}_WORDS[{len(words)}] = "
         f"{{{', '.join(f'{word:#x}u' for word in words.tolist())}}};\n"
         f"struct {name.upper()}_Table {{\n"
-        f"  enum : uint {{ ENTRIES = {len(entries)}, WORDS = {len(words)}, "
-        f"LARGEST = {entries.max()} }};\n"
+        f"  enum : uint {{ ENTRIES = {len(entries)}, WORDS = {len(words)}, ZERO = {zero} }};\n"
         f"  static uint word(uint index) {{ return {name.upper()}_WORDS[index]; }}\n"
         "};\n"
     )
