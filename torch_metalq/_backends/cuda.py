@@ -34,6 +34,20 @@ class _Arguments(threading.local):
         self.address = ctypes.addressof(self._pointers)
 
 
+class _PrimaryContext:
+    """Makes a GPU's context current. A thread may have another GPU's, or none yet."""
+
+    def __init__(self, driver: Any, index: int) -> None:
+        self._driver = driver
+        self._handle = checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(index))))
+
+    def __enter__(self) -> None:
+        checked(self._driver.cuCtxPushCurrent(self._handle))
+
+    def __exit__(self, *_: object) -> None:
+        checked(self._driver.cuCtxPopCurrent())
+
+
 class CudaRuntime:
     def __init__(self, index: int, primitives: str) -> None:
         from cuda.bindings import driver
@@ -42,7 +56,7 @@ class CudaRuntime:
         self._index = index
         self._primitives = primitives
         self._capability = torch.cuda.get_device_capability(index)
-        self._context = checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(index))))
+        self._context = _PrimaryContext(driver, index)
         # See await_earlier_kernels in shaders/compat/metal_stdlib.h.
         self._launches_early = (
             self._capability >= HOPPER_CAPABILITY
@@ -78,11 +92,8 @@ class CudaRuntime:
 
     def compile(self, launch: Launch) -> None:
         """Ahead of its first use, on any thread."""
-        checked(self._driver.cuCtxPushCurrent(self._context))
-        try:
+        with self._context:
             self._function(launch)
-        finally:
-            checked(self._driver.cuCtxPopCurrent())
 
     def _prepare(self, plan: Plan, stream: int) -> list[tuple[Launch, Any, Any]]:
         return [
@@ -95,15 +106,11 @@ class CudaRuntime:
         driver, arguments = self._driver, self._arguments
         stream = torch._C._cuda_getCurrentRawStream(self._index)
         addresses = [operand.data_ptr() for operand in operands]
-        # This thread may have another device's context, or none yet.
-        checked(driver.cuCtxPushCurrent(self._context))
-        try:
+        with self._context:
             for launch, config, function in self._prepared(plan, stream):
                 values = [*map(addresses.__getitem__, launch.operands), *launch.params]
                 struct.pack_into(f"{len(values)}q", arguments.values, 0, *values)
                 checked(driver.cuLaunchKernelEx(config, function, arguments.address, 0))
-        finally:
-            checked(driver.cuCtxPopCurrent())
 
 
 def profile_for(capability: tuple[int, int]) -> Profile:
