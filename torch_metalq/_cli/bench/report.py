@@ -54,9 +54,9 @@ def read_report(path: Path) -> Report:
     """From its JSON file, or from the folder that holds that."""
     path = path / JSON_NAME if path.is_dir() else path
     try:
-        report: Report = json.loads(path.read_text("utf-8"))
+        report: Report = json.loads(path.read_bytes())
         if report["report_version"] != _VERSION:
-            raise ValueError(f"its version is {report['report_version']}, and not {_VERSION}")
+            raise ValueError(f"its version is {report['report_version']!r}, and not {_VERSION}")
         markdown(report, {})
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
