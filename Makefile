@@ -34,11 +34,13 @@ format: .venv/installed-test
 	$(BIN)/ruff format .
 	@$(BIN)/clang-format -i $(NATIVE_SOURCES)
 
-# Needs a Mac with Xcode. Apple's compiler reads each shader in two versions of the language.
+# Needs a Mac with Xcode. Apple's compiler reads each shader in the versions of the language that
+# it may meet. Those for Metal 4 need the macOS 26.2 SDK.
 metal: .venv/installed-run
 	$(BIN)/python scripts/write_shaders.py build/metal
-	for version in 3.1 3.2; do \
-	  find build/metal -name '*.metal' -print0 | \
+	newest=$$({ echo 26.2; xcrun --show-sdk-version; } | sort -VC && echo 4.0); \
+	for version in 3.1 3.2 $$newest; do \
+	  find build/metal/$${version%.*} -name '*.metal' -print0 | \
 	    xargs -0 -n 1 -P 4 xcrun metal -std=metal$$version -fno-fast-math -c -o /dev/null || exit; \
 	done
 

@@ -1,6 +1,8 @@
 """Writes the assembled text of a kernel of each family, as an Apple GPU would get it.
 
 python scripts/write_shaders.py FOLDER [FORMAT ...]
+
+Those that need Metal 4 go in FOLDER/4, and the others in FOLDER/3.
 """
 
 import sys
@@ -14,7 +16,7 @@ from torch_metalq import FORMATS
 from torch_metalq._backends.families import family_cases, occasional_cases, weightless_cases
 from torch_metalq._backends.shader import ShaderBackend
 from torch_metalq._ops import FLOAT_DTYPES
-from torch_metalq._plan import APPLE, Plan, metal_source
+from torch_metalq._plan import APPLE, APPLE_TENSOR, Plan, metal_source
 
 
 class Writer:
@@ -23,19 +25,21 @@ class Writer:
 
     def launch(self, plan: Plan, operands: Sequence[torch.Tensor]) -> None:
         for kernel in plan.kernels:
-            (self.folder / f"{kernel.name}.metal").write_text(metal_source(kernel))
+            folder = self.folder / ("4" if kernel.needs_metal_4 else "3")
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / f"{kernel.name}.metal").write_text(metal_source(kernel))
 
 
 def main(folder: str, *formats: str) -> None:
     writer = Writer(Path(folder))
-    writer.folder.mkdir(parents=True, exist_ok=True)
-    for format, dtype in product(formats or FORMATS, FLOAT_DTYPES):
+    profiles = (APPLE, *APPLE_TENSOR.values())
+    for profile, format, dtype in product(profiles, formats or FORMATS, FLOAT_DTYPES):
         for _, geometry, probe in [
-            *family_cases(APPLE, FORMATS[format], dtype),
-            *occasional_cases(APPLE, FORMATS[format], dtype),
+            *family_cases(profile, FORMATS[format], dtype),
+            *occasional_cases(profile, FORMATS[format], dtype),
             *weightless_cases(dtype),
         ]:
-            getattr(ShaderBackend("metal", writer, APPLE, geometry), probe.op)(*probe.arguments)
+            getattr(ShaderBackend("metal", writer, profile, geometry), probe.op)(*probe.arguments)
 
 
 if __name__ == "__main__":

@@ -168,6 +168,9 @@ def test_a_few_tokens_take_three_launches_and_no_sort(profile, experts, top_k):
 def test_apples_compiler_is_given_every_kernel_family(tmp_path):
     script = runpy.run_path(Path(__file__).parent.parent / "scripts" / "write_shaders.py")
     script["main"](tmp_path, "iq4_nl")
-    written = [path.name for path in tmp_path.iterdir()]
+    written = [path.name for path in (tmp_path / "3").iterdir()]
     for family in source_dir("shaders").glob("*.metal"):
         assert any(name.startswith(f"{family.stem}_") for name in written), family
+    for version, expected in [("3", False), ("4", True)]:
+        texts = [path.read_text() for path in (tmp_path / version).iterdir()]
+        assert {"matmul2d_descriptor" in text for text in texts} == {expected}
