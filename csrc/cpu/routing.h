@@ -48,6 +48,10 @@ class Routing {
     for (int64_t entry = 0; entry < entries; ++entry) {
       if (is_served(choices.ids[entry], choices)) order_[next[choices.ids[entry]]++] = entry;
     }
+    // The longest go first, so that the threads finish together.
+    std::sort(runs_.begin(), runs_.end(), [](const Run& a, const Run& b) {
+      return a.count != b.count ? a.count > b.count : a.entries < b.entries;
+    });
   }
   Routing(const Routing&) = delete;
 
