@@ -102,7 +102,7 @@ class WideProduct {
 
   // Calls meanwhile(k) once the products of the group's k-th word are under way.
   template <class Work = NoWork>
-  static METALQ_INLINE ByPanel<Ints> short_dots(
+  static METALQ_INLINE ByPanel<Ints> short_sums(
       Weights weights, const int8_t* x, int group, Ints start, Work meanwhile = {}) {
     ByPanel<Ints> sums, latest;
     UNROLL for (int k = 0; k < Steps::kGroupWords; ++k) {
@@ -114,13 +114,17 @@ class WideProduct {
       meanwhile(k);
     }
     for_panels(sums, [&](int i) { return simd::add_shorts(sums[i], latest[i]); });
+    return sums;
+  }
+
+  static METALQ_INLINE ByPanel<Ints> widen(ByPanel<Ints> sums) {
     for_panels(sums, [&](int i) { return simd::widen(sums[i]); });
     return sums;
   }
 
   static METALQ_INLINE ByPanel<Ints> dots(Weights weights, const Rounded& x, int group) {
     if constexpr (Steps::kShort)
-      return short_dots(weights, x.codes, group, Steps::start_of(x, group));
+      return widen(short_sums(weights, x.codes, group, Steps::start_of(x, group)));
     ByPanel<Ints> dots;
     for_panels(dots, [&](int i) { return Steps::dot(weights[i], x, group); });
     return dots;
@@ -160,8 +164,9 @@ class WideProduct {
     }
     for (int token = 0; token < tokens; ++token) {
       const auto dots_of = [&](int group) METALQ_INLINE_LAMBDA {
-        const ByPanel<Ints> sixteens = short_dots(weights.reloaded(), high[token], group, Ints{});
-        ByPanel<Ints> dots = short_dots(weights.reloaded(), low[token], group, Ints{});
+        const ByPanel<Ints> sixteens =
+            widen(short_sums(weights.reloaded(), high[token], group, Ints{}));
+        ByPanel<Ints> dots = widen(short_sums(weights.reloaded(), low[token], group, Ints{}));
         for_panels(dots, [&](int i) {
           return Steps::start_of(x[token], group) + 16 * sixteens[i] + dots[i];
         });
@@ -176,9 +181,10 @@ class WideProduct {
                                             const Rounded* x,
                                             int tokens,
                                             Floats* sums) {
-    ByPanel<Ints> waiting = dots(weights.reloaded(), *x, 0);
+    ByPanel<Ints> waiting = short_sums(weights.reloaded(), x->codes, 0, Steps::start_of(*x, 0));
     ByPanel<Floats> values;
     const auto finish = [&](int step) METALQ_INLINE_LAMBDA {
+      if (step == 0) waiting = widen(waiting);
       if (step == 5) store(values, sums);
       if (step < 1 || step > 4) return;
       for_panels(values, [&](int i) METALQ_INLINE_LAMBDA {
@@ -190,7 +196,7 @@ class WideProduct {
     };
     for (; tokens > 1; --tokens, ++x, sums += kPanels) {
       weights = weights.reloaded();
-      waiting = short_dots(weights, x[1].codes, 0, Steps::start_of(x[1], 0), finish);
+      waiting = short_sums(weights, x[1].codes, 0, Steps::start_of(x[1], 0), finish);
     }
     UNROLL for (int step = 0; step < kRunWords; ++step)
       finish(step);
