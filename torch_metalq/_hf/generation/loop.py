@@ -2,6 +2,7 @@
 
 import inspect
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from . import caches
 from .attention import static_attention
 from .choosing import Chooser
 from .compilation import explaining_failure
+from .frames import with_room_for_frames
 from .handover import Handover
 from .steps import DirectStep, PreparedStep, takes_only_tokens
 
@@ -151,7 +153,11 @@ def lean_generate(
             else PreparedStep(model, arguments, config, outputs)
         )
         handover = stack.enter_context(Handover(batch, input_ids.device))
-        _decode(step, chooser, handover, outputs.logits, withheld["streamer"], is_wanted)
+        with_room_for_frames(
+            partial(
+                _decode, step, chooser, handover, outputs.logits, withheld["streamer"], is_wanted
+            )
+        )
 
     if withheld["streamer"] is not None:
         withheld["streamer"].end()
