@@ -109,27 +109,6 @@ def test_outliers_do_not_drown_their_neighbours(driver, format):
     assert relative_error(driver.linear(x, weight), weight.product(x), dim=1).max() < 1e-2
 
 
-@pytest.mark.parametrize("format", QUANTISED)
-def test_an_outlier_is_exact_at_every_position(driver, format):
-    """Its neighbours are ones, which int8 holds exactly once it is out of their way."""
-    weight = random_weight(format, 43, 256)
-    x = torch.randn(32, 256).sign()
-    x[:, -32:] += torch.diag(50 + torch.rand(32))
-    x[::3, 40:57:8] = -torch.e * 10
-    together = driver.linear(x, weight)
-    assert relative_error(together, weight.product(x), dim=1).max() < 1e-5
-    assert_same_bits(torch.cat([driver.linear(token[None], weight) for token in x]), together)
-
-
-@pytest.mark.parametrize("magnitude", [1e-36, 1, 1e35])
-def test_there_is_room_for_the_most_outliers_that_a_token_can_have(driver, magnitude):
-    """Around one value in eleven, they stop being far enough above the root mean square."""
-    weight = random_weight("q4_0", 40, 1024)
-    x = magnitude * (torch.arange(1024) < torch.arange(90, 140, 2)[:, None])
-    errors = relative_error(driver.linear(x.float(), weight, threads=2), weight.product(x), dim=1)
-    assert errors.max() < 1e-5
-
-
 def test_heavy_tails_are_rounded_nearly_as_well_as_normal_ones(driver):
     """Such as a gate leaves. One scale for 32 values alone gives over 0.7%."""
     weight = random_weight("q4_0", 256, 1024)

@@ -18,9 +18,9 @@ METALQ_INLINE Floats decay(Floats x) {
   constexpr float kRounder = 0x1.8p23f;
   const Floats shifted = doublings + kRounder;
   const Floats rest = (doublings - (shifted - kRounder)) * 0.69314718f;
-  Floats series = simd::splat(1.0f / 120);
-  UNROLL for (const float factor : {1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f})
-    series = simd::multiply_add(series, rest, simd::splat(factor));
+  Floats series = simd::splat(1.0f);
+  UNROLL for (int term = 5; term > 0; --term)
+    series = 1.0f + series * rest * (1.0f / term);
   return choose(in_range, Floats(Words(series) + (Words(shifted) << 23)), Floats{});
 }
 

@@ -36,11 +36,10 @@ class TileCall {
     const int64_t width = args_.width(), token_cycles = 2 * width;
     parallel_for(pool, args_.tokens, token_cycles,
                  [&](int64_t begin, int64_t end) { tiles_.fill(begin, end); });
-    tiles_.finish();
     int64_t panels = 0;
     for (int index = 0; index < sections(); ++index) panels += divide_up(rows_of(index), kLanes);
     const int64_t panel_cycles = (width + width * args_.tokens / 4) * (args_.gate ? 2 : 1);
-    balanced_for(pool, panels, most_panels(), panel_cycles,
+    balanced_for(pool, panels, Tile::kMaxPanels, panel_cycles,
                  [&](int64_t begin, int64_t end) { compute_panels(begin, end); });
   }
 
@@ -50,7 +49,6 @@ class TileCall {
   // The projections that have columns of their own in the result.
   int sections() const { return args_.gate ? 1 : kMostProjections; }
   int64_t rows_of(int index) const { return args_.projections[index].weight.rows; }
-  int most_panels() const { return args_.tokens > Tile::kFewTokens ? Tile::kMaxPanels : 1; }
 
   // Panels are numbered through one section after another.
   void compute_panels(int64_t begin, int64_t end) const {
@@ -64,9 +62,11 @@ class TileCall {
   }
 
   void compute_rows(int index, int64_t row, int64_t end, int64_t first_column) const {
+    // A few tokens wait for memory, and do better with fewer rows in flight.
+    constexpr int kFewTokens = 2;
     while (row < end) {
-      const bool takes_most = row + most_panels() * kLanes <= end;
-      const Band band{row, takes_most ? most_panels() : 1,
+      const bool takes_most = args_.tokens > kFewTokens && row + Tile::kMaxPanels * kLanes <= end;
+      const Band band{row, takes_most ? Tile::kMaxPanels : 1,
                       static_cast<int>(std::min<int64_t>(kLanes, end - row))};
       Sums sums;
       project(index, band, sums);

@@ -34,11 +34,7 @@ void parallel_for(ThreadPool pool, int64_t count, int64_t item_cycles, Body body
 template <class Body>
 void balanced_for(
     ThreadPool pool, int64_t count, int64_t multiple, int64_t item_cycles, Body body) {
-  // Threads that take turns at one share prefetch for each other, so long work has long pieces.
-  constexpr int64_t kEnoughPiecesEach = 64;
-  const int64_t least = divide_up(kCyclesWorthAThread / 2, multiple * item_cycles + 1);
-  const int64_t piece =
-      multiple * std::max(least, count / (multiple * pool.threads * kEnoughPiecesEach));
+  const int64_t piece = multiple * divide_up(kCyclesWorthAThread / 2, multiple * item_cycles + 1);
   const int64_t pieces = divide_up(count, piece);
   const int64_t threads = std::min<int64_t>(pool.threads, divide_up(pieces, 2));
   if (threads <= 1) return body(0, count);

@@ -53,12 +53,6 @@ class SharedTiles {
     }
   }
 
-  void finish() {
-    for (int index = 0; index < kMostProjections; ++index) {
-      if (owned_[index].index() != 0) tiles_[index]->finish();
-    }
-  }
-
   const Tile& of_projection(int index) const { return *tiles_[index]; }
 
  private:

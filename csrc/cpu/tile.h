@@ -9,16 +9,11 @@ namespace metalq {
 class Tile {
  public:
   static constexpr int kMaxTokens = 64;
-  // Loading activations is what limits many tokens, and panels share each load. Two fit 32
-  // registers; wide_product.h leaves its four in memory.
-  static constexpr int kMaxPanels = simd::kHasShortSums ? 4 : simd::kRegisters >= 32 ? 2 : 1;
-  // So few tokens wait for memory, and do better with one panel in flight.
-  static constexpr int kFewTokens = simd::kHasShortSums ? 1 : 2;
+  // Loading activations is what limits many tokens, and panels share each load.
+  static constexpr int kMaxPanels = simd::kRegisters >= 32 ? 2 : 1;
 
   // Threads may set different tokens at once.
   virtual void set_token(int token, const float* values) = 0;
-  // Called once, when all are set.
-  virtual void finish() {}
 
  protected:
   ~Tile() = default;

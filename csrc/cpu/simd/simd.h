@@ -20,7 +20,8 @@
 //   kUnsignedCodes               whether dot reads its codes as unsigned or as signed bytes
 //   dot<kLargest, kWords>(start, codes, x)
 //       start + the sum of byte b of codes[w] times x[4w + b], exactly, for each lane. No code
-//       exceeds kLargest in magnitude and no x is -128.
+//       exceeds kLargest in magnitude and no x is -128. With kShortSighted, it also takes some work
+//       to do while it waits for its multiplications.
 #pragma once
 
 #if defined(METALQ_ISA_AVX512_VNNI) || defined(METALQ_ISA_AVX512) || defined(METALQ_ISA_AVX2)

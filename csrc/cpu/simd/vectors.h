@@ -11,12 +11,10 @@
 // With a sanitizer's checks in every copy, that would take minutes to compile.
 #ifdef __SANITIZE_ADDRESS__
 #define METALQ_INLINE inline
-#define METALQ_INLINE_LAMBDA
 #define UNROLL
 #define NO_UNROLL
 #else
 #define METALQ_INLINE inline __attribute__((always_inline))
-#define METALQ_INLINE_LAMBDA __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
 #define NO_UNROLL _Pragma("GCC unroll 1")
 #endif
@@ -64,7 +62,7 @@ constexpr bool kShortSighted = false;
 template <class Vector>
 METALQ_INLINE Vector in_order(Vector value) {
 #ifdef METALQ_ISA_AVX2
-  asm volatile("" : : "x"(value));
+  asm volatile("" : "+x"(value));
 #endif
   return value;
 }

@@ -57,15 +57,20 @@ METALQ_INLINE void split_codes(const Bytes* codes, Bytes* low, Bytes* high) {
   }
 }
 
-template <int kLargest, int kWords, int kFactor = 1>
-METALQ_INLINE Ints dot(Ints start, const Bytes* codes, const int8_t* x) {
+struct NoWork {
+  METALQ_INLINE void operator()() const {}
+};
+
+// `meanwhile` is called once, while the last multiplications are under way.
+template <int kLargest, int kWords, int kFactor = 1, class Work = NoWork>
+METALQ_INLINE Ints dot(Ints start, const Bytes* codes, const int8_t* x, Work meanwhile = {}) {
   // Products come in pairs, added in sixteen bits. Small codes leave room to add several pairs.
   constexpr int kWordsThatFit = std::min(kWords, INT16_MAX / (2 * kLargest * 127));
   if constexpr (kWordsThatFit == 0) {
     // Even one pair could saturate, so take the codes a nibble at a time.
     Bytes low[kWords], high[kWords];
     split_codes<kWords>(codes, low, high);
-    return dot<15, kWords, 16>(dot<15, kWords>(start, low, x), high, x);
+    return dot<15, kWords, 16>(dot<15, kWords>(start, low, x), high, x, meanwhile);
   } else {
     UNROLL for (int first = 0; first < kWords; first += kWordsThatFit) {
       // Each product is added only once the next is under way.
@@ -77,6 +82,7 @@ METALQ_INLINE Ints dot(Ints start, const Bytes* codes, const int8_t* x) {
         pairs = word > first + 1 ? in_order(x86::add16(pairs, latest)) : latest;
         latest = product;
       }
+      if (first + kWordsThatFit >= kWords) meanwhile();
       start += x86::add_pairs(x86::add16(pairs, in_order(latest)), kFactor);
     }
     return start;
