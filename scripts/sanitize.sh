@@ -17,5 +17,5 @@ for tool in ${TOOLS:-memcheck racecheck}; do
     compute-sanitizer --tool "$tool" --error-exitcode 1 --report-api-errors no \
     --kernel-name 'regex=^(qmv|qmm|merge_splits|dequantize|gather|moe|qkv|gated|rms_norm|rotary|kv)_' \
     "$PYTHON" -m pytest -q -o faulthandler_timeout=120 -k cuda --shard "SHARD/$JOBS" "$@" \
-    tests/test_{linear,row,fused,fragment,expert,wave,cache}_kernels.py tests/test_routing.py
+    tests/kernels/test_{linear,row,fused,fragment,expert,wave,cache}_kernels.py tests/kernels/test_routing.py
 done

@@ -16,7 +16,7 @@ os.environ["TORCH_METALQ_TUNING"] = "0"
 
 # test_on_fake_mps.py starts a second pytest with this set, because the fake cannot be removed.
 if os.environ.get("TORCH_METALQ_FAKE_MPS"):
-    from tests import fake_mps
+    from tests.doubles import fake_mps
 
     fake_mps.install()
 
@@ -48,7 +48,7 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture
 def fresh_nvrtc(tmp_path, monkeypatch):
     """For tests that only compile. Any other would build its native libraries again."""
-    from tests.tools import missing
+    from tests.support.tools import missing
     from torch_metalq._backends import nvrtc
 
     if sys.platform != "linux":

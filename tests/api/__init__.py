@@ -1,0 +1,1 @@
+"""What a user can do: public names and the command line only."""

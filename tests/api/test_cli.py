@@ -1,0 +1,217 @@
+import io
+import json
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.support.models import SMOLLM2, save_tiny_model
+from torch_metalq import _ops
+from torch_metalq._cli import main
+from torch_metalq._hf.conversation import Conversation, Sampling
+from torch_metalq._hf.loading import load_quantized
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    return save_tiny_model(tmp_path_factory.mktemp("modèle à moi"))
+
+
+def run(capsys, *arguments):
+    try:
+        status = main(arguments)
+    except SystemExit as exit:
+        status = exit.code
+    return (status, *capsys.readouterr())
+
+
+def test_the_readmes_command():
+    command = [sys.executable, "-m", "torch_metalq", "generate", SMOLLM2, "Why is the sky blue?"]
+    flags = ["--format", "q8_0", "--max-new-tokens", "40"]
+    result = subprocess.run(command + flags, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert re.match(r"The sky (is|appears) blue.*(scatter|light)", result.stdout, re.DOTALL)
+    for line in (
+        "(?s)Quantising to q8_0 as the weights load.*100%",
+        "backend: (cpu|cuda|metal) ",
+        # The float model is float32 on the CPU, and bfloat16 on a GPU.
+        r"memory: +(538\.1|269\.0) MB -> 143\.0 MB",
+        r"prefill: [\d.]+ tokens/s \(36 tokens\)",
+        r"decode: +[\d.]+ tokens/s \(39 tokens\)",
+    ):
+        assert re.search(line, result.stderr), result.stderr
+
+
+def test_sampling_flags(tiny, capsys):
+    def answer(*flags):
+        status, out, _ = run(capsys, "generate", tiny, "Hi", "--max-new-tokens", "8", *flags)
+        assert status == 0
+        return out
+
+    greedy = answer()
+    assert answer("--temperature", "0", "--top-p", "0.5") == greedy == answer("--top-k", "1")
+    assert answer("--repetition-penalty", "9") != greedy
+    sampled = [answer("--temperature", "1", "--min-p", "0.01", "--seed", s) for s in "112"]
+    assert greedy != sampled[0] == sampled[1] != sampled[2]
+
+
+def test_dtype_and_report(tiny, capsys):
+    flags = ["--format", "Q4_0", "--dtype", "bf16", "--report", "--max-new-tokens", "1"]
+    status, _, err = run(capsys, "generate", tiny, "Hi", "--device", "cpu", *flags)
+    assert status == 0
+    assert "backend: cpu (cpu, q4_0 weights, bfloat16 activations)" in err
+    assert "model.layers.1.mlp.down_proj" in err
+    assert "decode:  not measured" in err
+
+
+def test_generate_fuses_unless_told_not_to(tiny, capsys):
+    def answer(*flags):
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            status, out, _ = run(capsys, "generate", tiny, "Hi", "--max-new-tokens", "4", *flags)
+        return status, out, any(e.name == "metalq::gated_linear" for e in profile.events())
+
+    status, out, is_fused = answer()
+    assert (status, is_fused) == (0, True)
+    assert answer("--no-fuse") == (0, out, False)
+
+
+def test_a_compiled_chat_compiles_once(tiny, capsys, monkeypatch):
+    def chat(*flags):
+        monkeypatch.setattr("sys.stdin", io.StringIO("Hi\nAnd then?\n/clear\nWhy?"))
+        status, out, err = run(capsys, "generate", tiny, "--max-new-tokens", "4", *flags)
+        return status, out, re.findall(r"\((\d+) tokens\)", err)
+
+    graphs, compile = [], torch.compile
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph.forward
+
+    monkeypatch.setattr(torch, "compile", lambda step, **_: compile(step, backend=backend))
+    assert chat("--compile") == chat()
+    assert len(graphs) == 1
+
+
+def test_kv_bits_keeps_a_chat_in_a_packed_cache(tiny, capsys, monkeypatch):
+    widths, append = set(), _ops.kv_append
+
+    def record(keys, values, *others):
+        widths.add((keys.shape[-1], values.shape[-1]))
+        return append(keys, values, *others)
+
+    def chat(*flags):
+        widths.clear()
+        monkeypatch.setattr("sys.stdin", io.StringIO("Hi\nAnd then?"))
+        status, out, err = run(capsys, "generate", tiny, "--max-new-tokens", "4", *flags)
+        assert status == 0, err
+        return out, re.findall(r"\((\d+) tokens\)", err), set(widths)
+
+    monkeypatch.setattr(_ops, "kv_append", record)
+    monkeypatch.setattr(torch, "compile", lambda step, **_: step)
+    plain, packed = chat(), chat("--kv-bits", "8,4")
+    # Heads of 16, and the second turn computes only its own tokens.
+    assert (plain[2], packed[2], packed[1]) == (set(), {(16, 8)}, plain[1])
+    assert chat("--kv-bits", "8,4", "--compile") == packed
+
+
+def test_a_failed_compile_is_one_line(tiny, capsys, monkeypatch):
+    def fail(*_):
+        raise torch._dynamo.exc.TorchDynamoException("no such kernel\nand a page of advice")
+
+    monkeypatch.setattr(torch, "compile", lambda *_, **__: fail)
+    status, out, err = run(capsys, "generate", tiny, "Hi", "--compile")
+    assert (status, out) == (1, "")
+    assert re.search(r"torch.compile failed .*: no such kernel; leave out --compile\n$", err)
+
+
+def test_a_chat_outlives_a_message_that_is_too_long(tiny, capsys, monkeypatch):
+    lines = ["Hi", "", "word " * 200, "/clear", "Hi", "/exit", "unread"]
+    monkeypatch.setattr("sys.stdin", io.StringIO("\n".join(lines)))
+    status, out, err = run(capsys, "generate", tiny, "--max-new-tokens", "4")
+    assert (status, err.count("prefill:")) == (0, 2)
+    assert "context of 128; /clear starts again" in err
+    assert out[: len(out) // 2] == out[len(out) // 2 :]
+
+
+def test_a_chat_remembers_without_computing_old_turns_again():
+    loaded = load_quantized(SMOLLM2, "q8_0", torch.device("cpu"), None)
+    chat, pieces = Conversation(loaded.model, loaded.tokenizer, Sampling(24), None), []
+    first = chat.reply("My cat is called Pixel. Say OK.", pieces.append)
+    assert "".join(pieces) == first.text
+    second = chat.reply("What is my cat called?", pieces.append)
+    assert "Pixel" in second.text
+    assert second.prompt_tokens < first.prompt_tokens
+
+
+def test_a_model_without_a_chat_template_continues_the_text(tmp_path, capsys):
+    folder = save_tiny_model(tmp_path, template=False)
+    status, _, err = run(capsys, "generate", folder, "Once upon", "--max-new-tokens", "3")
+    assert status == 0
+    assert "no chat template" in err
+    assert re.search(r"prefill: .* \(2 tokens\)", err)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["generate", "m", "Hi", "--format", "q3"], "known formats are q4_0"),
+        (["generate", "m", "Hi", "--dtype", "int8"], "not float32, float16 or bfloat16"),
+        (["generate", "m", "Hi", "--device", "cuda:99"], "'cuda:99' is not available"),
+        (["generate", "m", "Hi", "--top-p", "2"], "a number from 0 to 1"),
+        (["generate", "m", "Hi", "--temperature", "nan"], "a number from 0 up"),
+        (["generate", "m", "Hi", "--max-new-tokens", "0"], "a whole number above 0"),
+        (["generate", "m", " "], "the prompt is empty"),
+        (["generate", "./nowhere", "Hi"], "there is no file or folder ./nowhere"),
+        (["generate", __file__, "Hi"], "not a GGUF file"),
+        (["generate", str(Path(__file__).parent), "Hi"], "config.json"),
+        (["bench", "linear", "--shape", "64"], "expected ROWSxK"),
+        (["bench", "linear", "--shape", "64x100"], "multiple of 32, got 100"),
+        ([], "COMMAND"),
+    ],
+)
+def test_bad_input_gets_one_clear_error(arguments, message, capsys):
+    status, out, err = run(capsys, *arguments)
+    assert (status != 0, out) == (True, "")
+    assert message in err
+
+
+def test_bench_linear(capsys):
+    command = ["bench", "linear", "--shape", "256x512", "--format", "q4_0", "--rotate-mb", "1"]
+    command += ["--device", "cpu"]
+    kernels = ("torch bf16", "torch float32", "torch int4", "metalq q4_0")
+    status, out, _ = run(capsys, *command, "--tokens", "1", "9", "--json")
+    report = json.loads(out)
+    assert status == 0
+    assert [(result["tokens"], result["kernel"]) for result in report["results"]] == [
+        (tokens, name) for tokens in (1, 9) for name in kernels
+    ]
+    baseline, _, _, ours = report["results"][:4]
+    microseconds, rate = ours["microseconds"], ours["gb_per_s"]
+    assert rate == pytest.approx(256 * 288 / microseconds / 1e3)
+    assert ours["share_of_read_rate"] == pytest.approx(rate / report["read_gb_per_s"])
+    assert ours["speedup_over_bf16"] == pytest.approx(baseline["microseconds"] / microseconds)
+    assert re.search(r"256x512 +1 +metalq q4_0", run(capsys, *command)[1])
+
+
+def test_bench_moe(capsys):
+    command = ["bench", "moe", "--experts", "4", "--hidden", "64", "--intermediate", "32"]
+    command += ["--device", "cpu", "--rotate-mb", "1", "--tokens", "5"]
+    status, out, _ = run(capsys, *command, "--top-k", "4", "--json")
+    theirs, bare, ours = json.loads(out)["results"]
+    assert (status, bare["kernel"], ours["kernel"]) == (0, "_grouped_mm alone", "metalq q4_0")
+    microseconds = ours["microseconds"]
+    assert ours["gb_per_s"] == pytest.approx(4 * 3 * 64 * 18 / microseconds / 1e3)
+    assert ours["speedup_over_transformers"] == pytest.approx(theirs["microseconds"] / microseconds)
+    assert re.search(r"5 +transformers bf16", run(capsys, *command, "--top-k", "2")[1])
+    assert "there are only 4 experts" in run(capsys, *command)[2]
+
+
+def test_the_example_runs(tiny, monkeypatch, capsys):
+    example = Path(__file__).parents[2] / "examples" / "quantize_and_generate.py"
+    monkeypatch.setattr(sys, "argv", [example.name, tiny])
+    runpy.run_path(str(example), run_name="__main__")
+    assert "15 of 15 matrices packed" in capsys.readouterr().out

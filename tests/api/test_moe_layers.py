@@ -1,0 +1,267 @@
+"""QuantMoE, alone and in place of a transformers model's experts."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from transformers import StaticCache
+
+import torch_metalq as mq
+from tests.support.expert_cases import float_moe, random_routing
+from tests.support.models import decoded_twin, tiny_model
+from tests.support.references import ggml_decode, relative_error
+from tests.support.targets import DEVICES, compiler_for, parametrize, quick_compiler_for
+from torch_metalq._backends import Experts
+from torch_metalq._nn import moe as moe_module
+
+each_device = parametrize("device", DEVICES)
+IDS = torch.arange(3, 83, 2).view(2, 20)
+
+SIZES = {"num_experts_per_tok": 2, "initializer_range": 0.05}
+KINDS = {
+    "mixtral": {"num_local_experts": 4},
+    "qwen3_moe": {"num_experts": 8, "moe_intermediate_size": 32},
+    "granitemoe": {"num_local_experts": 4},
+    "olmoe": {"num_experts": 4, "eos_token_id": 2},
+    "deepseek_v3": {
+        **{"n_routed_experts": 4, "moe_intermediate_size": 32, "n_group": 1, "topk_group": 1},
+        **{"first_k_dense_replace": 0, "kv_lora_rank": 32, "q_lora_rank": 32, "v_head_dim": 16},
+        **{"qk_rope_head_dim": 16, "qk_nope_head_dim": 16, "num_key_value_heads": 4},
+    },
+    "gpt_oss": {"num_local_experts": 4, "swiglu_limit": 0.5},
+    "llama4_text": {"num_local_experts": 4, "intermediate_size_mlp": 96},
+}
+
+
+def moe_model(kind, **settings):
+    model = tiny_model(kind, **SIZES | KINDS[kind] | settings)
+    for name, parameter in model.named_parameters():
+        if ".experts." in name:
+            parameter.data.normal_(std=0.1)
+    return model
+
+
+def experts_of(model):
+    return [module for name, module in model.named_modules() if name.endswith(".experts")]
+
+
+@each_device
+def test_from_float_takes_a_format_and_a_gate_for_each_part(device):
+    gate_up, down = torch.randn(4, 64, 96), torch.randn(4, 96, 32)
+    layer = mq.QuantMoE.from_float(gate_up, down, "Q4_0", down_format="q8_0", activation="gelu")
+    packed = mq.quantize(gate_up, "q4_0"), mq.quantize(down, "q8_0")
+    assert layer.formats == {"gate_up_proj": "q4_0", "down_proj": "q8_0"}
+    assert all(map(torch.equal, layer.state_dict().values(), packed))
+
+    x, (ids, weights) = torch.randn(6, 96), random_routing(6, 2, 4)
+    experts = Experts(packed[0], mq.FORMATS["q4_0"], packed[1], mq.FORMATS["q8_0"], "gelu")
+    routed = [tensor.to(device) for tensor in (x, ids, weights)]
+    y = layer.to(device)(*routed)
+    assert relative_error(y, float_moe(x, ids, weights, experts)) <= 2e-2
+    assert torch.equal(layer(*(t.view(2, 3, -1) for t in routed)), y.view(2, 3, -1))
+    assert layer(*(t[:0] for t in routed)).shape == (0, 96)
+
+
+def test_a_layer_survives_copies_casts_and_state_dicts():
+    layer = mq.QuantMoE.from_float(torch.randn(4, 64, 96), torch.randn(4, 96, 32), "q4_0")
+    routed = (torch.randn(6, 96), *random_routing(6, 2, 4))
+    blank = mq.QuantMoE(4, 96, 32, format="q4_0")
+    blank.load_state_dict(layer.state_dict())
+    cast = copy.deepcopy(layer).type(torch.float16)
+    assert (cast.down_proj.dtype, cast.down_proj.shape) == (torch.float16, (4, 96, 32))
+    for other in (blank, cast, pickle.loads(pickle.dumps(layer))):
+        assert torch.equal(other(*routed), layer(*routed))
+    with pytest.raises(RuntimeError, match="down_proj: saved as q4_0, but this layer is q8_0"):
+        mq.QuantMoE(4, 96, 32, format="q4_0", down_format="q8_0").load_state_dict(
+            layer.state_dict()
+        )
+
+
+@pytest.mark.parametrize(
+    ("gate_up", "down", "message"),
+    [
+        ((4, 64, 96), (4, 32, 96), r"got \[4, 64, 96\] and \[4, 32, 96\]"),
+        ((64, 96), (96, 32), r"must hold \[E, 2I, H\]"),
+        ((4, 40, 96), (4, 96, 20), "multiple of 32, got 20"),
+        ((1025, 64, 32), (1025, 32, 32), "from 1 to 1024 experts"),
+    ],
+)
+def test_from_float_refuses_shapes_that_do_not_fit(gate_up, down, message):
+    with pytest.raises(ValueError, match=message):
+        mq.QuantMoE.from_float(torch.zeros(gate_up), torch.zeros(down), "q4_0")
+
+
+def routers_of(model):
+    return [m for name, m in model.named_modules() if name.endswith((".gate", ".router"))]
+
+
+def assert_matches_twin(model, original):
+    twin, calls, choices = decoded_twin(original, model), [], []
+    for module in experts_of(twin):
+        module.register_forward_hook(lambda _, *call: calls.append(call))
+    # The model takes the twin's routing, in which rounding cannot turn a near tie.
+    for ours, theirs in zip(routers_of(model), routers_of(twin), strict=True):
+        theirs.register_forward_hook(lambda _, __, output: choices.append(output))
+        ours.register_forward_hook(lambda *_: tuple(t.to(model.device) for t in choices.pop(0)))
+    with torch.no_grad():
+        expected = twin(IDS).logits
+        for module, (inputs, output) in zip(experts_of(model), calls, strict=True):
+            assert isinstance(module, mq.QuantMoE)
+            assert relative_error(module(*(t.to(model.device) for t in inputs)), output) <= 2e-2
+        assert relative_error(model(IDS.to(model.device)).logits, expected) <= 2e-2
+
+
+@each_device
+@parametrize("kind", KINDS)
+def test_each_family_matches_its_decoded_twin(device, kind):
+    original = moe_model(kind)
+    model = copy.deepcopy(original)
+    # Latent attention chains extra products, each of which adds the CPU's rounding.
+    overrides = {"experts.down_proj": "q8_0"} | ({"*_b_proj": "f16"} if "deepseek" in kind else {})
+    report = mq.quantize_model(model, "q4_0", overrides=overrides)
+
+    assert list(model.state_dict()) == list(original.state_dict())
+    left = [layer.skipped for layer in report.layers if layer.format is None]
+    assert left == ["a router, where a small error would change the choice of experts"] * 2
+    for ours, theirs in zip(experts_of(model), experts_of(original), strict=True):
+        assert ours.formats == {"gate_up_proj": "q4_0", "down_proj": "q8_0"}
+        assert ours.gate_up_proj.shape == theirs.gate_up_proj.shape
+        assert ("gate=silu" in repr(ours)) == (kind != "gpt_oss")
+    assert_matches_twin(pickle.loads(pickle.dumps(model)).to(device), original)
+
+
+@parametrize(
+    "kind, activation, gate",
+    [
+        ("mixtral", "gelu", "gelu"),
+        ("mixtral", "gelu_new", "gelu_tanh"),
+        ("mixtral", "gelu_10", "own"),
+        ("mixtral", "relu2", "own"),
+        ("llama4_text", "relu", "own"),
+    ],
+)
+def test_a_gate_is_fused_only_if_it_is_the_same_function(kind, activation, gate):
+    original = moe_model(kind, hidden_act=activation)
+    model = copy.deepcopy(original)
+    mq.quantize_model(model, "q8_0")
+    assert f"gate={gate}" in experts_of(model)[0].extra_repr().split(", ")
+    assert_matches_twin(model, original)
+
+
+def test_experts_without_a_gate_and_with_a_norm_in_chunks(monkeypatch):
+    from transformers.integrations.moe import use_experts_implementation
+
+    @use_experts_implementation(has_gate=False, has_bias=True, is_transposed=True)
+    class Plain(torch.nn.Module):
+        def __init__(self, config):
+            super().__init__()
+            shapes = {"up_proj": (4, 64, 32), "down_proj": (4, 32, 64), "gains": (4, 64)}
+            shapes |= {"up_proj_bias": (4, 32), "down_proj_bias": (4, 64)}
+            for name, shape in shapes.items():
+                setattr(self, name, torch.nn.Parameter(torch.randn(shape)))
+            self.act_fn = torch.nn.ReLU()
+
+        def _apply_post_expert_norm(self, results, expert_ids):
+            return results * self.gains[expert_ids] + 1
+
+    layer = Plain(None)
+    layer.has_post_expert_norm = True
+    mq.quantize_model(layer, "q8_0")
+    up, down = (ggml_decode(layer.state_dict()[name], "q8_0") for name in ("up_proj", "down_proj"))
+    x, (ids, weights) = torch.randn(9, 64), random_routing(9, 2, 5)
+    expected = sum(
+        ((x @ up[e].T + layer.up_proj_bias[e]).relu() @ down[e].T + layer.down_proj_bias[e])
+        .mul(layer.gains[e])
+        .add(1)
+        .mul((weights * (ids == e)).sum(1, keepdim=True))
+        for e in range(4)
+    )
+    whole = layer(x, ids, weights)
+    assert relative_error(whole, expected) <= 2e-2
+    assert layer(x[:0], ids[:0], weights[:0]).shape == (0, 64)
+    monkeypatch.setattr(moe_module, "_MOST_CHUNK_VALUES", 400)
+    assert torch.equal(layer(x, ids, weights), whole)
+
+
+def test_experts_are_packed_whole_or_left_with_a_reason():
+    def reasons(model, **options):
+        report = mq.quantize_model(model, "q4_0", **options)
+        assert not isinstance(experts_of(model)[0], mq.QuantMoE)
+        assert model(IDS).logits.isfinite().all()
+        return [layer.skipped for layer in report.layers if ".experts." in layer.name][:2]
+
+    partner = "down_proj of these experts stays in float"
+    assert reasons(moe_model("mixtral"), skip=["down_proj"])[0] == partner
+    first, second = reasons(moe_model("mixtral", intermediate_size=40))
+    assert (first, "width, 40," in second) == (partner, True)
+
+    model = moe_model("mixtral")
+    base = type(experts_of(model)[0])
+    own = type("Own", (base,), {"forward": lambda *args: 2 * base.forward(*args)})
+    experts_of(model)[0].__class__ = own
+    assert all("(Own)" in reason for reason in reasons(model))
+
+
+def test_a_bad_expert_weight_leaves_the_model_as_it_was():
+    model = moe_model("gpt_oss")
+    experts_of(model)[-1].down_proj.data[3, 5, 7] = torch.inf
+    with pytest.raises(ValueError, match=r"layers\.1\.mlp\.experts\.down_proj holds NaN"):
+        mq.quantize_model(model, "q4_0")
+    assert all(parameter.is_floating_point() for parameter in model.parameters())
+
+
+def test_a_second_call_leaves_packed_experts_alone():
+    model = moe_model("gpt_oss")
+    first, second = (mq.quantize_model(model, format) for format in ("q8_0", "q4_0"))
+    assert [(m.shape, m.format) for m in second.layers] == [
+        (m.shape, m.format) for m in first.layers
+    ]
+
+
+@each_device
+@parametrize("kind", ["granitemoe", "qwen3_moe", "gpt_oss"])
+def test_the_patched_model_compiles_whole(device, kind):
+    model = moe_model(kind, num_hidden_layers=1).to(device)
+    mq.quantize_model(model, "q4_0")
+    backend = {
+        "granitemoe": compiler_for(device),
+        "qwen3_moe": quick_compiler_for(device),
+        "gpt_oss": "aot_eager",
+    }[kind]
+    compiled, ids = torch.compile(model, fullgraph=True, backend=backend), IDS.to(device)
+    with torch.no_grad():
+        errors = (compiled(ids).logits - (expected := model(ids).logits)).norm(dim=-1)
+    assert (errors / expected.norm(dim=-1)).median() <= 1e-2
+
+
+@pytest.mark.skipif("cuda" not in DEVICES, reason="needs an NVIDIA GPU")
+@parametrize("kind", ["granitemoe", "qwen3_moe"])
+@torch.no_grad()
+def test_a_cuda_graph_replays_a_decode_step(kind):
+    model = moe_model(kind).to("cuda", torch.float16)
+    mq.quantize_model(model, "q4_0")
+    ids = IDS[:1].cuda()
+    token, position = ids[:, :1].clone(), torch.tensor([[0]], device="cuda")
+    mask = torch.zeros(1, 1, 1, 32, dtype=torch.bool, device="cuda")
+
+    def step(cache):
+        inputs = {"position_ids": position, "attention_mask": mask, "past_key_values": cache}
+        return model(token, **inputs).logits
+
+    def advance(index):
+        token.copy_(ids[:, index : index + 1])
+        position.fill_(index)
+        mask[..., index] = True
+
+    eager, captured = (StaticCache(config=model.config, max_cache_len=32) for _ in range(2))
+    advance(0)
+    for cache in (eager, captured):
+        step(cache)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        logits = step(captured)
+    for index in range(1, 6):
+        advance(index)
+        graph.replay()
+        assert torch.equal(logits, step(eager))

@@ -1,0 +1,103 @@
+"""Real models against themselves in float32."""
+
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import pytest
+import torch
+import torch.nn.functional as F
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import torch_metalq as mq
+from tests.support.models import GRANITE, SMOLLM2
+from tests.support.targets import TEST_ALL
+from tests.support.tools import missing
+from torch_metalq._hf.evaluation import Reference, copy_sharing_weights
+from torch_metalq._nn.windows import token_windows
+
+WINDOWS, WINDOW_TOKENS = 2, 512
+# Tensor bytes and mean KL, as docs/quality.md measures them.
+LLAMA_CPP_Q4_K_M = {SMOLLM2: (103_668_480, 0.0557), GRANITE: (820_107_736, 0.0798)}
+
+# By the widths of the cache's keys and values.
+MOST_PERPLEXITY_RISE = {
+    SMOLLM2: {(8, 4): 0.02, (4, 4): 0.07},
+    GRANITE: {(8, 4): 0.02, (4, 4): 0.12},
+}
+
+
+def opticks_body():
+    # Go ships Newton's Opticks as test data.
+    places = ["usr/share/go*", "usr/local/go", "opt/homebrew/opt/go/libexec"]
+    for place in places:
+        for path in Path("/").glob(f"{place}/src/testdata/Isaac.Newton-Opticks.txt"):
+            return path.read_text(encoding="utf-8")[100_000:110_000]
+    return missing("Newton's Opticks, from Go's sources,")
+
+
+def assert_all_but_routers_are_packed(report):
+    assert all((layer.format is None) == layer.name.endswith("router") for layer in report.layers)
+
+
+def test_granite_in_q4_0_takes_under_800_megabytes():
+    model = AutoModelForCausalLM.from_pretrained(GRANITE)
+    assert_all_but_routers_are_packed(mq.quantize_model(model, "q4_0"))
+    size = sum(parameter.nbytes for parameter in model.float().parameters())
+    print(f"parameters: {size / 1e6:.1f} MB")
+    assert size < 800e6
+
+
+class Original:
+    """A float32 model, and what it predicts for the Opticks."""
+
+    def __init__(self, name):
+        self.tokenizer = AutoTokenizer.from_pretrained(name)
+        ids = self.tokenizer(opticks_body(), return_tensors="pt").input_ids
+        self.windows = ids[0, : WINDOWS * WINDOW_TOKENS].view(WINDOWS, WINDOW_TOKENS)
+        self.model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        self.exact = self.predictions(self.model)
+
+    @torch.no_grad()
+    def predictions(self, model):
+        return model(self.windows).logits.flatten(0, 1).log_softmax(-1)
+
+    def size_and_divergence(self, format, importance=None):
+        model = copy_sharing_weights(self.model)
+        report = mq.quantize_model(model, format, importance=importance)
+        assert_all_but_routers_are_packed(report)
+        packed = self.predictions(model)
+        divergence = F.kl_div(packed, self.exact, log_target=True, reduction="batchmean").item()
+        print(f"{format}: {report.bytes_after} bytes, mean KL from float32 {divergence:.4f}")
+        return report.bytes_after, divergence
+
+
+# One test for each model, so that it is loaded once however the tests are shared among workers.
+@pytest.mark.parametrize("name", [SMOLLM2, GRANITE])
+def test_q8_0_stays_close_to_float32_and_q4_k_m_is_as_good_as_llama_cpps(name):
+    original = Original(name)
+    assert 0 < original.size_and_divergence("q8_0")[1] <= 0.006
+
+    their_size, their_divergence = LLAMA_CPP_Q4_K_M[name]
+    size, divergence = original.size_and_divergence("q4_k_m")
+    assert size <= 1.02 * their_size
+    assert divergence <= their_divergence
+
+    # Calibrating granite would take another minute.
+    if name == SMOLLM2:
+        python_manual = topics["execmodel"] + topics["types"]
+        importance = mq.calibrate(original.model, original.tokenizer, python_manual, windows=4)
+        assert original.size_and_divergence("q4_k_m", importance)[1] < divergence
+
+
+@pytest.mark.parametrize("name", [SMOLLM2, GRANITE] if TEST_ALL else [SMOLLM2])
+def test_attending_through_the_packed_cache_raises_perplexity_little(name):
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    windows = token_windows(model, tokenizer, opticks_body(), WINDOWS, WINDOW_TOKENS)
+    reference = Reference(model, windows)
+    exact = reference.score(model, "float32").perplexity
+    for kv_bits, most in MOST_PERPLEXITY_RISE[name].items():
+        score = reference.score(model, "float32", kv_bits)
+        print(f"{kv_bits}: perplexity {score.perplexity:.2f}, from {exact:.2f}")
+        assert score.mean_kl > 1e-4
+        assert score.perplexity <= (1 + most) * exact

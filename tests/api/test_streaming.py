@@ -1,0 +1,267 @@
+"""Models with an expert budget, against the same models held whole."""
+
+import copy
+import io
+import pickle
+import re
+import warnings
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, CompileConfig
+
+import torch_metalq as mq
+from tests.api.test_gguf_load import retyped, split
+from tests.support.gguf_fixtures import altered, fixture, logits_of, tensor_source
+from tests.support.models import tiny_model
+from tests.support.streamed import (
+    EXPERTS,
+    IDS,
+    LEAST,
+    WHOLE,
+    buffers_of_at_most,
+    load_folder,
+    logits,
+    mixed_model,
+)
+from tests.support.targets import DEVICES, compiler_for, parametrize
+from torch_metalq._gguf import GgufFile
+from torch_metalq._stream import fit
+from torch_metalq._stream.stored import PAGE
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    torch.manual_seed(0)
+    folder = tmp_path_factory.mktemp("packed")
+    mixed_model().save_pretrained(folder, max_shard_size="100KB")
+    assert len(list(folder.glob("*.safetensors"))) > 2
+    return folder
+
+
+def resident(folder, device="cpu"):
+    return AutoModelForCausalLM.from_pretrained(folder, device_map=device)
+
+
+def test_the_resident_model_has_the_bits_of_the_one_that_was_saved(folder):
+    """Although its routers lie at odd addresses in the files."""
+    torch.manual_seed(0)
+    assert torch.equal(logits(resident(folder)), logits(mixed_model()))
+
+
+@parametrize("device", DEVICES)
+def test_every_budget_gives_the_resident_logits(folder, device):
+    expected = logits(resident(folder, device))
+    for budget in range(LEAST, WHOLE + 2 * PAGE, PAGE):
+        with buffers_of_at_most(5 * PAGE if budget // PAGE % 2 else 1 << 30):
+            model = load_folder(folder, budget, device)
+            assert torch.equal(logits(model), expected), budget
+        assert mq.streaming_report(model).arena_bytes <= budget
+
+
+@parametrize("device", DEVICES)
+@parametrize("name", ["granitemoe", "mixtral", "olmoe", "qwen2moe", "qwen3moe", "gpt-oss"])
+def test_each_gguf_architecture_gives_the_resident_logits(name, device):
+    expected = logits_of(mq.load_gguf(fixture(name), device=device))
+    for budget in (2 * PAGE, "100%"):
+        model = mq.load_gguf(fixture(name), device=device, expert_budget=budget)
+        assert torch.equal(logits_of(model), expected)
+
+
+def test_gate_and_up_may_lie_in_different_shards(tmp_path):
+    model = mq.load_gguf(split("olmoe", tmp_path)[1], device="cpu", expert_budget="50%")
+    assert torch.equal(logits_of(model), logits_of(mq.load_gguf(fixture("olmoe"), device="cpu")))
+
+
+@parametrize("kind", ["gpt_oss", "llama4_text"])
+def test_saved_experts_with_biases_or_every_token_stream_too(kind, tmp_path):
+    sizes = {"num_local_experts": EXPERTS, "num_experts_per_tok": 2, "intermediate_size_mlp": 96}
+    model = tiny_model(kind, initializer_range=0.2, **sizes)
+    mq.quantize_model(model, "q4_0")
+    model.save_pretrained(tmp_path)
+    streamed, notes = load_folder(tmp_path, 2 * PAGE, output_loading_info=True)
+    assert not any(notes.values())
+    assert torch.equal(logits(streamed), logits(model))
+    assert mq.streaming_report(streamed).misses > 2 * EXPERTS
+
+
+def test_loading_reads_no_expert_and_warns_of_nothing(folder, monkeypatch):
+    names, read_into = [], GgufFile.read_into
+    monkeypatch.setattr(GgufFile, "read_into", lambda *a: (names.append(a[1]), read_into(*a)))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        models = [mq.load_gguf(fixture("olmoe"), expert_budget="50%"), load_folder(folder, "50%")]
+    assert [w.message for w in caught if w.category is UserWarning] == []
+    assert {"exps" in name for name in names} == {False}
+    for model in models:
+        assert {p.dim() for p in model.parameters()} == {1, 2}
+        assert mq.streaming_report(model).bytes_read == 0
+
+
+def test_the_report_counts_what_was_read(folder):
+    whole, model = resident(folder), load_folder(folder, "100%")
+    used = {}
+    for layer in (m for m in whole.modules() if isinstance(m, mq.QuantMoE)):
+        layer.register_forward_pre_hook(lambda m, args: used.update({m: len(args[1].unique())}))
+    whole(IDS), model(IDS)
+    count = sum(used.values())
+    size = sum(n * (p.nbytes // EXPERTS) for m, n in used.items() for p in m.parameters())
+    assert mq.streaming_report(model, reset=True) == mq.StreamingReport(
+        WHOLE, WHOLE, 0, count, size
+    )
+    model(IDS)
+    report = mq.streaming_report(model)
+    assert (report.hits, report.misses, report.hit_rate) == (count, 0, 1)
+    assert str(report) == "393.2 kB of 393.2 kB in memory, 100.0% hit rate, 0 B read"
+    with pytest.raises(ValueError, match="load it with an expert_budget"):
+        mq.streaming_report(whole)
+
+
+@parametrize("device", DEVICES)
+def test_it_fuses_and_generates_leanly(folder, device):
+    def generate(model):
+        mq.fuse(model)
+        settings = {"return_dict_in_generate": True, "output_logits": True, "min_new_tokens": 4}
+        result = model.generate(
+            IDS.to(device), max_new_tokens=4, custom_generate=mq.lean_generate, **settings
+        )
+        return torch.cat(result.logits).cpu()
+
+    expected = generate(resident(folder, device))
+    assert torch.equal(generate(load_folder(folder, LEAST, device)), expected)
+
+
+@parametrize("device", DEVICES)
+def test_its_decoding_step_compiles_whole(folder, device):
+    model = load_folder(folder, LEAST, device)
+    mq.fuse(model)
+    settings = {"max_new_tokens": 6, "min_new_tokens": 6, "custom_generate": mq.lean_generate}
+    expected = model.generate(IDS.to(device), **settings)
+    eager = mq.streaming_report(model, reset=True)
+    backend = compiler_for(device) if device == "cuda" else "aot_eager"
+    config = CompileConfig(fullgraph=True, backend=backend)
+    found = model.generate(
+        IDS.to(device), cache_implementation="static", compile_config=config, **settings
+    )
+    assert torch.equal(found, expected)
+    # A replayed step must not skip the host's part.
+    compiled = mq.streaming_report(model)
+    assert compiled.hits + compiled.misses == eager.hits + eager.misses
+
+
+@parametrize("device", DEVICES)
+@parametrize("with_gradients", [False, True])
+def test_a_layer_runs_under_torch_compile(folder, device, with_gradients):
+    layers = (
+        model.model.layers[0].block_sparse_moe.experts
+        for model in (resident(folder, device), load_folder(folder, LEAST, device))
+    )
+    inputs = torch.randn(3, 64), torch.tensor([[0, 1], [2, 3], [3, 1]]), torch.rand(3, 2)
+    x, *routing = (tensor.to(device) for tensor in inputs)
+    expected, streamed = next(layers)(x, *routing), next(layers)
+    compiled = torch.compile(streamed, backend=compiler_for(device), fullgraph=not with_gradients)
+    with torch.set_grad_enabled(with_gradients):
+        assert torch.equal(compiled(x.requires_grad_(with_gradients), *routing), expected)
+
+
+@parametrize("device", DEVICES)
+def test_it_moves_casts_and_copies(folder, device):
+    model, whole = load_folder(folder, LEAST), resident(folder)
+    with torch.inference_mode():
+        on_cpu = logits(model)
+    assert torch.equal(logits(model), on_cpu)
+    twin = copy.deepcopy(model)
+    assert mq.streaming_report(twin).misses == 0
+    expected = logits(whole.to(device, torch.bfloat16))
+    assert torch.equal(logits(model.to(device, torch.bfloat16)), expected)
+    assert torch.equal(logits(twin), on_cpu)
+    assert torch.equal(logits(model.cpu()), logits(whole.cpu()))
+
+
+def test_nothing_is_saved_or_changed_without_the_experts(tmp_path):
+    path = fixture("granitemoe")
+    model, tokenizer = mq.load_gguf(path, expert_budget="50%"), mq.load_gguf_tokenizer(path)
+    state, expected = mq.load_gguf(path).state_dict(), logits_of(model)
+    layer = model.model.layers[0].block_sparse_moe.experts
+    for action in (
+        lambda: model.save_pretrained(tmp_path),
+        lambda: mq.save_gguf(model, tokenizer, tmp_path / "copy.gguf"),
+        model.state_dict,
+        model.dequantize,
+        lambda: pickle.dumps(model),
+        lambda: torch.save(layer, io.BytesIO()),
+        lambda: model.load_state_dict(state),
+        lambda: setattr(layer, "down_proj", torch.zeros(1)),
+    ):
+        with pytest.raises((RuntimeError, ValueError), match="without an expert budget"):
+            action()
+    assert list(tmp_path.iterdir()) == []
+    assert torch.equal(logits_of(model), expected)
+
+
+def test_the_budget_is_in_no_config(folder):
+    assert "budget" not in mq.MetalQConfig(expert_budget="4GB").to_json_string()
+    assert "budget" not in load_folder(folder, "50%").config.to_json_string()
+
+
+def test_a_budget_below_the_minimum_is_refused_with_it(folder):
+    with pytest.raises(ValueError, match=f"minimum is {LEAST} bytes .* 2 experts"):
+        load_folder(folder, LEAST - 1)
+    with pytest.raises(ValueError, match=f"minimum is {2 * PAGE} bytes"):
+        mq.load_gguf(fixture("olmoe"), expert_budget="1%")
+
+
+def test_what_cannot_stream_says_why(tmp_path):
+    with pytest.raises(ValueError, match="it has no routed experts"):
+        mq.load_gguf(fixture("llama"), expert_budget="1GB")
+
+    model = tiny_model("granitemoe", num_local_experts=EXPERTS)
+    model.save_pretrained(tmp_path / "float")
+    with pytest.raises(ValueError, match=r"stored packed.*torch-metalq quantize"):
+        load_folder(tmp_path / "float", "1GB")
+    mq.quantize_model(model, "q8_0", skip=["experts"])
+    model.save_pretrained(tmp_path / "skipped")
+    with pytest.raises(ValueError, match="its experts are not packed"):
+        load_folder(tmp_path / "skipped", "1GB")
+
+
+def test_experts_that_need_converting_are_named(tmp_path):
+    name = "blk.1.ffn_up_exps.weight"
+    floats = retyped("olmoe", name, "f32")
+    # Type 9 is Q8_1, which has no kernel.
+    blocks = torch.zeros(*floats.shape[:2], floats.shape[2] // 32 * 40, dtype=torch.uint8)
+    unknown = tensor_source(name, blocks, 9, floats.shape)
+    for source in (floats, retyped("olmoe", name, "q8_0"), unknown):
+        path = altered("olmoe", tmp_path / "mixed.gguf", add=[source])
+        with pytest.raises(ValueError, match=rf"mixed.gguf: .*{name} .*cannot be streamed"):
+            mq.load_gguf(path, expert_budget="1GB")
+
+
+@parametrize("device", DEVICES)
+def test_a_model_too_large_for_its_device_is_given_a_budget_that_works(
+    device, tmp_path, monkeypatch
+):
+    model = tiny_model("granitemoe", num_local_experts=128, num_experts_per_tok=2)
+    mq.quantize_model(model, "f16")
+    model.save_pretrained(tmp_path)
+    monkeypatch.setattr(fit, "device_memory", lambda device: 6 * 10**6)
+    for load in (lambda: resident(tmp_path, device), lambda: load_folder(tmp_path, "90%", device)):
+        with pytest.raises(torch.OutOfMemoryError, match=r"has 6.0 MB.*--expert-budget") as caught:
+            load()
+    budget = re.search(r'expert_budget="(\w+)"', str(caught.value))[1]
+    assert mq.streaming_report(load_folder(tmp_path, budget, device)).arena_bytes > 2 * 10**6
+
+    monkeypatch.setattr(fit, "device_memory", lambda device: 1000)
+    with pytest.raises(torch.OutOfMemoryError, match="No expert budget would"):
+        mq.load_gguf(fixture("olmoe"), device=device)
+
+
+def test_running_out_of_memory_while_loading_suggests_a_budget(monkeypatch):
+    def exhausted(*_):
+        raise RuntimeError("MPS backend out of memory (MPS allocated: 9 GB)")
+
+    monkeypatch.setattr(GgufFile, "read_into", exhausted)
+    with pytest.raises(torch.OutOfMemoryError, match=r"ran out of memory.*expert_budget="):
+        mq.load_gguf(fixture("olmoe"))
+    with pytest.raises(RuntimeError, match=r"9 GB\)$"):
+        mq.load_gguf(fixture("qwen3"))

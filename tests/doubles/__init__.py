@@ -1,0 +1,1 @@
+"""What stands in for hardware and systems that the tests cannot have."""

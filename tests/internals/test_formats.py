@@ -1,0 +1,120 @@
+"""The format table, the checks on a weight, and the encoders in plain PyTorch, against ggml."""
+
+import json
+from pathlib import Path
+
+import gguf
+import pytest
+import torch
+
+import torch_metalq as mq
+from tests.support.references import bits, ggml_decode, ggml_encode, ggml_type
+from tests.support.targets import DEVICES, DTYPES, parametrize
+from torch_metalq._formats import check_encodable, decode
+from torch_metalq._formats.codecs import CASTS, ROUND_TO_NEAREST
+
+each_format = parametrize("format", list(mq.FORMATS))
+
+
+# The gguf package lacks Q2_0.
+@parametrize("format", [name for name in mq.FORMATS if name != "q2_0"])
+def test_the_table_agrees_with_ggml(format):
+    row = mq.FORMATS[format]
+    assert row.ggml_type == ggml_type(format)
+    assert (row.block_size, row.block_bytes) == gguf.GGML_QUANT_SIZES[ggml_type(format)]
+
+
+def test_names_are_case_insensitive():
+    assert mq.FORMATS["Q4_0"] is mq.FORMATS.get("Q4_0") is mq.FORMATS["q4_0"]
+    assert "BF16" in mq.FORMATS
+    assert mq.FORMATS["q4_0"].bits_per_weight == 4.5
+    weight = torch.randn(2, 32)
+    assert torch.equal(mq.quantize(weight, "Q8_0"), mq.quantize(weight, "q8_0"))
+
+
+def test_q2_0_decodes_as_recorded_from_ggml():
+    blocks = json.loads((Path(__file__).parents[1] / "fixtures" / "q2_0.json").read_text())[
+        "blocks"
+    ]
+    packed, values = (
+        torch.tensor([list(bytes.fromhex(block[key])) for block in blocks], dtype=torch.uint8)
+        for key in ("packed", "values")
+    )
+    expected = values.view(torch.int32)
+    assert torch.equal(bits(ggml_decode(packed, "q2_0")), expected)
+    assert torch.equal(bits(decode(packed, mq.FORMATS["q2_0"])), expected)
+
+
+def wide_ranging(dtype):
+    # Several chunks, and in 16 bits many ties.
+    return (torch.randn(2100, 256) * torch.logspace(-3, 2, 2100).unsqueeze(1)).to(dtype)
+
+
+@parametrize("format", list(CASTS))
+@parametrize("device", DEVICES)
+@parametrize("dtype", DTYPES)
+def test_casts_equal_ggmls(format, device, dtype):
+    weight = wide_ranging(dtype)
+    packed = mq.quantize(weight.to(device), format)
+    assert packed.device.type == device
+    assert torch.equal(packed.cpu(), ggml_encode(weight, format))
+
+
+@parametrize("format", list(ROUND_TO_NEAREST))
+@parametrize("device", DEVICES)
+@parametrize("dtype", DTYPES)
+def test_plain_rounding_equals_ggmls(format, device, dtype):
+    blocks = wide_ranging(dtype).float().view(-1, 32)
+    packed = ROUND_TO_NEAREST[format](blocks.to(device))
+    assert torch.equal(packed.cpu(), ggml_encode(blocks, format))
+
+
+@parametrize("format", list(CASTS | ROUND_TO_NEAREST))
+def test_extreme_blocks_encode_to_finite_values_in_pytorch(format):
+    row = mq.FORMATS[format]
+    constants = torch.tensor([0.0, 1e-42, 1e-30, 1.0, -1.0, row._largest, -row._largest])
+    packed = (CASTS | ROUND_TO_NEAREST)[format](constants.unsqueeze(1).repeat(1, row.block_size))
+    torch.testing.assert_close(ggml_decode(packed, format)[:, 0], constants, rtol=1e-2, atol=1e-29)
+
+
+@each_format
+def test_a_value_beyond_the_format_is_refused_by_name(format):
+    row = mq.FORMATS[format]
+    weight = torch.full((1, 256), -1.001 * row._largest, dtype=torch.float64)
+    with pytest.raises(ValueError, match=f"up_proj holds .* but {format} reaches only"):
+        check_encodable(weight, row, "up_proj")
+
+
+def test_leading_dimensions_and_views():
+    weight = torch.randn(3, 64, 5, requires_grad=True).transpose(1, 2)
+    packed = mq.quantize(weight, "q4_0")
+    assert torch.equal(packed, mq.quantize(weight.detach().reshape(15, 64), "q4_0").view(3, 5, 36))
+    assert mq.quantize(weight[:0], "q4_0").shape == (0, 5, 36)
+    assert mq.quantize(weight.to("meta"), "q4_0").shape == (3, 5, 36)
+
+
+def with_value(value):
+    weight = torch.ones(4, 64)
+    weight[2, 40] = value
+    return weight
+
+
+@pytest.mark.parametrize(
+    ("weight", "format", "error", "message"),
+    [
+        (with_value(torch.nan), "q4_0", ValueError, "NaN or infinite"),
+        (with_value(torch.inf), "q8_0", ValueError, "NaN or infinite"),
+        (with_value(-torch.inf), "bf16", ValueError, "NaN or infinite"),
+        (with_value(-1e6), "q4_0", ValueError, r"magnitude 1e\+06, but q4_0 reaches only"),
+        (with_value(7e4), "f16", ValueError, "f16 reaches only"),
+        (torch.ones(4, 100), "q4_0", ValueError, "multiple of 32, got 100"),
+        (torch.ones(4, 0), "f16", ValueError, "positive multiple"),
+        (torch.tensor(1.0), "f16", ValueError, "got a scalar"),
+        (torch.ones(4, 64, dtype=torch.uint8), "q4_0", TypeError, "must be a float tensor"),
+        (torch.ones(4, 64), "q3", ValueError, "unknown format 'q3'.*q4_0, .*q8_0"),
+        (torch.ones(4, 64), None, TypeError, "given by its name"),
+    ],
+)
+def test_bad_input(weight, format, error, message):
+    with pytest.raises(error, match=message):
+        mq.quantize(weight, format)

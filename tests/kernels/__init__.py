@@ -1,0 +1,1 @@
+"""The kernels on each target, and what plans, checks and tunes them."""

@@ -1,0 +1,97 @@
+"""When a Mac takes the matmul2d path, and when it keeps to simdgroup matrices."""
+
+import pytest
+
+from tests.kernels.test_self_test import each_route, pytestmark, run, warnings_of  # noqa: F401
+
+# The clock is the one thing that the fake device cannot stand in for.
+ON_A_NEW_MAC = """
+from torch_metalq._backends import backend_for, matrix_units, present_device
+matrix_units._darwin_version = lambda: (25, 2, 0)
+matrix_units._TOKENS, matrix_units._SIZE, matrix_units._ROUNDS = 16, 256, 1
+timings, real_clock = [], matrix_units._best_seconds
+
+def take(**seconds):
+    def clock(calls):
+        timings.append(real_clock(calls))
+        return {mode: seconds.get(mode, 1.0) for mode in calls}
+    matrix_units._best_seconds = clock
+
+def units_of(work):
+    runtime, seen = backend_for(present_device("mps")).runtime, []
+    launch = runtime.launch
+    runtime.launch = lambda plan, operands: (seen.append(plan), launch(plan, operands))
+    work(19)
+    del runtime.launch
+    (units,) = {k.arguments[0] for k in seen[-1].kernels if k.family.endswith("qmm")}
+    return units
+
+WRONG_SUMS = replacing("= sums[i];", "= 2 * sums[i];")
+"""
+
+
+@pytest.fixture
+def on_a_new_mac(run):  # noqa: F811
+    return lambda *lines, **settings: run(ON_A_NEW_MAC + "\n".join(lines), **settings)
+
+
+@each_route
+def test_the_fastest_mode_is_used_and_remembered(on_a_new_mac, route):
+    program = (
+        "take(staged=0.7, direct=0.5); print(units_of(linear))",
+        "take(staged=0.5, direct=0.7); print(units_of(moe))",
+        "print([len(seconds) for seconds in timings])",
+    )
+    for timed in ("[3, 3]", "[]"):
+        printed = on_a_new_mac(*program, strict=True, mps_route=route).stdout
+        assert printed == f"DirectTensors\nStagedTensors\n{timed}\n"
+
+
+@pytest.mark.parametrize(
+    ("fault", "seconds", "finding", "warns"),
+    [
+        ("'Tensors', compile_error='no such header'", 0.1, "no such header", False),
+        ("'Tensors', edit=WRONG_SUMS", 0.1, "failed its self-test", True),
+        ("'^$'", 1.2, "right, at 0.83x", False),
+        ("'^$'", 0.99, "right, at 1.01x", False),
+    ],
+)
+def test_a_mode_that_fails_or_is_no_faster_is_left_out(
+    on_a_new_mac, fault, seconds, finding, warns
+):
+    result = on_a_new_mac(
+        f"take(staged={seconds}, direct={seconds})",
+        f"with inject({fault}): print(units_of(linear), units_of(moe))",
+        "from torch_metalq._cli import doctor",
+        "doctor.FLOAT_DTYPES = [torch.float32]",
+        "print(doctor._describe_matrix_units(backend_for(present_device('mps')).runtime))",
+    )
+    assert result.stdout.startswith("SimdgroupMatrices SimdgroupMatrices\n")
+    assert result.stdout.count("float32: not used") == 2
+    assert result.stdout.count(finding) == 4
+    assert bool(warnings_of(result)) == warns
+
+
+def test_one_modes_fault_leaves_the_other_in_use(on_a_new_mac):
+    result = on_a_new_mac(
+        "take(staged=0.7, direct=0.1)",
+        "with inject('DirectTensors', edit=WRONG_SUMS): print(units_of(linear))",
+    )
+    assert result.stdout == "StagedTensors\n"
+
+
+def test_each_further_kernel_tests_itself_too(on_a_new_mac):
+    result = on_a_new_mac(
+        "take(staged=0.7)",
+        "with inject('Tensors.*Q4_0', edit=WRONG_SUMS): print(units_of(linear))",
+    )
+    assert result.stdout == "SimdgroupMatrices\n"
+    assert "StagedTensors" in warnings_of(result)[0]
+
+
+def test_an_older_mac_or_the_setting_compiles_none_of_it(on_a_new_mac):
+    program = ("take(staged=0.1)", "print(units_of(linear), counters().compiles)")
+    older = "matrix_units._darwin_version = lambda: (25, 1, 0)"
+    assert on_a_new_mac(older, *program).stdout == "SimdgroupMatrices 1\n"
+    assert on_a_new_mac(*program, metal4=0).stdout == "SimdgroupMatrices 1\n"
+    assert "METAL4 must be 0 or 1" in on_a_new_mac(*program, metal4="no", fails=True).stderr

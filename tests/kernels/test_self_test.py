@@ -1,0 +1,204 @@
+"""What happens on an Apple GPU when the bridge, the compiler or a kernel lets us down."""
+
+import os
+import re
+import sys
+import textwrap
+
+import pytest
+
+from tests.doubles import fake_mps
+from tests.support.fork_server import run_forked
+from tests.support.tools import missing
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the fake device needs Linux")
+each_route = pytest.mark.parametrize("route", ["bridge", "compile_shader"])
+
+PRELUDE = """
+import sys, torch, torch_metalq as mq
+from tests.doubles import fake_mps
+from tests.support.expert_cases import float_moe, op_arguments, random_experts, random_routing
+from tests.doubles.fake_mps import counters, inject
+from tests.support.references import exact_linear, ggml_decode, random_weight, relative_error
+from torch_metalq._native import NativeBuildError, mps
+fake_mps.install()
+torch.manual_seed(0)
+
+def linear(tokens=1, rows=40, width=64):
+    x, packed = torch.randn(tokens, width), random_weight(rows, width, "q4_0")
+    y = torch.ops.metalq.linear(x.to("mps"), packed.to("mps"), "q4_0")
+    assert relative_error(y, exact_linear(x, packed, "q4_0")) <= 1e-5
+
+def moe(tokens):
+    x, experts = torch.randn(tokens, 64), random_experts(4, 64, 32)
+    routing = random_routing(tokens, 2, 4)
+    y = torch.ops.metalq.moe(*(t.to("mps") for t in (x, *routing)), *op_arguments(experts, "mps"))
+    assert relative_error(y, float_moe(x, *routing, experts)) <= 2e-5
+
+def replacing(old, new):
+    def edit(source):
+        assert old in source
+        return source.replace(old, new)
+    return edit
+
+WRONG_OFFSET = replacing("-float(Fields::ZERO), x", "1 - float(Fields::ZERO), x")
+
+def without_the_bridge(library):
+    raise NativeBuildError("no compiler today")
+"""
+
+
+@pytest.fixture
+def run(tmp_path):
+    """Runs a program in a new process. A test's processes share one cache of verdicts."""
+    if tools := fake_mps.missing_tools():
+        missing(", ".join(tools))
+
+    def run(program, strict=False, fails=False, **settings):
+        settings = {"cache": tmp_path, "strict": int(strict), **settings}
+        environment = os.environ | {
+            f"TORCH_METALQ_{name.upper()}": str(value) for name, value in settings.items()
+        }
+        result = run_forked(PRELUDE + textwrap.dedent(program), environment)
+        assert result.returncode == int(fails), result.stdout + result.stderr
+        return result
+
+    return run
+
+
+def warnings_of(result):
+    return result.stderr.split("RuntimeWarning: ")[1:]
+
+
+def test_without_the_bridge_compile_shader_serves_after_one_warning(run):
+    program = """
+        mps.load_library = without_the_bridge
+        for tokens in (1, 3, 19, 1):
+            linear(tokens), moe(tokens)
+        assert mq.backend("mps") == "metal" and not hasattr(torch.ops._metalq_bridge, "launch")
+    """
+    (warning,) = warnings_of(run(program))
+    assert re.search("using torch.mps.compile_shader.*no compiler today", warning)
+    assert "TORCH_METALQ_STRICT is set" in run(program, strict=True, fails=True).stderr
+    assert "is bridge, but" in run(program, mps_route="bridge", fails=True).stderr
+    assert not warnings_of(run(program, strict=True, mps_route="compile_shader"))
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [("mps_route", "must be bridge or compile_shader"), ("commit_interval", "number of launches")],
+)
+def test_a_bad_setting_is_named(run, setting, message):
+    assert message in run("linear()", fails=True, **{setting: "-3"}).stderr
+
+
+def test_the_commit_interval_is_a_setting(run):
+    program = """
+        layer = mq.QuantLinear(64, 64, format="q4_0", device="mps").requires_grad_(False)
+        y = layer(torch.ones(1, 64, device="mps"))
+        before = counters()
+        for _ in range(20):
+            y = layer(y)
+        print((counters() - before).commits)
+    """
+    assert [run(program, commit_interval=n).stdout for n in (0, 5)] == ["0\n", "4\n"]
+
+
+FAULTS = {
+    "compile_error='too few registers'": "Metal could not compile qmv_Code.*too few registers",
+    "max_threads=16": "qmv_Code.* needs 32 threads.*up to 16",
+    "edit=WRONG_OFFSET": "qmv_Code.* failed its self-test: a relative error of 0",
+    "edit=replacing('row < row_count)', 'row + 1 < row_count)')": "relative error of nan",
+}
+
+
+@each_route
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_faulty_kernel_gives_way_to_the_next_plan(run, route, fault):
+    program = f"""
+        with inject("CodeProduct", {fault}):
+            for rows in (40, 40, 41):
+                linear(rows=rows)
+    """
+    (warning,) = warnings_of(run(program, mps_route=route))
+    assert re.search(f"(?s)using a slower kernel.*{FAULTS[fault]}", warning)
+
+
+def test_strict_mode_raises_instead(run):
+    program = "with inject('CodeProduct', edit=WRONG_OFFSET): linear()"
+    assert re.search("(?s)failed its self-test.*STRICT", run(program, True, fails=True).stderr)
+
+
+def test_without_matrix_units_or_a_sort_prompts_take_the_mat_vecs(run):
+    program = """
+        with inject("^qmm", compile_error="no matrix units"):
+            linear(tokens=19, width=2048)
+        with inject("^moe_place", edit=replacing("= int(entry)", "= 0")):
+            moe(tokens=19)
+    """
+    dense, routed = warnings_of(run(program))
+    assert re.search("(?s)using a slower kernel.*no matrix units", dense)
+    assert re.search("(?s)using a slower kernel.*moe_place.*failed its self-test", routed)
+
+
+@each_route
+def test_with_no_sound_kernel_the_pytorch_decoder_serves(run, route):
+    program = """
+        packed, ids = random_weight(5, 64, "q4_0"), torch.tensor([4, 1])
+        with inject(".", compile_error="the compiler is down"):
+            for _ in range(2):
+                linear(), moe(3)
+                operands = ids.to("mps"), packed.to("mps")
+                rows = torch.ops.metalq.embedding(*operands, "q4_0", torch.float32)
+                assert torch.equal(rows.cpu(), ggml_decode(packed, "q4_0")[ids])
+    """
+    warnings = warnings_of(run(program, mps_route=route))
+    assert len(warnings) == 3
+    assert all(re.search("(?s)reference decoder.*the compiler is down", text) for text in warnings)
+
+
+def test_a_verdict_is_kept_for_that_chip_system_and_source(run):
+    def launches(change=""):
+        return int(run(f"{change}\nlinear()\nprint(counters().dispatches)", strict=True).stdout)
+
+    assert [launches(), launches()] == [2, 1]
+    assert launches("import platform; platform.version = lambda: 'newer'") == 2
+    runtimes = "from torch_metalq._backends import metal_runtimes as r, self_test as s\n"
+    assert launches(runtimes + "s.metal_source = lambda k: r.metal_source(k) + ' '") == 2
+    assert (
+        launches(
+            runtimes + "mq.backend('mps'); torch.ops._metalq_bridge.device_name = str\n"
+            "from torch_metalq._backends import selection; selection._selections.clear()"
+        )
+        == 2
+    )
+
+
+def test_a_failure_is_remembered_until_doctor_runs(run):
+    assert warnings_of(run("with inject('CodeProduct', edit=WRONG_OFFSET): linear()"))
+    assert warnings_of(run("linear()"))
+    doctor = """
+        from torch_metalq._cli import main
+        with inject("^qmm.*bfloat", compile_error="no bfloat matrices"):
+            sys.exit(main(["doctor", "--device", "mps", "--format", "q4_0"]))
+    """
+    report = run(doctor, fails=True).stdout
+    assert "backend: metal (the shaders through the Objective-C++ bridge)" in report
+    assert report.count("FAILED") == 3
+    assert "Metal 4 matmul2d: not used, because it needs macOS 26.2 or later" in report
+    assert re.search(r"mps:0, tiled, q4_0, bfloat16: .*no bfloat matrices", report)
+    assert not warnings_of(run("linear()"))
+
+
+def test_the_self_test_leaves_the_callers_state_alone(run):
+    run(
+        """
+        x, packed = torch.randn(1, 64).to("mps"), random_weight(8, 64, "q4_0").to("mps")
+        state = torch.get_rng_state()
+        torch.set_default_dtype(torch.float16)
+        with torch.inference_mode(), torch.autocast("cpu"), torch.device("meta"):
+            assert torch.ops.metalq.linear(x, packed, "q4_0").dtype == torch.float32
+        assert torch.equal(torch.get_rng_state(), state)
+        """,
+        strict=True,
+    )

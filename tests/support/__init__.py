@@ -1,0 +1,1 @@
+"""Models, references, targets and cases that several test files share."""

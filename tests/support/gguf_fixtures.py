@@ -1,0 +1,68 @@
+"""Tiny random models as llama.cpp's converter wrote them, and altered copies of those files.
+
+Each was a transformers model with weights that its file's type holds exactly, and a tokenizer
+trained on Newton's Opticks. It was saved and put through the `convert_hf_to_gguf.py` of
+llama-cpp-python 0.3.38, which was told the byte-level tokenizers' `pre` names.
+`logits.safetensors` is from those transformers models in float32, and `sentencepiece_ids.json` from
+the sentencepiece library.
+
+| File | Besides its architecture, it has |
+|---|---|
+| llama | biases, a tied head, and `rope_freqs` that are not Llama 3's |
+| llama3 | Llama 3.2's `rope_freqs`, and heads wider than the hidden size implies |
+| mistral | Q8_0, and linear rope scaling |
+| qwen2, qwen3 | YaRN; qwen3 with its own betas and attention factor |
+| gemma3 | seven layers, a window of 5, two rope bases, and capped logits |
+| phi3 | LongRoPE from 16 tokens on three quarters of each head, and a window of 9 |
+| granite | F32 |
+| gpt-oss | MXFP4 experts, a window of 5, and YaRN without rounding |
+"""
+
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+from torch_metalq._gguf import TensorSource, open_gguf, write_gguf
+
+FOLDER = Path(__file__).parents[1] / "fixtures" / "gguf"
+EXPECTED = load_file(FOLDER / "logits.safetensors")
+IDS = EXPECTED.pop("ids")
+NAMES = sorted(EXPECTED)
+
+
+def fixture(name):
+    return FOLDER / f"{name}.gguf"
+
+
+@torch.no_grad()
+def logits_of(model):
+    """The last three positions of a short prompt and a long one, as in `EXPECTED`."""
+    ids = IDS.to(model.device)
+    return torch.stack([model(ids[:, :count]).logits[0, -3:] for count in (8, 24)]).float().cpu()
+
+
+def error(found, expected):
+    return ((found - expected).norm() / expected.norm()).item()
+
+
+def tensor_source(name, tensor, ggml_type=0, shape=None):
+    return TensorSource(name, shape or tensor.shape, ggml_type, lambda: tensor)
+
+
+def contents(path):
+    """The metadata, and a source for each tensor by its name."""
+    file = open_gguf(path)
+    return file.metadata, {
+        name: tensor_source(name, file.read(name), info.ggml_type, info.shape)
+        for name, info in file.tensors.items()
+    }
+
+
+def altered(name, path, metadata=None, add=(), drop=()):
+    """A copy of a fixture. A key whose value is None is dropped, and added tensors replace."""
+    keys, tensors = contents(fixture(name))
+    keys = {key: value for key, value in (keys | (metadata or {})).items() if value is not None}
+    tensors |= {source.name: source for source in add}
+    write_gguf(path, keys, [source for source in tensors.values() if source.name not in drop])
+    return path

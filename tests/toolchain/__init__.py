@@ -1,0 +1,1 @@
+"""Building and installing, and the tests of the doubles themselves."""

@@ -1,0 +1,143 @@
+"""The shaders compile for NVIDIA GPUs. NVRTC needs no GPU, so this runs everywhere on Linux."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+import torch_metalq as mq
+from tests.support.cache_cases import empty_cache
+from tests.support.expert_cases import random_experts, random_routing
+from tests.support.fused_cases import OPS, random_case
+from tests.support.references import random_weight
+from tests.support.targets import (
+    DTYPES,
+    UNLIKE_FORMATS,
+    Target,
+    every_expert_geometry,
+    linear_plans,
+    parametrize,
+    sample,
+)
+from torch_metalq._backends import Projection, Scoring, nvrtc
+from torch_metalq._backends.shader import ShaderBackend
+from torch_metalq._plan import APPLE, NVIDIA
+
+pytestmark = pytest.mark.usefixtures("fresh_nvrtc")
+
+HOPPER, AMPERE, TURING = (9, 0), (8, 0), (7, 5)
+
+
+class CompileOnly:
+    def __init__(self, profile, capability):
+        self.profile, self.capability, self.binaries = profile, capability, []
+
+    def launch(self, plan, operands):
+        for launch in plan.launches:
+            source = nvrtc.cuda_source(launch.kernel, self.profile.primitives, len(launch.params))
+            self.binaries.append(nvrtc.compile_cubin(source, launch.kernel.name, self.capability))
+
+
+def compile_linear(profile, capability, geometry, format="q4_0", dtype=torch.float16, width=256):
+    runtime = CompileOnly(profile, capability)
+    x, packed = torch.zeros(1, width, dtype=dtype), random_weight(2, width, format)
+    ShaderBackend("cuda", runtime, profile, geometry).linear(x, packed, mq.FORMATS[format], None)
+    return runtime.binaries
+
+
+def are_binaries(binaries):
+    return bool(binaries) and all(binary.startswith(b"\x7fELF") for binary in binaries)
+
+
+@parametrize("geometry, format, dtype", linear_plans(NVIDIA))
+def test_every_plan_compiles(geometry, format, dtype):
+    assert are_binaries(compile_linear(NVIDIA, HOPPER, geometry, format, dtype))
+
+
+@parametrize("geometry", [NVIDIA.unquantised, NVIDIA.tiles[-1]])
+def test_ragged_rows_compile_for_the_oldest_gpu_with_these_primitives(geometry):
+    assert are_binaries(compile_linear(NVIDIA, AMPERE, geometry, "bf16", width=100))
+
+
+@parametrize("geometry", [APPLE.one_token, APPLE.few_tokens[0], *APPLE.tiles])
+@parametrize("dtype", DTYPES)
+def test_the_portable_text_compiles_for_older_gpus(geometry, dtype):
+    assert are_binaries(compile_linear(APPLE, TURING, geometry, dtype=dtype))
+
+
+@parametrize("format, dtype", sample(UNLIKE_FORMATS, DTYPES))
+def test_row_kernels_compile(format, dtype):
+    runtime = CompileOnly(NVIDIA, HOPPER)
+    backend = ShaderBackend("cuda", runtime, NVIDIA)
+    packed = random_weight(2, 256, format)
+    backend.dequantize(packed, mq.FORMATS[format], dtype)
+    backend.embedding(torch.tensor([0]), packed, mq.FORMATS[format], dtype)
+    assert are_binaries(runtime.binaries)
+
+
+@parametrize(
+    "profile, geometry, format, dtype",
+    [
+        (profile, *case)
+        for profile, formats in ((NVIDIA, ["q4_0", "bf16"]), (APPLE, ["q8_0"]))
+        for case in sample(every_expert_geometry(profile), formats, [torch.float16])
+    ],
+)
+def test_expert_kernels_compile(profile, geometry, format, dtype):
+    runtime = CompileOnly(profile, HOPPER if profile is NVIDIA else TURING)
+    backend = ShaderBackend("cuda", runtime, profile, geometry)
+    experts = random_experts(4, 64, 32, (format, format), "gelu")
+    x, (ids, weights) = torch.zeros(3, 64, dtype=dtype), random_routing(3, 2, 4)
+    backend.moe(x, ids, weights, experts)
+    backend.grouped_linear(x, ids, experts.gate_up, experts.gate_up_format, None)
+    slots, results = torch.arange(4, dtype=torch.int32), x.new_empty(3, 2, 64)
+    backend.moe_wave(results, x, ids, slots, experts, len(x))
+    backend.grouped_wave(results, x, ids, slots, Projection(*experts[:2]))
+    backend.moe_combine(results, ids, weights, 4, dtype)
+    assert are_binaries(runtime.binaries)
+
+
+@parametrize("op", OPS)
+@parametrize("geometry", [NVIDIA.one_token, replace(NVIDIA.tiles[0], splits=2)])
+def test_fused_kernels_compile(op, geometry):
+    runtime = CompileOnly(NVIDIA, HOPPER)
+    target = Target("nvrtc", "cpu", lambda: ShaderBackend("cuda", runtime, NVIDIA))
+    x = torch.zeros(1, 256, dtype=torch.bfloat16)
+    random_case(op, x, ["q4_k", "q4_k", "iq4_xs"], norm="plain").run(target, geometry)
+    target.run("rotary", x[None, None], x[None], x[None])
+    assert are_binaries(runtime.binaries)
+
+
+@parametrize("size, per_coordinate", [(128, False), (80, True)])
+def test_cache_kernels_compile(size, per_coordinate):
+    runtime = CompileOnly(NVIDIA, HOPPER)
+    backend = ShaderBackend("cuda", runtime, NVIDIA)
+    cache, x = empty_cache(1, 1, 8, size, per_coordinate=per_coordinate), torch.ones(1, 4, 1, size)
+    backend.kv_append(cache, x[:, :1], x[:, :1], None)
+    backend.kv_attention(cache, x, None, Scoring(1.0))
+    backend.kv_read(x[0, 0].half(), None)
+    assert are_binaries(runtime.binaries)
+
+
+def test_a_compile_error_carries_the_compilers_message():
+    with pytest.raises(RuntimeError, match=r'identifier "nonsense" is undefined'):
+        nvrtc.compile_cubin("__global__ void f() { nonsense; }", "f", HOPPER)
+
+
+def test_binaries_come_from_disk_unless_damaged(tmp_path, monkeypatch):
+    compiled, real_compile = [], nvrtc._compile
+    monkeypatch.setattr(nvrtc, "_compile", lambda *args: compiled.append(1) or real_compile(*args))
+    first = compile_linear(NVIDIA, HOPPER, NVIDIA.slim)
+    assert (compile_linear(NVIDIA, HOPPER, NVIDIA.slim), len(compiled)) == (first, 1)
+
+    (stored,) = (tmp_path / "cuda").iterdir()
+    stored.write_bytes(stored.read_bytes()[:-100])
+    assert (compile_linear(NVIDIA, HOPPER, NVIDIA.slim), len(compiled)) == (first, 2)
+    assert compile_linear(NVIDIA, AMPERE, NVIDIA.slim) != first
+
+
+def test_an_unwritable_cache_costs_only_a_warning(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("TORCH_METALQ_CACHE", str(tmp_path / "file"))
+    with pytest.warns(RuntimeWarning, match="cannot write to its cache"):
+        assert are_binaries(compile_linear(NVIDIA, HOPPER, NVIDIA.slim))
