@@ -1,8 +1,22 @@
 """The GGUF container. Knows no model."""
 
-from .errors import GgufError
 from .header import TensorInfo
-from .reader import GgufFile, open_gguf
+from .layout import GgufError, about, quote, tensor_type
+from .metadata import Metadata, shortest_float
+from .reader import GgufFile, open_gguf, shard_names
 from .writer import TensorSource, write_gguf
 
-__all__ = ["GgufError", "GgufFile", "TensorInfo", "TensorSource", "open_gguf", "write_gguf"]
+__all__ = [
+    "GgufError",
+    "GgufFile",
+    "Metadata",
+    "TensorInfo",
+    "TensorSource",
+    "about",
+    "open_gguf",
+    "quote",
+    "shard_names",
+    "shortest_float",
+    "tensor_type",
+    "write_gguf",
+]

@@ -1,13 +1,18 @@
-"""Opening a file for one read, and knowing that it is still the same file."""
+"""Moving bytes between a file and a tensor's memory, and noticing that the file has changed."""
 
 import os
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from .errors import GgufError, about
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from .layout import GgufError, about
 
 # Linux stops a read just short of 2 GiB, and macOS refuses a longer one.
 _LONGEST_READ = 2**30
@@ -57,3 +62,27 @@ def fill(buffer: memoryview, descriptor: int, offset: int) -> None:
         if count == 0:
             raise GgufError("the file shrank while it was read")
         done += count
+
+
+def has_separate_rows(tensor: Tensor) -> bool:
+    """Whether each row is contiguous, and no dimension is expanded."""
+    if tensor.is_contiguous():
+        return True
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    is_expanded = any(size > 1 and stride == 0 for size, stride in steps)
+    return not is_expanded and (tensor.shape[-1] == 1 or tensor.stride(-1) == 1)
+
+
+def _runs(array: NDArray[Any]) -> Iterator[memoryview]:
+    if array.flags.c_contiguous:
+        yield array.reshape(-1).view(np.uint8).data
+    else:
+        for part in array:
+            yield from _runs(part)
+
+
+def byte_runs(tensor: Tensor) -> Iterator[memoryview]:
+    """The longest contiguous runs, in order, of a tensor that `has_separate_rows`."""
+    tensor = tensor.detach()
+    # NumPy has no bfloat16.
+    return _runs((tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy())

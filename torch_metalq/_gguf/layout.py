@@ -1,6 +1,8 @@
-"""The container's constants, and how each ggml type lays a tensor out in bytes."""
+"""The rules that the reader and the writer share, and the error for what breaks them."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import gguf
@@ -9,12 +11,12 @@ import torch
 from gguf import GGUFValueType
 
 from .._formats import FORMATS
-from .errors import GgufError
 
 MAGIC = b"GGUF"
 ALIGNMENT_KEY = gguf.Keys.General.ALIGNMENT
 MOST_DIMENSIONS = 4
 DEEPEST_NESTING = 8
+LONGEST_NAME = 2**16 - 1
 # Some tokenizers hold parts of characters. This keeps their bytes through a read and a write.
 TEXT_ERRORS = "surrogateescape"
 
@@ -46,6 +48,25 @@ _WITHDRAWN = {
     37: "IQ4_NL_4_8",
     38: "IQ4_NL_8_8",
 }
+
+
+class GgufError(ValueError):
+    """A file that cannot be read as GGUF, or contents that cannot be written as it."""
+
+
+@contextmanager
+def about(subject: object) -> Iterator[None]:
+    """Put `subject` before the cause, so that inner code need not know the file or the key."""
+    try:
+        yield
+    except GgufError as error:
+        raise GgufError(f"{subject}: {error}") from error.__cause__
+
+
+def quote(value: object, longest: int = 100) -> str:
+    """What a file holds may be of any length, and may have control characters."""
+    text = repr(value[:longest] if isinstance(value, str | list) else value)
+    return text if len(text) <= longest else f"{text[:longest]}..."
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from .._formats.recipes import DEFAULT_RECIPE
-from .._gguf.errors import about
+from .._gguf import about
 from .._nn.patch import plan_packing
 from .assembly import empty_packed_model
 from .config import MetalQConfig

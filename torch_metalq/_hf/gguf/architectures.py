@@ -4,9 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..._gguf import GgufFile
-from ..._gguf.errors import GgufError, quote
-from .metadata import Metadata
+from ..._gguf import GgufError, GgufFile, Metadata, quote
 
 WINDOW_KEY = "attention.sliding_window"
 WINDOW_PATTERN_KEY = "attention.sliding_window_pattern"

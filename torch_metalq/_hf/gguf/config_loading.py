@@ -8,7 +8,7 @@ from typing import Any
 from huggingface_hub.errors import StrictDataclassError
 from transformers import AutoConfig, PreTrainedConfig
 
-from ..._gguf import GgufError, GgufFile
+from ..._gguf import GgufError, GgufFile, Metadata
 from .architectures import (
     BY_MODEL_TYPE,
     WINDOW_KEY,
@@ -19,7 +19,6 @@ from .architectures import (
     sliding_layers,
 )
 from .layout import HEAD, TOKEN_TABLE
-from .metadata import Metadata
 from .rope import FACTOR_TENSORS, read_rope
 
 

@@ -8,8 +8,7 @@ import torch
 from transformers import PreTrainedConfig
 
 from ..._backends import present_device
-from ..._gguf import GgufFile
-from ..._gguf.errors import GgufError, about
+from ..._gguf import GgufError, GgufFile, about
 from ..._ops import check_float_dtype
 from ..._stream import Amount, parse_budget
 from ..assembly import empty_packed_model, fill_model

@@ -9,10 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._gguf import GgufFile
-from ..._gguf.errors import GgufError, quote
+from ..._gguf import GgufError, GgufFile, Metadata, quote, shortest_float
 from .architectures import Architecture
-from .metadata import Metadata, shortest_float
 
 _FIXED, _SHORT, _LONG = "rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight"
 FACTOR_TENSORS = (_FIXED, _SHORT, _LONG)

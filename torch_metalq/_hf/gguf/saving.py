@@ -14,8 +14,7 @@ import torch
 from torch import Tensor
 
 from ..._formats import FORMATS, Format, decode
-from ..._gguf import TensorSource, write_gguf
-from ..._gguf.layout import tensor_type
+from ..._gguf import TensorSource, tensor_type, write_gguf
 from ..._nn.placeholders import packed_formats
 from ..._text import format_names
 from .architectures import Architecture

@@ -16,8 +16,7 @@ from tokenizers.models import BPE
 from transformers import PreTrainedTokenizerFast
 from transformers.tokenization_utils_base import generate_merges
 
-from ..._gguf.errors import GgufError, about, quote
-from .metadata import Metadata
+from ..._gguf import GgufError, Metadata, about, quote
 from .source import open_source
 from .splitting import BY_NAME, Splitting
 from .vocabulary import BYTE_LEVEL, PREFIX, ROLES, SENTENCEPIECE, SPACE, Vocabulary, read_vocabulary

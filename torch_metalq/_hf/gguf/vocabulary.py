@@ -6,8 +6,7 @@ from typing import Any
 
 from gguf import TokenType
 
-from ..._gguf import GgufError
-from .metadata import Metadata
+from ..._gguf import GgufError, Metadata
 
 PREFIX = "tokenizer.ggml"
 SENTENCEPIECE, BYTE_LEVEL = "llama", "gpt2"

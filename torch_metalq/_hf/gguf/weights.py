@@ -9,8 +9,7 @@ from torch import Tensor
 
 from ..._formats import FORMATS, Format, check_encodable, decode, encode, row_chunks
 from ..._formats.conversion import format_for, from_ggml
-from ..._gguf import GgufError, GgufFile, TensorInfo
-from ..._gguf.errors import quote
+from ..._gguf import GgufError, GgufFile, TensorInfo, quote
 from ..._text import format_names
 from .layout import Placement
 from .rope import FACTOR_TENSORS

@@ -1,18 +1,54 @@
 """A file's metadata, with each value checked as it is read."""
 
-from collections.abc import Callable, Mapping, Sequence
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from itertools import pairwise
+from typing import Any, TypeVar, overload
 
 import numpy as np
 
-from ..._gguf.errors import GgufError, quote
-from ..._gguf.strings import CompactStrings
+from .layout import TEXT_ERRORS, GgufError, quote
 
 T = TypeVar("T")
 
 _LARGEST_COUNT = 2**32 - 1
 _LARGEST_NUMBER = float(np.finfo(np.float32).max)
+
+
+class CompactStrings(Sequence[str]):
+    """Strings that stay in their bytes until one is asked for.
+
+    As objects, a vocabulary takes five times as much, and Python never gives all of it back.
+    """
+
+    def __init__(self, encoded: Iterable[bytes]) -> None:
+        self._data, self._bounds = bytearray(), array("I", [0])
+        for item in encoded:
+            self._data += item
+            self._bounds.append(len(self._data))
+
+    def _decode(self, start: int, end: int) -> str:
+        return self._data[start:end].decode("utf-8", TEXT_ERRORS)
+
+    def __len__(self) -> int:
+        return len(self._bounds) - 1
+
+    def __iter__(self) -> Iterator[str]:
+        return (self._decode(start, end) for start, end in pairwise(self._bounds))
+
+    @overload
+    def __getitem__(self, index: int) -> str: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[str]: ...
+    def __getitem__(self, index: int | slice) -> str | list[str]:
+        place = range(len(self))[index]
+        if isinstance(place, range):
+            return [self[each] for each in place]
+        return self._decode(self._bounds[place], self._bounds[place + 1])
+
+    def __repr__(self) -> str:
+        return f"a list of {len(self):,} strings"
 
 
 @dataclass(frozen=True)
