@@ -20,10 +20,11 @@ def read(tmp_path):
     return read
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+@pytest.mark.parametrize("copies", [1, 300])
 @pytest.mark.filterwarnings("error")
-def test_unicode_with_or_without_a_mark_and_any_line_end(read, encoding):
-    for text in (PROSE, CHINESE, "Да, это так.\n"):
+def test_unicode_with_or_without_a_mark_and_any_line_end(read, encoding, copies):
+    for text in (copies * part for part in (PROSE, CHINESE, "Да, это так.\n", "Hi there\n")):
         for mark in ("", "\ufeff"):
             for end in ("\n", "\r\n", "\r"):
                 assert read((mark + text.replace("\n", end)).encode(encoding)) == text
@@ -33,9 +34,18 @@ def test_accents_are_joined_to_their_letters(read):
     assert read("cafe\u0301".encode()) == "caf\u00e9"
 
 
-def test_windows_1252_is_read_and_named(read):
+@pytest.mark.parametrize("text", [PROSE, "It cost £5.\n", "Ask the naïve señor.\n", "Ærø på\n"])
+@pytest.mark.parametrize("plain_lines", [0, 10_000])
+def test_windows_1252_is_read_and_named(read, text, plain_lines):
+    text = "This line has only plain letters.\n" * plain_lines + text
     with pytest.warns(UserWarning, match="read as Windows-1252"):
-        assert read(PROSE.encode("cp1252")) == PROSE
+        assert read(text.encode("cp1252")) == text
+    assert read(text.encode()) == text
+
+
+def test_another_code_page_is_told_how_to_save_the_file(read):
+    with pytest.warns(UserWarning, match="save it as UTF-8"):
+        read("Это написано по-русски.".encode("cp1251"))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
@@ -51,12 +61,12 @@ def test_only_the_start_of_a_long_file_is_read_even_if_that_splits_a_character(r
     [
         (b"", "is empty"),
         (codecs.BOM_UTF16_LE + " \r\n".encode("utf-16-le"), "is empty"),
-        (bytes(1000), "binary.*NUL"),
+        (bytes(1000), "binary"),
         (random.Random(0).randbytes(5000), "binary"),
-        (gzip.compress(PROSE.encode(), mtime=0), "binary"),
+        (gzip.compress(PROSE.encode(), mtime=0), "binary.*gzip"),
         ((Path(__file__).parents[1] / "fixtures" / "imatrix" / "llama.dat").read_bytes(), "binary"),
-        (b"%PDF-1.7\n1 0 obj", "binary"),
-        ("Это написано по-русски.".encode("cp1251"), "save it as UTF-8"),
+        (b"%PDF-1.7\n1 0 obj", "binary.*pdf"),
+        ("吾輩は猫である。名前はまだ無い。".encode("shift_jis"), "save it again as UTF-8"),
         (PROSE.encode() + b"caf\xe9 au lait", "not valid UTF-8 in line 4"),
     ],
     ids=lambda value: value if isinstance(value, str) else len(value),
