@@ -8,9 +8,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from .._hf.contents import Contents, read_contents
 from .._text import format_bytes, format_table
-from .checkpoint_contents import checkpoint_contents
-from .contents import Contents, StoredTensor, gguf_contents
 
 _MOST_ITEMS = 6
 _LONGEST_STRING = 80
@@ -36,40 +35,6 @@ def add_parser(commands: Any) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON, with nothing shortened")
 
 
-def _read(path: Path) -> Contents:
-    if path.is_dir():
-        return checkpoint_contents(path)
-    if not path.exists():
-        raise FileNotFoundError(f"{path}: no such file or folder")
-    if path.suffix == ".safetensors":
-        raise ValueError(f"{path} is only part of a checkpoint; name its folder")
-    return gguf_contents(path)
-
-
-def _totals(tensors: Sequence[StoredTensor], count_parameters: bool) -> dict[str, Any]:
-    nbytes = sum(tensor.nbytes for tensor in tensors)
-    parameters = sum(tensor.values for tensor in tensors) if count_parameters else None
-    return {
-        "tensor_count": len(tensors),
-        "tensor_bytes": nbytes,
-        "parameters": parameters,
-        "bits_per_weight": 8 * nbytes / parameters if parameters else None,
-    }
-
-
-def _totals_by_type(contents: Contents) -> dict[str, dict[str, Any]]:
-    """Largest first."""
-    groups: dict[str, list[StoredTensor]] = {}
-    for tensor in contents.tensors:
-        groups.setdefault(tensor.type, []).append(tensor)
-    totals = {name: _totals(g, contents.values_are_parameters) for name, g in groups.items()}
-    return dict(sorted(totals.items(), key=lambda item: -item[1]["tensor_bytes"]))
-
-
-def _file_bytes(contents: Contents) -> int:
-    return sum(file.stat().st_size for file in contents.files)
-
-
 def _finite(value: Any) -> Any:
     """JSON has no NaN or infinity."""
     if isinstance(value, dict):
@@ -84,21 +49,14 @@ def _as_json(contents: Contents, with_tensors: bool, with_metadata: bool) -> str
         "container": contents.container,
         "files": [str(file) for file in contents.files],
         **contents.facts,
-        "file_bytes": _file_bytes(contents),
-        **_totals(contents.tensors, contents.values_are_parameters),
-        "types": _totals_by_type(contents),
+        **contents.sizes(),
     }
     if with_metadata:
         report["metadata"] = contents.metadata
     if with_tensors:
+        keys = ("name", "type", "shape", "bytes", "file")
         report["tensors"] = [
-            {
-                "name": t.name,
-                "type": t.type,
-                "shape": t.shape,
-                "bytes": t.nbytes,
-                "file": str(t.file),
-            }
+            dict(zip(keys, (t.name, t.type, t.shape, t.nbytes, str(t.file)), strict=True))
             for t in contents.tensors
         ]
     return json.dumps(_finite(report), indent=2)
@@ -139,8 +97,7 @@ def _figure(value: float | None, style: str) -> str:
     return "-" if value is None else format(value, style)
 
 
-def _summary(contents: Contents) -> str:
-    totals = _totals(contents.tensors, contents.values_are_parameters)
+def _summary(contents: Contents, totals: dict[str, Any]) -> str:
     shards = f", in {len(contents.files)} files" if len(contents.files) > 1 else ""
     facts = [
         (name.replace("_", " "), _shortened(value))
@@ -150,7 +107,7 @@ def _summary(contents: Contents) -> str:
     rows = [
         ("container", contents.container),
         *facts,
-        ("size", format_bytes(_file_bytes(contents)) + shards),
+        ("size", format_bytes(totals["file_bytes"]) + shards),
         ("tensors", f"{len(contents.tensors):,}"),
         ("parameters", _figure(totals["parameters"], ",")),
         ("bits per weight", _figure(totals["bits_per_weight"], ".2f")),
@@ -158,8 +115,8 @@ def _summary(contents: Contents) -> str:
     return _table(rows, "<<")
 
 
-def _type_table(contents: Contents) -> str:
-    whole = sum(tensor.nbytes for tensor in contents.tensors) or 1
+def _type_table(sizes: dict[str, Any]) -> str:
+    whole = sizes["tensor_bytes"] or 1
     rows = [
         (
             name,
@@ -169,7 +126,7 @@ def _type_table(contents: Contents) -> str:
             format_bytes(totals["tensor_bytes"]),
             f"{totals['tensor_bytes'] / whole:.1%}",
         )
-        for name, totals in _totals_by_type(contents).items()
+        for name, totals in sizes["types"].items()
     ]
     return _table([("type", "tensors", "parameters", "bits", "size", "share"), *rows], "<>>>>>")
 
@@ -182,25 +139,23 @@ def _flattened(metadata: dict[str, Any], prefix: str = "") -> Iterator[tuple[str
             yield prefix + key, _shortened(value)
 
 
-def _tensor_table(tensors: Sequence[StoredTensor]) -> str:
-    rows = [
-        (t.name, t.type, " x ".join(map(str, t.shape)) or "scalar", format_bytes(t.nbytes))
-        for t in tensors
-    ]
-    return _table([("tensor", "type", "shape", "size"), *rows], "<<>>")
-
-
 def _as_text(contents: Contents, with_tensors: bool, with_metadata: bool) -> str:
-    sections = [_summary(contents)]
+    sizes = contents.sizes()
+    sections = [_summary(contents, sizes)]
     if contents.tensors:
-        sections.append(_type_table(contents))
+        sections.append(_type_table(sizes))
     if with_metadata:
         sections.append(_table([("key", "value"), *_flattened(contents.metadata)], "<<"))
     if with_tensors:
-        sections.append(_tensor_table(contents.tensors))
+        rows = [
+            (t.name, t.type, " x ".join(map(str, t.shape)) or "scalar", format_bytes(t.nbytes))
+            for t in contents.tensors
+        ]
+        sections.append(_table([("tensor", "type", "shape", "size"), *rows], "<<>>"))
     return "\n\n".join(sections)
 
 
 def _run(arguments: argparse.Namespace) -> None:
     render = _as_json if arguments.json else _as_text
-    print(render(_read(arguments.path.expanduser()), arguments.tensors, arguments.metadata))
+    contents = read_contents(arguments.path.expanduser())
+    print(render(contents, arguments.tensors, arguments.metadata))
