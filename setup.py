@@ -9,30 +9,18 @@ import importlib.util
 import sys
 from pathlib import Path
 
-from setuptools import Extension, setup
+from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
 
 
-def import_native(module):
-    """Import from torch_metalq/_native alone: the whole package needs all its dependencies."""
-    if "_native" not in sys.modules:
-        init = Path(__file__).resolve().parent / "torch_metalq" / "_native" / "__init__.py"
-        spec = importlib.util.spec_from_file_location("_native", init)
-        sys.modules["_native"] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(sys.modules["_native"])
-    return importlib.import_module(f"_native.{module}")
-
-
-def cpu_library():
-    return import_native("cpu").cpu_library(import_native("isa").choose_isa())
-
-
-def encoder_library():
-    return import_native("encoders").encoder_library(import_native("isa").choose_isa())
-
-
-def mps_library():
-    return import_native("mps").mps_library()
+def import_base(module):
+    """Import from torch_metalq/_base alone: the whole package needs all its dependencies."""
+    if "_base" not in sys.modules:
+        init = Path(__file__).resolve().parent / "torch_metalq" / "_base" / "__init__.py"
+        spec = importlib.util.spec_from_file_location("_base", init)
+        sys.modules["_base"] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules["_base"])
+    return importlib.import_module(f"_base.{module}")
 
 
 class BuildKernels(build_ext):
@@ -45,18 +33,29 @@ class BuildKernels(build_ext):
             stale.unlink()
         logs = Path(self.build_temp).resolve()
         logs.mkdir(parents=True, exist_ok=True)
-        bridges = [mps_library] if sys.platform == "darwin" else []
-        for describe in (cpu_library, encoder_library, *bridges):
+        build, libraries = import_base("native_build"), import_base("native_libraries")
+        descriptions = [
+            lambda: libraries.cpu_library(libraries.choose_isa()),
+            lambda: libraries.encoder_library(libraries.choose_isa()),
+            *([libraries.mps_library] if sys.platform == "darwin" else []),
+        ]
+        for describe in descriptions:
             try:
                 library = describe()
                 target, log = folder / library.file_name(), logs / f"{library.name}.log"
-                import_native("compiler").compile_library(library, target, log)
-            except import_native("library").NativeBuildError as error:
+                build.compile_library(library, target, log)
+            except build.NativeBuildError as error:
                 self.warn(f"{error}; it will be built at first use instead")
 
 
+# The last two are csrc/ and shaders/, which pyproject.toml maps into the package.
+packages = [
+    *find_packages(include=["torch_metalq*"]),
+    "torch_metalq._csrc",
+    "torch_metalq._shaders",
+]
 if importlib.util.find_spec("torch"):
-    kernels = Extension("torch_metalq._native.kernels", sources=[], optional=True)
-    setup(ext_modules=[kernels], cmdclass={"build_ext": BuildKernels})
+    kernels = Extension("torch_metalq._base.kernels", sources=[], optional=True)
+    setup(packages=packages, ext_modules=[kernels], cmdclass={"build_ext": BuildKernels})
 else:
-    setup()
+    setup(packages=packages)

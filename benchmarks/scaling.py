@@ -17,12 +17,12 @@ import torch
 
 import torch_metalq as mq
 from torch_metalq._backends import device_name, present_device
+from torch_metalq._base.text import format_bytes, format_table
 from torch_metalq._bench.model.census import peak_growth
 from torch_metalq._bench.timing import seconds_per_call
 from torch_metalq._formats import find_format
 from torch_metalq._formats.samples import random_packed
 from torch_metalq._ops.checks import MOST_EXPERTS
-from torch_metalq._text import format_bytes, format_table
 
 TOKENS, TOP_K, FACTOR = 512, 8, 10
 # 128 is usual, but a layer cannot have ten times that.

@@ -39,7 +39,7 @@ jobs:
           make metal
       - name: Build the bridge
         if: ${{ !cancelled() && steps.set-up.outcome == 'success' }}
-        run: .venv/bin/python -c "from torch_metalq import _native; _native.load_mps_bridge()"
+        run: .venv/bin/python -c "from torch_metalq._base.native_libraries import load_mps_bridge; load_mps_bridge()"
       - name: Check every kernel on the GPU, by both routes
         if: ${{ !cancelled() && steps.set-up.outcome == 'success' }}
         run: |

@@ -12,7 +12,7 @@ from torch import nn
 import torch_metalq as mq
 from tests.support.references import ggml_decode, relative_error
 from tests.support.targets import DEVICES, parametrize
-from torch_metalq._native import warn_once
+from torch_metalq._base.settings import warn_once
 
 
 def packed_linear(format="q4_0"):

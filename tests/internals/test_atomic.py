@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from torch_metalq._atomic import replacing_file, replacing_folder
+from torch_metalq._base.files import replacing_file, replacing_folder
 
 
 def tree(root):

@@ -14,9 +14,8 @@ import torch_metalq as mq
 from tests.support.models import GRANITE
 from tests.support.references import ggml_decode, ggml_encode, relative_error
 from tests.support.targets import DEVICES, DTYPES, UNLIKE_FORMATS, parametrize
+from torch_metalq._base.native_libraries import load_encoders, supported_isas
 from torch_metalq._formats import encode, native_encoder, wants_importance
-from torch_metalq._native import load_encoders
-from torch_metalq._native.isa import supported_isas
 
 pytestmark = pytest.mark.filterwarnings("ignore:iq2_.* without importance")
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import torch_metalq as mq
 from tests.support.targets import DTYPES, every_geometry, parametrize
-from torch_metalq._native import source_dir
+from torch_metalq._base.settings import source_dir
 from torch_metalq._plan import (
     APPLE,
     HOPPER,

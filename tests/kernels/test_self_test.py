@@ -20,7 +20,8 @@ from tests.doubles import fake_mps
 from tests.support.expert_cases import float_moe, op_arguments, random_experts, random_routing
 from tests.doubles.fake_mps import counters, inject
 from tests.support.references import exact_linear, ggml_decode, random_weight, relative_error
-from torch_metalq._native import NativeBuildError, mps
+from torch_metalq._base import native_libraries
+from torch_metalq._base.native_build import NativeBuildError
 fake_mps.install()
 torch.manual_seed(0)
 
@@ -72,7 +73,7 @@ def warnings_of(result):
 
 def test_without_the_bridge_compile_shader_serves_after_one_warning(run):
     program = """
-        mps.load_library = without_the_bridge
+        native_libraries.load_library = without_the_bridge
         for tokens in (1, 3, 19, 1):
             linear(tokens), moe(tokens)
         assert mq.backend("mps") == "metal" and not hasattr(torch.ops._metalq_bridge, "launch")

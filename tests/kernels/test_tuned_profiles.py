@@ -14,7 +14,7 @@ from torch_metalq._backends import tuning
 from torch_metalq._backends.self_test import SelfTest
 from torch_metalq._backends.tuning import ProfileStore, metal_store
 from torch_metalq._backends.tuning_file import UnusableProfileError, parse_profile
-from torch_metalq._native.fallback import warn_once
+from torch_metalq._base.settings import warn_once
 from torch_metalq._plan import (
     APPLE,
     APPLE_TENSOR,

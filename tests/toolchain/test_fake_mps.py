@@ -19,7 +19,7 @@ from tests.doubles.fake_mps import (
     peek,
 )
 from tests.doubles.fake_mps.native import native
-from torch_metalq._native import load_mps_bridge
+from torch_metalq._base.native_libraries import load_mps_bridge
 
 ROUTES = ["bridge", "compile_shader"]
 

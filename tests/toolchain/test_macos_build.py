@@ -14,10 +14,8 @@ from tests.doubles.macos.cross_build import cross_build
 from tests.doubles.macos.mach_o import MachO
 from tests.doubles.macos.once import made_once
 from tests.doubles.macos.wheels import TORCH_VERSIONS
-from torch_metalq._native import NativeBuildError
-from torch_metalq._native.cpu import cpu_library
-from torch_metalq._native.library import NativeLibrary
-from torch_metalq._native.mps import mps_library
+from torch_metalq._base.native_build import NativeBuildError, NativeLibrary
+from torch_metalq._base.native_libraries import cpu_library, mps_library
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="cross-compiles from Linux")
 

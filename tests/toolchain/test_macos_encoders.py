@@ -8,7 +8,7 @@ from tests.doubles.macos.cross_build import cross_build
 from tests.doubles.macos.mach_o import MachO
 from tests.doubles.macos.wheels import TORCH_VERSIONS
 from tests.toolchain.test_macos_build import unresolved
-from torch_metalq._native.encoders import encoder_library
+from torch_metalq._base.native_libraries import encoder_library
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="cross-compiles from Linux")
 

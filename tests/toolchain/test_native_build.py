@@ -19,10 +19,10 @@ import torch
 
 import torch_metalq as mq
 from tests.support.tools import require_tool
-from torch_metalq._native import NativeBuildError, cache_dir, isa, loader
-from torch_metalq._native.compiler import compile_library
-from torch_metalq._native.cpu import cpu_library
-from torch_metalq._native.library import NativeLibrary
+from torch_metalq._base import native_build, native_libraries
+from torch_metalq._base.native_build import NativeBuildError, NativeLibrary, compile_library
+from torch_metalq._base.native_libraries import cpu_library
+from torch_metalq._base.settings import cache_dir
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -41,7 +41,7 @@ def tiny(tmp_path, monkeypatch):
 
 
 def answer(library):
-    return ctypes.CDLL(str(loader.load_library(library))).answer()
+    return ctypes.CDLL(str(native_build.load_library(library))).answer()
 
 
 def run_python(code, *arguments, **options):
@@ -74,7 +74,7 @@ class HeldBuilds:
 
     def start(self):
         code = (
-            "from pathlib import PosixPath; from torch_metalq._native.loader import *;"
+            "from pathlib import PosixPath; from torch_metalq._base.native_build import *;"
             f"load_library({self.library!r})"
         )
         process = subprocess.Popen(
@@ -136,16 +136,16 @@ def test_the_key_follows_sources_flags_and_torch_but_not_the_folder(tiny, tmp_pa
     names.append(tiny.file_name())
     monkeypatch.setattr(torch, "__version__", "2.99.0")
     names.append(tiny.file_name())
-    names += [cpu_library(name).file_name() for name in isa.INSTRUCTION_SETS]
+    names += [cpu_library(name).file_name() for name in native_libraries.INSTRUCTION_SETS]
     assert len(set(names)) == len(names)
 
 
 def test_a_prebuilt_library_is_used_only_while_its_key_matches(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr(loader, "PREBUILT_DIR", tmp_path)
+    monkeypatch.setattr(native_build, "PREBUILT_DIR", tmp_path)
     prebuilt = tmp_path / tiny.file_name()
     source = tiny.root / tiny.sources[0]
     subprocess.run([require_tool("c++"), "-shared", "-fPIC", source, "-o", prebuilt], check=True)
-    assert loader.load_library(tiny) == prebuilt
+    assert native_build.load_library(tiny) == prebuilt
     (tiny.root / "tiny" / "answer.h").write_text("#define ANSWER 43\n")
     assert answer(tiny) == 43
 
@@ -160,7 +160,7 @@ def test_a_damaged_cached_library_is_rebuilt(tiny):
 def test_a_failed_build_names_the_cause_and_the_log(tiny):
     (tiny.root / "tiny" / "answer.h").write_text("#error no answer today\n")
     with pytest.raises(NativeBuildError, match="no answer today") as failure:
-        loader.load_library(tiny)
+        native_build.load_library(tiny)
     (log,) = cache_dir().rglob("*.log")
     assert str(log) in str(failure.value)
     assert not list(cache_dir().rglob("*.so"))
@@ -169,13 +169,13 @@ def test_a_failed_build_names_the_cause_and_the_log(tiny):
 def test_a_missing_compiler_is_named(tiny, monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     with pytest.raises(NativeBuildError, match=r"no C\+\+ compiler: 'no-such-compiler'"):
-        loader.load_library(tiny)
+        native_build.load_library(tiny)
 
 
 def test_an_unusable_cache_names_the_setting(tiny):
     cache_dir().write_text("a file, not a folder")
     with pytest.raises(NativeBuildError, match="TORCH_METALQ_CACHE"):
-        loader.load_library(tiny)
+        native_build.load_library(tiny)
 
 
 def test_a_killed_build_does_not_hold_up_the_next(tiny, held, capsys):
@@ -203,7 +203,7 @@ def test_concurrent_first_uses_share_one_build(held):
 def test_a_stuck_build_is_overtaken(tiny, held, monkeypatch):
     stuck = held.start()
     held.wait_until_compiling()
-    monkeypatch.setattr(loader, "_LOCK_TIMEOUT_SECONDS", 0.1)
+    monkeypatch.setattr(native_build, "_LOCK_TIMEOUT_SECONDS", 0.1)
     assert answer(tiny) == 42
     held.release()
     assert stuck.wait(timeout=300) == 0
@@ -222,18 +222,18 @@ def test_a_stuck_build_is_overtaken(tiny, held, monkeypatch):
 )
 def test_the_best_instruction_set_is_chosen(monkeypatch, features, best):
     monkeypatch.delenv("TORCH_METALQ_CPU_ISA", raising=False)
-    monkeypatch.setattr(isa, "_cpu_features", lambda: set(features.split()))
-    assert isa.choose_isa() == best
+    monkeypatch.setattr(native_libraries, "_cpu_features", lambda: set(features.split()))
+    assert native_libraries.choose_isa() == best
 
 
 def test_an_instruction_set_can_be_forced(monkeypatch):
-    monkeypatch.setattr(isa, "_cpu_features", lambda: {"asimd", "asimddp"})
+    monkeypatch.setattr(native_libraries, "_cpu_features", lambda: {"asimd", "asimddp"})
     monkeypatch.setenv("TORCH_METALQ_CPU_ISA", "NEON")
-    assert isa.choose_isa() == "neon"
+    assert native_libraries.choose_isa() == "neon"
     for name, problem in [("avx2", "not supported by this CPU"), ("mmx", "unknown")]:
         monkeypatch.setenv("TORCH_METALQ_CPU_ISA", name)
         with pytest.raises(NativeBuildError, match=f"{problem}; choose from neon_dotprod, neon, "):
-            isa.choose_isa()
+            native_libraries.choose_isa()
 
 
 def test_clang_accepts_the_flags_for_apple_silicon():
@@ -296,7 +296,8 @@ def test_no_kernel_is_registered_until_every_codebook_fits():
     run_python("""
         import pytest, torch
         from torch_metalq._formats import CODEBOOK_NAMES, codebook
-        from torch_metalq._native import NativeBuildError, load_cpu_kernels
+        from torch_metalq._base.native_build import NativeBuildError
+        from torch_metalq._base.native_libraries import load_cpu_kernels
 
         def is_registered():
             return torch._C._dispatch_has_kernel_for_dispatch_key("metalq::linear", "CPU")

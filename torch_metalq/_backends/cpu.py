@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .._base.native_libraries import load_cpu_kernels
 from .._formats import CODEBOOK_NAMES, Format, codebook
-from .._native import load_cpu_kernels
 from .interface import Experts, Norm, PackedCache, Projection, Scoring
 
 

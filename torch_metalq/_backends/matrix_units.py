@@ -16,9 +16,10 @@ from functools import cache, partial
 
 import torch
 
+from .._base import disk_cache
+from .._base.settings import warn_once
 from .._formats import FORMATS
 from .._formats.samples import random_packed
-from .._native import warn_once
 from .._plan import (
     APPLE,
     APPLE_TENSOR,
@@ -30,7 +31,6 @@ from .._plan import (
     plan_for,
     problem_of,
 )
-from . import disk_cache
 from .metal_runtimes import MetalRuntime, machine_key
 from .probes import Probe, grouped_probe, linear_probe, run_probe
 from .shader import ShaderBackend

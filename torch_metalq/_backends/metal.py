@@ -2,7 +2,8 @@
 
 import os
 
-from .._native import NativeBuildError, fall_back
+from .._base.native_build import NativeBuildError
+from .._base.settings import fall_back
 from .._plan import APPLE
 from .metal_runtimes import BridgeRuntime, CompileShaderRuntime, MetalRuntime
 from .self_test import SelfTest

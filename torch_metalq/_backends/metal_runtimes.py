@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 import torch
 
-from .._native import load_mps_bridge
+from .._base.native_libraries import load_mps_bridge
 from .._plan import LANES, Kernel, Plan, metal_source
 from .machine import processor_name
 from .shader import Runtime

@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
+from .._base import disk_cache
 from .._plan import Kernel, inline_includes
-from . import disk_cache
 
 _COMPATIBILITY_HEADERS = {
     "metal_stdlib": "compat/metal_stdlib.h",

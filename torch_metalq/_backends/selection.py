@@ -7,7 +7,7 @@ from typing import NamedTuple, cast
 
 import torch
 
-from .._native import fall_back
+from .._base.settings import fall_back
 from .cpu import CpuBackend
 from .cuda import cuda_backend
 from .interface import Backend

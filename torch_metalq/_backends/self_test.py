@@ -4,7 +4,8 @@ from functools import lru_cache
 
 import torch
 
-from .._native import fall_back
+from .._base import disk_cache
+from .._base.settings import fall_back
 from .._plan import (
     APPLE_TENSOR,
     Geometry,
@@ -22,7 +23,6 @@ from .._plan import (
     own_geometry,
     plan_for,
 )
-from . import disk_cache
 from .matrix_units import SECTION as UNITS_SECTION
 from .matrix_units import MatrixUnits
 from .metal_runtimes import MetalRuntime, machine_key

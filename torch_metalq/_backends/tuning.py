@@ -11,8 +11,8 @@ from pathlib import Path
 from filelock import FileLock
 
 from .. import _plan
-from .._atomic import replacing_file
-from .._native import cache_dir, source_dir, warn_once
+from .._base.files import replacing_file
+from .._base.settings import cache_dir, source_dir, warn_once
 from .._plan import Plan, Problem, Profile, Tuned, TunedTable, find_tuned, plan_for
 from .tuning_file import UnusableProfileError, format_profile, parse_profile
 

@@ -21,11 +21,11 @@ from .._backends.probes import run_probe
 from .._backends.selection import profile_store, selection_for
 from .._backends.self_test import forget_verdicts
 from .._backends.shader import ShaderBackend
+from .._base.settings import cache_dir
+from .._base.text import format_table
 from .._formats import FORMATS
-from .._native import cache_dir
 from .._ops import FLOAT_DTYPES
 from .._plan import APPLE
-from .._text import format_table
 from . import options
 
 

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from .._base.text import format_bytes, format_table
 from .._hf.contents import Contents, read_contents
-from .._text import format_bytes, format_table
 
 _MOST_ITEMS = 6
 _LONGEST_STRING = 80

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING
 
 from torch import nn
 
+from .._base.text import format_bytes, format_table
 from .._formats.recipes import DEFAULT_RECIPE
 from .._nn import QuantizationReport
 from .._nn.survey import ROUTER_OBSTACLE, find_matrices, parameter_bytes
 from .._stream import StreamedMoE, find_store
-from .._text import format_bytes, format_table
 
 if TYPE_CHECKING:
     from .._hf.loading import LoadedModel

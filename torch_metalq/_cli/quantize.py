@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from .._atomic import replacing_folder
 from .._backends import present_device
+from .._base.files import replacing_folder
 from . import importance, options
 from .notes import describe_layers, describe_memory
 

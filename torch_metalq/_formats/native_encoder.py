@@ -6,7 +6,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from .._native import NativeBuildError, load_encoders
+from .._base.native_build import NativeBuildError
+from .._base.native_libraries import load_encoders
 from .codebooks import CODEBOOK_NAMES, codebook
 from .table import Format
 

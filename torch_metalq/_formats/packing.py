@@ -7,7 +7,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from .._native import NativeBuildError, fall_back
+from .._base.native_build import NativeBuildError
+from .._base.settings import fall_back
 from .codecs import CASTS, ROUND_TO_NEAREST, Codec
 from .importance import check_importance, relative_importance, wants_importance
 from .native_encoder import NativeEncoder

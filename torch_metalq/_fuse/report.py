@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from .._text import format_table
+from .._base.text import format_table
 
 
 @dataclass(frozen=True, repr=False)

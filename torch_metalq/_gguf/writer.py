@@ -16,7 +16,7 @@ from gguf import GGUFValueType
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .._atomic import replacing_file
+from .._base.files import replacing_file
 from .disk import byte_runs
 from .layout import (
     ALIGNMENT_KEY,

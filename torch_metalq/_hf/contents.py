@@ -12,10 +12,10 @@ from typing import Any
 import gguf
 from safetensors import SafetensorError, safe_open
 
+from .._base.text import format_names
 from .._formats import find_format
 from .._formats.checkpoint import METHOD, check_format_version
 from .._gguf import open_gguf
-from .._text import format_names
 
 _SINGLE_FILE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"

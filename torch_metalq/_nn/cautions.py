@@ -4,8 +4,8 @@ from collections.abc import Container, Iterator, Sequence
 
 from torch import Tensor
 
+from .._base.text import format_names
 from .._formats import FORMATS, wants_importance
-from .._text import format_names
 from .decisions import Decision
 from .importance import takes_activations
 from .survey import Matrix

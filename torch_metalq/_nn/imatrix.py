@@ -11,7 +11,7 @@ from gguf import MODEL_TENSOR as Kind
 from gguf import TENSOR_NAMES, TensorNameMap
 from torch import Tensor, nn
 
-from .._text import format_names
+from .._base.text import format_names
 from .imatrix_file import Entry, read_entries
 from .importance import expert_means, takes_activations
 from .survey import Matrix, Use, find_matrices, is_router

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+from .._base.text import format_names
 from .._formats import check_importance
-from .._text import format_names
 from .survey import Matrix
 
 # What an expert is assumed to be like counts as much as this many of its own tokens.

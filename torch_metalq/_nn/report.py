@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from .._text import format_bytes, format_table
+from .._base.text import format_bytes, format_table
 
 
 @dataclass(frozen=True)

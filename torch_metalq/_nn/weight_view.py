@@ -14,8 +14,8 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from .. import _ops
+from .._base.settings import warn_once
 from .._formats import find_format
-from .._native import warn_once
 
 _READ_ONLY = (
     "a packed weight cannot be changed in place, resized or parametrised. To merge an adapter or "

@@ -6,8 +6,8 @@ from functools import cache
 from pathlib import Path
 from types import MappingProxyType
 
+from .._base.settings import source_dir
 from .._formats import codebook
-from .._native import source_dir
 from .launch import Kernel
 
 _INCLUDE = re.compile(r'^#include ("[^"]+"|<[^>]+>)\n', re.MULTILINE)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from .._text import format_bytes
+from .._base.text import format_bytes
 
 # The rest is for caches, activations and the system. A Mac gives its GPU two thirds or more.
 _SHARE_FOR_WEIGHTS = 0.6

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import groupby, pairwise
 from typing import Protocol
 
-from .._text import format_bytes
+from .._base.text import format_bytes
 
 # Far below Metal's limit on any Mac, and below the 2**31 elements at which MPS ops go wrong.
 MOST_BUFFER_BYTES = 1 << 30

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from .._text import format_bytes
+from .._base.text import format_bytes
 from .layer import find_store
 from .pools import whole_bytes
 

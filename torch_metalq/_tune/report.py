@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from .._backends.tuning_file import geometry_fields
+from .._base.text import format_table
 from .._plan import TOKEN_RANGES, Geometry, MatVec, Product, Profile, Tuned, TunedTable
-from .._text import format_table
 from .agenda import ranges_of
 from .survey import Demand
 

@@ -12,6 +12,7 @@ from .._backends.metal_runtimes import MetalRuntime
 from .._backends.probes.cases import bound_of
 from .._backends.self_test import SelfTest
 from .._backends.shader import Runtime, ShaderBackend
+from .._base.text import format_bytes
 from .._plan import (
     APPLE_TENSOR,
     Geometry,
@@ -24,7 +25,6 @@ from .._plan import (
     problem_of,
 )
 from .._stream.fit import device_memory
-from .._text import format_bytes
 from .agenda import Case
 from .clock import Clock
 from .compiling import Compiler

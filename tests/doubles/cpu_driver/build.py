@@ -11,8 +11,8 @@ import pytest
 
 from tests.doubles.macos.once import made_once
 from tests.support.tools import require_tool
-from torch_metalq._native import source_dir
-from torch_metalq._native.isa import compile_flags, supported_isas
+from torch_metalq._base.native_libraries import compile_flags, supported_isas
+from torch_metalq._base.settings import source_dir
 
 from .client import Driver
 

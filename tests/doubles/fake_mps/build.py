@@ -11,7 +11,7 @@ import torch
 
 from tests.doubles import simulator
 from tests.doubles.simulator import toolchain
-from torch_metalq._native.library import NativeLibrary
+from torch_metalq._base.native_build import NativeLibrary
 
 _PACKAGE = Path(__file__).parent
 _TORCH = Path(torch.__file__).parent

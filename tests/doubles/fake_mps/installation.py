@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 
 from tests.doubles import simulator
-from torch_metalq._native import mps
-from torch_metalq._native.library import NativeLibrary
+from torch_metalq._base import native_libraries
+from torch_metalq._base.native_build import NativeLibrary
 
 from .build import bridge_library, missing_tools
 from .compiler import compile_for_device
@@ -29,7 +29,7 @@ def install() -> None:
     torch._C._mps_get_name = lambda: "Fake Metal device"
     torch._C._mps_get_core_count = lambda: 1
     torch.backends.mps.is_available.cache_clear()
-    mps.load_library = _load_linux_build
+    native_libraries.load_library = _load_linux_build
 
 
 def _load_linux_build(library: NativeLibrary) -> Path:

@@ -7,8 +7,7 @@ from pathlib import Path
 from unittest import mock
 
 from tests.support.tools import require_tool
-from torch_metalq._native.compiler import compile_library
-from torch_metalq._native.library import NativeLibrary
+from torch_metalq._base.native_build import NativeLibrary, compile_library
 
 from . import wheels
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 
 from ..._backends import present_device
+from ..._base.text import format_bytes
 from ..._bench.model import CONTENDERS, SHAPES, ModelResult, Subject, Workload, absence, bench_model
-from ..._text import format_bytes
 from .. import options
 from .shared import add_json, note, print_json, print_table, rows_of
 from .tables import Row, Table

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from ..._atomic import replacing_file
+from ..._base.files import replacing_file
 from .report import Report, best_read_rate, is_ours, results_of
 from .tables import Row, shape_of
 

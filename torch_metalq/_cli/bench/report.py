@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from ... import __version__
-from ..._atomic import replacing_file
 from ..._backends import backend, device_name
+from ..._base.files import replacing_file
 from . import tables
 from .kv import gate_verdict
 from .model import model_table

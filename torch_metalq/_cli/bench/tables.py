@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ..._text import format_bytes, format_table
+from ..._base.text import format_bytes, format_table
 
 # A result's fields, as they are in JSON.
 Row = Mapping[str, Any]

@@ -13,10 +13,10 @@ import gguf
 import torch
 from torch import Tensor
 
+from ..._base.text import format_names
 from ..._formats import FORMATS, Format, decode
 from ..._gguf import TensorSource, tensor_type, write_gguf
 from ..._nn.placeholders import packed_formats
-from ..._text import format_names
 from .architectures import Architecture
 from .config_saving import describe_config
 from .layout import HEAD, Placement, find_placements

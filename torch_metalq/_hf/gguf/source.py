@@ -6,8 +6,8 @@ from pathlib import Path
 
 import huggingface_hub
 
+from ..._base.text import format_names
 from ..._gguf import GgufFile, open_gguf, shard_names
-from ..._text import format_names
 
 _REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 

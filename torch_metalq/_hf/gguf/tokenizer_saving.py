@@ -8,7 +8,7 @@ from typing import Any
 
 from gguf import TokenType
 
-from ..._text import format_names
+from ..._base.text import format_names
 from .splitting import splittings_like
 from .vocabulary import (
     BYTE_LEVEL,

@@ -7,10 +7,10 @@ from itertools import dropwhile
 import torch
 from torch import Tensor
 
+from ..._base.text import format_names
 from ..._formats import FORMATS, Format, check_encodable, decode, encode, row_chunks
 from ..._formats.conversion import format_for, from_ggml
 from ..._gguf import GgufError, GgufFile, TensorInfo, quote
-from ..._text import format_names
 from .layout import Placement
 from .rope import FACTOR_TENSORS
 

@@ -1,12 +1,11 @@
 """Results that are slow to make, kept between processes. Losing one costs only time."""
 
 import hashlib
-import os
 import shutil
-import uuid
 from pathlib import Path
 
-from .._native import cache_dir, warn_once
+from .files import replacing_file
+from .settings import cache_dir, warn_once
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
@@ -31,11 +30,10 @@ def clear(section: str) -> None:
 
 def store(section: str, key: str, value: bytes) -> None:
     path = _path(section, key)
-    partial = path.with_suffix(f".{uuid.uuid4().hex}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_bytes(hashlib.sha256(value).digest() + value)
-        os.replace(partial, path)
+        with replacing_file(path) as partial:
+            partial.write_bytes(hashlib.sha256(value).digest() + value)
     except OSError as error:
         warn_once(
             f"torch-metalq cannot write to its cache, {cache_dir()} ({error.strerror}), so each "

@@ -1,4 +1,4 @@
-"""Compiles one library into the current folder. compiler.py runs this in a process of its own."""
+"""Compiles one library into the current folder. native_build.py runs it as a child process."""
 
 import json
 import shlex

@@ -1,0 +1,14 @@
+"""The CPU."""
+
+import torch
+
+from .device import Device, processor_name
+
+
+class Cpu(Device):
+    @property
+    def name(self) -> str:
+        return f"{processor_name()}, {torch.get_num_threads()} threads"
+
+    def empty_cache(self) -> None:
+        """torch keeps none here."""

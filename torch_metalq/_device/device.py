@@ -1,0 +1,102 @@
+"""What the rest of the package may ask of any hardware: its name, its memory and its clock."""
+
+import gc
+import os
+import platform
+import subprocess
+import sys
+import time
+import warnings
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import cache
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+Run = Callable[[], object]
+
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+
+@cache
+def processor_name() -> str:
+    """On a Mac this is the chip, which is its GPU too."""
+    name = platform.machine()
+    if sys.platform == "darwin":
+        query = ["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]
+        return subprocess.run(query, capture_output=True, text=True).stdout.strip() or name
+    if (cpuinfo := Path("/proc/cpuinfo")).exists():
+        lines = (line for line in cpuinfo.read_text().splitlines() if "model name" in line)
+        return next(lines, name).partition(": ")[2] or name
+    return name
+
+
+def quiet_profile(activity: ProfilerActivity, **settings: Any) -> profile:
+    # Or the profiler announces each start and stop.
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+    warnings.filterwarnings("ignore", ".*Profiler clears events")
+    return profile(activities=[activity], **settings)
+
+
+class Device:
+    """As it stands, this serves a kind of device that we have no kernels for."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.torch = device
+
+    @property
+    def name(self) -> str:
+        return processor_name()
+
+    def memory(self) -> int:
+        """The bytes that it has."""
+        installed = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        with suppress(OSError, ValueError):
+            return min(installed, int(_CONTAINER_LIMIT.read_text()))
+        return installed
+
+    def usable_memory(self) -> int:
+        """The bytes that this process can expect to get."""
+        return self.memory()
+
+    def release(self) -> None:
+        """Give back the memory of tensors that are no longer used."""
+        gc.collect()
+        self.empty_cache()
+
+    def empty_cache(self) -> None:
+        torch.get_device_module(self.torch).empty_cache()
+
+    def peak_growth(self, run: Run) -> int:
+        """The most bytes that tensors take during the run, beyond those that they took before."""
+        with quiet_profile(ProfilerActivity.CPU, profile_memory=True) as profiled:
+            run()
+        events = profiled.profiler.kineto_results.events()
+        changes = sorted((e.start_ns(), e.nbytes()) for e in events if e.name() == "[memory]")
+        return max(accumulate((size for _, size in changes), initial=0))
+
+    def current(self) -> AbstractContextManager[object]:
+        """Within this, torch's functions that take no device mean this one."""
+        return nullcontext()
+
+    def synchronize(self) -> None:
+        torch.get_device_module(self.torch).synchronize()
+
+    def replayable(self, run: Run) -> Run:
+        """The same work with as little of Python as the device allows, for timing.
+
+        It is run once here, so that its kernels are compiled. Its tensors must outlive the result.
+        """
+        run()
+        return run
+
+    def seconds(self, run: Run) -> float:
+        self.synchronize()
+        start = time.perf_counter()
+        run()
+        self.synchronize()
+        return time.perf_counter() - start
