@@ -46,8 +46,8 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture
-def fresh_nvrtc(tmp_path, monkeypatch):
-    """For tests that only compile. Any other would build its native libraries again."""
+def needs_nvrtc():
+    """What it compiles stays in the product's own cache, by source, options and version."""
     from tests.support.tools import missing
     from torch_metalq._backends import nvrtc
 
@@ -57,7 +57,6 @@ def fresh_nvrtc(tmp_path, monkeypatch):
         nvrtc.nvrtc_version()
     except (ImportError, RuntimeError):
         missing("NVRTC")
-    monkeypatch.setenv("TORCH_METALQ_CACHE", str(tmp_path))
 
 
 @pytest.fixture(autouse=True)

@@ -56,7 +56,7 @@ def test_other_problems_keep_their_kernels():
     "format, work",
     [("q8_0", WORKS[0]), ("q4_k", WORKS[1]), ("iq2_s", WORKS[2]), ("iq4_xs", WORKS[0])],
 )
-@pytest.mark.usefixtures("fresh_nvrtc")
+@pytest.mark.usefixtures("needs_nvrtc")
 def test_the_fullest_tiles_compile(format, work):
     assert are_binaries(compile_linear(NVIDIA, AMPERE, tile_for(format, torch.half, *work), format))
 
@@ -78,7 +78,7 @@ def test_a_prompt_takes_the_lowest_of_the_fewest_warpgroup_tiles():
         ("iq2_s", WARPGROUP_TILES[-3]),
     ],
 )
-@pytest.mark.usefixtures("fresh_nvrtc")
+@pytest.mark.usefixtures("needs_nvrtc")
 def test_the_fullest_warpgroup_tiles_compile(format, tile):
     assert are_binaries(compile_linear(HOPPER, HOPPER_CAPABILITY, tile, format))
 

@@ -97,7 +97,7 @@ def test_apples_candidates_are_right_in_the_simulator(profile):
         assert outcome.passed, (product, geometry, outcome)
 
 
-@pytest.mark.usefixtures("fresh_nvrtc")
+@pytest.mark.usefixtures("needs_nvrtc")
 def test_nvidias_candidates_compile():
     for product, geometry in sampled(NVIDIA):
         runtime = CompileOnly(NVIDIA, AMPERE)

@@ -23,7 +23,7 @@ from torch_metalq._backends import Projection, Scoring, nvrtc
 from torch_metalq._backends.shader import ShaderBackend
 from torch_metalq._plan import APPLE, NVIDIA
 
-pytestmark = pytest.mark.usefixtures("fresh_nvrtc")
+pytestmark = pytest.mark.usefixtures("needs_nvrtc")
 
 HOPPER, AMPERE, TURING = (9, 0), (8, 0), (7, 5)
 
@@ -125,6 +125,7 @@ def test_a_compile_error_carries_the_compilers_message():
 
 
 def test_binaries_come_from_disk_unless_damaged(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_METALQ_CACHE", str(tmp_path))
     compiled, real_compile = [], nvrtc._compile
     monkeypatch.setattr(nvrtc, "_compile", lambda *args: compiled.append(1) or real_compile(*args))
     first = compile_linear(NVIDIA, HOPPER, NVIDIA.slim)

@@ -1,6 +1,5 @@
 """The native libraries, built for arm64 macOS against the real torch wheels. Nothing is run."""
 
-import os
 import re
 import sys
 import tomllib
@@ -10,12 +9,11 @@ from pathlib import Path
 import pytest
 
 from tests.doubles.macos import metal_api
-from tests.doubles.macos.cross_build import cross_build
+from tests.doubles.macos.cross_build import cross_build, cross_built
 from tests.doubles.macos.mach_o import MachO
-from tests.doubles.macos.once import made_once
 from tests.doubles.macos.wheels import TORCH_VERSIONS
 from torch_metalq._base.native_build import NativeBuildError, NativeLibrary
-from torch_metalq._base.native_libraries import cpu_library, mps_library
+from torch_metalq._base.native_libraries import cpu_library, encoder_library, mps_library
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="cross-compiles from Linux")
 
@@ -44,22 +42,6 @@ def has_dot_products(binary):
     return any(word & mask == sdot for word in words for mask, sdot in (by_vector, by_element))
 
 
-@pytest.fixture(scope="session")
-def built(tmp_path_factory):
-    """Builds one of the package's libraries, once for all of a run's workers."""
-    run = tmp_path_factory.getbasetemp()
-    run = run.parent if "PYTEST_XDIST_WORKER" in os.environ else run
-
-    def build(library, version):
-        folder = made_once(
-            run / f"macos-{library.name}-{version}",
-            lambda folder: cross_build(library, version, folder / "library.so"),
-        )
-        return MachO(folder / "library.so")
-
-    return build
-
-
 @pytest.fixture
 def control(tmp_path):
     """Builds a few lines with the bridge's flags."""
@@ -80,22 +62,29 @@ def test_the_pinned_wheels_are_the_ends_of_the_supported_range():
 
 
 @pytest.mark.parametrize("version", TORCH_VERSIONS)
-def test_the_bridge_compiles_cleanly_and_links(built, version):
-    bridge = built(BRIDGE, version)
+def test_the_bridge_compiles_cleanly_and_links(version):
+    bridge = cross_built(BRIDGE, version)
     assert unresolved(bridge) == []
     assert {"libtorch_cpu.dylib", "libc10.dylib", "Metal"} <= set(bridge.imports().values())
 
 
 @pytest.mark.parametrize("version", TORCH_VERSIONS)
-def test_the_cpu_kernels_compile_cleanly_and_link(built, version):
-    kernels = built(CPU, version)
+def test_the_cpu_kernels_compile_cleanly_and_link(version):
+    kernels = cross_built(CPU, version)
     assert unresolved(kernels) == []
     assert {"libtorch_cpu.dylib", "libc10.dylib"} <= set(kernels.imports().values())
     assert has_dot_products(kernels)
 
 
-def test_metal_cpp_has_every_selector_that_the_bridge_sends(built):
-    selectors = built(BRIDGE, NEWEST).selectors()
+@pytest.mark.parametrize("version", TORCH_VERSIONS)
+def test_the_encoders_compile_cleanly_and_link(version):
+    encoders = cross_built(encoder_library("neon_dotprod", "darwin"), version)
+    assert unresolved(encoders) == []
+    assert encoders.imports()["_torch_parallel_for"] == "libtorch_cpu.dylib"
+
+
+def test_metal_cpp_has_every_selector_that_the_bridge_sends():
+    selectors = cross_built(BRIDGE, NEWEST).selectors()
     assert "dispatchThreadgroups:threadsPerThreadgroup:" in selectors
     assert metal_api.unknown_selectors(selectors) == set()
 

@@ -1,6 +1,5 @@
 """Builds the driver for each instruction set that can run or be emulated here, and starts it."""
 
-import os
 import platform
 import subprocess
 import sys
@@ -9,12 +8,14 @@ from pathlib import Path
 
 import pytest
 
-from tests.doubles.macos.once import made_once
+from tests.support.builds import kept, version_of
 from tests.support.tools import require_tool
-from torch_metalq._base.native_libraries import compile_flags, supported_isas
+from torch_metalq._base.native_libraries import compile_flags, cpu_library, supported_isas
 from torch_metalq._base.settings import source_dir
 
 from .client import Driver
+
+_SOURCE = Path(__file__).with_name("driver.cpp")
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ def build_driver(target, program):
             *target.flags,
             *("-std=c++17", "-Werror", "-pthread", f"-I{kernels}"),
             *(source for source in kernels.glob("*.cpp") if source.name != "ops.cpp"),
-            Path(__file__).parent / "driver.cpp",
+            _SOURCE,
             *("-o", program),
         ],
         check=True,
@@ -61,18 +62,16 @@ def build_driver(target, program):
 
 
 @pytest.fixture(scope="module", params=TARGETS)
-def on_every_target(request, tmp_path_factory):
-    """Built once for all of a run's files and workers."""
+def on_every_target(request):
     target = TARGETS[request.param]
     emulator = []
     if target.emulated_cpu:
         emulator = [require_tool("qemu-aarch64"), "-cpu", target.emulated_cpu]
-    run = tmp_path_factory.getbasetemp()
-    run = run.parent if "PYTEST_XDIST_WORKER" in os.environ else run
-    folder = made_once(
-        run / f"cpu-driver-{request.param}", lambda folder: build_driver(target, folder / "driver")
-    )
+    # The product's name for its own build changes with the kernels' sources and flags.
+    kernels = cpu_library(target.isa).file_name()
+    inputs = [kernels, target, version_of(require_tool(target.compiler)), _SOURCE, Path(__file__)]
+    program = kept("cpu-driver", inputs, lambda path: build_driver(target, path))
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([*emulator, folder / "driver"], **pipes) as process:
+    with subprocess.Popen([*emulator, program], **pipes) as process:
         yield Driver(process)
     assert process.returncode == 0

@@ -1,9 +1,7 @@
-"""Builds the fake, and the product's bridge against it, into the simulator's cache."""
+"""Builds the fake, and the product's bridge against it."""
 
-import hashlib
 import shutil
 import subprocess
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -11,6 +9,7 @@ import torch
 
 from tests.doubles import simulator
 from tests.doubles.simulator import toolchain
+from tests.support.builds import kept
 from torch_metalq._base.native_build import NativeLibrary
 
 _PACKAGE = Path(__file__).parent
@@ -44,30 +43,37 @@ def fake_library() -> Path:
     """Metal, Foundation, the stream and the ATen kernels, in one shared library."""
     # One unit a language, because parsing torch's headers is most of the work.
     units = [sorted(_PACKAGE.glob("aten/*.cpp")), sorted(_PACKAGE.glob("metal/*.mm"))]
-    digest = hashlib.sha256(repr((torch.__version__, torch.version.git_version)).encode())
-    sources = [path for path in _PACKAGE.rglob("*") if path.suffix in (".h", ".cpp", ".mm")]
-    for path in [Path(__file__), *sorted(sources)]:
-        digest.update(path.read_bytes())
-    name = f"libfake_mps-{digest.hexdigest()[:20]}.so"
-    return _library(name, units, ["-Wno-unused-parameter"], simulator.scheduler_library())
+    sources = [_PACKAGE / folder for folder in ("aten", "include", "metal")]
+    flags = ["-Wno-unused-parameter"]
+    return _library("fake_mps.so", sources, units, flags, simulator.scheduler_library())
 
 
 def bridge_library(library: NativeLibrary) -> Path:
     """The product's own sources and compile flags, with the fake in place of the frameworks."""
-    fake = fake_library()
     units = [[library.root / source] for source in library.sources]
-    return _library(f"{fake.stem}-{library.file_name()}", units, library.compile_flags, fake)
+    return _library(
+        "bridge.so", [library.file_name()], units, library.compile_flags, fake_library()
+    )
 
 
-def _library(name: str, units: list[list[Path]], flags, dependency: Path) -> Path:
+def _library(name: str, sources: list, units: list[list[Path]], flags, dependency: Path) -> Path:
     def build(output):
-        with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
-            objects = [Path(folder, f"{index}.o") for index in range(len(units))]
+        objects = [output.with_name(f"{index}.o") for index in range(len(units))]
+        with ThreadPoolExecutor() as pool:
             list(pool.map(lambda unit, target: _compile(unit, flags, target), units, objects))
-            toolchain.clang(*objects, dependency, *_LINK_FLAGS, f"-Wl,-soname,{name}", "-o", output)
+        soname = f"-Wl,-soname,{output.name}"
+        toolchain.clang(*objects, dependency, *_LINK_FLAGS, soname, "-o", output)
 
+    # The dependency's name holds its own hash, and so clang's version and the simulator's headers.
+    inputs = [
+        *sources,
+        dependency.name,
+        Path(__file__),
+        torch.__version__,
+        torch.version.git_version,
+    ]
     try:
-        return toolchain.cached(name, build)
+        return kept(name, inputs, build)
     except simulator.CompileError as error:
         # Not the product's NativeBuildError, to which it would answer by falling back.
         raise AssertionError(f"cannot build {name}:\n{error}") from None

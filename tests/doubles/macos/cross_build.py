@@ -1,18 +1,22 @@
 """Runs the package's own build as a Mac would, so the flags are never written out a second time."""
 
+import inspect
 import os
 import shlex
 import sys
 from pathlib import Path
 from unittest import mock
 
+from tests.support.builds import kept, version_of
 from tests.support.tools import require_tool
 from torch_metalq._base.native_build import NativeLibrary, compile_library
 
 from . import wheels
+from .mach_o import MachO
 
 FRAMEWORKS = Path(__file__).with_name("frameworks")
 
+_TOOLS = ("clang++-19", "ld64.lld-19")
 _STAND_IN = Path(__file__).with_name("stand_in")
 # What a libc++ that is installed keeps in <__config_site>.
 _LIBCXX_SETTINGS = (
@@ -21,6 +25,15 @@ _LIBCXX_SETTINGS = (
     "-D_LIBCPP_HARDENING_MODE=_LIBCPP_HARDENING_MODE_NONE",
     "-D_LIBCPP_PSTL_BACKEND_SERIAL",
 )
+
+
+def cross_built(library: NativeLibrary, torch_version: str) -> MachO:
+    """One of the package's own libraries, built again only when something that it needs changes."""
+    tools = [version_of(require_tool(tool)) for tool in _TOOLS]
+    builder = Path(inspect.getfile(compile_library))
+    build_code = [builder, builder.with_name("compile_script.py")]
+    inputs = [library.file_name(), torch_version, *tools, *build_code, Path(__file__).parent]
+    return MachO(kept("macos.so", inputs, lambda path: cross_build(library, torch_version, path)))
 
 
 def cross_build(library: NativeLibrary, torch_version: str, target: Path) -> None:
@@ -40,7 +53,7 @@ def cross_build(library: NativeLibrary, torch_version: str, target: Path) -> Non
 
 def _write_compiler(folder: Path) -> Path:
     """A script that plays a Mac's `c++`: it adds a target, system folders and warnings."""
-    clang, linker = require_tool("clang++-19"), require_tool("ld64.lld-19")
+    clang, linker = map(require_tool, _TOOLS)
     runtime = wheels.system_runtime()
     command = [
         *(clang, "-target", "arm64-apple-macos14.0", "-Wall", "-Wextra", "-Werror"),

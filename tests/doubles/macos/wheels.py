@@ -1,16 +1,12 @@
 """The parts of pinned wheels that a build for macOS needs, kept in the user's cache."""
 
-import hashlib
-import os
 import subprocess
 import sys
-import tempfile
 import zipfile
 from pathlib import Path
 
+from tests.support.builds import kept
 from tests.support.tools import missing
-
-from .once import made_once
 
 # The oldest and the newest that pyproject.toml allows.
 TORCH_VERSIONS = ("2.11.0", "2.14.1")
@@ -45,15 +41,10 @@ def _unpacked(requirement: str, platform: str, root: str, parts: tuple[str, ...]
     prefixes = tuple(root + part for part in parts)
 
     def unpack(folder):
-        with tempfile.TemporaryDirectory() as downloads:
-            path = _download(requirement, platform, Path(downloads))
-            with zipfile.ZipFile(path) as wheel:
-                wheel.extractall(folder, [n for n in wheel.namelist() if n.startswith(prefixes)])
+        with zipfile.ZipFile(_download(requirement, platform, folder.parent)) as wheel:
+            wheel.extractall(folder, [n for n in wheel.namelist() if n.startswith(prefixes)])
 
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute()
-    key = hashlib.sha256(repr((platform, prefixes)).encode()).hexdigest()[:8]
-    name = f"{requirement.replace('==', '-')}-{key}"
-    return made_once(cache / "torch_metalq" / "macos" / name, unpack) / root
+    return kept(requirement.replace("==", "-"), [platform, prefixes], unpack) / root
 
 
 def _download(requirement: str, platform: str, folder: Path) -> Path:

@@ -1,8 +1,9 @@
 """From Metal source to a shared library that the scheduler can run."""
 
-import hashlib
 import platform
 from pathlib import Path
+
+from tests.support.builds import kept
 
 from . import toolchain
 from .text_check import preprocess
@@ -50,6 +51,7 @@ def build_library(source: str, name: str, *, sanitize: bool, lane_layout: int = 
     """The library for the kernel `name`, from the cache if it is there."""
     toolchain.require_tools()
     language = [*_LANGUAGE, f"-DMETAL_SIM_LANE_LAYOUT={lane_layout}"]
+    facts = [toolchain.fingerprint(), source, name, lane_layout]
 
     def check(output):
         unit = translate(preprocessed(source), name)
@@ -59,7 +61,7 @@ def build_library(source: str, name: str, *, sanitize: bool, lane_layout: int = 
 
     def build(output):
         # Checked once, for the sanitized library and the plain one.
-        unit = toolchain.cached(f"{_key(source, name, lane_layout)}.clcpp", check).read_text()
+        unit = kept("kernel.clcpp", facts, check).read_text()
         # A sanitized kernel finds the scheduler in the driver that loads it.
         flags = _SANITIZERS if sanitize else ["-Wl,-rpath,$ORIGIN"]
         libraries = [toolchain.builtins_library()]
@@ -67,14 +69,10 @@ def build_library(source: str, name: str, *, sanitize: bool, lane_layout: int = 
         inputs = ["-", "-x", "none", *libraries]
         toolchain.clang(*language, *_CODE, *flags, *inputs, "-o", output, stdin=unit)
 
-    return toolchain.cached(f"{_key(source, name, sanitize, lane_layout)}.so", build)
+    return kept("kernel.so", [*facts, sanitize], build)
 
 
 def preprocessed(source: str) -> str:
     """What `preprocess` returns, from the cache if it is there."""
-    path = toolchain.cached(f"{_key(source)}.ii", lambda file: file.write_text(preprocess(source)))
-    return path.read_text()
-
-
-def _key(*facts) -> str:
-    return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+    facts = [toolchain.fingerprint(), source]
+    return kept("kernel.ii", facts, lambda file: file.write_text(preprocess(source))).read_text()

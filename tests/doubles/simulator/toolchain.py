@@ -1,14 +1,13 @@
-"""Finding clang, building the simulator's own C++, and the cache on disk."""
+"""Finding clang, and building the simulator's own C++."""
 
-import fcntl
 import functools
-import hashlib
-import os
 import platform
 import shutil
 import subprocess
 import sys
 from pathlib import Path
+
+from tests.support.builds import digest, kept, version_of
 
 from .errors import CompileError, MissingToolError
 
@@ -51,54 +50,26 @@ def builtins_library() -> Path:
 
 
 @functools.cache
-def _fingerprint() -> str:
-    digest = hashlib.sha256(clang("--version").encode())
-    headers = filter(Path.is_file, PACKAGE.glob("include/**/*"))
-    for path in sorted([*PACKAGE.glob("*.py"), *headers, *NATIVE.glob("*")]):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()[:16]
-
-
-def cache_directory() -> Path:
-    """A new one for each change to clang or to the simulator."""
-    root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute()
-    return root / "torch_metalq" / "simulator" / _fingerprint()
-
-
-def cached(name: str, build) -> Path:
-    """The cache's file `name`, made by `build(path)` unless some process has made it.
-
-    The lock dies with its holder, and the file appears whole or not at all.
-    """
-    target = cache_directory() / name
-    if target.exists():
-        return target
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with open(f"{target}.lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not target.exists():
-            # Named for this process: the compiler of a killed one may still be writing.
-            partial = Path(f"{target}.{os.getpid()}.partial")
-            build(partial)
-            partial.replace(target)
-    return target
+def fingerprint() -> str:
+    """Changes with clang and with the simulator, whose Python holds the flags and the checks."""
+    return digest(version_of(CLANG), PACKAGE)
 
 
 def _build_native(name: str, sources: list[str], *flags: str) -> Path:
     def build(output):
         try:
-            clang(*_NATIVE_FLAGS, *flags, *(NATIVE / source for source in sources), "-o", output)
+            paths = [NATIVE / source for source in sources]
+            clang(*_NATIVE_FLAGS, *flags, *paths, f"-Wl,-soname,{output.name}", "-o", output)
         except CompileError as error:
             raise RuntimeError(f"cannot build the simulator's {name}:\n{error}") from None
 
     require_tools()
-    return cached(name, build)
+    return kept(name, [fingerprint()], build)
 
 
 def scheduler_library() -> Path:
     """The shared library that implements native/scheduler.h, with no sanitizer."""
-    name = "libmetal_scheduler.so"
-    return _build_native(name, _SCHEDULER_SOURCES, "-shared", "-fPIC", f"-Wl,-soname,{name}")
+    return _build_native("scheduler.so", _SCHEDULER_SOURCES, "-shared", "-fPIC")
 
 
 def driver_program() -> Path:
