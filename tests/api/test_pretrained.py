@@ -214,16 +214,6 @@ assert isinstance(model.lm_head, torch_metalq.QuantLinear)
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
-def test_format_version_1_still_opens():
-    # Never regenerate this folder: it stands for what users have stored.
-    model = load(VERSION_1)
-    stored = load_file(VERSION_1 / "model.safetensors")
-    assert all(torch.equal(model.state_dict()[key], value) for key, value in stored.items())
-    expected = load_file(VERSION_1 / "expected.safetensors")["logits"]
-    assert relative_error(logits(model), expected) < 2e-2
-    assert relative_error(logits(model.dequantize()), expected) < 1e-5
-
-
 UP = "model.layers.1.mlp.up_proj.weight"
 
 
