@@ -9,6 +9,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+pytest.register_assert_rewrite("tests.support")
+
 # A fallback would let a broken backend pass on the reference decoder's results.
 os.environ["TORCH_METALQ_STRICT"] = "1"
 # The tests name the plans that they expect, which a user's tuned profile would change.

@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 import pytest
 import torch
 
-from tests.api.test_cli import run
+from tests.support.command import run
 from torch_metalq._bench import MoeShape, bench_linear, kv, linear, moe
 from torch_metalq._cli.bench import parts
 

@@ -5,8 +5,8 @@ import json
 import pytest
 import torch
 
-from tests.api.test_cli import run
 from tests.support.cache_cases import decoded
+from tests.support.command import run
 from torch_metalq._bench import kv
 
 SMALL = ("bench", "kv", "--heads", "4", "--kv-heads", "2", "--head-dim", "32", "--rotate-mb", "1")

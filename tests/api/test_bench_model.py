@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import torch_metalq as mq
-from tests.api.test_cli import run
+from tests.support.command import run
 from tests.support.models import save_tiny_model
 from torch_metalq._bench.model import SHAPES, Subject, contenders, race
 from torch_metalq._bench.model.census import count_launches, peak_growth

@@ -1,16 +1,13 @@
 import copy
-from functools import cache
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.overrides import TorchFunctionMode
-from transformers import AutoTokenizer
 
 import torch_metalq as mq
-from tests.api.test_moe_layers import moe_model
-from tests.support.models import SMOLLM2, tiny_model
+from tests.support.models import moe_model, real_tokenizer, tiny_model
 from tests.support.targets import DEVICES, parametrize
 from torch_metalq._nn.importance import expert_means
 from torch_metalq._nn.windows import token_windows
@@ -25,11 +22,6 @@ class Letters:
 
     def encode(self, text, **_):
         return list(text.encode())
-
-
-@cache
-def real_tokenizer(**settings):
-    return AutoTokenizer.from_pretrained(SMOLLM2, **settings)
 
 
 def calibrate(model, **settings):

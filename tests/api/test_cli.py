@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.support.command import run
 from tests.support.models import SMOLLM2, save_tiny_model
 from torch_metalq import _ops
-from torch_metalq._cli import main
 from torch_metalq._hf.conversation import Conversation, Sampling
 from torch_metalq._hf.loading import load_quantized
 
@@ -19,14 +19,6 @@ from torch_metalq._hf.loading import load_quantized
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
     return save_tiny_model(tmp_path_factory.mktemp("modèle à moi"))
-
-
-def run(capsys, *arguments):
-    try:
-        status = main(arguments)
-    except SystemExit as exit:
-        status = exit.code
-    return (status, *capsys.readouterr())
 
 
 def test_the_readmes_command():

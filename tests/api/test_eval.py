@@ -10,10 +10,9 @@ import torch
 import torch.nn.functional as F
 
 import torch_metalq as mq
-from tests.api.test_calibration import real_tokenizer
-from tests.api.test_cli import run
 from tests.support import imatrix
-from tests.support.models import fill_repeatably, tiny_model
+from tests.support.command import run
+from tests.support.models import fill_repeatably, real_tokenizer, tiny_model
 from tests.support.targets import DEVICES, parametrize
 from torch_metalq._hf import evaluation
 from torch_metalq._hf.evaluation import Reference, copy_sharing_weights

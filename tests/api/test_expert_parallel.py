@@ -12,8 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.distributed import DistributedConfig
 
 import torch_metalq as mq
-from tests.api.test_moe_layers import moe_model
-from tests.support.models import save_tiny_model
+from tests.support.models import moe_model, save_tiny_model
 from tests.support.parallel_rank import IDS, packing
 from tests.support.references import relative_error
 from tests.support.targets import parametrize

@@ -21,11 +21,14 @@ from tests.support.gguf_fixtures import (
     error,
     fixture,
     logits_of,
+    retyped,
+    split,
     tensor_source,
+    values_of,
 )
 from tests.support.models import decoded_twin
 from tests.support.targets import DEVICES, parametrize
-from torch_metalq._gguf import GgufError, GgufFile, write_gguf
+from torch_metalq._gguf import GgufError, GgufFile
 from torch_metalq._hf.gguf import load_gguf, load_gguf_tokenizer
 from torch_metalq._hf.gguf.architectures import ARCHITECTURES
 
@@ -45,36 +48,6 @@ def float_twin(model):
     floats = {key: value for key, value in model.state_dict().items() if value.is_floating_point()}
     twin.load_state_dict(floats, strict=False)
     return decoded_twin(twin, model)
-
-
-def values(name, tensor):
-    source = contents(fixture(name))[1][tensor]
-    stored = source.load()
-    if stored.is_floating_point():
-        return stored.float()
-    return torch.from_numpy(gguf.dequantize(stored.numpy(), source.ggml_type))
-
-
-def retyped(name, tensor, format):
-    weight = values(name, tensor)
-    if format == "f32":
-        return tensor_source(tensor, weight)
-    packed = mq.quantize(weight, format)
-    return tensor_source(tensor, packed, mq.FORMATS[format].ggml_type, weight.shape)
-
-
-def split(name, folder):
-    """In three shards, named as llama-gguf-split names them."""
-    metadata, tensors = contents(fixture(name))
-    paths = [folder / f"model-{number:05}-of-00003.gguf" for number in (1, 2, 3)]
-    for index, path in enumerate(paths):
-        keys = {
-            "split.no": np.uint16(index),
-            "split.count": np.uint16(3),
-            "split.tensors.count": np.int32(len(tensors)),
-        }
-        write_gguf(path, keys if index else metadata | keys, list(tensors.values())[index::3])
-    return paths
 
 
 @pytest.fixture
@@ -180,7 +153,7 @@ def test_float32_experts_of_gpt_oss_are_transposed(tmp_path):
 
 def test_gate_and_up_experts_in_one_tensor(tmp_path):
     parts = ["blk.1.ffn_gate_exps.weight", "blk.1.ffn_up_exps.weight"]
-    both = torch.cat([values("qwen3moe", part) for part in parts], dim=1).half()
+    both = torch.cat([values_of("qwen3moe", part) for part in parts], dim=1).half()
     add = [tensor_source("blk.1.ffn_gate_up_exps.weight", both, 1)]
     model = load(altered("qwen3moe", tmp_path / "a.gguf", add=add, drop=parts))
     assert error(logits_of(model), EXPECTED["qwen3moe"]) < EXACT
@@ -221,7 +194,7 @@ def test_a_packed_router_is_decoded(tmp_path):
 
 def test_the_shared_experts_gate_may_be_a_vector(tmp_path):
     name = "blk.0.ffn_gate_inp_shexp.weight"
-    add = [tensor_source(name, values("qwen2moe", name).flatten())]
+    add = [tensor_source(name, values_of("qwen2moe", name).flatten())]
     model = load(altered("qwen2moe", tmp_path / "a.gguf", add=add))
     assert error(logits_of(model), EXPECTED["qwen2moe"]) < EXACT
 

@@ -7,9 +7,8 @@ import torch
 from torch import nn
 
 import torch_metalq as mq
-from tests.api.test_calibration import real_tokenizer
 from tests.support.imatrix import FOLDER, KINDS, TEXT, WINDOW_TOKENS, WINDOWS, model_of
-from tests.support.models import tiny_model
+from tests.support.models import real_tokenizer, tiny_model
 
 FORMS = ["gguf", "dat"]
 

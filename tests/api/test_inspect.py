@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from torch_metalq._cli import main
+from tests.support.command import main
 from torch_metalq._gguf import TensorSource, write_gguf
 
 METADATA = {
@@ -237,8 +237,8 @@ def test_paths_that_are_no_model(tmp_path):
 def test_transformers_is_never_imported(tmp_path):
     script = (
         "import sys\n"
-        "from tests.api.test_inspect import run\n"
-        "for path in sys.argv[1:]: run(path)\n"
+        "from tests.support.command import main\n"
+        "for path in sys.argv[1:]: assert main(['--traceback', 'inspect', path]) == 0\n"
         "assert 'transformers' not in sys.modules"
     )
     paths = [save_gguf(tmp_path / "m.gguf"), save_packed(tmp_path / "packed")]

@@ -9,7 +9,12 @@ from transformers import StaticCache
 
 import torch_metalq as mq
 from tests.support.expert_cases import float_moe, random_routing
-from tests.support.models import decoded_twin, tiny_model
+from tests.support.models import (
+    MOE_KINDS,
+    decoded_twin,
+    experts_of,
+    moe_model,
+)
 from tests.support.references import ggml_decode, relative_error
 from tests.support.targets import DEVICES, compiler_for, parametrize, quick_compiler_for
 from torch_metalq._backends import Experts
@@ -17,33 +22,6 @@ from torch_metalq._nn import moe as moe_module
 
 each_device = parametrize("device", DEVICES)
 IDS = torch.arange(3, 83, 2).view(2, 20)
-
-SIZES = {"num_experts_per_tok": 2, "initializer_range": 0.05}
-KINDS = {
-    "mixtral": {"num_local_experts": 4},
-    "qwen3_moe": {"num_experts": 8, "moe_intermediate_size": 32},
-    "granitemoe": {"num_local_experts": 4},
-    "olmoe": {"num_experts": 4, "eos_token_id": 2},
-    "deepseek_v3": {
-        **{"n_routed_experts": 4, "moe_intermediate_size": 32, "n_group": 1, "topk_group": 1},
-        **{"first_k_dense_replace": 0, "kv_lora_rank": 32, "q_lora_rank": 32, "v_head_dim": 16},
-        **{"qk_rope_head_dim": 16, "qk_nope_head_dim": 16, "num_key_value_heads": 4},
-    },
-    "gpt_oss": {"num_local_experts": 4, "swiglu_limit": 0.5},
-    "llama4_text": {"num_local_experts": 4, "intermediate_size_mlp": 96},
-}
-
-
-def moe_model(kind, **settings):
-    model = tiny_model(kind, **SIZES | KINDS[kind] | settings)
-    for name, parameter in model.named_parameters():
-        if ".experts." in name:
-            parameter.data.normal_(std=0.1)
-    return model
-
-
-def experts_of(model):
-    return [module for name, module in model.named_modules() if name.endswith(".experts")]
 
 
 @each_device
@@ -113,7 +91,7 @@ def assert_matches_twin(model, original):
 
 
 @each_device
-@parametrize("kind", KINDS)
+@parametrize("kind", MOE_KINDS)
 def test_each_family_matches_its_decoded_twin(device, kind):
     original = moe_model(kind)
     model = copy.deepcopy(original)

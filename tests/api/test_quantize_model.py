@@ -8,27 +8,10 @@ import transformers
 from torch import nn
 
 import torch_metalq as mq
-from tests.support.models import decoded_twin, tiny_model
+from tests.support.models import TWIN_IDS, assert_matches_twin, formats_of, tiny_model
 from tests.support.references import relative_error
 from tests.support.targets import DEVICES, compiler_for, parametrize, quick_compiler_for
 from torch_metalq._nn import patch
-
-IDS = torch.tensor(
-    [[5, 17, 100, 42, 9, 77, 3, 150, 64, 31, 8], [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11]]
-)
-
-
-def formats_of(report):
-    return {layer.name: layer.format for layer in report.layers}
-
-
-def assert_matches_twin(model, original, **inputs):
-    twin = decoded_twin(original, model)
-    inputs = {
-        name: value.to(model.device) for name, value in (inputs or {"input_ids": IDS}).items()
-    }
-    with torch.no_grad():
-        assert relative_error(model(**inputs).logits, twin(**inputs).logits) <= 2e-2
 
 
 @parametrize("device", DEVICES)
@@ -167,10 +150,10 @@ def test_a_bad_weight_is_named_and_the_model_is_left_as_it_was(value):
 def test_an_id_out_of_range_leaves_the_model_usable():
     model = tiny_model()
     mq.quantize_model(model, "q8_0")
-    before = model(IDS).logits
+    before = model(TWIN_IDS).logits
     with pytest.raises(IndexError, match="160"):
-        model(IDS + 20)
-    assert torch.equal(model(IDS).logits, before)
+        model(TWIN_IDS + 20)
+    assert torch.equal(model(TWIN_IDS).logits, before)
 
 
 def test_a_model_that_casts_activations_to_its_weights_dtype():
@@ -181,7 +164,7 @@ def test_a_model_that_casts_activations_to_its_weights_dtype():
     model = copy.deepcopy(original)
     mq.quantize_model(model, "q8_0")
     assert isinstance(model.encoder.block[0].layer[1].DenseReluDense.wo, mq.QuantLinear)
-    assert_matches_twin(model, original, input_ids=IDS, decoder_input_ids=IDS)
+    assert_matches_twin(model, original, input_ids=TWIN_IDS, decoder_input_ids=TWIN_IDS)
 
 
 @parametrize("device", DEVICES)
@@ -194,7 +177,7 @@ def test_the_patched_model_compiles_whole(device):
         model.model.layers[0].input_layernorm.weight.data.uniform_(0.5, 1.5)
         mq.quantize_model(model, "q4_0")
         compiled = torch.compile(model, fullgraph=True, backend=compiler(device))
-        ids = IDS.to(device)
+        ids = TWIN_IDS.to(device)
         with torch.no_grad():
             compiled(ids)
             with torch.profiler.profile() as profile:
@@ -210,5 +193,7 @@ def test_a_compiled_model_has_the_eager_ones_gradients():
     mq.quantize_model(model, "q8_0")
     norm = model.model.layers[0].input_layernorm.weight
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
-    grads = [torch.autograd.grad(run(IDS, labels=IDS).loss, norm) for run in (compiled, model)]
+    grads = [
+        torch.autograd.grad(run(TWIN_IDS, labels=TWIN_IDS).loss, norm) for run in (compiled, model)
+    ]
     torch.testing.assert_close(*grads)

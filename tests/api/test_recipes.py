@@ -5,8 +5,7 @@ import torch
 from torch import nn
 
 import torch_metalq as mq
-from tests.api.test_quantize_model import assert_matches_twin, formats_of
-from tests.support.models import tiny_model
+from tests.support.models import assert_matches_twin, formats_of, tiny_model
 from torch_metalq._formats.recipes import RECIPES, Role, find_recipe, find_roles, fitting_format
 
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64}

@@ -8,8 +8,8 @@ import torch
 import transformers
 
 import torch_metalq as mq
+from tests.support.command import main
 from tests.support.models import save_tiny_model, tiny_model
-from torch_metalq._cli import main
 from torch_metalq._hf.loading import Source
 
 GREEDY = ["Hello", "--temperature", "0", "--max-new-tokens", "6", "--device", "cpu"]

@@ -11,8 +11,7 @@ import torch
 from transformers import AutoModelForCausalLM, CompileConfig
 
 import torch_metalq as mq
-from tests.api.test_gguf_load import retyped, split
-from tests.support.gguf_fixtures import altered, fixture, logits_of, tensor_source
+from tests.support.gguf_fixtures import altered, fixture, logits_of, retyped, split, tensor_source
 from tests.support.models import tiny_model
 from tests.support.streamed import (
     EXPERTS,

@@ -5,9 +5,9 @@ import re
 
 import pytest
 
+from tests.support.command import main
 from tests.support.gguf_fixtures import fixture
 from tests.support.models import tiny_model
-from torch_metalq._cli import main
 
 MODEL = str(fixture("granitemoe"))
 GENERATE = ["generate", MODEL, "the light", "--max-new-tokens", "4", "--temperature", "0"]

@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from tests.doubles.cpu_driver import on_every_target
+from tests.doubles.cpu_driver.cases import assert_same_bits
 from tests.support.cache_cases import decoded, empty_cache, exact_attention
 from tests.support.references import MAT_VEC_BOUNDS, bits, relative_error
 from tests.support.targets import TARGETS, move, parametrize
@@ -231,3 +233,52 @@ def test_the_read_benchmarks_kernels_add_up_every_value(target, size):
         sums = torch.stack([part.sum(0) for part in exact.split(READ_BLOCK)])
         assert relative_error(target.run("kv_read", *arguments), sums) <= 1e-5
     assert target.run("kv_read", halves[:0], None).shape == (0, size)
+
+
+# The rest runs the CPU's kernels on every instruction set.
+driver = on_every_target
+
+
+@pytest.mark.parametrize(
+    ("size", "widths", "per_coordinate", "group", "dtype"),
+    [
+        (128, (8, 4), False, 4, torch.float32),
+        (48, (4, 8), False, 3, torch.float32),
+        (80, (4, 4), True, 1, torch.float16),
+        (32, (8, 4), True, 2, torch.bfloat16),
+        (16, (4, 4), False, 7, torch.float32),
+    ],
+)
+def test_each_instruction_set_appends_and_attends(
+    driver, size, widths, per_coordinate, group, dtype
+):
+    layout = (size, widths, per_coordinate, group, dtype)
+    test_append_stores_the_nearest_levels_at_each_vectors_norm(driver, *layout)
+    # Full to its last slot, so that the sanitizer sees a read beyond it.
+    keep = torch.arange(131)[None] >= 70
+    cache = filled(empty_cache(1, 2, 77, size, widths, per_coordinate), 131, keep)
+    queries = (2 * torch.randn(1, 2, 2 * group + 1, size)).to(dtype)[:, :, 1:].transpose(1, 2)
+    sinks = torch.randn(2 * group).to(dtype)
+    assert_attention_is_right(driver, cache, queries[:, :, :1], window=77)
+    assert_attention_is_right(driver, cache, queries, sinks, window=50, softcap=3.0)
+
+
+def test_each_instruction_set_takes_extreme_vectors(driver):
+    test_zero_tiny_huge_and_bad_vectors(driver)
+    test_a_query_that_sees_only_padding_gives_zeros(driver)
+    test_a_bad_key_spoils_only_the_queries_that_see_it(driver)
+
+
+@pytest.mark.parametrize(("length", "tokens"), [(3100, 1), (2050, 23), (70, 70)])
+def test_attention_in_pieces_has_the_same_bits_on_any_threads(driver, length, tokens):
+    # In the longest, the whole first piece is padding.
+    keep = torch.arange(length)[None] >= length - 2000
+    cache = filled(empty_cache(1, 1, length, 16), length, keep)
+    queries, sinks = 3 * torch.randn(1, 3, tokens, 16), 8 + torch.randn(3)
+    y = assert_attention_is_right(driver, cache, queries, sinks)
+    assert_same_bits(driver.kv_attention(cache, queries, sinks, Scoring(0.25), threads=1), y)
+    assert_same_bits(driver.kv_attention(cache, queries, sinks, Scoring(0.25), threads=5), y)
+
+
+def test_each_instruction_set_runs_the_read_benchmarks_kernels(driver):
+    test_the_read_benchmarks_kernels_add_up_every_value(driver, 32)

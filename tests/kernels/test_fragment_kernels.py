@@ -8,6 +8,7 @@ import torch
 import torch_metalq as mq
 from tests.support.expert_cases import float_moe, random_experts, random_routing
 from tests.support.fused_cases import OPS, random_case
+from tests.support.nvrtc_builds import AMPERE, are_binaries, compile_linear
 from tests.support.references import (
     TILED_BOUNDS,
     assert_linear_is_right,
@@ -16,7 +17,6 @@ from tests.support.references import (
     relative_error,
 )
 from tests.support.targets import SHADER_TARGETS, TEST_ALL, parametrize, plans, sample
-from tests.toolchain.test_cuda_build import AMPERE, are_binaries, compile_linear
 from torch_metalq._backends.nvrtc import HOPPER_CAPABILITY
 from torch_metalq._plan import APPLE, HOPPER, NVIDIA
 from torch_metalq._plan.fragments import fragment_tile, warpgroup_tile

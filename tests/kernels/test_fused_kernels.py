@@ -6,8 +6,8 @@ import torch
 from transformers.models.gpt_neox.modeling_gpt_neox import apply_rotary_pos_emb
 
 import torch_metalq as mq
-from tests.kernels.test_linear_kernels import TOKEN_COUNTS, VIEWS
 from tests.support.fused_cases import NORMS, OPS, exact_norm, random_case, random_norm
+from tests.support.linear_cases import TOKEN_COUNTS, VIEWS
 from tests.support.references import MAT_VEC_BOUNDS, bits, long_width, relative_error
 from tests.support.targets import (
     CPU_TARGETS,

@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import torch_metalq as mq
+from tests.support.linear_cases import TOKEN_COUNTS, VIEWS
 from tests.support.references import (
     assert_linear_is_right,
     bits,
@@ -29,8 +30,6 @@ from tests.support.targets import (
 
 FORMATS = list(mq.FORMATS)
 NARROW_FORMATS = ["q4_0", "q8_0", "bf16"]
-# One token, a few, and a prompt: every target changes kernel between them.
-TOKEN_COUNTS = [1, 3, 19]
 
 FORCED = [
     *((target, *case) for target in SHADER_TARGETS for case in linear_plans(target.profile)),
@@ -92,22 +91,6 @@ def test_awkward_sizes(target, tokens, format):
     for rows, width in [(61, 96), (1023, 96), (40, 576), (24, 896), (16, 2688)]:
         x = torch.randn(tokens, width)
         assert_linear_is_right(target, x, random_weight(rows, width, format), format)
-
-
-VIEWS = {
-    "batch_of_single_tokens": lambda make: make(3, 1, 96),
-    "batch_of_sequences": lambda make: make(2, 5, 96),
-    "vector": lambda make: make(96),
-    "transposed": lambda make: make(96, 3).T,
-    "swapped_batch": lambda make: make(5, 2, 96).transpose(0, 1),
-    "last_token_of_each": lambda make: make(3, 4, 96)[:, -1:],
-    "sliced_batch": lambda make: make(2, 7, 96)[:, 1:6],
-    "every_other_token": lambda make: make(20, 96)[::2],
-    "every_other_column": lambda make: make(3, 192)[:, ::2],
-    "odd_row_stride": lambda make: make(3, 99)[:, :96],
-    "odd_storage_offset": lambda make: make(97)[1:],
-    "broadcast": lambda make: make(1, 96).expand(3, 96),
-}
 
 
 @parametrize("target", TARGETS)

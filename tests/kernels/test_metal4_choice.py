@@ -2,7 +2,9 @@
 
 import pytest
 
-from tests.kernels.test_self_test import each_route, pytestmark, run, warnings_of  # noqa: F401
+from tests.support.fresh_mac import each_route, fresh_mac, warnings_of
+
+run = fresh_mac
 
 # The clock is the one thing that the fake device cannot stand in for.
 ON_A_NEW_MAC = """
@@ -31,7 +33,7 @@ WRONG_SUMS = replacing("= sums[i];", "= 2 * sums[i];")
 
 
 @pytest.fixture
-def on_a_new_mac(run):  # noqa: F811
+def on_a_new_mac(run):
     return lambda *lines, **settings: run(ON_A_NEW_MAC + "\n".join(lines), **settings)
 
 

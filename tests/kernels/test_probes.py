@@ -8,12 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import torch_metalq as mq
+from tests.support.command import main
 from tests.support.targets import DEVICES, DTYPES, ON_APPLE_GPU, TEST_ALL, parametrize
 from torch_metalq._backends import selection
 from torch_metalq._backends.probes import probe_for, run_probe
 from torch_metalq._backends.reference import ReferenceBackend
 from torch_metalq._backends.shader import ShaderBackend
-from torch_metalq._cli import main
 from torch_metalq._plan import (
     APPLE,
     GATES,

@@ -12,7 +12,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import torch_metalq as mq
-from tests.api.test_cli import run
+from tests.support.command import run
 from tests.support.models import tiny_model
 from tests.support.references import exact_linear, random_weight, relative_error
 from tests.support.targets import DEVICES, ON_APPLE_GPU

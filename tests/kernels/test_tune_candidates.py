@@ -7,8 +7,8 @@ from dataclasses import replace
 import pytest
 import torch
 
+from tests.support.nvrtc_builds import AMPERE, CompileOnly, are_binaries
 from tests.support.targets import Poisoning, SimulatorRuntime, parametrize
-from tests.toolchain.test_cuda_build import AMPERE, CompileOnly, are_binaries
 from torch_metalq import FORMATS
 from torch_metalq._backends.probes import probe_for, run_probe
 from torch_metalq._backends.shader import ShaderBackend

@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import torch_metalq as mq
-from tests.api.test_moe_layers import experts_of, moe_model
 from tests.support.expert_cases import random_routing, random_stack
+from tests.support.models import experts_of, moe_model
 from tests.support.targets import (
     DEVICES,
     DTYPES,

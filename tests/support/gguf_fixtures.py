@@ -20,9 +20,12 @@ the sentencepiece library.
 
 from pathlib import Path
 
+import gguf
+import numpy as np
 import torch
 from safetensors.torch import load_file
 
+import torch_metalq as mq
 from torch_metalq._gguf import TensorSource, open_gguf, write_gguf
 
 FOLDER = Path(__file__).parents[1] / "fixtures" / "gguf"
@@ -66,3 +69,33 @@ def altered(name, path, metadata=None, add=(), drop=()):
     tensors |= {source.name: source for source in add}
     write_gguf(path, keys, [source for source in tensors.values() if source.name not in drop])
     return path
+
+
+def values_of(name, tensor):
+    source = contents(fixture(name))[1][tensor]
+    stored = source.load()
+    if stored.is_floating_point():
+        return stored.float()
+    return torch.from_numpy(gguf.dequantize(stored.numpy(), source.ggml_type))
+
+
+def retyped(name, tensor, format):
+    weight = values_of(name, tensor)
+    if format == "f32":
+        return tensor_source(tensor, weight)
+    packed = mq.quantize(weight, format)
+    return tensor_source(tensor, packed, mq.FORMATS[format].ggml_type, weight.shape)
+
+
+def split(name, folder):
+    """In three shards, named as llama-gguf-split names them."""
+    metadata, tensors = contents(fixture(name))
+    paths = [folder / f"model-{number:05}-of-00003.gguf" for number in (1, 2, 3)]
+    for index, path in enumerate(paths):
+        keys = {
+            "split.no": np.uint16(index),
+            "split.count": np.uint16(3),
+            "split.tensors.count": np.int32(len(tensors)),
+        }
+        write_gguf(path, keys if index else metadata | keys, list(tensors.values())[index::3])
+    return paths

@@ -9,6 +9,14 @@ import torch_metalq as mq
 from tests.support.cache_cases import empty_cache
 from tests.support.expert_cases import random_experts, random_routing
 from tests.support.fused_cases import OPS, random_case
+from tests.support.nvrtc_builds import (
+    AMPERE,
+    HOPPER,
+    TURING,
+    CompileOnly,
+    are_binaries,
+    compile_linear,
+)
 from tests.support.references import random_weight
 from tests.support.targets import (
     DTYPES,
@@ -24,29 +32,6 @@ from torch_metalq._backends.shader import ShaderBackend
 from torch_metalq._plan import APPLE, NVIDIA
 
 pytestmark = pytest.mark.usefixtures("needs_nvrtc")
-
-HOPPER, AMPERE, TURING = (9, 0), (8, 0), (7, 5)
-
-
-class CompileOnly:
-    def __init__(self, profile, capability):
-        self.profile, self.capability, self.binaries = profile, capability, []
-
-    def launch(self, plan, operands):
-        for launch in plan.launches:
-            source = nvrtc.cuda_source(launch.kernel, self.profile.primitives, len(launch.params))
-            self.binaries.append(nvrtc.compile_cubin(source, launch.kernel.name, self.capability))
-
-
-def compile_linear(profile, capability, geometry, format="q4_0", dtype=torch.float16, width=256):
-    runtime = CompileOnly(profile, capability)
-    x, packed = torch.zeros(1, width, dtype=dtype), random_weight(2, width, format)
-    ShaderBackend("cuda", runtime, profile, geometry).linear(x, packed, mq.FORMATS[format], None)
-    return runtime.binaries
-
-
-def are_binaries(binaries):
-    return bool(binaries) and all(binary.startswith(b"\x7fELF") for binary in binaries)
 
 
 @parametrize("geometry, format, dtype", linear_plans(NVIDIA))
