@@ -64,3 +64,11 @@ def needs_nvrtc():
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _no_warning_given_yet():
+    """Or a test that expects none would pass because an earlier test had used it up."""
+    from torch_metalq._base.settings import warn_once
+
+    warn_once.cache_clear()

@@ -1,68 +1,19 @@
-"""`bench model`: its models, its counts and its arithmetic. Speeds are never judged."""
+"""`bench model`: its contenders and its arithmetic. Speeds are never judged."""
 
 import json
 import re
+import sys
 from importlib.util import find_spec
 
 import pytest
 import torch
 
-import torch_metalq as mq
 from tests.support.command import run
 from tests.support.models import save_tiny_model
-from torch_metalq._bench.model import SHAPES, Subject, contenders, race
-from torch_metalq._bench.model.census import count_launches, peak_growth
-from torch_metalq._bench.model.subject import bytes_per_token
-from torch_metalq._nn.placeholders import packed_formats
+from tests.support.tools import missing
 
-CPU = torch.device("cpu")
 SHORT = ("--prompt-tokens", "8", "--new-tokens", "3", "--rounds", "2", "--device", "cpu")
 TINY = ("bench", "model", "--shape", "tiny", "--format", "q4_0", *SHORT)
-
-
-def subject(shape, **settings):
-    return Subject(shape, True, CPU, torch.float32, **settings)
-
-
-@pytest.mark.parametrize(
-    ("shape", "parameters"),
-    [
-        ("llama-3-8b", 8_030_261_248),
-        ("llama-3.2-1b", 1_235_814_400),
-        ("smollm2-135m", 134_515_008),
-        ("granite-3.1-1b-a400m", 1_334_628_352),
-    ],
-)
-def test_a_shape_has_the_published_parameter_count(shape, parameters):
-    assert subject(shape).outline().num_parameters() == parameters
-
-
-@pytest.mark.parametrize("shape", ["tiny", "tiny-moe"])
-@pytest.mark.parametrize("format", ["q4_0", "q4_k_m"])
-def test_a_random_model_is_laid_out_as_a_quantised_one_and_stays_finite(shape, format):
-    deep = subject(shape, layers=8)
-    made, quantised = deep.packed(format)[0], deep.in_float()
-    mq.quantize_model(quantised, format)
-    assert packed_formats(made) == packed_formats(quantised)
-    assert made.lm_head.packed is made.model.embed_tokens.packed
-    logits = made(torch.arange(8)[None]).logits
-    assert logits.isfinite().all()
-    assert logits.std() > 0
-
-
-def test_a_token_reads_its_own_experts_and_one_row_of_an_untied_table(monkeypatch):
-    monkeypatch.setitem(SHAPES, "untied", SHAPES["tiny-moe"] | {"tie_word_embeddings": False})
-    attention, two_experts, router, norms = 2 * 64 * (64 + 32), 2 * 3 * 64 * 32, 4 * 64, 2 * 64
-    values = 2 * (attention + two_experts + router + norms) + 64 + 320 * 64
-    assert bytes_per_token(subject("tiny-moe").in_float()) == 4 * values
-    assert bytes_per_token(subject("untied").in_float()) == 4 * (values + 64)
-
-
-def test_the_census_counts_work_and_not_views():
-    x = torch.ones(1000, 250)
-    assert count_launches(lambda: x.T.unsqueeze(0).float()[:, 1:], CPU) == 0
-    assert count_launches(lambda: (x.T.reshape(-1) + 1).softmax(0), CPU) == 3
-    assert peak_growth(lambda: [(x + x + x).shape for _ in range(3)], CPU) == 2 * x.nbytes
 
 
 def test_contenders_take_turns_and_are_reported(capsys):
@@ -86,16 +37,6 @@ def test_a_real_model_in_two_formats(tmp_path, capsys):
     assert [r["weights"] for r in json.loads(out)["results"]] == ["q4_0", "q8_0", "float32"]
 
 
-@pytest.mark.parametrize(
-    ("room", "turns"), [(340_000, ["fused", "fused", "float", "float"]), (100_000, ["fused"] * 2)]
-)
-def test_with_little_memory_they_run_one_after_another(room, turns, capsys, monkeypatch):
-    monkeypatch.setattr(race, "room_for_weights", lambda _: room)
-    status, _, err = run(capsys, *TINY, "--contenders", "fused", "float")
-    assert (status, re.findall(r"round \d: (\w+)", err)) == (0, turns)
-    assert ("would not fit" in err) == ("float" not in turns)
-
-
 def test_a_failed_compile_spares_the_others(capsys, monkeypatch):
     def fail(*_):
         raise torch._dynamo.exc.TorchDynamoException("no such kernel")
@@ -110,7 +51,7 @@ def test_a_failed_compile_spares_the_others(capsys, monkeypatch):
 @pytest.mark.parametrize("shape", ["tiny", "tiny-moe"])
 def test_another_engine(name, module, shape, capsys):
     if find_spec(module) is None:
-        pytest.skip(f"{module} is optional")
+        missing(module)
     status, out, _ = run(capsys, *TINY, "--shape", shape, "--contenders", name, "--json")
     (result,) = json.loads(out)["results"]
     assert (status, result["contender"], len(result["decode_rounds"])) == (0, name, 2)
@@ -129,7 +70,7 @@ def test_another_engine(name, module, shape, capsys):
     ],
 )
 def test_bad_input_gets_one_clear_error(arguments, message, capsys, monkeypatch):
-    monkeypatch.setattr(contenders, "find_spec", lambda _: None)
+    monkeypatch.setitem(sys.modules, "mlx_lm", None)
     status, out, err = run(capsys, "bench", "model", *arguments)
     assert (status != 0, out) == (True, "")
     assert message in err

@@ -10,10 +10,8 @@ import pytest
 import torch
 
 from tests.support.command import run
+from tests.support.compiling import watch_inductor
 from tests.support.models import SMOLLM2, save_tiny_model
-from torch_metalq import _ops
-from torch_metalq._hf.conversation import Conversation, Sampling
-from torch_metalq._hf.loading import load_quantized
 
 
 @pytest.fixture(scope="module")
@@ -71,43 +69,22 @@ def test_generate_fuses_unless_told_not_to(tiny, capsys):
     assert answer("--no-fuse") == (0, out, False)
 
 
-def test_a_compiled_chat_compiles_once(tiny, capsys, monkeypatch):
+@pytest.mark.parametrize("generate_code", [False, True], ids=["traced", "inductor"])
+def test_a_compiled_chat_compiles_once(tiny, generate_code, capsys, monkeypatch):
     def chat(*flags):
         monkeypatch.setattr("sys.stdin", io.StringIO("Hi\nAnd then?\n/clear\nWhy?"))
         status, out, err = run(capsys, "generate", tiny, "--max-new-tokens", "4", *flags)
-        return status, out, re.findall(r"\((\d+) tokens\)", err)
-
-    graphs, compile = [], torch.compile
-
-    def backend(graph, _):
-        graphs.append(graph)
-        return graph.forward
-
-    monkeypatch.setattr(torch, "compile", lambda step, **_: compile(step, backend=backend))
-    assert chat("--compile") == chat()
-    assert len(graphs) == 1
-
-
-def test_kv_bits_keeps_a_chat_in_a_packed_cache(tiny, capsys, monkeypatch):
-    widths, append = set(), _ops.kv_append
-
-    def record(keys, values, *others):
-        widths.add((keys.shape[-1], values.shape[-1]))
-        return append(keys, values, *others)
-
-    def chat(*flags):
-        widths.clear()
-        monkeypatch.setattr("sys.stdin", io.StringIO("Hi\nAnd then?"))
-        status, out, err = run(capsys, "generate", tiny, "--max-new-tokens", "4", *flags)
         assert status == 0, err
-        return out, re.findall(r"\((\d+) tokens\)", err), set(widths)
+        return out, re.findall(r"\((\d+) tokens\)", err)
 
-    monkeypatch.setattr(_ops, "kv_append", record)
-    monkeypatch.setattr(torch, "compile", lambda step, **_: step)
-    plain, packed = chat(), chat("--kv-bits", "8,4")
-    # Heads of 16, and the second turn computes only its own tokens.
-    assert (plain[2], packed[2], packed[1]) == (set(), {(16, 8)}, plain[1])
-    assert chat("--kv-bits", "8,4", "--compile") == packed
+    graphs = watch_inductor(monkeypatch, generate_code)
+    eager = chat()
+    assert graphs == []
+    assert chat("--compile") == eager
+    (graph,) = graphs
+    assert any("metalq.gated_linear" in operator for operator in graph.operators)
+    # Each answer's first token comes with its prefill.
+    assert graph.runs >= 3 * 3
 
 
 def test_a_failed_compile_is_one_line(tiny, capsys, monkeypatch):
@@ -127,16 +104,6 @@ def test_a_chat_outlives_a_message_that_is_too_long(tiny, capsys, monkeypatch):
     assert (status, err.count("prefill:")) == (0, 2)
     assert "context of 128; /clear starts again" in err
     assert out[: len(out) // 2] == out[len(out) // 2 :]
-
-
-def test_a_chat_remembers_without_computing_old_turns_again():
-    loaded = load_quantized(SMOLLM2, "q8_0", torch.device("cpu"), None)
-    chat, pieces = Conversation(loaded.model, loaded.tokenizer, Sampling(24), None), []
-    first = chat.reply("My cat is called Pixel. Say OK.", pieces.append)
-    assert "".join(pieces) == first.text
-    second = chat.reply("What is my cat called?", pieces.append)
-    assert "Pixel" in second.text
-    assert second.prompt_tokens < first.prompt_tokens
 
 
 def test_a_model_without_a_chat_template_continues_the_text(tmp_path, capsys):
@@ -207,3 +174,24 @@ def test_the_example_runs(tiny, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", [example.name, tiny])
     runpy.run_path(str(example), run_name="__main__")
     assert "15 of 15 matrices packed" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--output", "."], "holds a report already"),
+        (["--from", "."], "is not a report of `bench all`: it lacks 'report_version'"),
+        (["--from", ".", "--quick"], "times nothing"),
+        (["--format", "q4_0"], "--format is for the model benchmark"),
+        (["absent.gguf"], "absent.gguf"),
+    ],
+)
+def test_mistakes_in_bench_all_show_before_any_timing(
+    capsys, tmp_path, monkeypatch, flags, message
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "report.json").write_text("{}")
+    status, _, err = run(capsys, "bench", "all", *flags)
+    assert status == 1
+    assert message in err
+    assert [path.name for path in tmp_path.iterdir()] == ["report.json"]

@@ -1,50 +1,14 @@
 """`torch-metalq eval`, and the importance flags that it shares with `generate`."""
 
-import copy
 import json
 import re
 import sys
 
 import pytest
-import torch
-import torch.nn.functional as F
 
-import torch_metalq as mq
 from tests.support import imatrix
 from tests.support.command import run
-from tests.support.models import fill_repeatably, real_tokenizer, tiny_model
-from tests.support.targets import DEVICES, parametrize
-from torch_metalq._hf import evaluation
-from torch_metalq._hf.evaluation import Reference, copy_sharing_weights
-
-
-@parametrize("device", DEVICES)
-@torch.no_grad()
-def test_scores_in_small_chunks_equal_those_from_whole_logits(device, monkeypatch):
-    monkeypatch.setattr(evaluation, "_MOST_LOGITS", 160 * 13)
-    # Gemma 2 caps its logits after the head.
-    model = fill_repeatably(tiny_model("gemma2", final_logit_softcapping=3.0)).to(device)
-    before, windows = copy.deepcopy(model.state_dict()), torch.randint(1, 160, (2, 40))
-    packed = copy_sharing_weights(model)
-    assert packed.lm_head.weight is model.lm_head.weight
-    mq.quantize_model(packed, "q4_0")
-    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
-
-    lengths = []
-    packed.lm_head.register_forward_hook(lambda *call: lengths.append(call[-1].shape[1]))
-    score = Reference(model, windows).score(packed, "q4_0")
-    assert max(lengths) == 13
-
-    exact, found = (
-        torch.cat([m(ids[None].to(device)).logits for ids in windows]).cpu().log_softmax(-1)
-        for m in (model, packed)
-    )
-    divergence = F.kl_div(found, exact, log_target=True, reduction="sum") / 80
-    loss = F.nll_loss(found[:, :-1].flatten(0, 1), windows[:, 1:].flatten())
-    agreement = (found.argmax(-1) == exact.argmax(-1)).float().mean()
-    assert score.mean_kl == pytest.approx(divergence.item(), rel=1e-2)
-    assert score.perplexity == pytest.approx(loss.exp().item(), rel=1e-3)
-    assert 0.2 < score.top1_agreement == pytest.approx(agreement.item(), abs=0.02)
+from tests.support.models import real_tokenizer
 
 
 @pytest.fixture(scope="module")

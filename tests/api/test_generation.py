@@ -3,58 +3,29 @@
 import copy
 import gc
 import weakref
-from functools import cache
 
 import pytest
 import torch
-import torch.nn.functional as F
 import transformers
-from transformers import CompileConfig, DynamicCache, StaticCache
-from transformers.cache_utils import Cache, StaticLayer
+from transformers import CompileConfig, StaticCache
 
-import torch_metalq as mq
-from tests.support.models import fill_repeatably, tiny_model
+from tests.support.generating import (
+    EAGER_STATIC,
+    KINDS,
+    LEAN,
+    STATIC,
+    PaceCases,
+    generate,
+    prompts,
+    shared_model,
+)
+from tests.support.models import CACHE
 from tests.support.targets import DEVICES
-from torch_metalq._hf.generation import attention, cache_argument, handover
-
-CACHE = cache_argument()
-LEAN = {"custom_generate": mq.lean_generate}
-STATIC = {"cache_implementation": "static"}
-EAGER_STATIC = {**STATIC, "disable_compile": True}
-KINDS = {
-    "llama": {},
-    "granitemoe": {"num_local_experts": 4},
-    "gemma3_text": {"sliding_window": 4},
-    # It prepares its own inputs.
-    "phi3": {"pad_token_id": 0},
-}
-
-
-@cache
-def _model(kind, layers=2):
-    settings = {"tie_word_embeddings": False, "eos_token_id": None, **KINDS[kind]}
-    model = fill_repeatably(tiny_model(kind, num_hidden_layers=layers, **settings))
-    mq.quantize_model(model, "q8_0")
-    mq.fuse(model)
-    model.generation_config.pad_token_id = 0
-    return model
 
 
 def fused(kind="llama"):
     """Its own, and shallow, to compile."""
-    return copy.deepcopy(_model(kind, 1))
-
-
-def prompts(length=7, batch=2, padding=3, device="cpu"):
-    ids = torch.randint(3, 160, (batch, length), generator=torch.Generator().manual_seed(length))
-    mask = torch.ones_like(ids)
-    ids[0, :padding] = mask[0, :padding] = 0
-    return {"input_ids": ids.to(device), "attention_mask": mask.to(device), "max_new_tokens": 12}
-
-
-def generate(model, *settings, **more):
-    torch.manual_seed(1)
-    return model.generate(**{k: v for part in (*settings, more) for k, v in part.items()})
+    return copy.deepcopy(shared_model(kind, 1))
 
 
 class Graphs:
@@ -71,24 +42,6 @@ class Graphs:
         self.config._compile_all_devices = True
 
 
-class Recorder:
-    def __init__(self):
-        self.calls = []
-
-    def put(self, ids):
-        self.calls.append(ids.tolist())
-
-    def end(self):
-        self.calls.append("end")
-
-
-@pytest.fixture(params=["in step", "running ahead"])
-def pace(request, monkeypatch):
-    """The loop runs ahead only on a GPU, but its logic is the same anywhere."""
-    if request.param == "running ahead":
-        monkeypatch.setattr(handover.Handover, "is_asynchronous", True)
-
-
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("storage", [{}, EAGER_STATIC], ids=["growing", "static"])
 @pytest.mark.parametrize(
@@ -97,7 +50,7 @@ def pace(request, monkeypatch):
     ids=["greedy", "sampled"],
 )
 def test_the_tokens_are_those_of_transformers_loop(kind, storage, choice):
-    model = _model(kind)
+    model = shared_model(kind)
     for inputs in (prompts(), prompts(1, batch=1, padding=0)):
         expected = generate(model, inputs, choice)
         assert len(set(expected[-1, -12:].tolist())) > 1
@@ -105,74 +58,8 @@ def test_the_tokens_are_those_of_transformers_loop(kind, storage, choice):
     assert model.config._attn_implementation == "sdpa"
 
 
-@pytest.mark.parametrize("storage", [{}, EAGER_STATIC], ids=["growing", "static"])
-def test_rows_end_apart_and_everything_is_reported_alike(storage, pace):
-    model, inputs = _model("llama"), prompts()
-    free = generate(model, inputs)
-    ends = {"eos_token_id": [int(free[0, 9]), int(free[1, 13])]}
-    asked = {"return_dict_in_generate": True, "output_scores": True, "output_logits": True}
-    streams = Recorder(), Recorder()
-    theirs = generate(model, inputs, ends, asked, streamer=streams[0], suppress_tokens=[1])
-    ours = generate(
-        model, inputs, ends, asked, storage, LEAN, streamer=streams[1], suppress_tokens=[1]
-    )
-    assert theirs.sequences.shape[1] < free.shape[1]
-    assert (theirs.sequences[:, -1] == 0).any()
-    assert torch.equal(ours.sequences, theirs.sequences)
-    assert streams[1].calls == streams[0].calls
-    for name in ("scores", "logits"):
-        torch.testing.assert_close(ours[name], theirs[name], atol=0.1, rtol=0)
-    assert ours[CACHE].get_seq_length() == theirs[CACHE].get_seq_length()
-
-
-def test_processors_and_criteria_see_what_they_would_in_transformers_loop(pace):
-    def run(*settings):
-        seen = []
-
-        def processor(ids, scores):
-            seen.append(("processor", ids.tolist()))
-            return scores.roll(1, -1)
-
-        def criterion(ids, scores, **_):
-            seen.append(("criterion", ids.tolist()))
-            return torch.full((len(ids),), ids.shape[1] == 11)
-
-        hooks = {"logits_processor": [processor], "stopping_criteria": [criterion]}
-        ids = generate(_model("llama"), prompts(), hooks, *settings, do_sample=True)
-        return ids.tolist(), seen, torch.rand(1).item()
-
-    assert run(LEAN) == run()
-
-
-class HalvedLayer(StaticLayer):
-    """Holds something other than the keys, as a quantised layer does."""
-
-    def update(self, keys, values, *args, **kwargs):
-        keys, values = super().update(keys / 2, values, *args, **kwargs)
-        return keys * 2, values
-
-
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda config: DynamicCache(config=config),
-        lambda config: StaticCache(config=config, max_cache_len=40),
-        lambda config: Cache(layers=[HalvedLayer(40), HalvedLayer(40)]),
-    ],
-    ids=["growing", "static", "custom"],
-)
-@pytest.mark.parametrize("only_new", [False, True])
-def test_a_cache_that_is_passed_in_carries_a_conversation_on(make, only_new, pace):
-    model, inputs = _model("llama"), prompts(batch=1, padding=0)
-    own = {CACHE: make(model.config), "disable_compile": True}
-    end = int(generate(model, inputs)[0, 11])
-    first = generate(model, inputs, own, LEAN, eos_token_id=end)
-    held = first.shape[1] - 1
-    assert own[CACHE].get_seq_length() == held
-    ids = torch.cat([first, inputs["input_ids"]], 1)
-    turn = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "max_new_tokens": 8}
-    second = generate(model, turn, own, LEAN, input_ids=ids[:, held:] if only_new else ids)
-    assert torch.equal(second[:, -8:], generate(model, turn)[:, -8:])
+class TestInStep(PaceCases):
+    """As the loop runs on the CPU."""
 
 
 @pytest.mark.parametrize("device", [device for device in DEVICES if device != "cpu"])
@@ -187,7 +74,7 @@ def test_on_a_gpu_too(device, storage):
 def test_models_and_inputs_of_other_kinds():
     sizes = {"vocab_size": 160, "hidden_size": 32, "num_hidden_layers": 1, "eos_token_id": None}
     mamba = transformers.MambaForCausalLM(transformers.MambaConfig(**sizes)).eval()
-    llama, inputs = _model("llama"), prompts()
+    llama, inputs = shared_model("llama"), prompts()
     embedded = {"input_ids": None, "inputs_embeds": llama.model.embed_tokens(inputs["input_ids"])}
     for model, settings in (
         (mamba, {"do_sample": True}),
@@ -213,15 +100,15 @@ def test_models_and_inputs_of_other_kinds():
     ],
 )
 def test_what_it_does_not_do_is_refused(settings, message):
-    model = _model("llama")
-    makers = {"assistant_model": _model, CACHE: lambda size: StaticCache(model.config, size)}
+    model = shared_model("llama")
+    makers = {"assistant_model": shared_model, CACHE: lambda size: StaticCache(model.config, size)}
     settings = {k: makers[k](v) if k in makers else v for k, v in settings.items()}
     with pytest.raises(ValueError, match=message):
         generate(model, prompts(batch=1), settings, LEAN)
 
 
 def test_a_cache_that_was_not_reset_is_refused():
-    model = _model("llama")
+    model = shared_model("llama")
     own = {CACHE: StaticCache(model.config, 40), "disable_compile": True}
     generate(model, prompts(), own, LEAN)
     with pytest.raises(ValueError, match="already holds 18 tokens"):
@@ -282,13 +169,6 @@ def test_a_hook_runs_in_every_compiled_step():
     generate(
         model, prompts(), STATIC, LEAN, logits_processor=[reader], compile_config=Graphs().config
     )
-
-
-def test_the_gpus_form_of_attention_equals_sdpa():
-    query, key, value = torch.randn(2, 3, 4, 8), *torch.randn(2, 2, 3, 20, 8)
-    mask = torch.rand(2, 1, 1, 20) > 0.4
-    expected = F.scaled_dot_product_attention(query, key, value, mask, scale=0.3)
-    torch.testing.assert_close(attention._in_parts(query, key, value, mask, 0.3), expected)
 
 
 def test_a_failed_compile_says_what_to_do():

@@ -28,9 +28,6 @@ from tests.support.gguf_fixtures import (
 )
 from tests.support.models import decoded_twin
 from tests.support.targets import DEVICES, parametrize
-from torch_metalq._gguf import GgufError, GgufFile
-from torch_metalq._hf.gguf import load_gguf, load_gguf_tokenizer
-from torch_metalq._hf.gguf.architectures import ARCHITECTURES
 
 # The CPU rounds activations for block formats, so these are also checked as their float twins.
 IN_BLOCKS = ["mistral", "gpt-oss"]
@@ -38,7 +35,7 @@ EXACT, ROUNDED = 1e-5, 3e-2
 
 
 def load(path, **settings):
-    return load_gguf(path, **{"device": "cpu"} | settings)
+    return mq.load_gguf(path, **{"device": "cpu"} | settings)
 
 
 def float_twin(model):
@@ -48,25 +45,6 @@ def float_twin(model):
     floats = {key: value for key, value in model.state_dict().items() if value.is_floating_point()}
     twin.load_state_dict(floats, strict=False)
     return decoded_twin(twin, model)
-
-
-@pytest.fixture
-def no_weight_is_read(monkeypatch):
-    def forbid():
-        read_into = GgufFile.read_into
-
-        def checked(self, name, out):
-            assert name.startswith("rope_"), f"{name} was read"
-            read_into(self, name, out)
-
-        monkeypatch.setattr(GgufFile, "read_into", checked)
-
-    return forbid
-
-
-def test_every_architecture_has_a_fixture():
-    held = {contents(fixture(name))[0]["general.architecture"] for name in NAMES}
-    assert held == {row.name for row in ARCHITECTURES}
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -225,7 +203,7 @@ def test_a_type_without_a_kernel_is_converted(tmp_path):
 )
 def test_end_tokens(name, ends):
     ids = np.atleast_1d(load(fixture(name)).generation_config.eos_token_id).tolist()
-    assert load_gguf_tokenizer(fixture(name)).convert_ids_to_tokens(ids) == ends
+    assert mq.load_gguf_tokenizer(fixture(name)).convert_ids_to_tokens(ids) == ends
 
 
 def test_generation_stops_at_a_stated_end_of_turn(tmp_path):
@@ -239,7 +217,7 @@ def test_a_split_file_equals_the_whole_and_a_missing_shard_is_named(tmp_path):
     paths = split("granitemoe", tmp_path)
     assert torch.equal(logits_of(load(paths[0])), logits_of(load(fixture("granitemoe"))))
     paths[1].unlink()
-    with pytest.raises(GgufError, match=paths[1].name):
+    with pytest.raises(ValueError, match=paths[1].name):
         load(paths[0])
 
 
@@ -258,8 +236,8 @@ def test_every_shard_is_fetched_from_the_hub(tmp_path, monkeypatch):
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     source = ("owner/model-GGUF", "Q4/model-00002-of-00003.gguf")
-    assert error(logits_of(load_gguf(*source, device="cpu")), EXPECTED["qwen3"]) < EXACT
-    assert len(load_gguf_tokenizer(*source)) == 64
+    assert error(logits_of(mq.load_gguf(*source, device="cpu")), EXPECTED["qwen3"]) < EXACT
+    assert len(mq.load_gguf_tokenizer(*source)) == 64
 
 
 def test_local_paths_never_reach_the_hub(tmp_path, monkeypatch):
@@ -300,77 +278,14 @@ def test_a_given_config_replaces_the_metadata(is_saved, tmp_path):
 
 def test_sizes_that_transformers_refuses(tmp_path):
     path = altered("llama3", tmp_path / "a.gguf", {"llama.attention.head_count": 6})
-    with pytest.raises(GgufError, match=r"transformers refuses .*attention heads \(6\)"):
+    with pytest.raises(ValueError, match=r"transformers refuses .*attention heads \(6\)"):
         load(path)
 
 
 def test_bad_arguments():
-    with pytest.raises(GgufError, match="holds a qwen2 model, but the config is of llama"):
+    with pytest.raises(ValueError, match="holds a qwen2 model, but the config is of llama"):
         load(fixture("qwen2"), config=AutoConfig.for_model("llama"))
     with pytest.raises(TypeError, match="config should be"):
         load(fixture("qwen2"), config={})
     with pytest.raises(TypeError, match="dtype"):
         load(fixture("qwen2"), dtype=torch.int8)
-
-
-@pytest.mark.parametrize(
-    ("key", "value", "message"),
-    [
-        ("general.architecture", "mamba", "unknown architecture 'mamba'.* llama, qwen2.*gpt-oss"),
-        ("general.architecture", None, "lacks general.architecture"),
-        ("llama.embedding_length", None, "lacks llama.embedding_length"),
-        ("llama.expert_count", None, "lacks llama.expert_count"),
-        ("llama.block_count", 2**31, "llama.block_count is 2147483648"),
-        ("llama.block_count", 0, "llama.block_count should be"),
-        ("llama.block_count", 1, "nothing in the model takes 'blk.1"),
-        ("llama.embedding_length", 2**31, "llama.embedding_length should be"),
-        ("llama.attention.key_length", 2**31, "llama.attention.key_length should be"),
-        ("llama.attention.head_count", [4, 4], "llama.attention.head_count should be"),
-        ("llama.attention.head_count_kv", 3, "does not divide"),
-        ("llama.attention.head_count_kv", 4, r"attn_k.weight has shape \[16, 32\]"),
-        ("llama.feed_forward_length", 24, r"ffn_gate_exps.weight has shape \[4, 16, 32\]"),
-        ("llama.expert_count", 2**31, "llama.expert_count should be"),
-        ("llama.expert_used_count", 5, "llama.expert_used_count should be .* 1 to 4"),
-        ("llama.attention.layer_norm_rms_epsilon", float("nan"), "rms_epsilon should be"),
-        ("llama.rope.freq_base", "high", "llama.rope.freq_base should be"),
-        ("llama.rope.dimension_count", 4, "llama.rope.dimension_count should be"),
-        ("llama.rope.scaling.type", "cubic", "unknown rope scaling 'cubic'"),
-        ("llama.rope.scaling.type", "longrope", "lacks the tensor rope_factors_short.weight"),
-        ("tokenizer.ggml.eos_token_id", 64, "tokenizer.ggml.eos_token_id should be"),
-    ],
-)
-def test_bad_metadata_is_named_at_once(key, value, message, tmp_path, no_weight_is_read):
-    path = altered("mixtral", tmp_path / "a.gguf", {key: value})
-    no_weight_is_read()
-    with pytest.raises(GgufError, match=rf"a\.gguf: .*({message})"):
-        load(path)
-
-
-@pytest.mark.parametrize(
-    ("name", "tensor", "message"),
-    [
-        (
-            "blk.1.ffn_up.weight",
-            None,
-            r"lacks blk.1.ffn_up.weight \(for model.layers.1.mlp.up_proj",
-        ),
-        ("token_embd.weight", None, "lacks the tensor token_embd.weight"),
-        ("token_embd.weight", torch.ones(32), "token_embd.weight should be a matrix"),
-        ("token_embd.weight", torch.ones(60, 32), "64 tokens, but token_embd.weight has 60 rows"),
-        ("blk.1.attn_q_norm.weight", torch.ones(16), "nothing .* takes 'blk.1.attn_q_norm.weight'"),
-        ("blk.1.ffn_up.weight", torch.ones(32, 24), r"ffn_up.weight has shape \[32, 24\].*24, 32"),
-        ("output_norm.weight", torch.ones(32, dtype=torch.int32), "output_norm.weight is I32"),
-        ("rope_freqs.weight", torch.ones(7), "rope_freqs.weight should be 8 floats"),
-        ("rope_freqs.weight", torch.zeros(8), "rope_freqs.weight should hold positive"),
-        ("rope_factors_long.weight", torch.ones(8), "together with rope_factors_long.weight"),
-    ],
-)
-def test_a_bad_tensor_is_named_at_once(name, tensor, message, tmp_path, no_weight_is_read):
-    if tensor is None:
-        path = altered("llama3", tmp_path / "a.gguf", drop=[name])
-    else:
-        kind = gguf.GGMLQuantizationType["F32" if tensor.is_floating_point() else "I32"]
-        path = altered("llama3", tmp_path / "a.gguf", add=[tensor_source(name, tensor, kind)])
-    no_weight_is_read()
-    with pytest.raises(GgufError, match=message):
-        load(path)

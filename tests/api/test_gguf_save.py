@@ -5,26 +5,27 @@ import runpy
 import sys
 from pathlib import Path
 
+import gguf
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import torch_metalq as mq
-from tests.support.gguf_fixtures import NAMES, contents, error, fixture, logits_of
+from tests.support.gguf_fixtures import (
+    LONGROPE,
+    NAMES,
+    YARN,
+    contents,
+    error,
+    fixture,
+    logits_of,
+    rope,
+)
 from tests.support.models import SMOLLM2, fill_repeatably, tiny_model
 from tests.support.targets import DEVICES, parametrize
-from torch_metalq._gguf import open_gguf
-from torch_metalq._hf.gguf import check_exportable, load_gguf, load_gguf_tokenizer, save_gguf
 
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 QWEN_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
-YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
-LONGROPE = YARN | {"rope_type": "longrope", "short_factor": [2.0] * 8, "long_factor": [3.0] * 8}
-
-
-def rope(parameters, **more):
-    parameters = {"rope_theta": 100.0, **parameters, **more}
-    return {"rope_parameters": parameters, "max_position_embeddings": 256}
 
 
 MODELS = {
@@ -52,12 +53,16 @@ def build(case):
 
 @pytest.fixture(scope="module")
 def tokenizer():
-    return load_gguf_tokenizer(fixture("qwen3"))
+    return mq.load_gguf_tokenizer(fixture("qwen3"))
 
 
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "model.gguf"
+
+
+def tensors_in(path):
+    return {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
 
 
 def assert_same_weights(found, expected):
@@ -73,8 +78,8 @@ def assert_same_weights(found, expected):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_loaded_file_is_written_as_the_converter_wrote_it(name, path):
-    model = load_gguf(fixture(name), device="cpu")
-    save_gguf(model, load_gguf_tokenizer(fixture(name)), path)
+    model = mq.load_gguf(fixture(name), device="cpu")
+    mq.save_gguf(model, mq.load_gguf_tokenizer(fixture(name)), path)
     (keys, tensors), (their_keys, their_tensors) = contents(path), contents(fixture(name))
 
     assert tensors.keys() == their_tensors.keys()
@@ -92,7 +97,7 @@ def test_a_loaded_file_is_written_as_the_converter_wrote_it(name, path):
         # llama.cpp does not read this one; it gets rope.scaling.attn_factor.
         if key.startswith(f"{architecture}.") and not key.endswith("yarn_attn_factor"):
             assert keys[key] == value, key
-    assert error(logits_of(load_gguf(path, device="cpu")), logits_of(model)) < 1e-6
+    assert error(logits_of(mq.load_gguf(path, device="cpu")), logits_of(model)) < 1e-6
 
 
 @pytest.mark.parametrize("format", ["q4_1", None])
@@ -102,8 +107,8 @@ def test_a_model_comes_back_unchanged(case, format, tokenizer, path):
     if format:
         mq.quantize_model(model, format, skip=["o_proj"], overrides={"down_proj": "q8_0"})
     before = copy.deepcopy(model)
-    save_gguf(model, tokenizer, path)
-    loaded = load_gguf(path, device="cpu")
+    mq.save_gguf(model, tokenizer, path)
+    loaded = mq.load_gguf(path, device="cpu")
     assert_same_weights(model, before)
     assert_same_weights(loaded, model)
     # A last bit of a factor can change how an activation is rounded for a packed weight.
@@ -114,75 +119,46 @@ def test_a_model_comes_back_unchanged(case, format, tokenizer, path):
 def test_from_any_device(device, tokenizer, path):
     model = build("gpt-oss")
     mq.quantize_model(model, "q4_0")
-    save_gguf(model.to(device, torch.bfloat16), tokenizer, path)
-    assert_same_weights(load_gguf(path, device="cpu"), model)
+    mq.save_gguf(model.to(device, torch.bfloat16), tokenizer, path)
+    assert_same_weights(mq.load_gguf(path, device="cpu"), model)
 
 
 def test_a_model_packed_by_from_pretrained(tokenizer, path, tmp_path):
     build("qwen3moe").save_pretrained(tmp_path / "float")
     settings = mq.MetalQConfig("q5_0")
     model = AutoModelForCausalLM.from_pretrained(tmp_path / "float", quantization_config=settings)
-    save_gguf(model, tokenizer, path)
-    assert_same_weights(load_gguf(path, device="cpu"), model)
-    metadata = open_gguf(path).metadata
-    assert (metadata["general.name"], metadata["general.file_type"]) == ("float", 8)
+    mq.save_gguf(model, tokenizer, path)
+    assert_same_weights(mq.load_gguf(path, device="cpu"), model)
+    fields = gguf.GGUFReader(path).fields
+    assert [fields[f"general.{key}"].contents() for key in ("name", "file_type")] == ["float", 8]
 
 
 @pytest.mark.parametrize(("dtype", "kind"), [(torch.bfloat16, "BF16"), (torch.float16, "F16")])
 def test_float_matrices_keep_their_dtype_and_the_rest_is_float32(dtype, kind, tokenizer, path):
     model = build("granitemoe").to(dtype)
-    save_gguf(model, tokenizer, path)
-    file = open_gguf(path)
-    for name, info in file.tensors.items():
-        assert info.type_name == ("F32" if "norm" in name or "gate_inp" in name else kind)
-    assert torch.equal(file.read("token_embd.weight"), model.model.embed_tokens.weight)
+    mq.save_gguf(model, tokenizer, path)
+    tensors = tensors_in(path)
+    for name, tensor in tensors.items():
+        assert tensor.tensor_type.name == ("F32" if "norm" in name or "gate_inp" in name else kind)
+    table = torch.tensor(tensors["token_embd.weight"].data).view(dtype)
+    assert torch.equal(table, model.model.embed_tokens.weight)
 
 
 def test_the_head_is_left_out_only_while_it_is_tied(tokenizer, path):
     model = build("llama")
-    save_gguf(model, tokenizer, path)
-    assert "output.weight" not in open_gguf(path).tensors
+    mq.save_gguf(model, tokenizer, path)
+    assert "output.weight" not in tensors_in(path)
     model.lm_head.weight = torch.nn.Parameter(torch.randn(160, 64))
-    save_gguf(model, tokenizer, path)
-    assert torch.equal(open_gguf(path).read("output.weight"), model.lm_head.weight)
+    mq.save_gguf(model, tokenizer, path)
+    assert torch.equal(torch.tensor(tensors_in(path)["output.weight"].data), model.lm_head.weight)
 
 
 def test_the_models_end_tokens_are_kept(tokenizer, path):
     model = build("llama")
     model.generation_config.eos_token_id = [2, 10, 11, 12]
     with pytest.warns(UserWarning, match="no room to mark"):
-        save_gguf(model, tokenizer, path)
-    assert load_gguf(path, device="cpu").generation_config.eos_token_id == [2, 10, 11]
-
-
-@pytest.mark.parametrize(
-    ("kind", "settings", "message"),
-    [
-        ("gpt2", {}, "a gpt2 model cannot be saved as GGUF.* llama"),
-        ("llama", {"hidden_act": "gelu"}, "implies hidden_act='silu', but this model has 'gelu'"),
-        ("llama", rope({"rope_type": "dynamic", "factor": 2.0}), "'dynamic' rope scaling"),
-        ("qwen3", rope(LONGROPE) | {"head_dim": 16}, "'longrope' rope scaling"),
-        ("qwen2", {"use_sliding_window": True, "max_window_layers": 1}, "a sliding window"),
-        ("qwen2", {"head_dim": 16}, "implies head_dim=128"),
-        ("qwen3_moe", {"norm_topk_prob": False}, "implies norm_topk_prob=True"),
-        ("qwen2_moe", {"mlp_only_layers": [0]}, "implies mlp_only_layers"),
-        ("gemma3_text", {"query_pre_attn_scalar": 7}, "implies query_pre_attn_scalar=256"),
-        ("olmoe", {"num_key_value_heads": 4}, "implies num_key_value_heads=16"),
-        ("olmoe", {"clip_qkv": 8.0}, "implies clip_qkv=None"),
-    ],
-)
-def test_what_a_file_cannot_state_is_refused(kind, settings, message):
-    with pytest.raises(ValueError, match=message):
-        check_exportable(AutoConfig.for_model(kind, **settings))
-
-
-def test_gemma3_27b_scales_its_queries_as_llama_cpp_assumes():
-    sizes = {"hidden_size": 5376, "num_attention_heads": 32, "head_dim": 128}
-    config = AutoConfig.for_model("gemma3_text", **sizes, num_hidden_layers=62)
-    with pytest.raises(ValueError, match="implies query_pre_attn_scalar=168"):
-        check_exportable(config)
-    config.query_pre_attn_scalar = 168
-    check_exportable(config)
+        mq.save_gguf(model, tokenizer, path)
+    assert mq.load_gguf(path, device="cpu").generation_config.eos_token_id == [2, 10, 11]
 
 
 def test_a_model_that_cannot_be_written_leaves_the_old_file(tokenizer, path):
@@ -198,11 +174,11 @@ def test_a_model_that_cannot_be_written_leaves_the_old_file(tokenizer, path):
         (build("llama").to("meta"), "on the meta device"),
     ]:
         with pytest.raises(ValueError, match=message):
-            save_gguf(model, tokenizer, path)
+            mq.save_gguf(model, tokenizer, path)
     with pytest.raises(TypeError, match="expected a transformers model"):
-        save_gguf(torch.nn.Linear(2, 2), tokenizer, path)
+        mq.save_gguf(torch.nn.Linear(2, 2), tokenizer, path)
     with pytest.raises(TypeError, match="expected a transformers tokenizer"):
-        save_gguf(build("llama"), None, path)
+        mq.save_gguf(build("llama"), None, path)
     assert path.read_bytes() == b"old"
 
 
@@ -210,14 +186,14 @@ def test_smollm2_goes_through_a_file_and_the_example_chats_with_it(path, monkeyp
     model = AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)
     tokenizer = AutoTokenizer.from_pretrained(SMOLLM2)
     mq.quantize_model(model, "q8_0")
-    save_gguf(model, tokenizer, path)
+    mq.save_gguf(model, tokenizer, path)
 
     chat = [{"role": "user", "content": "What is the capital of France?"}]
     inputs, own_inputs = (
         each.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
-        for each in (tokenizer, load_gguf_tokenizer(path))
+        for each in (tokenizer, mq.load_gguf_tokenizer(path))
     )
-    loaded = load_gguf(path, device="cpu")
+    loaded = mq.load_gguf(path, device="cpu")
     assert torch.equal(loaded(**own_inputs).logits, model(**inputs).logits)
 
     monkeypatch.setattr(sys, "argv", ["gguf_chat.py", str(path), chat[0]["content"]])

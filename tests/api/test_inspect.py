@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 from tests.support.command import main
-from torch_metalq._gguf import TensorSource, write_gguf
+from tests.support.gguf_files import write_weights
 
 METADATA = {
     "general.architecture": "llama",
@@ -51,9 +51,7 @@ def report(capsys):
 
 
 def save_gguf(path, metadata=METADATA, names=WEIGHTS):
-    sources = [TensorSource(name, *WEIGHTS[name][1:], WEIGHTS[name][0].clone) for name in names]
-    write_gguf(path, metadata, sources)
-    return path
+    return write_weights(path, metadata, {name: WEIGHTS[name] for name in names})
 
 
 def save_config(folder, **config):

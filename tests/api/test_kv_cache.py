@@ -11,30 +11,19 @@ import transformers
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import torch_metalq as mq
-from tests.support.cache_cases import decoded, exact_attention
-from tests.support.models import tiny_model
-from tests.support.targets import DEVICES, ON_APPLE_GPU, compiler_for
-from torch_metalq._backends import Scoring
-from torch_metalq._formats.kv_tables import gaussian_centroids
-from torch_metalq._hf.cache import detour, prompt
-from torch_metalq._hf.generation import cache_argument
+from tests.support.kv_models import (
+    KINDS,
+    error,
+    feed,
+    generate,
+    make,
+    on_real_devices,
+    tokens,
+)
+from tests.support.models import CACHE, tiny_model
+from tests.support.targets import DEVICES, compiler_for
 
-CACHE = cache_argument()
-WINDOW = 6
-MIXED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": WINDOW}
-# Eager, because that is the implementation that caps scores and has sinks.
-KINDS = {
-    "llama": {},
-    "mistral": {"sliding_window": WINDOW},
-    "gemma2": MIXED | {"attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 8},
-    "gemma3_text": MIXED | {"query_pre_attn_scalar": 16},
-    "gpt_oss": MIXED | {"num_local_experts": 2, "num_experts_per_tok": 2},
-    "gpt2": {},
-}
-# The fake device compiles each shader slowly, so it takes the first few tests alone.
-REAL_DEVICES = [device for device in DEVICES if device != "mps" or ON_APPLE_GPU]
 on_every_device = pytest.mark.parametrize("device", DEVICES)
-on_real_devices = pytest.mark.parametrize("device", REAL_DEVICES)
 # Of logits. The 8-bit codes err by about 0.5%, and a wrong mask or position by tens of percent.
 CLOSE = 0.03
 
@@ -43,45 +32,6 @@ CLOSE = 0.03
 def _no_gradients():
     with torch.no_grad():
         yield
-
-
-def make(kind="llama", device="cpu", **settings):
-    """With weights large enough that attention matters to the logits."""
-    eager = {"attn_implementation": "eager"} if kind in ("gemma2", "gpt_oss") else {}
-    ids = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
-    model = tiny_model(kind, **KINDS.get(kind, {}) | eager | ids | settings)
-    for name, parameter in model.named_parameters():
-        if parameter.dim() > 1 or name.endswith("sinks"):
-            parameter.data.normal_(0, 0.12 if parameter.dim() > 1 else 2)
-    return model.to(device)
-
-
-def tokens(batch, count, device="cpu"):
-    return torch.randint(2, 160, (batch, count)).to(device)
-
-
-def feed(model, cache, ids, sizes, mask=None, start=0):
-    logits = []
-    for size in sizes:
-        part, inputs = slice(start, start + size), {CACHE: cache}
-        if mask is not None:
-            positions = (mask.cumsum(1) - 1).clamp_min(0)
-            inputs |= {"attention_mask": mask[:, : part.stop], "position_ids": positions[:, part]}
-        logits.append(model(ids[:, part], **inputs).logits)
-        start = part.stop
-    return torch.cat(logits, 1)
-
-
-def error(found, expected):
-    found, expected = found.cpu().double(), expected.cpu().double()
-    return ((found - expected).norm() / expected.norm()).item()
-
-
-def generate(model, ids, cache, new=6, **settings):
-    settings = {"attention_mask": torch.ones_like(ids), "disable_compile": True} | settings
-    settings |= {"return_dict_in_generate": True, "output_logits": True, CACHE: cache}
-    output = model.generate(ids, max_new_tokens=new, **settings)
-    return output.sequences, torch.stack(output.logits, 1)
 
 
 def float_logits(model, sequences, new):
@@ -131,19 +81,6 @@ def test_turns_and_steps_follow_the_float_model(device, kind, exact_prompt):
         assert distance < 1e-5 if exact_prompt and part.stop == 80 else 1e-4 < distance < CLOSE
 
 
-@pytest.mark.parametrize("scoring", [Scoring(0.3), Scoring(0.3, 20), Scoring(0.3, 20, 1.5)])
-@pytest.mark.parametrize("has_sinks", [False, True])
-def test_a_prompt_in_pieces_matches_float64(monkeypatch, scoring, has_sinks):
-    monkeypatch.setattr(prompt, "_MOST_SCORES", 1)
-    queries, (keys, values) = torch.randn(2, 4, 50, 16), torch.randn(2, 2, 2, 50, 16)
-    keep, sinks = torch.rand(2, 50) > 0.3, torch.randn(4) if has_sinks else None
-    found = prompt.attend_to_prompt(queries, keys, values, keep, sinks, scoring)
-    expected = exact_attention(
-        queries, keys, values, ~keep[:, None].expand(2, 2, 50), sinks, scoring
-    )
-    assert error(found[keep], expected[keep]) < 1e-5
-
-
 @on_real_devices
 def test_a_large_offset_in_a_few_key_channels_costs_no_accuracy(device):
     def distance(offset):
@@ -172,50 +109,6 @@ def test_narrow_dtypes(device, dtype):
     with torch.autocast(device, torch.bfloat16, enabled=dtype == "autocast"):
         found = feed(model, mq.QuantKVCache(model, 8, 8), ids, [10, 9, 1])
     assert error(found, expected) < 2 * CLOSE
-
-
-@on_real_devices
-@pytest.mark.parametrize(("key_bits", "saving"), [(8, 2.5), (4, 3.7)])
-def test_the_cache_is_smaller_than_float16_with_its_spare_slots(device, key_bits, saving):
-    sizes = {"num_attention_heads": 1, "num_key_value_heads": 1, "num_hidden_layers": 1}
-    model = make(device=device, head_dim=128, max_position_embeddings=1 << 14, **sizes)
-    float16 = 2 * 128 * 2
-    cache = mq.QuantKVCache(model, key_bits)
-    generate(model, tokens(1, 1000, device), cache, 3)
-    assert float16 * cache.get_seq_length() >= saving * cache.nbytes
-    # With no end in sight, it has just taken its largest share of spare slots.
-    cache = mq.QuantKVCache(model, key_bits)
-    model.model(tokens(1, 8192, device), **{CACHE: cache})
-    held = sum(t.untyped_storage().nbytes() for t in cache.layers[0].packed[:3])
-    assert held <= cache.nbytes <= float16 * 8192 / saving
-
-
-def test_growth_is_rare_and_changes_nothing():
-    model, ids = make(num_hidden_layers=1), tokens(1, 300)
-    growing, capacities = mq.QuantKVCache(model), set()
-    fixed = mq.QuantKVCache(model, max_cache_len=300)
-    for start in range(0, 300, 10):
-        found = feed(model, growing, ids, [10], start=start)
-        assert error(found, feed(model, fixed, ids, [10], start=start)) < 1e-5
-        capacities.add(growing.layers[0].packed.scales.shape[2])
-    assert len(capacities) == 3
-
-
-def test_centroids_and_the_seed_decide_the_codes():
-    model, ids = make(), tokens(1, 40)
-    exact = model(ids, use_cache=True)[CACHE].layers[0].values
-
-    def stored(**settings):
-        cache = mq.QuantKVCache(model, **settings)
-        model(ids, **{CACHE: cache})
-        return decoded(cache.layers[0].packed)[1]
-
-    usual, levels = stored(), gaussian_centroids()
-    assert error(usual, exact) < 0.1
-    assert stored(centroids=levels.double()).equal(usual)
-    assert error(stored(centroids=levels[torch.rand(16, 16).argsort(0)]), usual) < 1e-6
-    assert error(stored(centroids=levels.sign()), exact) > 0.3
-    assert error(stored(seed=1), exact) < 0.1 < error(stored(seed=1), usual)
 
 
 @on_real_devices
@@ -315,29 +208,6 @@ def test_a_fixed_size_compiles_whole_and_once(device):
     if device == "cpu":
         with pytest.raises((RuntimeError, IndexError), match=r"is full|does not hold"):
             step(ids[:, :1].clone(), **{CACHE: cache})
-
-
-@on_real_devices
-@pytest.mark.parametrize("loop", [{}, {"custom_generate": mq.lean_generate}], ids=["own", "lean"])
-def test_generate_compiles_a_padded_step_once(device, loop, monkeypatch):
-    if not loop:
-        monkeypatch.setattr(detour, "_TRACE_MISSES_NAME", True)
-    torch.compiler.reset()
-    model, ids = make("mistral", device, num_hidden_layers=1), tokens(2, 9, device)
-    mask = torch.ones_like(ids)
-    mask[0, :6] = 0
-    expected = generate(model, ids, mq.QuantKVCache(model, 8, 8), attention_mask=mask)
-    counter = CompileCounterWithBackend("aot_eager")
-    config = transformers.CompileConfig(fullgraph=True, backend=counter, mode=None)
-    config._compile_all_devices = True
-    # generate copies the config.
-    counter.__deepcopy__ = lambda _: counter
-    settings = {"attention_mask": mask, "compile_config": config, "disable_compile": False}
-    cache = mq.QuantKVCache(model, 8, 8, max_cache_len=14)
-    found = generate(model, ids, cache, **settings, **loop)
-    assert error(found[1], expected[1]) < 1e-3
-    assert counter.frame_count == 1
-    assert not any(table._local_mapping for table in detour._TABLES)
 
 
 def test_an_overflow_is_refused_before_any_work():

@@ -12,7 +12,6 @@ from torch import nn
 import torch_metalq as mq
 from tests.support.references import ggml_decode, relative_error
 from tests.support.targets import DEVICES, parametrize
-from torch_metalq._base.settings import warn_once
 
 
 def packed_linear(format="q4_0"):
@@ -108,7 +107,6 @@ def test_weight_looks_like_the_float_weight():
     assert (weight.dtype, weight.shape, weight.device) == (x.dtype, (24, 64), x.device)
     assert torch.equal(F.linear(x, weight, layer.bias), layer(x))
 
-    warn_once.cache_clear()
     decoded = ggml_decode(layer.packed, "q4_0")
     with pytest.warns(RuntimeWarning, match="decodes a float copy"):
         assert torch.equal(weight.T[3:5], decoded.T[3:5])

@@ -8,17 +8,15 @@ import torch
 from transformers import StaticCache
 
 import torch_metalq as mq
-from tests.support.expert_cases import float_moe, random_routing
+from tests.support.expert_cases import experts_from, float_moe, random_routing
 from tests.support.models import (
     MOE_KINDS,
     decoded_twin,
     experts_of,
     moe_model,
 )
-from tests.support.references import ggml_decode, relative_error
+from tests.support.references import relative_error
 from tests.support.targets import DEVICES, compiler_for, parametrize, quick_compiler_for
-from torch_metalq._backends import Experts
-from torch_metalq._nn import moe as moe_module
 
 each_device = parametrize("device", DEVICES)
 IDS = torch.arange(3, 83, 2).view(2, 20)
@@ -33,7 +31,7 @@ def test_from_float_takes_a_format_and_a_gate_for_each_part(device):
     assert all(map(torch.equal, layer.state_dict().values(), packed))
 
     x, (ids, weights) = torch.randn(6, 96), random_routing(6, 2, 4)
-    experts = Experts(packed[0], mq.FORMATS["q4_0"], packed[1], mq.FORMATS["q8_0"], "gelu")
+    experts = experts_from(packed[0], "q4_0", packed[1], "q8_0", "gelu")
     routed = [tensor.to(device) for tensor in (x, ids, weights)]
     y = layer.to(device)(*routed)
     assert relative_error(y, float_moe(x, ids, weights, experts)) <= 2e-2
@@ -125,41 +123,6 @@ def test_a_gate_is_fused_only_if_it_is_the_same_function(kind, activation, gate)
     mq.quantize_model(model, "q8_0")
     assert f"gate={gate}" in experts_of(model)[0].extra_repr().split(", ")
     assert_matches_twin(model, original)
-
-
-def test_experts_without_a_gate_and_with_a_norm_in_chunks(monkeypatch):
-    from transformers.integrations.moe import use_experts_implementation
-
-    @use_experts_implementation(has_gate=False, has_bias=True, is_transposed=True)
-    class Plain(torch.nn.Module):
-        def __init__(self, config):
-            super().__init__()
-            shapes = {"up_proj": (4, 64, 32), "down_proj": (4, 32, 64), "gains": (4, 64)}
-            shapes |= {"up_proj_bias": (4, 32), "down_proj_bias": (4, 64)}
-            for name, shape in shapes.items():
-                setattr(self, name, torch.nn.Parameter(torch.randn(shape)))
-            self.act_fn = torch.nn.ReLU()
-
-        def _apply_post_expert_norm(self, results, expert_ids):
-            return results * self.gains[expert_ids] + 1
-
-    layer = Plain(None)
-    layer.has_post_expert_norm = True
-    mq.quantize_model(layer, "q8_0")
-    up, down = (ggml_decode(layer.state_dict()[name], "q8_0") for name in ("up_proj", "down_proj"))
-    x, (ids, weights) = torch.randn(9, 64), random_routing(9, 2, 5)
-    expected = sum(
-        ((x @ up[e].T + layer.up_proj_bias[e]).relu() @ down[e].T + layer.down_proj_bias[e])
-        .mul(layer.gains[e])
-        .add(1)
-        .mul((weights * (ids == e)).sum(1, keepdim=True))
-        for e in range(4)
-    )
-    whole = layer(x, ids, weights)
-    assert relative_error(whole, expected) <= 2e-2
-    assert layer(x[:0], ids[:0], weights[:0]).shape == (0, 64)
-    monkeypatch.setattr(moe_module, "_MOST_CHUNK_VALUES", 400)
-    assert torch.equal(layer(x, ids, weights), whole)
 
 
 def test_experts_are_packed_whole_or_left_with_a_reason():

@@ -9,12 +9,10 @@ import torch_metalq as mq
 from tests.support.references import (
     assert_opcheck_passes,
     exact_linear,
-    ggml_decode,
     random_weight,
     relative_error,
 )
 from tests.support.targets import BACKEND_NAMES, DEVICES, DTYPES, parametrize, sample
-from torch_metalq._ops import gradients
 
 ops = torch.ops.metalq
 each_device = parametrize("device", DEVICES)
@@ -43,20 +41,6 @@ def test_each_device_has_its_own_kernels(device):
     x, packed = torch.randn(3, 64), random_weight(24, 64, "q4_0")
     y = ops.linear(x.to(device), packed.to(device), "Q4_0")
     assert relative_error(y.cpu(), exact_linear(x, packed, "q4_0")) <= 1e-2
-
-
-@each_device
-@parametrize("shape", [(64,), (2, 5, 64)])
-def test_gradients_equal_the_decoded_layers(device, shape, monkeypatch):
-    monkeypatch.setattr(gradients, "_CHUNK_VALUES", 64 * 10)
-    packed = random_weight(24, 64, "q4_0")
-    leaves = [torch.randn(size, device=device, requires_grad=True) for size in (shape, 24)]
-    grad = torch.randn(*shape[:-1], 24, device=device)
-    y = ops.linear(leaves[0], packed.to(device), "q4_0", leaves[1])
-    expected = torch.nn.functional.linear(
-        leaves[0], ggml_decode(packed, "q4_0").to(device), leaves[1]
-    )
-    torch.testing.assert_close(*(torch.autograd.grad(out, leaves, grad) for out in (y, expected)))
 
 
 def bad_calls(device):

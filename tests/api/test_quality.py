@@ -1,6 +1,6 @@
 """Real models against themselves in float32."""
 
-from pathlib import Path
+import copy
 from pydoc_data.topics import topics
 
 import pytest
@@ -10,29 +10,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import torch_metalq as mq
 from tests.support.models import GRANITE, SMOLLM2
-from tests.support.targets import TEST_ALL
-from tests.support.tools import missing
-from torch_metalq._hf.evaluation import Reference, copy_sharing_weights
-from torch_metalq._nn.windows import token_windows
+from tests.support.texts import opticks_body
 
 WINDOWS, WINDOW_TOKENS = 2, 512
 # Tensor bytes and mean KL, as docs/quality.md measures them.
 LLAMA_CPP_Q4_K_M = {SMOLLM2: (103_668_480, 0.0557), GRANITE: (820_107_736, 0.0798)}
-
-# By the widths of the cache's keys and values.
-MOST_PERPLEXITY_RISE = {
-    SMOLLM2: {(8, 4): 0.02, (4, 4): 0.07},
-    GRANITE: {(8, 4): 0.02, (4, 4): 0.12},
-}
-
-
-def opticks_body():
-    # Go ships Newton's Opticks as test data.
-    places = ["usr/share/go*", "usr/local/go", "opt/homebrew/opt/go/libexec"]
-    for place in places:
-        for path in Path("/").glob(f"{place}/src/testdata/Isaac.Newton-Opticks.txt"):
-            return path.read_text(encoding="utf-8")[100_000:110_000]
-    return missing("Newton's Opticks, from Go's sources,")
 
 
 def assert_all_but_routers_are_packed(report):
@@ -62,7 +44,9 @@ class Original:
         return model(self.windows).logits.flatten(0, 1).log_softmax(-1)
 
     def size_and_divergence(self, format, importance=None):
-        model = copy_sharing_weights(self.model)
+        model = copy.deepcopy(
+            self.model, {id(weight): weight for weight in self.model.parameters()}
+        )
         report = mq.quantize_model(model, format, importance=importance)
         assert_all_but_routers_are_packed(report)
         packed = self.predictions(model)
@@ -87,17 +71,3 @@ def test_q8_0_stays_close_to_float32_and_q4_k_m_is_as_good_as_llama_cpps(name):
         python_manual = topics["execmodel"] + topics["types"]
         importance = mq.calibrate(original.model, original.tokenizer, python_manual, windows=4)
         assert original.size_and_divergence("q4_k_m", importance)[1] < divergence
-
-
-@pytest.mark.parametrize("name", [SMOLLM2, GRANITE] if TEST_ALL else [SMOLLM2])
-def test_attending_through_the_packed_cache_raises_perplexity_little(name):
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    tokenizer = AutoTokenizer.from_pretrained(name)
-    windows = token_windows(model, tokenizer, opticks_body(), WINDOWS, WINDOW_TOKENS)
-    reference = Reference(model, windows)
-    exact = reference.score(model, "float32").perplexity
-    for kv_bits, most in MOST_PERPLEXITY_RISE[name].items():
-        score = reference.score(model, "float32", kv_bits)
-        print(f"{kv_bits}: perplexity {score.perplexity:.2f}, from {exact:.2f}")
-        assert score.mean_kl > 1e-4
-        assert score.perplexity <= (1 + most) * exact

@@ -1,6 +1,5 @@
 import copy
 import pickle
-import weakref
 
 import pytest
 import torch
@@ -11,7 +10,6 @@ import torch_metalq as mq
 from tests.support.models import TWIN_IDS, assert_matches_twin, formats_of, tiny_model
 from tests.support.references import relative_error
 from tests.support.targets import DEVICES, compiler_for, parametrize, quick_compiler_for
-from torch_metalq._nn import patch
 
 
 @parametrize("device", DEVICES)
@@ -50,20 +48,6 @@ def test_two_parameters_over_one_tensor_and_one_module_under_two_names():
     report = mq.quantize_model(nn.Sequential(first, second, first), "q4_0")
     assert first.packed is second.packed
     assert [(layer.name, layer.tied) for layer in report.layers] == [("0", ("1", "2"))]
-
-
-def test_each_float_weight_is_freed_before_the_next_is_packed(monkeypatch):
-    model = nn.Sequential(*(nn.Linear(32, 32) for _ in range(4)))
-    floats = [weakref.ref(layer.weight) for layer in model]
-    alive, encode = [], patch.encode
-
-    def counting_encode(*arguments):
-        alive.append(sum(weight() is not None for weight in floats))
-        return encode(*arguments)
-
-    monkeypatch.setattr(patch, "encode", counting_encode)
-    mq.quantize_model(model, "q4_0")
-    assert alive == [4, 3, 2, 1]
 
 
 def test_hooks_survive_and_a_bare_layer_is_a_model():

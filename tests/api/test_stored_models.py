@@ -10,7 +10,6 @@ import transformers
 import torch_metalq as mq
 from tests.support.command import main
 from tests.support.models import save_tiny_model, tiny_model
-from torch_metalq._hf.loading import Source
 
 GREEDY = ["Hello", "--temperature", "0", "--max-new-tokens", "6", "--device", "cpu"]
 
@@ -44,7 +43,10 @@ def command(capsys):
 
 
 def packed_bytes(path):
-    model, _ = Source.named(str(path)).load(torch.device("cpu"), torch.float32)
+    if str(path).endswith(".gguf"):
+        model = mq.load_gguf(path, device="cpu")
+    else:
+        model = transformers.AutoModelForCausalLM.from_pretrained(path)
     return {key: value for key, value in model.state_dict().items() if value.dtype == torch.uint8}
 
 
@@ -121,8 +123,3 @@ def test_bad_sources_and_outputs_are_refused_in_one_line(command, in_float, tmp_
         assert error.startswith("torch-metalq: error:")
         assert message in error
     assert sorted(os.listdir(tmp_path)) == ["bad.gguf", "gpt2"]
-
-
-def test_a_gguf_on_the_hub_is_named_by_its_repository_and_file():
-    source = Source.named("owner/model-GGUF/sub/model.Q4_K_M.gguf")
-    assert (source.name, source.hub_file) == ("owner/model-GGUF", "sub/model.Q4_K_M.gguf")

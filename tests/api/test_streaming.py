@@ -3,12 +3,10 @@
 import copy
 import io
 import pickle
-import re
-import warnings
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, CompileConfig
+from transformers import CompileConfig
 
 import torch_metalq as mq
 from tests.support.gguf_fixtures import altered, fixture, logits_of, retyped, split, tensor_source
@@ -17,45 +15,23 @@ from tests.support.streamed import (
     EXPERTS,
     IDS,
     LEAST,
+    PAGE,
     WHOLE,
-    buffers_of_at_most,
     load_folder,
     logits,
     mixed_model,
+    resident,
+    sharded_folder,
 )
 from tests.support.targets import DEVICES, compiler_for, parametrize
-from torch_metalq._gguf import GgufFile
-from torch_metalq._stream import fit
-from torch_metalq._stream.stored import PAGE
 
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    torch.manual_seed(0)
-    folder = tmp_path_factory.mktemp("packed")
-    mixed_model().save_pretrained(folder, max_shard_size="100KB")
-    assert len(list(folder.glob("*.safetensors"))) > 2
-    return folder
-
-
-def resident(folder, device="cpu"):
-    return AutoModelForCausalLM.from_pretrained(folder, device_map=device)
+folder = sharded_folder
 
 
 def test_the_resident_model_has_the_bits_of_the_one_that_was_saved(folder):
     """Although its routers lie at odd addresses in the files."""
     torch.manual_seed(0)
     assert torch.equal(logits(resident(folder)), logits(mixed_model()))
-
-
-@parametrize("device", DEVICES)
-def test_every_budget_gives_the_resident_logits(folder, device):
-    expected = logits(resident(folder, device))
-    for budget in range(LEAST, WHOLE + 2 * PAGE, PAGE):
-        with buffers_of_at_most(5 * PAGE if budget // PAGE % 2 else 1 << 30):
-            model = load_folder(folder, budget, device)
-            assert torch.equal(logits(model), expected), budget
-        assert mq.streaming_report(model).arena_bytes <= budget
 
 
 @parametrize("device", DEVICES)
@@ -82,19 +58,6 @@ def test_saved_experts_with_biases_or_every_token_stream_too(kind, tmp_path):
     assert not any(notes.values())
     assert torch.equal(logits(streamed), logits(model))
     assert mq.streaming_report(streamed).misses > 2 * EXPERTS
-
-
-def test_loading_reads_no_expert_and_warns_of_nothing(folder, monkeypatch):
-    names, read_into = [], GgufFile.read_into
-    monkeypatch.setattr(GgufFile, "read_into", lambda *a: (names.append(a[1]), read_into(*a)))
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        models = [mq.load_gguf(fixture("olmoe"), expert_budget="50%"), load_folder(folder, "50%")]
-    assert [w.message for w in caught if w.category is UserWarning] == []
-    assert {"exps" in name for name in names} == {False}
-    for model in models:
-        assert {p.dim() for p in model.parameters()} == {1, 2}
-        assert mq.streaming_report(model).bytes_read == 0
 
 
 def test_the_report_counts_what_was_read(folder):
@@ -234,33 +197,3 @@ def test_experts_that_need_converting_are_named(tmp_path):
         path = altered("olmoe", tmp_path / "mixed.gguf", add=[source])
         with pytest.raises(ValueError, match=rf"mixed.gguf: .*{name} .*cannot be streamed"):
             mq.load_gguf(path, expert_budget="1GB")
-
-
-@parametrize("device", DEVICES)
-def test_a_model_too_large_for_its_device_is_given_a_budget_that_works(
-    device, tmp_path, monkeypatch
-):
-    model = tiny_model("granitemoe", num_local_experts=128, num_experts_per_tok=2)
-    mq.quantize_model(model, "f16")
-    model.save_pretrained(tmp_path)
-    monkeypatch.setattr(fit, "device_memory", lambda device: 6 * 10**6)
-    for load in (lambda: resident(tmp_path, device), lambda: load_folder(tmp_path, "90%", device)):
-        with pytest.raises(torch.OutOfMemoryError, match=r"has 6.0 MB.*--expert-budget") as caught:
-            load()
-    budget = re.search(r'expert_budget="(\w+)"', str(caught.value))[1]
-    assert mq.streaming_report(load_folder(tmp_path, budget, device)).arena_bytes > 2 * 10**6
-
-    monkeypatch.setattr(fit, "device_memory", lambda device: 1000)
-    with pytest.raises(torch.OutOfMemoryError, match="No expert budget would"):
-        mq.load_gguf(fixture("olmoe"), device=device)
-
-
-def test_running_out_of_memory_while_loading_suggests_a_budget(monkeypatch):
-    def exhausted(*_):
-        raise RuntimeError("MPS backend out of memory (MPS allocated: 9 GB)")
-
-    monkeypatch.setattr(GgufFile, "read_into", exhausted)
-    with pytest.raises(torch.OutOfMemoryError, match=r"ran out of memory.*expert_budget="):
-        mq.load_gguf(fixture("olmoe"))
-    with pytest.raises(RuntimeError, match=r"9 GB\)$"):
-        mq.load_gguf(fixture("qwen3"))

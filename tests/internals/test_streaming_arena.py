@@ -12,17 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import torch_metalq as mq
-from tests.support.streamed import (
-    EXPERTS,
-    FORMATS,
-    LEAST,
-    TOP_K,
-    WHOLE,
-    buffers_of_at_most,
-    file_cache,
-    streamed_twins,
-    write_layers,
-)
+from tests.support.arenas import buffers_of_at_most, file_cache, streamed_twins, write_layers
+from tests.support.streamed import EXPERTS, FORMATS, LEAST, TOP_K, WHOLE
 from tests.support.targets import DEVICES, parametrize
 from torch_metalq._backends import present_device
 from torch_metalq._stream import loaders, parse_budget

@@ -15,8 +15,9 @@ import pytest
 import torch
 
 import torch_metalq as mq
+from tests.support.arenas import file_cache
 from tests.support.gguf_fixtures import fixture
-from tests.support.streamed import IDS, LEAST, file_cache, load_folder, logits, mixed_model
+from tests.support.streamed import IDS, LEAST, load_folder, logits, mixed_model
 from tests.support.targets import DEVICES, parametrize
 from torch_metalq import _stream
 from torch_metalq._stream.stored import PAGE, StoredLayer

@@ -25,7 +25,12 @@ def random_stack(experts, rows, width, format):
 def random_experts(count, hidden, inner, formats=("q4_0", "q4_0"), activation="silu"):
     gate_up = random_stack(count, 2 * inner, hidden, formats[0])
     down = random_stack(count, hidden, inner, formats[1])
-    return Experts(gate_up, mq.FORMATS[formats[0]], down, mq.FORMATS[formats[1]], activation)
+    return experts_from(gate_up, formats[0], down, formats[1], activation)
+
+
+def experts_from(gate_up, first, down, second, activation):
+    """The inverse of `op_arguments`."""
+    return Experts(gate_up, mq.FORMATS[first], down, mq.FORMATS[second], activation)
 
 
 def op_arguments(experts, device):

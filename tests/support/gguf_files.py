@@ -53,6 +53,13 @@ def source(name, tensor, ggml_type=Type.F32, shape=None):
     return TensorSource(name, tensor.shape if shape is None else shape, ggml_type, lambda: tensor)
 
 
+def write_weights(path, metadata, weights):
+    """`weights` gives each name a tensor, its shape in values and its type."""
+    sources = [source(name, tensor, kind, shape) for name, (tensor, shape, kind) in weights.items()]
+    write_gguf(path, metadata, sources)
+    return path
+
+
 def sources_of(file):
     infos = file.tensors.values()
     return [TensorSource(t.name, t.shape, t.ggml_type, partial(file.read, t.name)) for t in infos]

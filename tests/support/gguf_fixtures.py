@@ -99,3 +99,12 @@ def split(name, folder):
         }
         write_gguf(path, keys if index else metadata | keys, list(tensors.values())[index::3])
     return paths
+
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+LONGROPE = YARN | {"rope_type": "longrope", "short_factor": [2.0] * 8, "long_factor": [3.0] * 8}
+
+
+def rope(parameters, **more):
+    parameters = {"rope_theta": 100.0, **parameters, **more}
+    return {"rope_parameters": parameters, "max_position_embeddings": 256}

@@ -1,6 +1,7 @@
 """Tiny random transformers models, and their float twins."""
 
 import copy
+import inspect
 from functools import cache
 
 import numpy as np
@@ -11,6 +12,9 @@ from tests.support.references import ggml_decode, relative_error
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+# The name under which this release of transformers passes a cache.
+_INPUTS = inspect.signature(transformers.GenerationMixin.prepare_inputs_for_generation).parameters
+CACHE = "cache" if "cache" in _INPUTS else "past_key_values"
 
 
 def tiny_model(kind="llama", **settings):

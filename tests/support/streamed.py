@@ -1,21 +1,14 @@
 """Small models and layers that stream their experts, and their resident twins."""
 
-import copy
-from contextlib import contextmanager
-from unittest import mock
-
+import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
 import torch_metalq as mq
-from tests.support.models import tiny_model
-from torch_metalq._gguf.disk import identify
-from torch_metalq._hf.generation import cache_argument
-from torch_metalq._stream import pools
-from torch_metalq._stream.layer import make_streamed
-from torch_metalq._stream.store import ExpertStore
-from torch_metalq._stream.stored import PAGE, StoredLayer, StoredMatrix, StoredTensor
+from tests.support.models import CACHE, tiny_model
 
+# A budget counts each expert in whole pages.
+PAGE = 16 * 1024
 EXPERTS, TOP_K = 4, 2
 # An expert of these sizes takes one page, two and three.
 FORMATS = ["q4_0", "q8_0", "f16"]
@@ -49,41 +42,18 @@ def logits(model, ids=IDS):
     ids = ids.to(model.device)
     outputs = [model(ids[:, :-2], use_cache=True)]
     cache = outputs[0].past_key_values
-    outputs += [model(token, **{cache_argument(): cache}) for token in ids[:, -2:].split(1, dim=1)]
+    outputs += [model(token, **{CACHE: cache}) for token in ids[:, -2:].split(1, dim=1)]
     return torch.cat([output.logits for output in outputs], dim=1).cpu()
 
 
-@contextmanager
-def buffers_of_at_most(size):
-    with mock.patch.object(pools, "MOST_BUFFER_BYTES", size):
-        yield
+@pytest.fixture(scope="module")
+def sharded_folder(tmp_path_factory):
+    torch.manual_seed(0)
+    folder = tmp_path_factory.mktemp("packed")
+    mixed_model().save_pretrained(folder, max_shard_size="100KB")
+    assert len(list(folder.glob("*.safetensors"))) > 2
+    return folder
 
 
-@contextmanager
-def file_cache(is_used):
-    """Without it every read goes to the workers, as it does from a disk, and on macOS."""
-    read = StoredLayer.read_if_cached if is_used else lambda *_: False
-    with mock.patch.object(StoredLayer, "read_if_cached", read):
-        yield
-
-
-def write_layers(path, layers):
-    """Each is a dict of uint8 `[experts, rows, row_bytes]`."""
-    tensors = [tensor for layer in layers for tensor in layer.values()]
-    path.write_bytes(b"".join(b"odd" + tensor.numpy().tobytes() for tensor in tensors))
-    with path.open("rb") as file:
-        identity = identify(file.fileno())
-    offset, stored = 0, []
-    for layer in layers:
-        matrices = {}
-        for name, tensor in layer.items():
-            matrices[name] = StoredMatrix(tensor.shape, (StoredTensor(path, identity, offset + 3),))
-            offset += 3 + tensor.numel()
-        stored.append(StoredLayer(matrices))
-    return stored
-
-
-def streamed_twins(layers, stored, budget, top_k=TOP_K):
-    twins = [copy.deepcopy(layer).to("meta") for layer in layers]
-    make_streamed(twins, ExpertStore(stored, top_k, budget))
-    return twins
+def resident(folder, device="cpu"):
+    return AutoModelForCausalLM.from_pretrained(folder, device_map=device)

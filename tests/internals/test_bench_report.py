@@ -1,4 +1,4 @@
-"""`bench all`: what its report holds, and what it keeps after a mishap. Speeds are never judged."""
+"""`bench all` at small sizes, on a scripted clock: its report, and what survives a mishap."""
 
 import json
 import sys
@@ -111,25 +111,6 @@ def test_a_model_is_the_last_part(capsys, tmp_path):
     found, text = saved(tmp_path)
     assert list(found) == [*KINDS, "model"]
     assert "| eager | q8_0 |" in text
-
-
-@pytest.mark.parametrize(
-    ("flags", "message"),
-    [
-        (["--output", "."], "holds a report already"),
-        (["--from", "."], "is not a report of `bench all`: it lacks 'report_version'"),
-        (["--from", ".", "--quick"], "times nothing"),
-        (["--format", "q4_0"], "--format is for the model benchmark"),
-        (["absent.gguf"], "absent.gguf"),
-    ],
-)
-def test_mistakes_show_before_any_timing(capsys, tmp_path, monkeypatch, flags, message):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "report.json").write_text("{}")
-    status, _, err = run(capsys, "bench", "all", *flags)
-    assert status == 1
-    assert message in err
-    assert [path.name for path in tmp_path.iterdir()] == ["report.json"]
 
 
 def test_each_type_of_activation_is_set_against_one_baseline():
