@@ -89,7 +89,7 @@ def measure_memory(path: str, budget: str | None, prompt: list[int]) -> Memory:
 
     import torch_metalq as mq
     from torch_metalq._gguf import open_gguf
-    from torch_metalq._hf.gguf.architectures import architecture_of
+    from torch_metalq._hf.gguf.families import architecture_of
 
     # This imports the model's module.
     transformers.MODEL_FOR_CAUSAL_LM_MAPPING[

@@ -17,7 +17,7 @@ from tests.support.gguf_fixtures import (
 )
 from torch_metalq._gguf import GgufError, GgufFile
 from torch_metalq._hf.gguf import check_exportable
-from torch_metalq._hf.gguf.architectures import ARCHITECTURES
+from torch_metalq._hf.gguf.families import architectures
 
 
 @pytest.fixture
@@ -36,13 +36,13 @@ def no_weight_is_read(monkeypatch):
 
 def test_every_architecture_has_a_fixture():
     held = {contents(fixture(name))[0]["general.architecture"] for name in NAMES}
-    assert held == {row.name for row in ARCHITECTURES}
+    assert held == {row.name for row in architectures().values()}
 
 
 @pytest.mark.parametrize(
     ("key", "value", "message"),
     [
-        ("general.architecture", "mamba", "unknown architecture 'mamba'.* llama, qwen2.*gpt-oss"),
+        ("general.architecture", "mamba", "unknown architecture 'mamba'.* gpt-oss.* llama.* qwen2"),
         ("general.architecture", None, "lacks general.architecture"),
         ("llama.embedding_length", None, "lacks llama.embedding_length"),
         ("llama.expert_count", None, "lacks llama.expert_count"),

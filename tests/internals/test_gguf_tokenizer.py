@@ -13,8 +13,7 @@ from tests.support.gguf_fixtures import FOLDER, altered, contents, fixture
 from tests.support.models import GRANITE, SMOLLM2
 from torch_metalq._gguf import GgufError, write_gguf
 from torch_metalq._hf.gguf import load_gguf_tokenizer
-from torch_metalq._hf.gguf.splitting import SPLITTINGS, splittings_like
-from torch_metalq._hf.gguf.tokenizer_saving import describe_tokenizer
+from torch_metalq._hf.gguf.tokenizer import describe_tokenizer, known_splittings, splittings_like
 
 TEXTS = [
     "12345 3.14159 x =  1 \u00bd 2024-01-02",
@@ -138,7 +137,7 @@ def test_pre_gives_the_defaults_that_older_files_leave_out(tmp_path):
 
 
 def test_the_probe_tells_every_rule_from_the_others():
-    for row in SPLITTINGS:
+    for row in known_splittings():
         assert {other.patterns for other in splittings_like(row.pre_tokenizer())} == {row.patterns}
 
 

@@ -5,15 +5,10 @@ from typing import Any
 import torch
 
 from .._formats.recipes import DEFAULT_RECIPE
-from .._gguf import about
 from .._nn.patch import plan_packing
 from .assembly import empty_packed_model
 from .config import MetalQConfig
-from .gguf.architectures import architecture_of
-from .gguf.config_loading import read_config
-from .gguf.layout import find_placements
-from .gguf.source import open_source
-from .gguf.weights import check_tensors, choose_formats
+from .gguf import read_outline
 from .loading import Source, is_quantised
 
 
@@ -27,18 +22,12 @@ def packed_outline(config: Any, format: str | None, dtype: torch.dtype) -> Any:
 
 def _stored(source: Source) -> tuple[Any, dict[str, str]]:
     """The config, and the format of each packed matrix."""
-    if not source.is_gguf:
-        if not source.comes_packed:
-            return source.config, {}
-        settings: Any = MetalQConfig.from_dict(source.config.quantization_config)
-        return source.config, settings._formats or {}
-    file = open_source(source.name, source.hub_file)
-    with about(file.path):
-        architecture = architecture_of(file)
-        config = read_config(file, architecture)
-        placements = find_placements(architecture, config, file.tensors)
-        check_tensors(file, placements)
-        return config, {key: f.name for key, f in choose_formats(file, placements).items()}
+    if source.is_gguf:
+        return read_outline(source.name, source.hub_file)
+    if not source.comes_packed:
+        return source.config, {}
+    settings: Any = MetalQConfig.from_dict(source.config.quantization_config)
+    return source.config, settings._formats or {}
 
 
 def model_outline(name: str, format: str | None, dtype: torch.dtype | None) -> Any:

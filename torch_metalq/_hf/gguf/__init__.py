@@ -1,8 +1,6 @@
 """GGUF files as transformers models and tokenizers, and back."""
 
-from .config_saving import check_exportable
-from .loading import load_gguf
-from .saving import save_gguf
-from .tokenizer_loading import load_gguf_tokenizer
+from .loading import load_gguf, load_gguf_tokenizer, read_outline
+from .saving import check_exportable, save_gguf
 
-__all__ = ["check_exportable", "load_gguf", "load_gguf_tokenizer", "save_gguf"]
+__all__ = ["check_exportable", "load_gguf", "load_gguf_tokenizer", "read_outline", "save_gguf"]

@@ -1,25 +1,70 @@
-"""From a GGUF file to a transformers model whose weights stay packed."""
+"""From a GGUF file, here or on the Hub, to a tokenizer and a model whose weights stay packed."""
 
+import copy
 import os
+import re
 from functools import partial
+from pathlib import Path
 from typing import Any
 
+import huggingface_hub
 import torch
-from transformers import PreTrainedConfig
+from transformers import AutoConfig, PreTrainedConfig
 
 from ..._backends import present_device
-from ..._gguf import GgufError, GgufFile, about
+from ..._base.text import format_names
+from ..._gguf import GgufError, GgufFile, about, open_gguf, shard_names
 from ..._ops import check_float_dtype
 from ..._stream import Amount, parse_budget
 from ..assembly import empty_packed_model, fill_model
 from ..streaming import advising_a_budget, check_fit, plan_store, stream_experts
-from .architectures import architecture_of
-from .config_loading import fit_config, own_copy, read_config
-from .layout import TOKEN_TABLE, find_placements
-from .source import open_source
+from .families import architecture_of, architectures
 from .streaming import check_streamable, locate_experts
+from .tokenizer import read_tokenizer
+from .traits import TOKEN_TABLE
 from .vocabulary import PREFIX, read_vocabulary
-from .weights import check_tensors, choose_formats, read_parameter
+from .weights import Placement, check_tensors, choose_formats, read_parameter
+
+_REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+
+
+def _download(repository: str, filename: str) -> Path:
+    paths = [huggingface_hub.hf_hub_download(repository, name) for name in shard_names(filename)]
+    return Path(paths[0])
+
+
+def _locate(source: str | os.PathLike[str], filename: str | None) -> Path:
+    path = Path(source).expanduser()
+    if path.is_dir():
+        if filename is not None:
+            return path / filename
+        names = format_names(sorted(file.name for file in path.glob("*.gguf")), most=8)
+        advice = f"give one of its files as `filename`: {names}" if names else "it has no GGUF file"
+        raise ValueError(f"{path} is a folder; {advice}")
+    if path.exists():
+        if filename is not None:
+            raise ValueError(f"{path} is a file, so it cannot hold {filename}")
+        return path
+    is_repository = isinstance(source, str) and _REPOSITORY.fullmatch(source)
+    if is_repository and filename is not None:
+        return _download(str(source), filename)
+    could_be_meant = is_repository and path.suffix.lower() != ".gguf"
+    advice = "; for a repository on the Hub, give `filename` too" if could_be_meant else ""
+    raise FileNotFoundError(f"there is no file or folder {path}{advice}")
+
+
+def _own_copy(config: PreTrainedConfig | str | os.PathLike[str]) -> Any:
+    """The text model's config, without the quantisation of the checkpoint that it came from."""
+    if isinstance(config, str | os.PathLike):
+        path = Path(config).expanduser()
+        config = AutoConfig.from_pretrained(path if path.exists() else os.fspath(config))
+    if not isinstance(config, PreTrainedConfig):
+        raise TypeError(
+            f"config should be a transformers config, a name or a folder, got {config!r}"
+        )
+    own = copy.deepcopy(config.get_text_config())
+    vars(own).pop("quantization_config", None)
+    return own
 
 
 def _set_token_ids(config: Any, file: GgufFile) -> None:
@@ -38,6 +83,24 @@ def _set_token_ids(config: Any, file: GgufFile) -> None:
     config.eos_token_id = ends[0] if len(ends) == 1 else ends or None
     config.bos_token_id = vocabulary.ids.get("bos", config.bos_token_id)
     config.pad_token_id = vocabulary.ids.get("padding", config.pad_token_id)
+
+
+def _match(file: GgufFile, given: Any = None) -> tuple[Any, list[Placement]]:
+    """The config, which is `given` or else the file's, and where each parameter lies."""
+    found = architecture_of(file)
+    if given is None:
+        architecture, config = found, found.read_config(file)
+    else:
+        architecture, config = architectures().get(given.model_type, found), given
+        if (architecture.name, architecture.model_type) != (found.name, given.model_type):
+            raise GgufError(
+                f"it holds a {found.name} model, but the config is of {given.model_type}"
+            )
+        architecture.fit_config(config, file)
+    _set_token_ids(config, file)
+    placements = architecture.placements(config, file.tensors)
+    check_tensors(file, placements)
+    return config, placements
 
 
 def load_gguf(
@@ -59,22 +122,15 @@ def load_gguf(
     """
     device = present_device(device)
     if dtype is None:
-        # gemma3's activations overflow float16.
+        # Some models' activations overflow float16.
         dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
     check_float_dtype(dtype, "dtype")
     if expert_budget is not None:
         parse_budget(expert_budget)
-    settings = None if config is None else own_copy(config)
-    file = open_source(path, filename, compact=True)
+    settings = None if config is None else _own_copy(config)
+    file = open_gguf(_locate(path, filename), compact=True)
     with about(file.path):
-        architecture = architecture_of(file)
-        if settings is None:
-            settings = read_config(file, architecture)
-        else:
-            architecture = fit_config(settings, file, architecture)
-        _set_token_ids(settings, file)
-        placements = find_placements(architecture, settings, file.tensors)
-        check_tensors(file, placements)
+        settings, placements = _match(file, settings)
         by_key = {placement.key: placement for placement in placements}
         if expert_budget is not None:
             check_streamable(file, by_key)
@@ -88,3 +144,18 @@ def load_gguf(
     with advising_a_budget(model, device):
         fill_model(model, lambda key: read_parameter(file, by_key[key], formats.get(key)), device)
     return model
+
+
+def load_gguf_tokenizer(path: str | os.PathLike[str], filename: str | None = None) -> Any:
+    """The tokenizer in a GGUF file, with its chat template. Arguments are as for `load_gguf`."""
+    file = open_gguf(_locate(path, filename))
+    with about(file.path):
+        return read_tokenizer(file.metadata)
+
+
+def read_outline(path: str | os.PathLike[str], filename: str | None) -> tuple[Any, dict[str, str]]:
+    """The config that `load_gguf` would find, and the format of each matrix that it would pack."""
+    file = open_gguf(_locate(path, filename), compact=True)
+    with about(file.path):
+        config, placements = _match(file)
+        return config, {key: f.name for key, f in choose_formats(file, placements).items()}

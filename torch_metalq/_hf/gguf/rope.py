@@ -4,40 +4,38 @@ Factors that a file holds as tensors become part of the config, so that they are
 """
 
 import math
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..._gguf import GgufError, GgufFile, Metadata, quote, shortest_float
-from .architectures import Architecture
+from .traits import Trait, head_size
 
 _FIXED, _SHORT, _LONG = "rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight"
 FACTOR_TENSORS = (_FIXED, _SHORT, _LONG)
 
-_ORIGINAL = "original_max_position_embeddings"
-_ORIGINAL_KEY = "rope.scaling.original_context_length"
+ORIGINAL = "original_max_position_embeddings"
+ORIGINAL_KEY = "rope.scaling.original_context_length"
 _ATTENTION_KEY = "rope.scaling.attn_factor"
 _YARN_BETAS = {
     "beta_fast": "rope.scaling.yarn_beta_fast",
     "beta_slow": "rope.scaling.yarn_beta_slow",
 }
 # Llama 3.1, 3.2 and 3.3 differ only in their factor.
-_LLAMA3_BAND = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, _ORIGINAL: 8192}
+_LLAMA3_BAND = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, ORIGINAL: 8192}
 
 
 def _llama3_factors(rope: dict[str, Any], size: int) -> Tensor:
     """What each frequency is divided by."""
     frequencies = rope["rope_theta"] ** -(torch.arange(0, size, 2, device="cpu").double() / size)
-    turns = rope[_ORIGINAL] * frequencies / math.tau
+    turns = rope[ORIGINAL] * frequencies / math.tau
     low, high = rope["low_freq_factor"], rope["high_freq_factor"]
     kept = ((turns - low) / (high - low)).clamp(0, 1)
     factors: Tensor = 1 / (kept + (1 - kept) / rope["factor"])
     return factors.float()
-
-
-def _yarn_magnitude(factor: float) -> float:
-    return 1 + 0.1 * math.log(max(factor, 1))
 
 
 def _read_factors(file: GgufFile, name: str, size: int) -> Tensor:
@@ -61,19 +59,41 @@ def _longrope(
         "rope_type": "longrope",
         "short_factor": [shortest_float(factor) for factor in short.tolist()],
         "long_factor": [shortest_float(factor) for factor in long.tolist()],
-        _ORIGINAL: original,
+        ORIGINAL: original,
         "factor": max(context / original, 1.0),
         "attention_factor": attention,
     }
 
 
-def _read_yarn(keys: Metadata, factor: float, context: int) -> dict[str, Any]:
+def _describe_longrope(rope: dict[str, Any], factor: float, may_be_fixed: bool) -> dict[str, Any]:
+    short, long = (
+        torch.tensor(rope[name], dtype=torch.float32, device="cpu")
+        for name in ("short_factor", "long_factor")
+    )
+    attention = rope.get("attention_factor")
+    if attention is None:
+        attention = math.sqrt(1 + math.log(max(factor, 1), rope[ORIGINAL]))
+    if may_be_fixed and attention == 1 and torch.equal(short, long):
+        return {_FIXED: short}
+    return {
+        "rope.scaling.type": "longrope",
+        ORIGINAL_KEY: rope[ORIGINAL],
+        _ATTENTION_KEY: float(attention),
+        _SHORT: short,
+        _LONG: long,
+    }
+
+
+def _yarn_magnitude(factor: float) -> float:
+    return 1 + 0.1 * math.log(max(factor, 1))
+
+
+def _read_yarn(keys: Metadata, factor: float, context: int, truncates: bool) -> dict[str, Any]:
     rope = {
         "rope_type": "yarn",
         "factor": factor,
-        _ORIGINAL: keys.count(_ORIGINAL_KEY, context),
-        # gpt-oss was trained without rounding, and its older files do not say so.
-        "truncate": keys.flag("rope.scaling.yarn_truncate", keys.prefix != "gpt-oss"),
+        ORIGINAL: keys.count(ORIGINAL_KEY, context),
+        "truncate": keys.flag("rope.scaling.yarn_truncate", truncates),
     }
     rope |= {name: keys.number(key) for name, key in _YARN_BETAS.items() if key in keys}
     if _ATTENTION_KEY in keys:
@@ -83,7 +103,27 @@ def _read_yarn(keys: Metadata, factor: float, context: int) -> dict[str, Any]:
     return rope
 
 
-def _read_scaling(file: GgufFile, keys: Metadata, theta: float, size: int) -> dict[str, Any]:
+def _describe_yarn(rope: dict[str, Any], factor: float) -> dict[str, Any]:
+    keys = {
+        "rope.scaling.type": "yarn",
+        "rope.scaling.factor": factor,
+        ORIGINAL_KEY: rope[ORIGINAL],
+        "rope.scaling.yarn_truncate": bool(rope.get("truncate", True)),
+    }
+    keys |= {key: float(rope[name]) for name, key in _YARN_BETAS.items() if rope.get(name)}
+    attention = rope.get("attention_factor")
+    if attention is None and rope.get("mscale") and rope.get("mscale_all_dim"):
+        growth = _yarn_magnitude(factor) - 1
+        attention = (1 + growth * rope["mscale"]) / (1 + growth * rope["mscale_all_dim"])
+    if attention is not None:
+        # llama.cpp multiplies this by YaRN's usual factor.
+        keys[_ATTENTION_KEY] = attention / _yarn_magnitude(factor)
+    return keys
+
+
+def _read_scaling(
+    file: GgufFile, keys: Metadata, theta: float, size: int, truncates: bool
+) -> dict[str, Any]:
     context = keys.count("context_length")
     kind = keys.text("rope.scaling.type", "linear")
     if kind not in ("none", "linear", "yarn", "longrope"):
@@ -106,99 +146,59 @@ def _read_scaling(file: GgufFile, keys: Metadata, theta: float, size: int) -> di
         return _longrope(factors, factors, context, context, 1.0)
     if held or kind == "longrope":
         short, long = (factor * _read_factors(file, name, size) for name in (_SHORT, _LONG))
-        original = keys.count(_ORIGINAL_KEY)
+        original = keys.count(ORIGINAL_KEY)
         return _longrope(short, long, original, context, keys.number(_ATTENTION_KEY, 1.0))
     if kind == "yarn":
-        return _read_yarn(keys, factor, context)
+        return _read_yarn(keys, factor, context, truncates)
     return {"rope_type": "default"} if factor == 1 else {"rope_type": "linear", "factor": factor}
 
 
-def read_rope(file: GgufFile, architecture: Architecture, head_size: int) -> dict[str, Any]:
-    """Arguments for the config."""
-    keys = Metadata(file.metadata, architecture.name)
-    is_phi = architecture.name == "phi3"
-    # Only phi3's code in transformers can rotate a part of each head.
-    least = 2 if is_phi else head_size
-    size = keys.count("rope.dimension_count", head_size, least, most=head_size)
-    if size % 2:
-        raise GgufError(f"rotary embeddings need an even number of values a head, not {size}")
-    theta = keys.number("rope.freq_base", 10_000.0)
-    rope = {"rope_theta": theta, **_read_scaling(file, keys, theta, size)}
-    if is_phi:
-        share = size / head_size
-        # transformers truncates the product.
-        rope["partial_rotary_factor"] = share if head_size * share >= size else share + 1e-9
-        original = rope.get(_ORIGINAL) or keys.count(_ORIGINAL_KEY, keys.count("context_length"))
-        return {"rope_parameters": rope, _ORIGINAL: original}
-    if architecture.name == "gemma3":
-        local = {"rope_type": "default", "rope_theta": keys.number("rope.freq_base_swa", 10_000.0)}
-        return {"rope_parameters": {"full_attention": rope, "sliding_attention": local}}
-    return {"rope_parameters": rope}
+@dataclass(frozen=True)
+class Rope(Trait):
+    # The kinds of scaling that both llama.cpp and transformers apply to the architecture.
+    scalings: tuple[str, ...] = ("linear", "yarn")
+    # Whether its code in transformers can rotate a part of each head.
+    may_be_partial: bool = False
+    # For a file that does not say whether YaRN's band is rounded to whole dimensions.
+    yarn_truncates: bool = True
 
+    def read(self, file: GgufFile, keys: Metadata, config: Any) -> Mapping[str, Any]:
+        whole = head_size(config)
+        size = keys.count("rope.dimension_count", whole, 2 if self.may_be_partial else whole, whole)
+        if size % 2:
+            raise GgufError(f"rotary embeddings need an even number of values a head, not {size}")
+        theta = keys.number("rope.freq_base", 10_000.0)
+        rope = {"rope_theta": theta, **_read_scaling(file, keys, theta, size, self.yarn_truncates)}
+        if self.may_be_partial:
+            share = size / whole
+            # transformers truncates the product.
+            rope["partial_rotary_factor"] = share if whole * share >= size else share + 1e-9
+        return {"rope_parameters": rope}
 
-def _describe_yarn(rope: dict[str, Any], factor: float) -> dict[str, Any]:
-    keys = {
-        "rope.scaling.type": "yarn",
-        "rope.scaling.factor": factor,
-        _ORIGINAL_KEY: rope[_ORIGINAL],
-        "rope.scaling.yarn_truncate": bool(rope.get("truncate", True)),
-    }
-    keys |= {key: float(rope[name]) for name, key in _YARN_BETAS.items() if rope.get(name)}
-    attention = rope.get("attention_factor")
-    if attention is None and rope.get("mscale") and rope.get("mscale_all_dim"):
-        growth = _yarn_magnitude(factor) - 1
-        attention = (1 + growth * rope["mscale"]) / (1 + growth * rope["mscale_all_dim"])
-    if attention is not None:
-        # llama.cpp multiplies this by YaRN's usual factor.
-        keys[_ATTENTION_KEY] = attention / _yarn_magnitude(factor)
-    return keys
+    def fit(self, file: GgufFile, keys: Metadata, config: Any) -> Mapping[str, Any]:
+        has_factors = any(name in file.tensors for name in FACTOR_TENSORS)
+        is_unscaled = config.rope_parameters.get("rope_type") == "default"
+        return self.read(file, keys, config) if has_factors and is_unscaled else {}
 
+    def parameters(self, config: Any) -> Any:
+        """Those that the file's `rope` keys stand for."""
+        return config.rope_parameters
 
-def _describe_longrope(
-    rope: dict[str, Any], factor: float, may_be_fixed: bool
-) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    short, long = (
-        torch.tensor(rope[name], dtype=torch.float32, device="cpu")
-        for name in ("short_factor", "long_factor")
-    )
-    attention = rope.get("attention_factor")
-    if attention is None:
-        attention = math.sqrt(1 + math.log(max(factor, 1), rope[_ORIGINAL]))
-    if may_be_fixed and attention == 1 and torch.equal(short, long):
-        return {}, {_FIXED: short}
-    keys = {
-        "rope.scaling.type": "longrope",
-        _ORIGINAL_KEY: rope[_ORIGINAL],
-        _ATTENTION_KEY: float(attention),
-    }
-    return keys, {_SHORT: short, _LONG: long}
-
-
-def describe_rope(
-    config: Any, architecture: Architecture, head_size: int
-) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """Metadata, with keys that lack the architecture's name, and tensors."""
-    rope, keys = config.rope_parameters, {}
-    if architecture.name == "gemma3":
-        rope, local = rope["full_attention"], rope["sliding_attention"]
-        if local["rope_type"] != "default":
-            raise ValueError("a gemma3 GGUF cannot state rope scaling for its sliding layers")
-        keys["rope.freq_base_swa"] = float(local["rope_theta"])
-    kind = rope["rope_type"]
-    if kind not in ("default", *architecture.rope_types):
-        raise ValueError(f"a {architecture.name} GGUF cannot state {kind!r} rope scaling")
-    size = int(head_size * rope.get("partial_rotary_factor", 1))
-    if size != head_size and architecture.name != "phi3":
-        raise ValueError(f"a {architecture.name} GGUF cannot state a partial_rotary_factor")
-    keys |= {"rope.freq_base": float(rope["rope_theta"]), "rope.dimension_count": size}
-    if kind == "default":
-        return keys, {}
-    if kind == "llama3":
-        return keys, {_FIXED: _llama3_factors(rope, size)}
-    factor = float(rope.get("factor") or config.max_position_embeddings / rope[_ORIGINAL])
-    if kind == "linear":
-        return keys | {"rope.scaling.type": "linear", "rope.scaling.factor": factor}, {}
-    if kind == "yarn":
-        return keys | _describe_yarn(rope, factor), {}
-    scaling, tensors = _describe_longrope(rope, factor, "llama3" in architecture.rope_types)
-    return keys | scaling, tensors
+    def describe(self, config: Any, architecture: str) -> Mapping[str, Any]:
+        rope, whole = self.parameters(config), head_size(config)
+        kind, size = rope["rope_type"], int(whole * rope.get("partial_rotary_factor", 1))
+        if kind not in ("default", *self.scalings):
+            raise ValueError(f"a {architecture} GGUF cannot state {kind!r} rope scaling")
+        if size != whole and not self.may_be_partial:
+            raise ValueError(f"a {architecture} GGUF cannot state a partial_rotary_factor")
+        keys = {"rope.freq_base": float(rope["rope_theta"]), "rope.dimension_count": size}
+        if kind == "default":
+            return keys
+        if kind == "llama3":
+            return keys | {_FIXED: _llama3_factors(rope, size)}
+        factor = float(rope.get("factor") or config.max_position_embeddings / rope[ORIGINAL])
+        if kind == "linear":
+            return keys | {"rope.scaling.type": "linear", "rope.scaling.factor": factor}
+        if kind == "yarn":
+            return keys | _describe_yarn(rope, factor)
+        return keys | _describe_longrope(rope, factor, "llama3" in self.scalings)

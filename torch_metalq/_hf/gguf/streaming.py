@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from ..._gguf import GgufError, GgufFile
 from ..._stream.stored import StoredMatrix, StoredTensor
-from .layout import Placement
+from .weights import Placement
 
 
 def check_streamable(file: GgufFile, placements: Mapping[str, Placement]) -> None:

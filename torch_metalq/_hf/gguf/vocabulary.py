@@ -1,10 +1,11 @@
-"""A file's tokens, and which of them have a role."""
+"""How a file's text becomes tokens: its vocabulary, and the rules that cut text before merging."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from gguf import TokenType
+from tokenizers import Regex, pre_tokenizers
 
 from ..._gguf import GgufError, Metadata
 
@@ -42,7 +43,7 @@ class Vocabulary:
             if kind in _SPECIAL_TYPES and (token := self.tokens[index]) in _END_TOKENS
         }
         if "<|return|>" in named:
-            # In gpt-oss it closes the reasoning, and the answer follows.
+            # In the harmony chat format it closes the reasoning, and the answer follows.
             named.pop("<|end|>", None)
         return list(dict.fromkeys([*stated, *named.values()]))
 
@@ -61,3 +62,56 @@ def read_vocabulary(metadata: Mapping[str, Any]) -> Vocabulary:
         if keys.peek(f"{role}_token_id") not in (None, -1, 2**32 - 1):
             ids[role] = keys.count(f"{role}_token_id", least=0, most=len(tokens) - 1)
     return Vocabulary(tokens, types, ids)
+
+
+@dataclass(frozen=True)
+class Splitting:
+    """How a byte-level tokenizer cuts text before it merges: `tokenizer.ggml.pre`."""
+
+    # The first is the one that is written.
+    names: tuple[str, ...]
+    # Each cuts the pieces that the one before it left.
+    patterns: tuple[str, ...]
+    # A piece that is a token is taken whole, whatever the merges would make of it.
+    ignores_merges: bool = False
+    # The defaults for a file that does not state these.
+    composes_accents: bool = False
+    adds_bos: bool = False
+
+    def pre_tokenizer(self) -> Any:
+        cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in self.patterns]
+        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        return pre_tokenizers.Sequence([*cuts, to_bytes])
+
+
+_SUFFIX = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+DIGIT, THREE_DIGITS = r"\p{N}", r"\p{N}{1,3}"
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+
+
+def by_word(digits: str) -> str:
+    return "|".join([_SUFFIX, _LEAD + r"\p{L}+", digits, r" ?[^\s\p{L}\p{N}]+[\r\n]*", _SPACES])
+
+
+def _by_case(digits: str, ending: str = "") -> str:
+    words = [f"{_LEAD}{_UPPER}*{_LOWER}+{ending}", f"{_LEAD}{_UPPER}+{_LOWER}*{ending}"]
+    return "|".join([*words, digits, r" ?[^\s\p{L}\p{N}]+[\r\n/]*", _SPACES])
+
+
+# An architecture's row may bring more.
+SPLITTINGS = (
+    Splitting(("gpt-2", "phi-2"), (_GPT2,)),
+    Splitting(("olmo", "mpt"), (_GPT2,), composes_accents=True),
+    Splitting(("smollm", "starcoder", "refact", "command-r"), (DIGIT, _GPT2)),
+    Splitting(("dbrx", "smaug-bpe"), (by_word(THREE_DIGITS),)),
+    Splitting(("tekken", "pixtral"), (_by_case(DIGIT),), ignores_merges=True, adds_bos=True),
+    Splitting(("gpt-4o",), (_by_case(THREE_DIGITS, f"{_SUFFIX}?"),), ignores_merges=True),
+    Splitting(
+        ("deepseek-coder",),
+        (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", DIGIT),
+    ),
+    Splitting(("default",), (r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
+)

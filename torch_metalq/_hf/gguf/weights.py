@@ -1,20 +1,65 @@
-"""Matching a file's tensors to a model's parameters, and reading them."""
+"""A model's parameters as a file's tensors: matching the two, reading them and writing them."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from itertools import dropwhile
 
+import gguf
 import torch
 from torch import Tensor
 
 from ..._base.text import format_names
 from ..._formats import FORMATS, Format, check_encodable, decode, encode, row_chunks
 from ..._formats.conversion import format_for, from_ggml
-from ..._gguf import GgufError, GgufFile, TensorInfo, quote
-from .layout import Placement
+from ..._gguf import GgufError, GgufFile, TensorInfo, TensorSource, quote
 from .rope import FACTOR_TENSORS
 
+FLOAT32 = int(gguf.GGMLQuantizationType.F32)
+_HALF_FORMATS = {torch.float16: FORMATS["f16"], torch.bfloat16: FORMATS["bf16"]}
 _CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Transform:
+    """How a file's values differ from the model's. Each function gives a tensor of the same shape.
+
+    A packable parameter may come as packed bytes, so only whole rows of it may move. Any other
+    comes as float32.
+    """
+
+    to_model: Callable[[Tensor], Tensor]
+    to_file: Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Placement:
+    """One parameter, and the tensors that hold it: two for experts' gate and up, else one."""
+
+    key: str
+    names: tuple[str, ...]
+    # In values, with K last.
+    shape: tuple[int, ...]
+    # Norms, biases and routers are not, and stay in float.
+    is_packable: bool
+    # In float, the model keeps it with K before the rows.
+    is_transposed: bool = False
+    # Whether the rows of its two parts alternate, or follow one another.
+    is_interleaved: bool = False
+    transform: Transform | None = None
+
+    @property
+    def part_shape(self) -> tuple[int, ...]:
+        if len(self.names) == 1:
+            return self.shape
+        return (self.shape[0], self.shape[1] // 2, *self.shape[2:])
+
+    def parts(self, whole: Tensor) -> tuple[Tensor, ...]:
+        """A view for each name."""
+        if len(self.names) == 1:
+            return (whole,)
+        return (whole[:, 0::2], whole[:, 1::2]) if self.is_interleaved else whole.chunk(2, dim=1)
 
 
 def _without_leading_ones(shape: Sequence[int]) -> list[int]:
@@ -122,9 +167,44 @@ def read_parameter(file: GgufFile, placement: Placement, format: Format | None) 
             file.read_into(name, part.view(info.dtype).view(info.stored_shape))
         else:
             part.copy_(_read_packed(file, info, format).view(part.shape))
-    whole = placement.in_model_order(whole)
-    if format is not None:
-        return whole
-    if placement.is_transposed:
-        return whole.mT.contiguous()
-    return whole.sub_(placement.offset) if placement.offset else whole
+    if placement.transform:
+        whole = placement.transform.to_model(whole)
+    return whole.mT.contiguous() if placement.is_transposed and format is None else whole
+
+
+def _check_weight(placement: Placement, weight: Tensor, format: Format | None) -> None:
+    if weight.is_meta:
+        raise ValueError(f"{placement.key} is on the meta device, so its values are not here")
+    *rows, width = placement.shape
+    expected = [*rows, format.row_bytes(width) if format else width]
+    if list(weight.shape) != expected or not (format or weight.is_floating_point()):
+        raise ValueError(
+            f"by the model's config {placement.key} should be {format.name if format else 'float'} "
+            f"{expected}, but is {weight.dtype} {list(weight.shape)}"
+        )
+
+
+def _stored_part(placement: Placement, weight: Tensor, format: Format | None, index: int) -> Tensor:
+    if not placement.is_packable:
+        # ggml computes with these in float32 only. The sum writes every zero without a sign.
+        weight = (decode(weight.cpu(), format) if format else weight.cpu().float()) + 0.0
+    if placement.transform:
+        weight = placement.transform.to_file(weight.cpu())
+    part = placement.parts(weight)[index].cpu()
+    return part if part.dtype in (torch.uint8, *_HALF_FORMATS) else part.float()
+
+
+def tensor_sources(
+    placement: Placement, weight: Tensor, format: Format | None
+) -> list[TensorSource]:
+    """For a parameter that the model holds packed in `format`, or else in float."""
+    if placement.is_transposed and format is None:
+        weight = weight.mT
+    _check_weight(placement, weight, format)
+    stored = (format or _HALF_FORMATS.get(weight.dtype)) if placement.is_packable else None
+    ggml_type = stored.ggml_type if stored else FLOAT32
+    load = partial(_stored_part, placement, weight, format)
+    return [
+        TensorSource(name, placement.part_shape, ggml_type, partial(load, index))
+        for index, name in enumerate(placement.names)
+    ]

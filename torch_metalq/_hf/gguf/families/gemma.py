@@ -1,0 +1,81 @@
+"""Gemma's text models."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from ...._gguf import GgufFile, Metadata
+from ..architecture import Architecture
+from ..rope import Rope
+from ..traits import FEED_FORWARD, NO_ATTENTION_BIAS, Dimensions, Implied, PeriodicWindow, Trait
+from ..weights import Placement, Transform
+
+_LOCAL_BASE, _CAP = "rope.freq_base_swa", "final_logit_softcapping"
+
+
+class _TwoRopes(Rope):
+    """The sliding layers have a base of their own, and no scaling."""
+
+    def read(self, file: GgufFile, keys: Metadata, config: Any) -> Mapping[str, Any]:
+        full = super().read(file, keys, config)["rope_parameters"]
+        local = {"rope_type": "default", "rope_theta": keys.number(_LOCAL_BASE, 10_000.0)}
+        return {"rope_parameters": {"full_attention": full, "sliding_attention": local}}
+
+    def parameters(self, config: Any) -> Any:
+        return config.rope_parameters["full_attention"]
+
+    def describe(self, config: Any, architecture: str) -> Mapping[str, Any]:
+        local = config.rope_parameters["sliding_attention"]
+        if local["rope_type"] != "default":
+            raise ValueError(
+                f"a {architecture} GGUF cannot state rope scaling for its sliding layers"
+            )
+        return {_LOCAL_BASE: float(local["rope_theta"]), **super().describe(config, architecture)}
+
+
+class _CappedLogits(Trait):
+    def read(self, file: GgufFile, keys: Metadata, config: Any) -> Mapping[str, Any]:
+        return {_CAP: keys.number(_CAP)} if keys.peek(_CAP) else {}
+
+    def describe(self, config: Any, architecture: str) -> Mapping[str, Any]:
+        return {_CAP: float(cap)} if (cap := config.final_logit_softcapping) else {}
+
+
+def _query_scalar(config: Any) -> Any:
+    """The 27B model, known by its depth, differs from the other sizes."""
+    is_27b = config.num_hidden_layers == 62
+    return config.hidden_size // config.num_attention_heads if is_27b else config.head_dim
+
+
+def _add_one_to_norms(placement: Placement, config: Any) -> Placement:
+    """The model multiplies by one more than the weight, and a file holds that sum."""
+    transform = Transform(to_model=lambda norm: norm - 1, to_file=lambda norm: norm + 1)
+    return replace(placement, transform=transform) if "norm." in placement.key else placement
+
+
+ROWS = (
+    Architecture(
+        "gemma3",
+        "gemma3_text",
+        (
+            Dimensions(),
+            FEED_FORWARD,
+            NO_ATTENTION_BIAS,
+            Implied(
+                hidden_activation="gelu_pytorch_tanh",
+                attn_logit_softcapping=None,
+                use_bidirectional_attention=False,
+                query_pre_attn_scalar=_query_scalar,
+            ),
+            PeriodicWindow(6),
+            _TwoRopes(),
+            _CappedLogits(),
+        ),
+        tensor_names={
+            "post_attention_layernorm": "post_attention_norm",
+            "pre_feedforward_layernorm": "ffn_norm",
+            "post_feedforward_layernorm": "post_ffw_norm",
+        },
+        adjust=_add_one_to_norms,
+    ),
+)

@@ -1,0 +1,61 @@
+"""Llama, Mistral and Mixtral, which share one name in GGUF."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..architecture import Architecture
+from ..rope import Rope
+from ..traits import DECODER, WINDOW_KEY, Experts, HasTensor, Window
+from ..vocabulary import THREE_DIGITS, Splitting, by_word
+from ..weights import Placement, Transform
+
+ROPE = Rope(scalings=("linear", "yarn", "llama3", "longrope"))
+ATTENTION_BIAS = HasTensor("attention_bias", "blk.0.attn_q.bias")
+MLP_BIAS = HasTensor("mlp_bias", "blk.0.ffn_up.bias")
+_LLAMA3 = Splitting(
+    ("llama-bpe", "llama3", "llama-v3", "falcon3"),
+    (by_word(THREE_DIGITS),),
+    ignores_merges=True,
+    adds_bos=True,
+)
+
+
+def permute_heads(placement: Placement, config: Any) -> Placement:
+    """llama.cpp rotates neighbouring values of a head, where transformers pairs its two halves."""
+    counts = {"q_proj": config.num_attention_heads, "k_proj": config.num_key_value_heads}
+    if (heads := counts.get(placement.key.split(".")[-2])) is None:
+        return placement
+
+    def regroup(rows: Tensor, *head: int) -> Tensor:
+        return torch.unflatten(rows, 0, (heads, *head)).transpose(1, 2).flatten(0, 2)
+
+    transform = Transform(lambda rows: regroup(rows, -1, 2), lambda rows: regroup(rows, 2, -1))
+    return replace(placement, transform=transform)
+
+
+ROWS = (
+    Architecture(
+        "llama",
+        "llama",
+        (*DECODER, ATTENTION_BIAS, MLP_BIAS, ROPE),
+        adjust=permute_heads,
+        splittings=(_LLAMA3,),
+    ),
+    Architecture(
+        "llama",
+        "mixtral",
+        (*DECODER, Experts("num_local_experts"), Window(), ROPE),
+        applies=lambda file: any(name.endswith("_exps.weight") for name in file.tensors),
+        adjust=permute_heads,
+    ),
+    Architecture(
+        "llama",
+        "mistral",
+        (*DECODER, Window(), ROPE),
+        applies=lambda file: bool(file.metadata.get(f"llama.{WINDOW_KEY}")),
+        adjust=permute_heads,
+    ),
+)

@@ -1,0 +1,21 @@
+"""OLMo."""
+
+from ..architecture import Architecture
+from ..rope import Rope
+from ..traits import DECODER, SQUARE_QUERY, Experts, Implied, Required
+
+ROWS = (
+    Architecture(
+        "olmoe",
+        "olmoe",
+        (
+            *DECODER,
+            Experts("num_experts"),
+            Implied(attention_bias=False, norm_topk_prob=False, clip_qkv=None),
+            SQUARE_QUERY,
+            Required(num_key_value_heads=lambda config: config.num_attention_heads),
+            Rope(),
+        ),
+        needs_head=True,
+    ),
+)
