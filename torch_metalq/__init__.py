@@ -4,8 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from ._backends import backend
-from ._formats import FORMATS, Format, quantize
-from ._formats.conversion import from_ggml
+from ._formats import FORMATS, Format, from_ggml, quantize
 from ._fuse import FusionReport, fuse
 from ._hf.registration import register_with_transformers as _register_with_transformers
 from ._nn import (

@@ -15,7 +15,7 @@ from tests.support.models import GRANITE
 from tests.support.references import ggml_decode, ggml_encode, relative_error
 from tests.support.targets import DEVICES, DTYPES, UNLIKE_FORMATS, parametrize
 from torch_metalq._base.native_libraries import load_encoders, supported_isas
-from torch_metalq._formats import encode, native_encoder, wants_importance
+from torch_metalq._formats import encode, encoding, wants_importance
 
 pytestmark = pytest.mark.filterwarnings("ignore:iq2_.* without importance")
 
@@ -242,7 +242,7 @@ def test_a_row_depends_on_neither_threads_nor_chunks_nor_other_rows(format, monk
         whole = mq.quantize(weight, format, importance)
     finally:
         torch.set_num_threads(threads)
-    monkeypatch.setattr(native_encoder, "_CHUNK_VALUES", 5 * 768)
+    monkeypatch.setattr(encoding, "_NATIVE_CHUNK_VALUES", 5 * 768)
     assert torch.equal(mq.quantize(weight[1:], format, importance), whole[1:])
     assert torch.equal(mq.quantize(weight[40], format, importance), whole[40])
 
@@ -253,7 +253,7 @@ def test_every_vector_width_gives_the_same_bytes(monkeypatch):
     weight, importance = torch.randn(21, 512), uneven_importance(512)
     wide = [mq.quantize(weight, format, importance) for format in BLOCK_FORMATS]
     narrow = load_encoders("avx2")
-    monkeypatch.setattr(native_encoder, "_entry_point", lambda: narrow)
+    monkeypatch.setattr(encoding, "_entry_point", lambda: narrow)
     for format, packed in zip(BLOCK_FORMATS, wide, strict=True):
         assert torch.equal(mq.quantize(weight, format, importance), packed), format
 
@@ -262,7 +262,7 @@ def test_the_portable_build_is_as_accurate(real_weight, monkeypatch):
     weight = real_weight[:32]
     best = [relative_error(round_trip(weight, format), weight) for format in BLOCK_FORMATS]
     portable = load_encoders("generic")
-    monkeypatch.setattr(native_encoder, "_entry_point", lambda: portable)
+    monkeypatch.setattr(encoding, "_entry_point", lambda: portable)
     errors = [relative_error(round_trip(weight, format), weight) for format in BLOCK_FORMATS]
     assert errors == pytest.approx(best, rel=1e-3)
 
@@ -294,7 +294,7 @@ def test_the_default_device_does_not_matter():
 
 
 def test_ctrl_c_gets_through_between_chunks(monkeypatch):
-    native, chunks = native_encoder._entry_point(), []
+    native, chunks = encoding._entry_point(), []
 
     def interrupted(*arguments):
         if not chunks:
@@ -302,7 +302,7 @@ def test_ctrl_c_gets_through_between_chunks(monkeypatch):
         chunks.append(native(*arguments))
         return True
 
-    monkeypatch.setattr(native_encoder, "_entry_point", lambda: interrupted)
+    monkeypatch.setattr(encoding, "_entry_point", lambda: interrupted)
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):

@@ -1,5 +1,6 @@
 """The format table, the checks on a weight, and the encoders in plain PyTorch, against ggml."""
 
+import dataclasses
 import json
 from pathlib import Path
 
@@ -11,9 +12,10 @@ import torch_metalq as mq
 from tests.support.references import bits, ggml_decode, ggml_encode, ggml_type
 from tests.support.targets import DEVICES, DTYPES, parametrize
 from torch_metalq._formats import check_encodable, decode
-from torch_metalq._formats.codecs import CASTS, ROUND_TO_NEAREST
+from torch_metalq._formats.encoding import ROUND_TO_NEAREST
 
 each_format = parametrize("format", list(mq.FORMATS))
+CASTS = ["f16", "bf16"]
 
 
 # The gguf package lacks Q2_0.
@@ -50,7 +52,7 @@ def wide_ranging(dtype):
     return (torch.randn(2100, 256) * torch.logspace(-3, 2, 2100).unsqueeze(1)).to(dtype)
 
 
-@parametrize("format", list(CASTS))
+@parametrize("format", CASTS)
 @parametrize("device", DEVICES)
 @parametrize("dtype", DTYPES)
 def test_casts_equal_ggmls(format, device, dtype):
@@ -69,11 +71,12 @@ def test_plain_rounding_equals_ggmls(format, device, dtype):
     assert torch.equal(packed.cpu(), ggml_encode(blocks, format))
 
 
-@parametrize("format", list(CASTS | ROUND_TO_NEAREST))
+@parametrize("format", [*CASTS, *ROUND_TO_NEAREST])
 def test_extreme_blocks_encode_to_finite_values_in_pytorch(format):
     row = mq.FORMATS[format]
     constants = torch.tensor([0.0, 1e-42, 1e-30, 1.0, -1.0, row._largest, -row._largest])
-    packed = (CASTS | ROUND_TO_NEAREST)[format](constants.unsqueeze(1).repeat(1, row.block_size))
+    blocks = constants.unsqueeze(1).repeat(1, row.block_size)
+    packed = mq.quantize(blocks, format) if format in CASTS else ROUND_TO_NEAREST[format](blocks)
     torch.testing.assert_close(ggml_decode(packed, format)[:, 0], constants, rtol=1e-2, atol=1e-29)
 
 
@@ -83,6 +86,12 @@ def test_a_value_beyond_the_format_is_refused_by_name(format):
     weight = torch.full((1, 256), -1.001 * row._largest, dtype=torch.float64)
     with pytest.raises(ValueError, match=f"up_proj holds .* but {format} reaches only"):
         check_encodable(weight, row, "up_proj")
+
+
+def test_a_format_with_no_encoder_is_refused_by_name():
+    read_only = dataclasses.replace(mq.FORMATS["q5_k"], _largest=None)
+    with pytest.raises(ValueError, match=r"q5_k can be read but has no encoder.* up_proj"):
+        check_encodable(torch.ones(1, 256), read_only, "up_proj")
 
 
 def test_leading_dimensions_and_views():

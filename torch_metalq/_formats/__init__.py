@@ -1,10 +1,15 @@
-"""The format table, and packing float weights into it."""
+"""The weight formats: their table, encoders, reference decoders and recipes."""
 
-from .codebooks import CODEBOOK_NAMES, codebook
-from .decoding import decode
-from .importance import check_importance, wants_importance
-from .packing import check_encodable, encode, quantize, row_chunks
-from .table import FORMATS, Format, find_format
+from .decoding import decode, format_for, from_ggml
+from .encoding import (
+    check_encodable,
+    check_importance,
+    encode,
+    quantize,
+    row_chunks,
+    wants_importance,
+)
+from .table import CODEBOOK_NAMES, FORMATS, Format, codebook, find_format
 
 __all__ = [
     "CODEBOOK_NAMES",
@@ -16,6 +21,8 @@ __all__ = [
     "decode",
     "encode",
     "find_format",
+    "format_for",
+    "from_ggml",
     "quantize",
     "row_chunks",
     "wants_importance",

@@ -1,34 +1,23 @@
-"""Decoding without any of our kernels: the last resort, and what the self-test checks against."""
+"""Reading GGML's blocks without our kernels, mostly through the gguf package.
 
-from collections.abc import Callable
+This is the reference that the kernels are checked against, and the way in for a type that has none.
+"""
+
+import warnings
 
 import gguf
 import numpy as np
 import torch
 from torch import Tensor
 
-from .table import Format
+from .encoding import check_encodable, encode, row_chunks
+from .table import FORMATS, Format
+
+_BY_TYPE = {format.ggml_type: format for format in FORMATS.values()}
+_TERNARY = (gguf.GGMLQuantizationType.TQ1_0, gguf.GGMLQuantizationType.TQ2_0)
 
 
-def _scale_of(blocks: Tensor) -> Tensor:
-    scale = blocks[:, :2].clone(memory_format=torch.contiguous_format)
-    return scale.view(torch.float16).float()
-
-
-def _decode_q2_0(blocks: Tensor) -> Tensor:
-    codes = torch.stack([blocks[:, 2:] >> shift & 3 for shift in (0, 2, 4, 6)], dim=2)
-    return codes.flatten(1).float().sub_(1).mul_(_scale_of(blocks))
-
-
-# These stay on their device. The gguf package, which lacks Q2_0, decodes the rest on the host.
-_IN_TORCH: dict[str, Callable[[Tensor], Tensor]] = {
-    "q2_0": _decode_q2_0,
-    "f16": lambda blocks: blocks.view(torch.float16).float(),
-    "bf16": lambda blocks: blocks.view(torch.bfloat16).float(),
-}
-
-
-def decode_with_gguf(rows: Tensor, ggml_type: int) -> Tensor:
+def _decode_with_gguf(rows: Tensor, ggml_type: int) -> Tensor:
     if len(rows) == 0:
         size, size_in_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType(ggml_type)]
         return rows.new_empty(0, rows.shape[1] // size_in_bytes * size, dtype=torch.float32)
@@ -41,7 +30,75 @@ def decode(rows: Tensor, format: Format) -> Tensor:
     """uint8 [rows, row_bytes] to float32 [rows, K]."""
     # A copy, because a view of another dtype needs an aligned start.
     rows = rows.clone(memory_format=torch.contiguous_format)
-    if format.name not in _IN_TORCH:
-        return decode_with_gguf(rows, format.ggml_type)
-    values = _IN_TORCH[format.name](rows.view(-1, format.block_bytes))
+    blocks = rows.view(-1, format.block_bytes)
+    if format._dtype is not None:
+        values = blocks.view(format._dtype).float()
+    elif format._decode is not None:
+        values = format._decode(blocks)
+    else:
+        return _decode_with_gguf(rows, format.ggml_type)
     return values.view(len(rows), format.row_width(rows.shape[1]))
+
+
+def _decodable_type(ggml_type: int) -> gguf.GGMLQuantizationType:
+    try:
+        kind = gguf.GGMLQuantizationType(ggml_type)
+    except ValueError:
+        raise ValueError(f"ggml type {ggml_type} is unknown to the gguf package") from None
+    block_size, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    if block_size == 1:
+        raise ValueError(f"ggml's {kind.name} is not packed: view the bytes as that dtype")
+    try:
+        _decode_with_gguf(torch.zeros(1, block_bytes, dtype=torch.uint8, device="cpu"), kind)
+    except NotImplementedError:
+        raise ValueError(f"neither torch-metalq nor gguf can decode {kind.name}") from None
+    return kind
+
+
+def format_for(ggml_type: int) -> Format:
+    """The type's own format, or the one that it is converted to."""
+    if format := _BY_TYPE.get(ggml_type):
+        return format
+    return FORMATS["q2_0" if _decodable_type(ggml_type) in _TERNARY else "q8_0"]
+
+
+def _convert(blocks: Tensor, kind: gguf.GGMLQuantizationType, format: Format) -> Tensor:
+    block_size, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    if blocks.shape[-1] == 0 or blocks.shape[-1] % block_bytes:
+        raise ValueError(
+            f"a {kind.name} row is a positive multiple of {block_bytes} bytes long, "
+            f"got {blocks.shape[-1]}"
+        )
+    width = blocks.shape[-1] // block_bytes * block_size
+    rows = blocks.reshape(-1, blocks.shape[-1])
+    packed = rows.new_empty(len(rows), format.row_bytes(width))
+    for chunk in row_chunks(len(rows), width, torch.device("cpu")):
+        values = _decode_with_gguf(rows[chunk].cpu().contiguous(), kind)
+        check_encodable(values, format, f"the {kind.name} tensor")
+        packed[chunk] = encode(values, format)
+    return packed.view(*blocks.shape[:-1], packed.shape[-1])
+
+
+def from_ggml(blocks: Tensor, ggml_type: int) -> tuple[Tensor, str]:
+    """A packed weight and its format, from uint8 `[..., rows, row_bytes]` of any packed ggml type.
+
+    One of `FORMATS` is returned as it is. Any other is converted, with a warning: TQ1_0 and TQ2_0
+    to q2_0 without loss, and the rest to q8_0.
+    """
+    if blocks.dtype != torch.uint8 or blocks.dim() == 0:
+        raise TypeError(
+            f"expected uint8 [..., rows, row_bytes], got {blocks.dtype} {list(blocks.shape)}"
+        )
+    format = format_for(ggml_type)
+    if format.ggml_type == ggml_type:
+        format.row_width(blocks.shape[-1])
+        return blocks, format.name
+    kind = gguf.GGMLQuantizationType(ggml_type)
+    packed = _convert(blocks, kind, format)
+    block_size, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    warnings.warn(
+        f"no kernel reads {kind.name}, so it is converted to {format.name}, which takes "
+        f"{format.bits_per_weight:g} bits a weight instead of {8 * block_bytes / block_size:.3g}",
+        stacklevel=2,
+    )
+    return packed, format.name

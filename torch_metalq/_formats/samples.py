@@ -38,9 +38,8 @@ def random_packed(
     """A weight of this float shape, packed."""
     *rows, width = shape
     row_bytes = format.row_bytes(width)
-    if format.block_size == 1:
-        dtype = torch.float16 if format.name == "f16" else torch.bfloat16
-        values = torch.randn(shape, generator=generator, dtype=dtype, device=device)
+    if format._dtype is not None:
+        values = torch.randn(shape, generator=generator, dtype=format._dtype, device=device)
         return values.mul_(_TYPICAL).view(torch.uint8)
     blocks = (*rows, width // format.block_size)
     chosen = torch.randint(_POOL_BLOCKS, blocks, generator=generator, device=device)

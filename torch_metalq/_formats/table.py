@@ -1,10 +1,16 @@
-"""The weight formats, one row each."""
+"""The weight formats, one row each, and the codebooks that some of them index.
 
-from collections.abc import Mapping
+The native libraries are compiled from this table, so setup.py reads it too, with only torch there.
+"""
+
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from types import MappingProxyType
+from typing import Any
 
 import torch
+from torch import Tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -15,8 +21,8 @@ class Format:
     ggml_type: int
     block_size: int
     block_bytes: int
-    # The largest magnitude that encodes to a finite value.
-    _largest: float = field(repr=False)
+    # The largest magnitude that encodes to a finite value. None if there is no encoder.
+    _largest: float | None = field(repr=False)
     # The struct that decodes it, and the file in shaders/formats/ that holds the struct.
     _decoder: str = field(repr=False)
     _header: str = field(repr=False)
@@ -24,6 +30,18 @@ class Format:
     _narrow: str | None = field(default=None, repr=False)
     # Whether float16 holds its values about as precisely as the format does.
     _fits_half: bool = field(default=True, repr=False)
+    # The format whose codebook its codes index: its own name, unless it shares another's.
+    _codebook: str | None = field(default=None, repr=False)
+    # Whether it is too coarse to give a useful model without importance.
+    _wants_importance: bool = field(default=False, repr=False)
+    # The type of an unquantized format's values.
+    _dtype: torch.dtype | None = field(default=None, repr=False)
+    # uint8 [blocks, block_bytes] to float32 [blocks, block_size], if the gguf package cannot.
+    _decode: Callable[[Tensor], Tensor] | None = field(default=None, repr=False)
+
+    def __reduce__(self) -> tuple[Callable[[str], "Format"], tuple[str]]:
+        # By name, so that a pickle depends on none of the private fields.
+        return find_format, (self.name,)
 
     @property
     def bits_per_weight(self) -> float:
@@ -48,31 +66,53 @@ class Format:
         return row_bytes // self.block_bytes * self.block_size
 
 
+def _row(
+    name: str, ggml_type: int, size: int, size_in_bytes: int, largest: float | None, **facts: Any
+) -> Format:
+    shader = {"_decoder": name.upper(), "_header": f"{name}.h"}
+    return Format(name, ggml_type, size, size_in_bytes, largest, **shader | facts)
+
+
+def _unquantized(name: str, ggml_type: int, dtype: torch.dtype, metal: str, **facts: Any) -> Format:
+    shader = (f"Unquantised<{metal}>", "unquantised.h")
+    return Format(name, ggml_type, 1, 2, torch.finfo(dtype).max, *shader, _dtype=dtype, **facts)
+
+
+def _decode_q2_0(blocks: Tensor) -> Tensor:
+    scale = blocks[:, :2].clone(memory_format=torch.contiguous_format).view(torch.float16)
+    codes = torch.stack([blocks[:, 2:] >> shift & 3 for shift in (0, 2, 4, 6)], dim=2)
+    return codes.flatten(1).float().sub_(1).mul_(scale.float())
+
+
 _HALF = torch.finfo(torch.float16).max
-_BFLOAT = torch.finfo(torch.bfloat16).max
+_IQ2: dict[str, Any] = {
+    "largest": 43 * 31 / 8 * _HALF,
+    "_narrow": "iq4_nl",
+    "_wants_importance": True,
+}
 
 _ROWS = (
-    Format("q4_0", 2, 32, 18, 8 * _HALF, "Q4_0", "q4_0.h"),
-    Format("q4_1", 3, 32, 20, _HALF, "Q4_1", "q4_1.h"),
-    Format("q5_0", 6, 32, 22, 16 * _HALF, "Q5_0", "q5_0.h"),
-    Format("q5_1", 7, 32, 24, _HALF, "Q5_1", "q5_1.h"),
-    Format("q8_0", 8, 32, 34, 127 * _HALF, "Q8_0", "q8_0.h"),
-    Format("q2_k", 10, 256, 84, 15 * _HALF, "Q2_K", "q2_k.h", "iq4_nl"),
-    Format("q3_k", 11, 256, 110, 4 * 32 * _HALF, "Q3_K", "q3_k.h", "iq4_nl"),
-    Format("q4_k", 12, 256, 144, 63 * _HALF, "Q4_K", "q4_k.h", "q5_0"),
-    Format("q5_k", 13, 256, 176, 63 * _HALF, "Q5_K", "q5_k.h", "q5_1"),
-    Format("q6_k", 14, 256, 210, 32 * 128 * _HALF, "Q6_K", "q6_k.h", "q8_0"),
-    Format("iq4_nl", 20, 32, 18, 127 * _HALF, "IQ4_NL", "iq4_nl.h"),
-    Format("iq4_xs", 23, 256, 136, 127 * 32 * _HALF, "IQ4_XS", "iq4_xs.h", "iq4_nl"),
-    Format("iq3_xxs", 18, 256, 98, 62 * 31 / 4 * _HALF, "IQ3_XXS", "iq3_xxs.h", "iq4_nl"),
-    Format("iq3_s", 21, 256, 110, 15 * 31 * _HALF, "IQ3_S", "iq3_s.h", "iq4_nl"),
-    Format("iq2_xxs", 16, 256, 66, 43 * 31 / 8 * _HALF, "IQ2_XXS", "iq2_xxs.h", "iq4_nl"),
-    Format("iq2_xs", 17, 256, 74, 43 * 31 / 8 * _HALF, "IQ2_XS", "iq2_xs.h", "iq4_nl"),
-    Format("iq2_s", 22, 256, 82, 43 * 31 / 8 * _HALF, "IQ2_S", "iq2_s.h", "iq4_nl"),
-    Format("q2_0", 42, 64, 18, _HALF, "Q2_0", "q2_0.h", "q4_0"),
-    Format("mxfp4", 39, 32, 17, 6 * 2.0**125, "MXFP4", "mxfp4.h"),
-    Format("f16", 1, 1, 2, _HALF, "Unquantised<half>", "unquantised.h"),
-    Format("bf16", 30, 1, 2, _BFLOAT, "Unquantised<bfloat>", "unquantised.h", _fits_half=False),
+    _row("q4_0", 2, 32, 18, 8 * _HALF),
+    _row("q4_1", 3, 32, 20, _HALF),
+    _row("q5_0", 6, 32, 22, 16 * _HALF),
+    _row("q5_1", 7, 32, 24, _HALF),
+    _row("q8_0", 8, 32, 34, 127 * _HALF),
+    _row("q2_k", 10, 256, 84, 15 * _HALF, _narrow="iq4_nl"),
+    _row("q3_k", 11, 256, 110, 4 * 32 * _HALF, _narrow="iq4_nl"),
+    _row("q4_k", 12, 256, 144, 63 * _HALF, _narrow="q5_0"),
+    _row("q5_k", 13, 256, 176, 63 * _HALF, _narrow="q5_1"),
+    _row("q6_k", 14, 256, 210, 32 * 128 * _HALF, _narrow="q8_0"),
+    _row("iq4_nl", 20, 32, 18, 127 * _HALF, _codebook="iq4_nl"),
+    _row("iq4_xs", 23, 256, 136, 127 * 32 * _HALF, _narrow="iq4_nl", _codebook="iq4_nl"),
+    _row("iq3_xxs", 18, 256, 98, 62 * 31 / 4 * _HALF, _narrow="iq4_nl", _codebook="iq3_xxs"),
+    _row("iq3_s", 21, 256, 110, 15 * 31 * _HALF, _narrow="iq4_nl", _codebook="iq3_s"),
+    _row("iq2_xxs", 16, 256, 66, **_IQ2, _codebook="iq2_xxs"),
+    _row("iq2_xs", 17, 256, 74, **_IQ2, _codebook="iq2_xs"),
+    _row("iq2_s", 22, 256, 82, **_IQ2, _codebook="iq2_s"),
+    _row("q2_0", 42, 64, 18, _HALF, _narrow="q4_0", _decode=_decode_q2_0),
+    _row("mxfp4", 39, 32, 17, 6 * 2.0**125, _codebook="mxfp4"),
+    _unquantized("f16", 1, torch.float16, "half"),
+    _unquantized("bf16", 30, torch.bfloat16, "bfloat", _fits_half=False),
 )
 
 
@@ -98,3 +138,21 @@ def find_format(name: str) -> Format:
     if name.lower() not in _BY_NAME:
         raise ValueError(f"unknown format {name!r}; the known formats are {', '.join(_BY_NAME)}")
     return _BY_NAME[name.lower()]
+
+
+# The formats that have a codebook of their own. Others may share it.
+CODEBOOK_NAMES = tuple(row.name for row in _ROWS if row._codebook == row.name)
+
+
+@cache
+def codebook(name: str) -> Tensor:
+    """int8 [entries, values]: 16 single levels, or a grid of 4 or 8 magnitudes an entry."""
+    from gguf import quants  # absent when setup.py reads the table
+
+    source = getattr(quants, name.upper())
+    if source.grid_hex is None:
+        entries = [[level] for level in source.kvalues]
+    else:
+        source.init_grid()
+        entries = source.grid.reshape(source.grid_shape).astype("int8").tolist()
+    return torch.tensor(entries, dtype=torch.int8, device="cpu")

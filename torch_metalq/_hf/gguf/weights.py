@@ -11,8 +11,16 @@ import torch
 from torch import Tensor
 
 from ..._base.text import format_names
-from ..._formats import FORMATS, Format, check_encodable, decode, encode, row_chunks
-from ..._formats.conversion import format_for, from_ggml
+from ..._formats import (
+    FORMATS,
+    Format,
+    check_encodable,
+    decode,
+    encode,
+    format_for,
+    from_ggml,
+    row_chunks,
+)
 from ..._gguf import GgufError, GgufFile, TensorInfo, TensorSource, quote
 from .rope import FACTOR_TENSORS
 
