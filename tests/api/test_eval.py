@@ -114,4 +114,4 @@ def test_a_missing_matplotlib_is_reported_before_any_work(evaluate, monkeypatch)
     monkeypatch.setitem(sys.modules, "matplotlib.backend_bases", None)
     status, _, err = evaluate("--plot plot.png")
     assert (status, "Loading" in err) == (1, False)
-    assert "pip install 'torch-metalq[plot]'" in err
+    assert "pip install -U matplotlib" in err

@@ -71,7 +71,7 @@ def test_pictures_can_be_drawn_later_and_elsewhere(capsys, tmp_path, monkeypatch
         patch.setitem(sys.modules, "matplotlib", None)
         status, _, err = run(capsys, *ALL, "--plot", "--output", str(first))
         assert status == 1
-        assert "torch-metalq[plot]" in err
+        assert "pip install -U matplotlib" in err
         assert not first.exists()
         assert run(capsys, *ALL, "--output", str(first))[0] == 0
     again = ("bench", "all", "--from", str(first), "--plot", "--output", str(second))

@@ -14,7 +14,7 @@ def check_plot_file(path: Path) -> None:
     try:
         from matplotlib.backend_bases import FigureCanvasBase
     except ImportError:
-        raise ValueError("--plot needs matplotlib: pip install 'torch-metalq[plot]'") from None
+        raise ValueError("--plot needs matplotlib: pip install -U matplotlib") from None
     if path.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
         raise ValueError(f"cannot tell a picture's type from {path}; end it in .png, .svg or .pdf")
     if not path.parent.is_dir():

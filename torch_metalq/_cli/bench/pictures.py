@@ -33,7 +33,7 @@ def require_matplotlib(alternative: str) -> None:
     # The first that can put a legend outside the axes.
     if version < (3, 7):
         raise ValueError(
-            f"--plot needs matplotlib 3.7 or later: pip install 'torch-metalq[plot]'{alternative}"
+            f"--plot needs matplotlib 3.7 or later: pip install -U matplotlib{alternative}"
         )
 
 
