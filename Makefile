@@ -10,7 +10,7 @@ PYTEST_ARGS ?= -n auto --maxprocesses 4 --dist worksteal
 # The tests start many interpreters, and each would compile the same modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-all lint format metal sanitize
+.PHONY: run test test-all lint format figures metal sanitize
 
 run: .venv/installed-run
 	$(BIN)/torch-metalq generate "$(MODEL)" "$(PROMPT)" --format q8_0
@@ -33,6 +33,10 @@ format: .venv/installed-test
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 	@$(BIN)/clang-format -i $(NATIVE_SOURCES)
+
+# The manual's tables and pictures, from docs/reports.
+figures: .venv/installed-test
+	$(BIN)/python scripts/write_figures.py
 
 # Needs a Mac with Xcode. Apple's compiler reads each shader in the versions of the language that
 # it may meet. Those for Metal 4 need the macOS 26.2 SDK.

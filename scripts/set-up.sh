@@ -47,7 +47,7 @@ elif command -v apt-get >/dev/null; then
   fi
   install_with_apt "${packages[@]}"
 else
-  echo "No apt-get here, so system packages are left to you; see docs/development.md." >&2
+  echo "No apt-get here, so system packages are left to you; see docs/internals.md#developing." >&2
 fi
 
 [ -x .venv/bin/pip ] || "$python" -m venv .venv

@@ -54,7 +54,9 @@ class Panel {
   }
 
   // A model is most sensitive to its outliers, and to weights near zero, which is what training
-  // leaves in the columns that meet huge activations. docs/encoders.md has the measurements.
+  // leaves in the columns that meet huge activations. The weights follow SmolLM2's diagonal Fisher
+  // information: about twice a block's mean below a quarter of its root mean square, about the
+  // mean up to three times that, and 12 to 16 times the mean beyond four.
   void guess_importance() {
     // In units of the peak, because MXFP4's values may overflow when squared.
     const Floats per_peak = inverse(run().extreme());

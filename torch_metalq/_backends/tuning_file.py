@@ -1,4 +1,4 @@
-"""A tuned profile as JSON. docs/tuning.md describes the format."""
+"""A tuned profile as JSON. docs/reference.md#stored-formats describes it."""
 
 import json
 import math

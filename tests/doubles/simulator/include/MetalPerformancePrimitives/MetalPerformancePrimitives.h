@@ -1,5 +1,5 @@
 // matmul2d for one simdgroup. The names are those that MLX uses, and the refusals those that
-// docs/metal4.md lists.
+// docs/internals.md#metal-4 lists.
 //
 // METAL_SIM_LANE_LAYOUT 0 gives a lane runs of four along the innermost index. 1 gives it runs of
 // two along the other.

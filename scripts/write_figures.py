@@ -1,0 +1,221 @@
+"""Rewrite the manual's figures and pictures from the reports in docs/reports.
+
+A page marks each generated block with `<!-- figures: NAME -->` and `<!-- end -->`.
+"""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parent.parent
+REPORTS = ROOT / "docs" / "reports"
+PAGES = (ROOT / "README.md", ROOT / "docs" / "benchmarks.md")
+GPU_REPORT = "h100"
+MARKED = re.compile(r"<!-- figures: (\S+) -->\n.*?<!-- end -->", re.DOTALL)
+
+Row = dict[str, Any]
+
+
+def read(name: str) -> Any:
+    return json.loads((REPORTS / f"{name}.json").read_bytes())
+
+
+def read_all(prefix: str) -> list[Any]:
+    return [read(path.stem) for path in sorted(REPORTS.glob(f"{prefix}*.json"))]
+
+
+def gpu_rows(kind: str) -> list[Row]:
+    parts = read(GPU_REPORT)["parts"]
+    return [row for part in parts if part["kind"] == kind for row in part["results"]]
+
+
+def find(rows: Iterable[Row], **wanted: object) -> Row:
+    return next(row for row in rows if wanted.items() <= row.items())
+
+
+def table(header: Sequence[object], rows: Iterable[Sequence[object]], labels: int = 1) -> str:
+    """The first `labels` columns are text, and the others numbers."""
+    rule = ["---" if index < labels else "---:" for index in range(len(header))]
+    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in (header, rule, *rows))
+
+
+def times_by_tokens(rows: list[Row]) -> str:
+    counts = sorted({row["tokens"] for row in rows})
+    lines = [
+        [kernel, *(f"{find(rows, kernel=kernel, tokens=n)['microseconds']:.1f}" for n in counts)]
+        for kernel in dict.fromkeys(row["kernel"] for row in rows)
+    ]
+    return table(["Microseconds, by tokens", *counts], lines)
+
+
+def in_bfloat16(rows: list[Row]) -> list[Row]:
+    return [row for row in rows if row["dtype"] == "bfloat16"]
+
+
+def model_table(rows: list[Row]) -> str:
+    header = ["Contender", "Weights", "Prefill, tokens/s", "Decode, tokens/s", "Peak memory"]
+    lines = [
+        [
+            f"`{row['contender']}`",
+            row["weights"],
+            f"{row['prefill_tokens_per_s']:.0f}",
+            f"{row['decode_tokens_per_s']:.1f}",
+            f"{row['peak_bytes'] / 1e9:.2f} GB" if row["peak_bytes"] else "not measured",
+        ]
+        for row in rows
+    ]
+    return table(header, lines, labels=2)
+
+
+def decode_ratio(rows: list[Row], ours: str, theirs: str) -> float:
+    speeds = {row["contender"]: row["decode_tokens_per_s"] for row in rows}
+    return float(speeds[ours] / speeds[theirs])
+
+
+def headline() -> str:
+    product, model = in_bfloat16(gpu_rows("tokens")), gpu_rows("model")
+    one, many = (find(product, kernel="metalq q4_k", tokens=n) for n in (1, 512))
+    experts = find(in_bfloat16(gpu_rows("moe")), kernel="metalq q4_k", tokens=1)
+    shape = f"{one['rows']} x {one['width']}"
+    lines = [
+        (f"H100, a {shape} matrix, one token", "cuBLAS bf16", one["speedup_over_bf16"]),
+        ("H100, the same matrix, 512 tokens", "cuBLAS bf16", many["speedup_over_bf16"]),
+        (
+            "H100, a layer of 128 experts, one token",
+            "transformers' bf16 experts",
+            experts["speedup_over_transformers"],
+        ),
+        (
+            "H100, decoding Llama-3-8B's shape, fused and compiled",
+            "bf16, compiled",
+            decode_ratio(model, "compiled", "float-compiled"),
+        ),
+        (
+            "H100, the same, neither fused nor compiled",
+            "bf16, not compiled",
+            decode_ratio(model, "eager", "float"),
+        ),
+    ]
+    ways = {"compiled": "fused and compiled", "eager": "neither fused nor compiled"}
+    for report in read_all("cpu-model-"):
+        rows, name = report["results"], Path(report["model"]).name
+        lines += [
+            (f"CPU, decoding {name}, {way}", "llama.cpp", decode_ratio(rows, ours, "llama.cpp"))
+            for ours, way in ways.items()
+            if {ours, "llama.cpp"} <= {row["contender"] for row in rows}
+        ]
+    rows = [(case, rival, f"{ratio:.1f}x") for case, rival, ratio in lines]
+    return table(["Four-bit weights", "Compared with", "Speed"], rows, labels=2)
+
+
+def gpu_run() -> str:
+    report = read(GPU_REPORT)
+    machine = "{device}, with torch {torch} and transformers {transformers}, on {date}"
+    return (
+        f"Measured on one {machine.format(**report['machine'])}:\n\n```sh\n{report['command']}\n```"
+    )
+
+
+def gpu_products() -> str:
+    rows = in_bfloat16(gpu_rows("tokens"))
+    shown = [
+        r for r in rows if r["rows"] == 14336 and r["tokens"] in (1, 4, 16, 64, 128, 512, 2048)
+    ]
+    return times_by_tokens(shown)
+
+
+def cpu_runs() -> str:
+    blocks = []
+    for report in read_all("cpu-model-"):
+        rows = report["results"]
+        formats = " ".join(dict.fromkeys(row["weights"] for row in rows))
+        contenders = " ".join(dict.fromkeys(row["contender"] for row in rows))
+        flags = f"--format {formats} --contenders {contenders} --rounds {report['rounds']}"
+        blocks += [cpu_command(report, f"model {report['model']} {flags}"), model_table(rows)]
+    for report in read_all("cpu-linear"):
+        rows = report["results"]
+        kernels = dict.fromkeys(row["kernel"] for row in rows)
+        formats = " ".join(kernel.split()[1] for kernel in kernels if kernel.startswith("metalq"))
+        tokens = " ".join(dict.fromkeys(str(row["tokens"]) for row in rows))
+        flags = (
+            "--shape {rows}x{width}".format(**rows[0]) + f" --format {formats} --tokens {tokens}"
+        )
+        blocks += [cpu_command(report, f"linear {flags}"), times_by_tokens(rows)]
+    return "\n\n".join(blocks) or "No report of a CPU is stored."
+
+
+def cpu_command(report: Row, arguments: str) -> str:
+    machine = "{device}, with torch {torch}".format(**report)
+    return f"Measured on {machine}:\n\n```sh\ntorch-metalq bench {arguments} --json\n```"
+
+
+def scores(row: Row) -> list[str]:
+    return [f"{row['perplexity']:.2f}", f"{row['mean_kl']:.4f}", f"{row['top1_agreement']:.1%}"]
+
+
+def quality() -> str:
+    plain, calibrated = read("quality"), read("quality-calibrated")
+    header = ["Format", "MB", "Bits per weight", "Perplexity", "Mean KL", "Top-1", "KL, calibrated"]
+    lines = [
+        [
+            f"`{row['format']}`",
+            f"{row['bytes'] / 1e6:.1f}",
+            f"{row['bits_per_weight']:.2f}",
+            *scores(row),
+            f"{find(rows_of(calibrated), format=row['format'])['mean_kl']:.4f}",
+        ]
+        for row in rows_of(plain)
+    ]
+    return table(header, lines)
+
+
+def cache_quality() -> str:
+    lines = [
+        ["{}, {}".format(*row["kv_bits"]), *scores(row)] for row in read("quality-cache")["results"]
+    ]
+    return table(["Bits of keys, values", "Perplexity", "Mean KL", "Top-1"], lines)
+
+
+def rows_of(evaluation: Row) -> list[Row]:
+    return [evaluation["float"], *evaluation["results"]]
+
+
+BLOCKS: dict[str, Callable[[], str]] = {
+    "headline": headline,
+    "gpu-run": gpu_run,
+    "gpu-model": lambda: model_table(gpu_rows("model")),
+    "gpu-products": gpu_products,
+    "gpu-experts": lambda: times_by_tokens(in_bfloat16(gpu_rows("moe"))),
+    "gpu-attention": lambda: times_by_tokens(gpu_rows("kv_attention")),
+    "cpu": cpu_runs,
+    "quality": quality,
+    "cache-quality": cache_quality,
+}
+
+
+def with_figures(page: str) -> str:
+    def fill(found: re.Match[str]) -> str:
+        return f"<!-- figures: {found[1]} -->\n\n{BLOCKS[found[1]]()}\n\n<!-- end -->"
+
+    return MARKED.sub(fill, page)
+
+
+def draw_pictures() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        flags = ["--from", REPORTS / f"{GPU_REPORT}.json", "--plot", "--output", folder]
+        command = [sys.executable, "-m", "torch_metalq", "bench", "all", *flags]
+        subprocess.run(list(map(str, command)), check=True, stdout=subprocess.DEVNULL)
+        for picture in Path(folder).glob("*.svg"):
+            shutil.copyfile(picture, ROOT / "docs" / "pictures" / picture.name)
+
+
+if __name__ == "__main__":
+    for path in PAGES:
+        path.write_text(with_figures(path.read_text("utf-8")), "utf-8")
+    draw_pictures()
