@@ -1,6 +1,7 @@
 # Every target sets up what it needs, on Linux or macOS.
 BIN := .venv/bin
-TORCH := torch==2.13.0
+# Before 2.14, MPS's allocator grows with every token of a reply.
+TORCH := $(if $(filter Darwin,$(shell uname)),'torch>=2.14',torch==2.13.0)
 NATIVE_SOURCES = $(shell find csrc shaders tests -name '*.h' -o -name '*.cpp' -o -name '*.mm' -o -name '*.metal')
 
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct

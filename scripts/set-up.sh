@@ -3,16 +3,42 @@
 set -euo pipefail
 
 needs=${1:?usage: set-up.sh run|test}
-python=$(command -v "${PYTHON:-python3}" || true)
-is_recent() { "$1" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; }
-# The python3 that comes with macOS is too old.
-for candidate in python3.13 python3.12 python3.11 python3.14; do
-  is_recent "$python" || python=$(command -v "$candidate" || true)
-done
-if ! is_recent "$python"; then
-  echo "Python 3.11 or later was not found. Install it (on a Mac: brew install python@3.13)." >&2
+
+refuse() {
+  echo "$*" >&2
   exit 1
+}
+
+# Rule out what torch has no wheel for, before anything is installed.
+if [ "$(uname)" = Darwin ]; then
+  # Under Rosetta, `uname -m` would say x86_64.
+  [ "$(sysctl -n hw.optional.arm64 2>/dev/null)" = 1 ] ||
+    refuse "torch has no wheel for an Intel Mac. A Mac with Apple silicon is needed."
+  macos=$(sw_vers -productVersion)
+  [ "${macos%%.*}" -ge 14 ] || refuse "torch has no wheel for macOS $macos. Install macOS 14 or later."
+  machine=arm64
+  wanted="an arm64 Python from 3.11 to 3.15"
+  advice="Install one, outside Rosetta: /opt/homebrew/bin/brew install python@3.13"
+else
+  machine=$(uname -m)
+  wanted="a Python from 3.11 to 3.15"
+  advice="Install one, or name it in PYTHON."
 fi
+
+has_wheels() {
+  "$1" -c "import platform, sys
+sys.exit(not (3, 11) <= sys.version_info[:2] <= (3, 15) or platform.machine() != '$machine')" 2>/dev/null
+}
+
+if [ -e .venv/bin/pip ] && ! has_wheels .venv/bin/python; then
+  refuse "torch needs $wanted, and .venv has another. Remove it, and try again: rm -r .venv"
+fi
+python=$(command -v "${PYTHON:-python3}" || true)
+# The python3 that comes with macOS is too old.
+for candidate in python3.13 python3.12 python3.11 python3.14 python3.15; do
+  has_wheels "$python" || python=$(command -v "$candidate" || true)
+done
+has_wheels "$python" || refuse "torch needs $wanted, and none was found. $advice"
 
 install_with_apt() {
   local absent=() sudo=
@@ -27,10 +53,8 @@ install_with_apt() {
 }
 
 if [ "$(uname)" = Darwin ]; then
-  if ! xcode-select -p >/dev/null 2>&1; then
-    echo "Apple's command line tools are missing. Run: xcode-select --install" >&2
-    exit 1
-  fi
+  xcode-select -p >/dev/null 2>&1 ||
+    refuse "Apple's command line tools are missing. Run: xcode-select --install"
   # Go's sources hold the text on which quality is measured.
   if [ "$needs" = test ] && command -v brew >/dev/null && [ ! -d /opt/homebrew/opt/go ]; then
     brew install --quiet go

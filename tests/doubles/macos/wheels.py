@@ -1,5 +1,6 @@
 """The parts of pinned wheels that a build for macOS needs, kept in the user's cache."""
 
+import os
 import subprocess
 import sys
 import zipfile
@@ -9,7 +10,7 @@ from tests.support.builds import kept
 from tests.support.tools import missing
 
 # The oldest and the newest that pyproject.toml allows.
-TORCH_VERSIONS = ("2.11.0", "2.14.1")
+TORCH_VERSIONS = ("2.11.0", "2.15.0")
 
 _MACOS = "macosx_14_0_arm64"
 _TORCH_PARTS = (
@@ -50,7 +51,9 @@ def _unpacked(requirement: str, platform: str, root: str, parts: tuple[str, ...]
 def _download(requirement: str, platform: str, folder: Path) -> Path:
     command = [sys.executable, "-m", "pip", "download", "--no-deps", "--only-binary=:all:"]
     command += ["--platform", platform, "--python-version", "3.12", "--dest", folder, requirement]
-    done = subprocess.run(command, capture_output=True, text=True)
+    # Nothing is installed, so constraints on this machine's own packages do not apply.
+    environment = {**os.environ, "PIP_CONSTRAINT": os.devnull}
+    done = subprocess.run(command, capture_output=True, text=True, env=environment)
     if done.returncode != 0:
         missing(f"the wheel {requirement} (pip: {done.stderr.strip()[-300:]})")
     (wheel,) = folder.glob("*.whl")
