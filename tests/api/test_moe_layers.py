@@ -8,6 +8,7 @@ import torch
 from transformers import StaticCache
 
 import torch_metalq as mq
+from tests.support.contract import in_float64, logits_bound, product_bounds
 from tests.support.expert_cases import experts_from, float_moe, random_routing
 from tests.support.models import (
     MOE_KINDS,
@@ -15,7 +16,7 @@ from tests.support.models import (
     experts_of,
     moe_model,
 )
-from tests.support.references import relative_error
+from tests.support.references import CPU_BOUND, TILED_BOUNDS, relative_error
 from tests.support.targets import DEVICES, compiler_for, parametrize, quick_compiler_for
 
 each_device = parametrize("device", DEVICES)
@@ -73,19 +74,25 @@ def routers_of(model):
 
 
 def assert_matches_twin(model, original):
-    twin, calls, choices = decoded_twin(original, model), [], []
+    twin, calls, choices = in_float64(decoded_twin(original, model)), {}, {}
+
+    def as_the_model_takes(tensors):
+        return tuple((t.float() if t.is_floating_point() else t).to(model.device) for t in tensors)
+
     for module in experts_of(twin):
-        module.register_forward_hook(lambda _, *call: calls.append(call))
-    # The model takes the twin's routing, in which rounding cannot turn a near tie.
+        module.register_forward_hook(lambda module, *call: calls.update({module: call}))
+    # Every run takes the twin's first routing, so that rounding cannot turn a near tie.
     for ours, theirs in zip(routers_of(model), routers_of(twin), strict=True):
-        theirs.register_forward_hook(lambda _, __, output: choices.append(output))
-        ours.register_forward_hook(lambda *_: tuple(t.to(model.device) for t in choices.pop(0)))
+        theirs.register_forward_hook(lambda router, _, output: choices.setdefault(router, output))
+        ours.register_forward_hook(lambda *_, router=theirs: as_the_model_takes(choices[router]))
     with torch.no_grad():
         expected = twin(IDS).logits
-        for module, (inputs, output) in zip(experts_of(model), calls, strict=True):
+        for module, (inputs, output) in zip(experts_of(model), calls.values(), strict=True):
             assert isinstance(module, mq.QuantMoE)
-            assert relative_error(module(*(t.to(model.device) for t in inputs)), output) <= 2e-2
-        assert relative_error(model(IDS.to(model.device)).logits, expected) <= 2e-2
+            assert relative_error(module(*as_the_model_takes(inputs)), output) <= 2e-2
+        bound = CPU_BOUND if model.device.type == "cpu" else TILED_BOUNDS[torch.float32]
+        allowed = logits_bound(twin, product_bounds(model, bound), IDS)
+        assert relative_error(model(IDS.to(model.device)).logits, expected) <= allowed
 
 
 @each_device
