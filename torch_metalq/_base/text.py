@@ -1,9 +1,19 @@
 """Figures and tables for people to read."""
 
+import sys
 from collections.abc import Collection, Sequence
 from itertools import islice
 
 _UNITS = (("GB", 10**9), ("MB", 10**6), ("kB", 10**3))
+
+
+def note(text: str) -> None:
+    """Progress goes to standard error, so that standard output holds results alone."""
+    print(text, file=sys.stderr, flush=True)
+
+
+def dtype_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def format_bytes(count: int) -> str:

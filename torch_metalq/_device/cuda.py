@@ -9,6 +9,8 @@ from .device import Device, Run
 
 
 class Cuda(Device):
+    launch_activity = torch.profiler.ProfilerActivity.CUDA
+
     @property
     def name(self) -> str:
         return torch.cuda.get_device_name(self.torch)

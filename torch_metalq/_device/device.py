@@ -45,6 +45,10 @@ def quiet_profile(activity: ProfilerActivity, **settings: Any) -> profile:
 class Device:
     """As it stands, this serves a kind of device that we have no kernels for."""
 
+    is_gpu = True
+    # What the profiler must watch to see each launch. The CPU's activity shows only operators.
+    launch_activity = ProfilerActivity.CPU
+
     def __init__(self, device: torch.device) -> None:
         self.torch = device
 
