@@ -8,6 +8,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 
 from .._nn.placeholders import adopt_packed, reserve_packed
+from . import compat
 from .quantizer import attach_quantizer
 
 
@@ -18,8 +19,7 @@ def _compute_buffers(model: Any) -> None:
         for name in names:
             module._buffers[name] = torch.empty_like(module._buffers[name], device="cpu")
         if names:
-            with torch.no_grad():
-                model._init_weights(module)
+            compat.initialise(model, module)
 
 
 def empty_packed_model(config: Any, formats: Mapping[str, str], dtype: torch.dtype) -> Any:

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 from torch import Tensor
-from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from .._formats import find_format
 from .._formats.checkpoint import FORMAT_VERSION, METHOD, check_format_version
 from .._formats.recipes import DEFAULT_RECIPE, find_recipe
 from .._stream import Amount, parse_budget
+from .compat import QuantizationConfigMixin
 
 
 class MetalQConfig(QuantizationConfigMixin):

@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 from transformers import Qwen3MoeConfig
-from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
+
+from . import compat
 
 
 def float_experts_module(gate_up: torch.Tensor, down: torch.Tensor) -> torch.nn.Module:
@@ -15,10 +16,8 @@ def float_experts_module(gate_up: torch.Tensor, down: torch.Tensor) -> torch.nn.
         "hidden_size": hidden,
         "moe_intermediate_size": inner,
     }
-    config = Qwen3MoeConfig(**sizes)
-    config._experts_implementation = "grouped_mm"
     with torch.device("meta"):
-        module = Qwen3MoeExperts(config)
+        module = compat.grouped_mm_experts(Qwen3MoeConfig(**sizes))
     module.gate_up_proj = torch.nn.Parameter(gate_up, requires_grad=False)
     module.down_proj = torch.nn.Parameter(down, requires_grad=False)
     return module

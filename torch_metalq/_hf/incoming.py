@@ -13,6 +13,7 @@ from .._nn.cautions import find_cautions, is_ternary, q2_0_caution
 from .._nn.patch import plan_packing
 from .._nn.placeholders import reserve_packed
 from .._nn.survey import find_matrices
+from . import compat
 from .config import MetalQConfig
 from .parallel import own_experts
 
@@ -92,14 +93,11 @@ class PackedWeights:
     """Gives the model the packed shapes that a saved folder records."""
 
     def __init__(self, model: Any, config: MetalQConfig, files: Sequence[str]) -> None:
-        # Here, because this module is imported while transformers is still importing itself.
-        from transformers.conversion_mapping import get_model_conversion_mapping
-
         if config._formats is None:
             raise ValueError("this checkpoint's quantization_config does not list its formats")
         self._keys = model.state_dict().keys()
         self._prefix = f"{model.base_model_prefix}."
-        self._renamings = only_renamings(get_model_conversion_mapping(model))
+        self._renamings = only_renamings(compat.weight_conversions(model))
         saved = {self._key_in_model(key): name for key, name in config._formats.items()}
         stored = self._read_headers(files)
         # A config may tie two matrices that the checkpoint keeps apart, as Flan-T5's does.

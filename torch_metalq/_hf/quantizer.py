@@ -5,15 +5,12 @@ that transformers' own merging, tying and initialisation work. They change class
 """
 
 import copy
-import re
 from collections import Counter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.quantizers import auto
-from transformers.quantizers.auto import register_quantization_config, register_quantizer
-from transformers.quantizers.base import HfQuantizer
+from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 
 from .._formats.checkpoint import METHOD
 from .._nn import QuantizationReport
@@ -21,6 +18,7 @@ from .._nn.classes import unpack_model
 from .._nn.patch import AFTER_PACKING
 from .._nn.placeholders import adopt_packed, packed_formats
 from .._stream import refuse_if_streamed
+from . import compat
 from .config import MetalQConfig
 from .incoming import FloatWeights, PackedWeights, only_renamings
 from .mapped import align_floats
@@ -71,13 +69,7 @@ class MetalQQuantizer(HfQuantizer):
 
     def preprocess_model(self, model: Any, dtype: Any = None, **settings: Any) -> None:
         super().preprocess_model(model, dtype, **settings)
-        # As transformers would for their float weights, such as T5's that overflow float16.
-        wider = model._get_dtype_plan(dtype)
-        for key, parameter in model.named_parameters(remove_duplicate=False):
-            planned = (
-                kind for glob, kind in wider.items() if re.search(glob.replace("*", ".*"), key)
-            )
-            self._dtypes[key] = next(planned, parameter.dtype)
+        self._dtypes = compat.loading_dtypes(model, dtype)
         budget = self.quantization_config.expert_budget
         if self.pre_quantized:
             files = settings.get("checkpoint_files") or ()
@@ -108,7 +100,8 @@ class MetalQQuantizer(HfQuantizer):
     def get_quantize_ops(self) -> Any:
         return self._incoming
 
-    def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
+    def postprocess_model(self, model: Any, **settings: Any) -> Any:
+        super().postprocess_model(model, **settings)
         assert self._incoming is not None
         if self._streamed:
             self._streamed.restore_shapes()
@@ -136,7 +129,7 @@ class MetalQQuantizer(HfQuantizer):
         config = self.quantization_config
         config._formats = packed_formats(model)
         model.config.quantization_config = config
-        model._weight_conversions = []
+        compat.save_as_held(model)
         return None, {}
 
     def dequantize(self, model: Any, dtype: Any = None) -> Any:
@@ -146,7 +139,7 @@ class MetalQQuantizer(HfQuantizer):
         unpack_model(model, dtype)
         for part in _transformers_models(model):
             self.remove_quantization_config(part)  # type: ignore[no-untyped-call]
-            part.__dict__.pop("_weight_conversions", None)
+            compat.save_as_usual(part)
         return model if dtype is None else model.to(dtype)
 
     def is_serializable(self, *_: Any, **__: Any) -> bool:
@@ -176,6 +169,5 @@ def attach_quantizer(model: nn.Module) -> None:
 
 register_quantization_config(METHOD)(MetalQConfig)
 register_quantizer(METHOD)(MetalQQuantizer)
-# transformers has no other way to pass a setting on to a checkpoint that is already quantised.
-auto.LOADING_ATTRIBUTES_CONFIG_TYPES += (MetalQConfig,)  # type: ignore[assignment]
+compat.carry_loading_attributes(MetalQConfig)
 AFTER_PACKING.append(attach_quantizer)

@@ -9,7 +9,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-_REGISTRY = "transformers.quantizers.auto"
+_REGISTRY = "transformers.quantizers"
 
 
 def _register() -> None:

@@ -1,7 +1,6 @@
 """Keeps a saved folder's experts from `from_pretrained`, and streams them instead."""
 
 import json
-import re
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
@@ -13,6 +12,7 @@ import torch
 from .._gguf.disk import identify
 from .._stream import Amount
 from .._stream.stored import StoredMatrix, StoredTensor
+from . import compat
 from .mapped import copy_off_file
 from .streaming import is_distributed, packed_experts, plan_store, stream_experts
 
@@ -52,14 +52,12 @@ class StreamedCheckpoint:
             model, lambda key, shape: StoredMatrix(shape, (stored[key],)), budget, device
         )
         self._hidden = packed_experts(model)
-        ignored = set(model._keys_to_ignore_on_load_unexpected or ())
+        outlines = {}
         for key, (module, names) in self._hidden.items():
             for name in names:
                 # No longer a parameter to load, but the model's initialisation looks for it.
-                vars(module)[name] = outline = module._parameters.pop(name)
-                outline._is_hf_initialized = True  # type: ignore[union-attr]
-                ignored.add(re.escape(f"{key}.{name}".removeprefix(f"{model.base_model_prefix}.")))
-        model._keys_to_ignore_on_load_unexpected = ignored
+                vars(module)[name] = outlines[f"{key}.{name}"] = module._parameters.pop(name)
+        compat.leave_unloaded(model, outlines)
 
     def restore_shapes(self) -> None:
         for module, names in self._hidden.values():

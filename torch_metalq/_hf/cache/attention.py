@@ -1,18 +1,19 @@
 """The attention and mask functions that a detour leads to."""
 
-import inspect
 from functools import partial
 from typing import Any, NoReturn
 
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ..._backends import Scoring
+from .. import compat
+from ..compat import ALL_MASK_ATTENTION_FUNCTIONS
 from .detour import Detour, detour_name, end_detour
 from .layer import PackedLayer
 from .masks import OWN_OFFSET, NewTokens, new_tokens, refuse_mask
+
+_ATTENTIONS = compat.attention_functions()
 
 _UNSERVED = {
     "output_attentions": "output_attentions, because no weights are ever held",
@@ -73,8 +74,7 @@ def _attend(
     if not isinstance(key, Pending):
         # Another thread's detour, or one that an interrupt cut short.
         end_detour(module.config)
-        eager = inspect.unwrap(module.forward).__globals__.get("eager_attention_forward")
-        attend = ALL_ATTENTION_FUNCTIONS.get_interface(usual, eager)
+        attend = _ATTENTIONS.get_interface(usual, compat.eager_attention(module))
         return attend(module, query, key, value, *args, **settings)
     end_detour(key.detour.config)
     mask: Any = args[0] if args else settings.get("attention_mask")
@@ -106,6 +106,6 @@ def _mask(usual: str, **settings: Any) -> Any:
 def register_detour(usual: str) -> None:
     """For models whose attention implementation is `usual`."""
     name = detour_name(usual)
-    if name not in ALL_ATTENTION_FUNCTIONS:
+    if name not in _ATTENTIONS:
         AttentionMaskInterface.register(name, partial(_mask, usual))
         AttentionInterface.register(name, partial(_attend, usual))

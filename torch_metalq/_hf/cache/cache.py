@@ -1,12 +1,12 @@
 """The cache that a user passes to a model."""
 
-import inspect
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import Cache
 
+from .. import compat
 from . import support
 from .attention import Pending, register_detour
 from .detour import Detour, usual_name
@@ -15,18 +15,7 @@ from .masks import OWN_OFFSET
 from .tables import Tables
 
 
-def _final_length(names: dict[str, Any]) -> int:
-    """From the variables with which `generate` would have sized a cache of its own."""
-    length, config = names.get("max_cache_length", 0), names.get("generation_config")
-    mask = names.get("model_kwargs", {}).get("attention_mask")
-    # A caller may pass only the new tokens, and then the mask alone counts the earlier ones.
-    prompt = mask.shape[-1] if isinstance(mask, Tensor) else getattr(config, "_mask_length", 0)
-    if prompt and (new := getattr(config, "max_new_tokens", None)):
-        length = max(length, prompt + new - 1)
-    return int(length)
-
-
-class QuantKVCache(Cache):
+class QuantKVCache(compat.ToldFinalLength, Cache):
     """Holds a model's keys and values in 4 or 8 bits. Attention reads the codes directly.
 
     Pass it to `model.generate` or to the model, as you would any cache. It grows as needed, unless
@@ -74,15 +63,8 @@ class QuantKVCache(Cache):
         """The memory that the layers hold, spare slots included."""
         return sum(layer.nbytes for layer in self.layers)
 
-    @property
-    def _is_user_defined(self) -> bool:
-        return True
-
-    @_is_user_defined.setter
-    def _is_user_defined(self, _: bool) -> None:
-        """`generate` sets this before any work. It tells a cache nothing else of its plans."""
-        frame: Any = inspect.currentframe()
-        length = _final_length(frame.f_back.f_locals)
+    def _expect(self, length: int) -> None:
+        """Refuses a `generate` that would not fit, before any work, and grows no further."""
         for layer in self.layers:
             layer.check_room(length)
             layer.final_length = length

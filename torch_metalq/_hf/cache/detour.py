@@ -8,8 +8,8 @@ import threading
 from typing import Any, NoReturn
 
 import torch
-from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from .. import compat
 
 _PREFIX = "metalq_kv:"
 
@@ -20,7 +20,7 @@ _travellers: dict[int, set[int]] = {}
 # Older compilers read the config's name as it was before the trace. For them the tables of
 # functions are changed too, and what those held waits here.
 _TRACE_MISSES_NAME = torch.__version__ < "2.13"
-_TABLES = (ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS)
+_TABLES = (compat.attention_functions(), compat.ALL_MASK_ATTENTION_FUNCTIONS)
 _displaced: list[tuple[Any, Any]] = []
 
 
@@ -29,29 +29,30 @@ def detour_name(usual: str) -> str:
 
 
 def usual_name(config: Any) -> str:
-    name: str = config._attn_implementation_internal or "eager"
+    name = compat.attention_name(config)
     return name[len(_PREFIX) :] if name.startswith(_PREFIX) else name
 
 
 def _divert_tables(usual: str) -> None:
     for table in _TABLES:
-        _displaced.append((table, table._local_mapping))
-        table._local_mapping = {**table._local_mapping, usual: table[detour_name(usual)]}
+        entries = compat.own_entries(table)
+        _displaced.append((table, entries))
+        compat.set_own_entries(table, {**entries, usual: table[detour_name(usual)]})
 
 
 def end_detour(config: Any) -> None:
     while _displaced:
         table, functions = _displaced.pop()
-        table._local_mapping = functions
+        compat.set_own_entries(table, functions)
     if torch.compiler.is_compiling():
-        config._attn_implementation_internal = usual_name(config)
+        compat.set_attention_name(config, usual_name(config))
         return
     with _lock:
         threads = _travellers.get(id(config), set())
         threads.discard(threading.get_ident())
         if not threads:
             _travellers.pop(id(config), None)
-            config._attn_implementation_internal = usual_name(config)
+            compat.set_attention_name(config, usual_name(config))
 
 
 class Detour:
@@ -63,11 +64,11 @@ class Detour:
         if torch.compiler.is_compiling():
             if _TRACE_MISSES_NAME:
                 _divert_tables(usual_name(config))
-            config._attn_implementation_internal = detour_name(usual_name(config))
+            compat.set_attention_name(config, detour_name(usual_name(config)))
             return
         with _lock:
             _travellers.setdefault(id(config), set()).add(threading.get_ident())
-            config._attn_implementation_internal = detour_name(usual_name(config))
+            compat.set_attention_name(config, detour_name(usual_name(config)))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Detour":
         # A copy of a cache serves the same model, unless that has just been copied too.

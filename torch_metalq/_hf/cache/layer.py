@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import CacheLayerMixin
+from transformers import CacheLayerMixin
 
 from ... import _ops
 from ..._backends import PackedCache, Scoring

@@ -4,11 +4,8 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from transformers.masking_utils import (
-    causal_mask_function,
-    sdpa_mask,
-    sliding_window_causal_mask_function,
-)
+
+from ..compat import causal_mask_function, sdpa_mask, sliding_window_causal_mask_function
 
 # No other cache gives a negative offset, so this marks a mask as being for the packed one.
 OWN_OFFSET = -1

@@ -3,6 +3,7 @@
 from typing import Any
 
 from ..._formats.kv_tables import check_head_size
+from .. import compat
 
 _LAYER_TYPES = ("full_attention", "sliding_attention")
 
@@ -28,11 +29,11 @@ def _obstacle(model: Any, config: Any) -> str | None:
         return "it uses latent attention, which computes on what it caches"
     if has("num_kv_shared_layers") or "reuse" in (has("kv_sharing_modes") or ()):
         return "its layers share keys and values"
-    if getattr(model, "_is_stateful", False):
+    if compat.is_marked_recurrent(model):
         return "it has recurrent layers"
     if others := sorted(set(_layer_types(config)) - set(_LAYER_TYPES)):
         return f"it has layers of type {', '.join(others)}"
-    if not (model.is_backend_compatible() or model._can_set_attn_implementation()):
+    if not compat.uses_attention_interface(model):
         return "it does not use transformers' attention interface"
     return None
 

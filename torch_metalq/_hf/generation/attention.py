@@ -8,9 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import sdpa_mask
 
+from ..compat import attention_name, sdpa_attention_forward, sdpa_mask, set_attention_name
 from .caches import is_plain_static
 
 # On the CPU, a compiled step reads the cache in whole blocks of this many positions.
@@ -92,18 +91,18 @@ def static_attention(model: Any, cache: Any) -> Iterator[bool]:
     config = model.config
     applies = (
         is_plain_static(cache)
-        and config._attn_implementation == "sdpa"
+        and attention_name(config) == "sdpa"
         and model.is_backend_compatible()
         and not config.sub_configs
     )
     if not applies:
         yield False
         return
-    config._attn_implementation = _NAME
+    set_attention_name(config, _NAME)
     try:
         yield True
     finally:
-        config._attn_implementation = "sdpa"
+        set_attention_name(config, "sdpa")
 
 
 AttentionInterface.register(_NAME, _attend)

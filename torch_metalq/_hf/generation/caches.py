@@ -7,8 +7,14 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from transformers import Cache, DynamicCache, GenerationMixin, StaticCache
-from transformers.cache_utils import StaticLayer, StaticSlidingWindowLayer
+from transformers import (
+    Cache,
+    DynamicCache,
+    GenerationMixin,
+    StaticCache,
+    StaticLayer,
+    StaticSlidingWindowLayer,
+)
 
 _LEAST_CAPACITY = 1024
 

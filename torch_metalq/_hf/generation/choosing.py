@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import compat
+
 
 def _likeliest(scores: Tensor) -> Tensor:
     if scores.is_cpu and scores.dtype == torch.float32:
@@ -32,7 +34,7 @@ class Chooser:
         self.finished = torch.zeros(batch, dtype=torch.bool, device=prompt.device)
         # A lone sequence is never continued past its end.
         pads = batch > 1 and any(hasattr(criterion, "eos_token_id") for criterion in criteria)
-        self._padding = config._pad_token_tensor.to(prompt.device) if pads else None
+        self._padding = compat.padding_token(config).to(prompt.device) if pads else None
         records = config.return_dict_in_generate
         self.scores: tuple[Tensor, ...] | None = () if records and config.output_scores else None
         self.logits: tuple[Tensor, ...] | None = () if records and config.output_logits else None

@@ -1,15 +1,14 @@
 """The loop that `generate` runs when it is given `custom_generate=lean_generate`."""
 
-import inspect
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.generation.configuration_utils import GenerationMode
-from transformers.generation.utils import GenerateDecoderOnlyOutput
+from transformers.generation import GenerateDecoderOnlyOutput, GenerationMode
 
+from .. import compat
 from . import caches
 from .attention import static_attention
 from .choosing import Chooser
@@ -18,19 +17,8 @@ from .frames import with_room_for_frames
 from .handover import Handover
 from .steps import DirectStep, PreparedStep, takes_only_tokens
 
+# Without these, a streamer would get the prompt, and then wait for ever.
 _WITHHELD = ("streamer", "assistant_model", "synced_gpus")
-
-
-def _withheld_arguments() -> dict[str, Any]:
-    """`generate` takes these and hands them to its own loops alone, so they are read off its frame.
-
-    Otherwise a streamer would get the prompt, and then wait for ever.
-    """
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        if frame.f_code.co_name == "generate" and "generation_mode_kwargs" in frame.f_locals:
-            return {name: frame.f_locals.get(name) for name in _WITHHELD}
-    raise TypeError("use this as model.generate(..., custom_generate=lean_generate)")
 
 
 def _check_supported(model: Any, config: Any, withheld: dict[str, Any]) -> None:
@@ -49,15 +37,6 @@ def _check_supported(model: Any, config: Any, withheld: dict[str, Any]) -> None:
                 f"lean_generate does not support {feature}; leave out custom_generate to use "
                 "transformers' own loop"
             )
-
-
-def _prompt_length(prompt: Tensor, config: Any, arguments: dict[str, Any]) -> int:
-    """With what is already cached: a caller may pass only the new tokens, and the whole mask."""
-    mask = arguments.get("attention_mask")
-    length: int = (
-        getattr(config, "_mask_length", prompt.shape[1]) if mask is None else mask.shape[1]
-    )
-    return length
 
 
 def _check_cache(cache: Any, cached_tokens: int, prompt_length: int) -> None:
@@ -118,14 +97,16 @@ def lean_generate(
     With a static cache, on any device, the step is compiled once and kept with the model, and on
     NVIDIA it replays as a CUDA graph. `disable_compile` and `compile_config` apply as usual.
     """
-    config, arguments, withheld = generation_config, model_kwargs, _withheld_arguments()
+    config, arguments = generation_config, model_kwargs
+    if (withheld := compat.withheld_arguments(_WITHHELD)) is None:
+        raise TypeError("use this as model.generate(..., custom_generate=lean_generate)")
     _check_supported(model, config, withheld)
     chooser = Chooser(input_ids, logits_processor, stopping_criteria, config)
     batch, steps = len(input_ids), chooser.room - 1
-    length = _prompt_length(input_ids, config, arguments)
+    length = compat.prompt_length(config, arguments, input_ids.shape[1])
     is_direct = takes_only_tokens(model, arguments)
     cache, name = caches.find_cache(arguments), caches.cache_argument()
-    is_wanted = bool(config.return_dict_in_generate or getattr(cache, "_is_user_defined", False))
+    is_wanted = bool(config.return_dict_in_generate or compat.is_callers_cache(cache))
 
     with ExitStack() as stack:
         if cache is not None and config.cache_implementation == "static":
@@ -143,10 +124,8 @@ def lean_generate(
         if trims and arguments.get("attention_mask") is None:
             arguments["attention_mask"] = input_ids.new_ones(batch, length)
 
-        outputs = model._prefill(input_ids, config, arguments)
-        # Older releases change how float experts run once the prompt is done.
-        if hasattr(model, "_optimize_model_for_decode"):
-            stack.enter_context(model._optimize_model_for_decode())
+        outputs = compat.prefill(model, input_ids, config, arguments)
+        stack.enter_context(compat.decoding(model))
         step = (
             DirectStep(model, arguments, config, batch, steps, trims)
             if is_direct

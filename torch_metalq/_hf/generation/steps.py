@@ -7,15 +7,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationMixin
 
+from .. import compat
 from .attention import BLOCK
 from .caches import cache_argument, find_cache, is_fixed_size
 from .compilation import compiled_for
 from .replay import has_hooks, record
 
 _GPU_MASK_STEP = 256
-_HOOKS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
 _CONSTANTS = ("use_cache", "logits_to_keep")
 
 
@@ -23,7 +22,7 @@ def takes_only_tokens(model: Any, arguments: dict[str, Any]) -> bool:
     """Whether a step needs nothing but a token, its position, the mask and the cache."""
     given = {name for name, value in arguments.items() if value is not None}
     return (
-        all(getattr(type(model), hook) is getattr(GenerationMixin, hook) for hook in _HOOKS)
+        compat.prepares_steps_as_usual(model)
         and given <= {*_CONSTANTS, "attention_mask", "position_ids", cache_argument()}
         and "position_ids" in given
         and arguments["position_ids"].dim() == 2
@@ -133,7 +132,7 @@ class PreparedStep:
 
     def __init__(self, model: Any, arguments: dict[str, Any], config: Any, outputs: Any) -> None:
         self._model = model
-        self._arguments = model._update_model_kwargs_for_generation(outputs, arguments)
+        self._arguments = compat.next_arguments(model, outputs, arguments)
         compiles = is_fixed_size(self.cache) and not config.disable_compile
         self._forward = (
             compiled_for(model, _forward, config.compile_config) if compiles else _forward
@@ -150,6 +149,6 @@ class PreparedStep:
             sequences, next_sequence_length=count, **arguments
         )
         outputs = self._forward(model, inputs)
-        self._arguments = model._update_model_kwargs_for_generation(outputs, arguments)
+        self._arguments = compat.next_arguments(model, outputs, arguments)
         logits: Tensor = outputs.logits
         return logits

@@ -14,10 +14,10 @@ from gguf import TokenType
 from tokenizers import AddedToken, Tokenizer, decoders, normalizers, pre_tokenizers
 from tokenizers.models import BPE
 from transformers import PreTrainedTokenizerFast
-from transformers.tokenization_utils_base import generate_merges
 
 from ..._base.text import format_names
 from ..._gguf import GgufError, Metadata, quote
+from ..compat import generate_merges
 from .architecture import Architecture
 from .families import architectures
 from .vocabulary import (

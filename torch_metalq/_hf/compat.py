@@ -1,0 +1,221 @@
+"""Every private name of transformers that the package uses, for releases 5.17 to 5.27.
+
+That is whatever starts with an underscore, the locals and globals of its functions, and whatever
+`transformers`, `transformers.generation` and `transformers.quantizers` do not export.
+tests/internals/test_compat.py has a test for each, and checks that no other file uses one.
+
+The packages below `_hf` cannot import this, so these few stay where they are, and are tested too:
+- `_nn/moe.py`: `use_experts_implementation`, `_apply_gate`, `_default_apply_gate` and
+  `_apply_post_expert_norm`;
+- `_fuse`: `_attn_implementation_internal`, `output_capturing_hook` and `apply_rotary_pos_emb`.
+
+The quantizer, and so this file, is imported while `transformers.modeling_utils` is importing
+itself. Whatever needs that module, or the quantizers, is therefore imported where it is used.
+"""
+
+import inspect
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import (
+    ALL_MASK_ATTENTION_FUNCTIONS,
+    causal_mask_function,
+    sdpa_mask,
+    sliding_window_causal_mask_function,
+)
+from transformers.tokenization_utils_base import generate_merges
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+__all__ = [
+    "ALL_MASK_ATTENTION_FUNCTIONS",
+    "QuantizationConfigMixin",
+    "causal_mask_function",
+    "generate_merges",
+    "sdpa_attention_forward",
+    "sdpa_mask",
+    "sliding_window_causal_mask_function",
+]
+
+# Loading and saving
+
+
+def carry_loading_attributes(config_class: type) -> None:
+    """The only way to pass a setting on to a checkpoint that is already quantised."""
+    from transformers.quantizers import auto
+
+    auto.LOADING_ATTRIBUTES_CONFIG_TYPES += (config_class,)  # type: ignore[assignment]
+
+
+def loading_dtypes(model: Any, dtype: torch.dtype) -> dict[str, torch.dtype]:
+    """What each parameter loads as, by key. Some stay wider, such as T5's that overflow float16."""
+    wider = {glob.replace("*", ".*"): kind for glob, kind in model._get_dtype_plan(dtype).items()}
+    return {
+        key: next((kind for pattern, kind in wider.items() if re.search(pattern, key)), p.dtype)
+        for key, p in model.named_parameters(remove_duplicate=False)
+    }
+
+
+def weight_conversions(model: Any) -> list[Any]:
+    """The rules that rename, merge or transpose a checkpoint's tensors for this model."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    return get_model_conversion_mapping(model)
+
+
+def save_as_held(model: Any) -> None:
+    """Or `save_pretrained` would undo those rules."""
+    model._weight_conversions = []
+
+
+def save_as_usual(model: Any) -> None:
+    vars(model).pop("_weight_conversions", None)
+
+
+def leave_unloaded(model: Any, parameters: Mapping[str, Any]) -> None:
+    """`from_pretrained` is neither to initialise these, nor to report their keys as unexpected."""
+    ignored = set(model._keys_to_ignore_on_load_unexpected or ())
+    for key, parameter in parameters.items():
+        parameter._is_hf_initialized = True
+        ignored.add(re.escape(key.removeprefix(f"{model.base_model_prefix}.")))
+    model._keys_to_ignore_on_load_unexpected = ignored
+
+
+def initialise(model: Any, module: nn.Module) -> None:
+    """Fill one module's tensors as a new model's would be."""
+    with torch.no_grad():
+        model._init_weights(module)
+
+
+def grouped_mm_experts(config: Any) -> nn.Module:
+    """The experts of one layer of a `Qwen3MoeConfig`, in the `grouped_mm` implementation."""
+    from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
+
+    config._experts_implementation = "grouped_mm"
+    return Qwen3MoeExperts(config)
+
+
+# Attention
+
+
+def attention_functions() -> Any:
+    """The table in which models look up their attention function."""
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+    return ALL_ATTENTION_FUNCTIONS
+
+
+def eager_attention(module: nn.Module) -> Any:
+    """That table has no entry for "eager": each model's file has its own function."""
+    return inspect.unwrap(module.forward).__globals__.get("eager_attention_forward")
+
+
+def attention_name(config: Any) -> str:
+    return config._attn_implementation_internal or "eager"
+
+
+def set_attention_name(config: Any, name: str) -> None:
+    """In this config alone, and not in those that it holds."""
+    config._attn_implementation_internal = name
+
+
+def own_entries(table: Any) -> dict[str, Any]:
+    """Those of a table of attention or mask functions that come before the registered ones."""
+    entries: dict[str, Any] = table._local_mapping
+    return entries
+
+
+def set_own_entries(table: Any, entries: dict[str, Any]) -> None:
+    table._local_mapping = entries
+
+
+def uses_attention_interface(model: Any) -> bool:
+    return bool(model.is_backend_compatible() or model._can_set_attn_implementation())
+
+
+def is_marked_recurrent(model: Any) -> bool:
+    """Newer releases have no such mark. There, only a config's `layer_types` tell."""
+    return bool(getattr(model, "_is_stateful", False))
+
+
+# Generation
+
+
+def withheld_arguments(names: Iterable[str]) -> dict[str, Any] | None:
+    """Those that the running `generate` hands to its own loops alone. None outside `generate`."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_code.co_name == "generate" and "generation_mode_kwargs" in frame.f_locals:
+            return {name: frame.f_locals.get(name) for name in names}
+    return None
+
+
+def prompt_length(config: Any, arguments: Mapping[str, Any], default: int) -> int:
+    """With what is already cached: a caller may pass only the new tokens, and the whole mask.
+
+    Newer releases drop a mask of all ones, and leave its length in the generation config.
+    """
+    mask = arguments.get("attention_mask")
+    return mask.shape[-1] if isinstance(mask, Tensor) else getattr(config, "_mask_length", default)
+
+
+def padding_token(config: Any) -> Tensor:
+    """From a generation config that `generate` has prepared."""
+    token: Tensor = config._pad_token_tensor
+    return token
+
+
+def prefill(model: Any, input_ids: Tensor, config: Any, arguments: dict[str, Any]) -> Any:
+    return model._prefill(input_ids, config, arguments)
+
+
+def decoding(model: Any) -> AbstractContextManager[None]:
+    """Older releases change how float experts run once the prompt is done."""
+    return getattr(model, "_optimize_model_for_decode", nullcontext)()
+
+
+def next_arguments(model: Any, outputs: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+    """The model's arguments for the step after the one that gave `outputs`."""
+    updated: dict[str, Any] = model._update_model_kwargs_for_generation(outputs, arguments)
+    return updated
+
+
+def prepares_steps_as_usual(model: Any) -> bool:
+    """Whether it keeps both of the methods with which `generate` makes a step's arguments."""
+    from transformers import GenerationMixin
+
+    methods = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
+    return all(getattr(type(model), name) is getattr(GenerationMixin, name) for name in methods)
+
+
+def is_callers_cache(cache: Any) -> bool:
+    """Whether it was passed to `generate`, and not made there."""
+    return bool(getattr(cache, "_is_user_defined", False))
+
+
+class ToldFinalLength(ABC):
+    """A cache whose `_expect` is called with the length at which each `generate` will stop."""
+
+    @abstractmethod
+    def _expect(self, length: int) -> None: ...
+
+    @property
+    def _is_user_defined(self) -> bool:
+        return True
+
+    @_is_user_defined.setter
+    def _is_user_defined(self, _: bool) -> None:
+        """`generate` sets this before any work. It tells a cache nothing else of its plans."""
+        frame: Any = inspect.currentframe()
+        # The variables with which it would have sized a cache of its own.
+        names = frame.f_back.f_locals
+        length, config = names.get("max_cache_length", 0), names.get("generation_config")
+        prompt = prompt_length(config, names.get("model_kwargs", {}), 0)
+        if prompt and (new := getattr(config, "max_new_tokens", None)):
+            length = max(length, prompt + new - 1)
+        self._expect(int(length))
