@@ -7,17 +7,9 @@ from ._backends import backend
 from ._formats import FORMATS, Format, from_ggml, quantize
 from ._fuse import FusionReport, fuse
 from ._hf.registration import register_with_transformers as _register_with_transformers
-from ._nn import (
-    LayerReport,
-    QuantEmbedding,
-    QuantizationReport,
-    QuantLinear,
-    QuantMoE,
-    calibrate,
-    quantize_model,
-    read_imatrix,
-)
+from ._nn import QuantEmbedding, QuantLinear, QuantMoE
 from ._ops import dequantize
+from ._quantize import LayerReport, QuantizationReport, calibrate, quantize_model, read_imatrix
 from ._stream import StreamingReport, streaming_report
 
 if TYPE_CHECKING:

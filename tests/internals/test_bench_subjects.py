@@ -10,7 +10,7 @@ from tests.support.command import run
 from torch_metalq._bench.model import SHAPES, Subject, race
 from torch_metalq._bench.model.census import count_launches, peak_growth
 from torch_metalq._bench.model.subject import bytes_per_token
-from torch_metalq._nn.placeholders import packed_formats
+from torch_metalq._quantize.survey import packed_formats
 
 CPU = torch.device("cpu")
 SHORT = ("--prompt-tokens", "8", "--new-tokens", "3", "--rounds", "2", "--device", "cpu")

@@ -13,7 +13,7 @@ from tests.support.targets import DEVICES, TEST_ALL, parametrize
 from tests.support.texts import opticks_body
 from torch_metalq._hf import evaluation
 from torch_metalq._hf.evaluation import Reference, copy_sharing_weights
-from torch_metalq._nn.windows import token_windows
+from torch_metalq._quantize.calibration import token_windows
 
 
 @parametrize("device", DEVICES)

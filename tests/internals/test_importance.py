@@ -10,8 +10,7 @@ from torch.overrides import TorchFunctionMode
 import torch_metalq as mq
 from tests.support.calibrating import calibrate, windows_of
 from tests.support.models import moe_model, real_tokenizer
-from torch_metalq._nn.importance import expert_means
-from torch_metalq._nn.windows import token_windows
+from torch_metalq._quantize.calibration import expert_means, token_windows
 
 
 class ExpertInputs(TorchFunctionMode):

@@ -14,8 +14,8 @@ from tests.support.references import (
 )
 from tests.support.targets import DEVICES, parametrize
 from torch_metalq._nn import moe as moe_module
-from torch_metalq._nn import patch
 from torch_metalq._ops import gradients
+from torch_metalq._quantize import patch
 
 ops = torch.ops.metalq
 each_device = parametrize("device", DEVICES)

@@ -15,9 +15,9 @@ from torch import Tensor
 from .._backends import backend, present_device
 from .._base.text import format_bytes, format_table
 from .._formats.recipes import DEFAULT_RECIPE
-from .._nn import quantize_model, read_imatrix
-from .._nn.survey import count_weights, parameter_bytes
-from .._nn.windows import DEFAULT_WINDOW_TOKENS, token_windows
+from .._quantize import quantize_model, read_imatrix
+from .._quantize.calibration import DEFAULT_WINDOW_TOKENS, token_windows
+from .._quantize.survey import count_weights, parameter_bytes
 from . import importance, options
 from .notes import packing_notes
 from .plot import check_plot_file, plot_kl_against_size

@@ -8,10 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from .._nn import calibrate
-from .._nn.calibration import DEFAULT_CALIBRATION_WINDOWS
-from .._nn.imatrix_file import read_entries
-from .._nn.windows import DEFAULT_WINDOW_TOKENS, ShortTextError
+from .._quantize import calibrate
+from .._quantize.calibration import (
+    DEFAULT_CALIBRATION_WINDOWS,
+    DEFAULT_WINDOW_TOKENS,
+    ShortTextError,
+)
+from .._quantize.imatrix import read_entries
 from . import options
 from .text_files import read_text
 

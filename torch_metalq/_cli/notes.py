@@ -7,8 +7,8 @@ from torch import nn
 
 from .._base.text import format_bytes, format_table
 from .._formats.recipes import DEFAULT_RECIPE
-from .._nn import QuantizationReport
-from .._nn.survey import ROUTER_OBSTACLE, find_matrices, parameter_bytes
+from .._quantize import QuantizationReport
+from .._quantize.survey import ROUTER_OBSTACLE, find_matrices, parameter_bytes
 from .._stream import StreamedMoE, find_store
 
 if TYPE_CHECKING:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from .._nn import QuantLinear
-from .._nn.classes import change_class
+from .._nn.packed_module import change_class
 from .report import FusionReport
 
 # A projection's packed weight, format and bias.

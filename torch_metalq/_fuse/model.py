@@ -5,8 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from .._nn.classes import change_class
-from .._nn.packed_module import PackedModule
+from .._nn.packed_module import PackedModule, change_class
 from .fused_module import FusedModule, unfused_class
 from .layer import FusedLayer, confirm_layer, looks_like_layer
 from .mlp import FusedMlp, confirm_mlp, looks_like_mlp

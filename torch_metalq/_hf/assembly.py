@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from transformers import AutoModelForCausalLM
 
-from .._nn.placeholders import adopt_packed, reserve_packed
+from .._quantize.patch import adopt_packed, reserve_packed
 from . import compat
 from .quantizer import attach_quantizer
 

@@ -9,10 +9,9 @@ from safetensors import safe_open
 from torch import Tensor
 
 from .._formats import Format, check_encodable, encode
-from .._nn.cautions import find_cautions, is_ternary, q2_0_caution
-from .._nn.patch import plan_packing
-from .._nn.placeholders import reserve_packed
-from .._nn.survey import find_matrices
+from .._quantize.patch import reserve_packed
+from .._quantize.plan import is_ternary, plan_packing, q2_0_caution
+from .._quantize.survey import find_matrices
 from . import compat
 from .config import MetalQConfig
 from .parallel import own_experts
@@ -40,10 +39,10 @@ class FloatWeights:
             key: (d.matrix.parameter.shape, d.matrix.is_transposed)
             for key, d in self._decisions.items()
         }
-        self.formats = {key: decision.format for key, decision in self._decisions.items()}
+        self.formats = plan.formats
         self._not_ternary: list[str] = []
         self._failure: Exception | None = None
-        for caution in find_cautions(plan.to_pack, plan.importance):
+        for caution in plan.cautions():
             warnings.warn(caution, stacklevel=2)
 
     def _pack(self, key: str, weight: Tensor) -> Tensor:

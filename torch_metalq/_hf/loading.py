@@ -14,8 +14,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from .._formats.checkpoint import METHOD
 from .._formats.recipes import DEFAULT_RECIPE
-from .._nn import QuantizationReport, quantize_model
-from .._nn.placeholders import packed_formats
+from .._quantize import QuantizationReport, quantize_model
+from .._quantize.survey import packed_formats
 from .._stream import Amount
 from .config import MetalQConfig
 from .streaming import NOT_PACKED, advising_a_budget

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from .._formats.recipes import DEFAULT_RECIPE
-from .._nn.patch import plan_packing
+from .._quantize.plan import plan_packing
 from .assembly import empty_packed_model
 from .config import MetalQConfig
 from .gguf import read_outline
@@ -16,7 +16,7 @@ def packed_outline(config: Any, format: str | None, dtype: torch.dtype) -> Any:
     """As a format or a recipe would pack it."""
     model = empty_packed_model(config, {}, dtype)
     plan = plan_packing(model, format or DEFAULT_RECIPE, (), None, None, values_to_come=True)
-    formats = {use.key: d.format.name for d in plan.to_pack for use in d.matrix.uses}
+    formats = {key: chosen.name for key, chosen in plan.formats.items()}
     return empty_packed_model(config, formats, dtype)
 
 

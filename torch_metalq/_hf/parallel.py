@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .._nn.float_experts import float_experts
-from .._nn.survey import Use, find_matrices
+from .._nn.moe import float_experts
+from .._quantize.survey import Use, find_matrices
 
 _ONLY_EXPERTS = (
     "Of a packed model only whole experts can be shared among processes. Ask for expert "

@@ -13,10 +13,9 @@ from torch import Tensor, nn
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 
 from .._formats.checkpoint import METHOD
-from .._nn import QuantizationReport
-from .._nn.classes import unpack_model
-from .._nn.patch import AFTER_PACKING
-from .._nn.placeholders import adopt_packed, packed_formats
+from .._quantize import QuantizationReport
+from .._quantize.patch import AFTER_PACKING, adopt_packed, unpack_model
+from .._quantize.survey import packed_formats
 from .._stream import refuse_if_streamed
 from . import compat
 from .config import MetalQConfig

@@ -9,7 +9,7 @@ from transformers import AutoConfig, PreTrainedTokenizerFast
 
 from .._formats import FORMATS
 from .._formats.samples import random_packed
-from .._nn.patch import plan_packing
+from .._quantize.plan import plan_packing
 from .assembly import empty_packed_model, fill_model
 
 _DEVIATION = 0.02
@@ -25,7 +25,7 @@ def random_model(config: Any, format: str | None, device: torch.device, dtype: t
     formats = {}
     if format is not None:
         plan = plan_packing(model, format, (), None, None, values_to_come=True)
-        formats = {use.key: d.format.name for d in plan.to_pack for use in d.matrix.uses}
+        formats = {key: chosen.name for key, chosen in plan.formats.items()}
     shapes = {key: tuple(empty.shape) for key, empty in model.state_dict().items()}
 
     def make(key: str) -> torch.Tensor:

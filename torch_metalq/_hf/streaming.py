@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from .._nn import QuantMoE
-from .._nn.float_experts import float_experts
-from .._nn.survey import parameter_bytes
+from .._nn.moe import float_experts
+from .._quantize.survey import parameter_bytes
 from .._stream import Amount, parse_budget
 from .._stream.fit import Needs
 from .._stream.layer import make_streamed

@@ -1,4 +1,7 @@
+"""Routed experts whose weights stay packed, and the float modules that can become them."""
+
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import cache
 from types import MappingProxyType
 from typing import Any, Self
@@ -7,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _ops
+from .._backends import ACTIVATIONS
 from .._formats import quantize
 from .packed_module import PackedModule
 
@@ -24,6 +28,11 @@ def _float_view(name: str) -> Any:
         return self._view(name, self.is_transposed)
 
     return property(view)
+
+
+def _gate(experts: Any, rows: Tensor) -> Tensor:
+    hidden: Tensor = experts._apply_gate(rows) if experts.has_gate else experts.act_fn(rows)
+    return hidden
 
 
 class QuantMoE(PackedModule):
@@ -145,10 +154,9 @@ class QuantMoE(PackedModule):
     def _first_name(self) -> str:
         return "gate_up_proj" if self.has_gate else "up_proj"
 
-    def _activated(self: Any, first: Tensor) -> Tensor:
+    def _activated(self, first: Tensor) -> Tensor:
         """From the first product to the second's input, both `[T, k, ...]`."""
-        rows = first.flatten(0, 1)
-        hidden: Tensor = self._apply_gate(rows) if self.has_gate else self.act_fn(rows)
+        hidden = _gate(self, first.flatten(0, 1))
         return hidden.to(first.dtype).view(*first.shape[:2], hidden.shape[-1])
 
     def _bias(self, name: str, dtype: torch.dtype) -> Tensor | None:
@@ -204,3 +212,66 @@ def packed_experts_class(float_class: type) -> type[QuantMoE]:
     """A class with QuantMoE's forward method, and `float_class`'s gate and norm."""
     base = _EveryTokenMoE if takes_every_token(float_class) else QuantMoE
     return type(f"Quant{float_class.__name__}", (base, float_class), {"_float_class": float_class})
+
+
+@dataclass(frozen=True)
+class FloatExperts:
+    """One of transformers' experts modules, before it is packed."""
+
+    module: nn.Module
+    # The two parameters that hold the experts' matrices.
+    names: tuple[str, str]
+    is_transposed: bool
+
+    def matrix(self, name: str) -> Tensor:
+        """As `[experts, rows, K]`."""
+        parameter: Tensor = getattr(self.module, name)
+        return parameter.mT if self.is_transposed else parameter
+
+    def activated(self, first: Tensor) -> Tensor:
+        """From the first product to the second's input."""
+        module: Any = self.module
+        if takes_every_token(type(module)):
+            return _EveryTokenMoE._apply_gate(module, first)
+        return _gate(module, first)
+
+    def fused_activation(self) -> str | None:
+        """The name of the fused gate that this module computes, if there is one."""
+        module: Any = self.module
+        if not takes_every_token(type(module)):
+            has_extras = module.has_bias or getattr(module, "has_post_expert_norm", False)
+            is_default = getattr(module._apply_gate, "__name__", None) == "_default_apply_gate"
+            if has_extras or not module.has_gate or not is_default:
+                return None
+        return _name_of(module.act_fn)
+
+
+def _name_of(activation: Any) -> str | None:
+    # By its values, because each activation goes by several classes.
+    if isinstance(activation, nn.Module) and activation.state_dict():
+        return None
+    sizes = torch.logspace(-3, 4, 100, dtype=torch.float32, device="cpu")
+    x = torch.cat([-sizes, sizes])
+    y = activation(x.clone())
+    matches = (n for n, known in ACTIVATIONS.items() if torch.allclose(y, known(x), atol=1e-5))
+    return next(matches, None)
+
+
+def _follows_the_interface(module: nn.Module) -> bool:
+    """A subclass with a forward method of its own has the flags too, but may do anything."""
+    code = getattr(type(module).forward, "__code__", None)
+    return code is not None and code.co_qualname.startswith("use_experts_implementation.")
+
+
+def float_experts(module: nn.Module) -> FloatExperts | None:
+    """None for any other module. It is told without importing transformers."""
+    if takes_every_token(type(module)):
+        has_gate = is_transposed = True
+    elif _follows_the_interface(module):
+        has_gate, is_transposed = bool(module.has_gate), bool(module.is_transposed)
+    else:
+        return None
+    names = ("gate_up_proj" if has_gate else "up_proj", "down_proj")
+    if any(getattr(module._parameters.get(name), "ndim", None) != 3 for name in names):
+        return None
+    return FloatExperts(module, names, is_transposed)

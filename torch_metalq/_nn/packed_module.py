@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from types import MethodType
 from typing import Any, Self
 
 import torch
@@ -139,3 +140,11 @@ class PackedMatrixModule(PackedModule):
 
 def frozen(packed: torch.Tensor) -> nn.Parameter:
     return nn.Parameter(packed, requires_grad=False)
+
+
+def change_class(module: nn.Module, new_class: type) -> None:
+    """In place of replacing the module, so that hooks and references to it hold."""
+    module.__class__ = new_class
+    # accelerate's hooks keep the method that they wrap.
+    if "_old_forward" in module.__dict__:
+        module.__dict__["_old_forward"] = MethodType(new_class.forward, module)  # type: ignore[attr-defined]

@@ -10,8 +10,8 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor, nn
 
-from .._nn.classes import change_class
 from .._nn.moe import QuantMoE
+from .._nn.packed_module import change_class
 from .._nn.waves import run_in_waves
 from .store import ExpertStore
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
-from ..._nn.survey import parameter_bytes
+from ..._quantize.survey import parameter_bytes
 from .engine import Footprint
 from .subject import bytes_per_token
 

@@ -11,7 +11,7 @@ import torch
 
 from ..._base.text import format_bytes
 from ..._formats.recipes import DEFAULT_RECIPE, find_recipe
-from ..._nn.survey import parameter_bytes
+from ..._quantize.survey import parameter_bytes
 from .contenders import FLOAT_CONTENDERS, Weights
 from .engine import Engine, Footprint
 from .memory import into_heats, release, room_for_weights

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..._formats.recipes import DEFAULT_RECIPE
-from ..._nn.survey import find_matrices, parameter_bytes
+from ..._quantize.survey import find_matrices, parameter_bytes
 from ..._stream import find_store
 from .shapes import SHAPES
 

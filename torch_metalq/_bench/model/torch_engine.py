@@ -8,7 +8,7 @@ import torch
 from torch._inductor import metrics
 
 from ..._hf.generation import cache_argument, lean_generate, replayable_cache
-from ..._nn.survey import parameter_bytes
+from ..._quantize.survey import parameter_bytes
 from ..._stream import find_store, streaming_report
 from .census import count_launches, peak_growth
 from .engine import Footprint

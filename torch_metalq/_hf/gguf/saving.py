@@ -14,7 +14,7 @@ from torch import Tensor
 from ..._base.text import format_names
 from ..._formats import FORMATS
 from ..._gguf import TensorSource, tensor_type, write_gguf
-from ..._nn.placeholders import packed_formats
+from ..._quantize.survey import packed_formats
 from .architecture import Architecture
 from .families import architecture_to_save
 from .tokenizer import describe_tokenizer

@@ -1,4 +1,4 @@
-"""Finds a model's matrices, and decides which of them can be packed."""
+"""Finds a model's matrices, the names that share each, and what keeps one from being packed."""
 
 import re
 from collections.abc import Hashable
@@ -8,10 +8,10 @@ from fnmatch import fnmatchcase
 import torch
 from torch import nn
 
+from .._nn.dense import is_conv1d
+from .._nn.moe import FloatExperts, float_experts
+from .._nn.packed_module import PackedModule
 from .._ops import FLOAT_DTYPES, MOST_EXPERTS
-from .conv1d import is_conv1d
-from .float_experts import FloatExperts, float_experts
-from .packed_module import PackedModule
 
 ROUTER_OBSTACLE = "a router, where a small error would change the choice of experts"
 
@@ -90,6 +90,11 @@ class Matrix:
     def is_table(self) -> bool:
         return any(isinstance(use.module, nn.Embedding) for use in self.uses)
 
+    @property
+    def takes_activations(self) -> bool:
+        """False for an embedding table, unless a linear layer shares it."""
+        return self.experts is not None or any(use.is_linear for use in self.uses)
+
     def matches(self, pattern: str) -> bool:
         return any(use.matches(pattern) for use in self.uses)
 
@@ -124,6 +129,16 @@ def find_matrices(model: nn.Module) -> list[Matrix]:
                 matrix = matrices.setdefault(_identity(parameter), Matrix())
                 matrix.uses.append(Use(module_name, module, name))
     return list(matrices.values())
+
+
+def packed_formats(model: nn.Module) -> dict[str, str]:
+    """The format of each packed parameter, by its key in the state dict."""
+    return {
+        Use(module_name, module, name).key: format
+        for module_name, module in model.named_modules(remove_duplicate=False)
+        if isinstance(module, PackedModule)
+        for name, format in module._formats.items()
+    }
 
 
 def is_router(model: nn.Module, use: Use) -> bool:

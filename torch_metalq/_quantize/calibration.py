@@ -1,4 +1,7 @@
-"""Collects importance by running a float model over text."""
+"""Collects importance by running a float model over windows of a text.
+
+A matrix's importance is the mean square of the activations that meet each of its columns.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -11,13 +14,76 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from .float_experts import FloatExperts
-from .importance import expert_means
-from .moe import takes_every_token
+from .._nn.moe import FloatExperts, takes_every_token
 from .survey import Use, find_matrices
-from .windows import token_windows
 
 DEFAULT_CALIBRATION_WINDOWS = 32
+DEFAULT_WINDOW_TOKENS = 512
+# What an expert is assumed to be like counts as much as this many of its own tokens.
+_PRIOR_TOKENS = 8
+
+
+class ShortTextError(ValueError):
+    """So that a caller who knows the text's file can name it."""
+
+
+def _window_size(model: nn.Module, size: int | None) -> int:
+    config = getattr(model, "config", None)
+    if hasattr(config, "get_text_config"):
+        config = config.get_text_config()  # type: ignore[union-attr]
+    context = getattr(config, "max_position_embeddings", None) or 0
+    if size is None:
+        return min(DEFAULT_WINDOW_TOKENS, context) if context > 0 else DEFAULT_WINDOW_TOKENS
+    if size < 2:
+        raise ValueError(f"a window needs at least 2 tokens, got {size}")
+    if 0 < context < size:
+        raise ValueError(f"a window of {size} tokens exceeds this model's context of {context}")
+    return size
+
+
+def _first_tokens(tokenizer: Any, text: str, count: int) -> list[int]:
+    """Tokenising takes far more memory than the text, so only as much is done as is needed."""
+    characters = 8 * count
+    while True:
+        ids: list[int] = tokenizer.encode(
+            text[:characters], add_special_tokens=False, verbose=False
+        )
+        # The last tokens may differ from the whole text's, where the cut splits a word.
+        if characters >= len(text) or len(ids) >= count + 32:
+            return ids[:count]
+        characters *= 2
+
+
+def token_windows(
+    model: nn.Module, tokenizer: Any, text: str, most: int, size: int | None
+) -> torch.Tensor:
+    """The start of the text as `[windows, size]`, on the CPU. Fewer than `most` if it runs out."""
+    if not isinstance(text, str):
+        raise TypeError(f"the text must be one str, got {type(text).__name__}")
+    if most < 1:
+        raise ValueError(f"at least one window is needed, got {most}")
+    size = _window_size(model, size)
+    # A model that was trained with a first token goes astray in a window without it.
+    opening = [id for id in tokenizer.encode("a")[:1] if id == tokenizer.bos_token_id]
+    step = size - len(opening)
+    ids = _first_tokens(tokenizer, text, most * step)
+    if len(ids) < step:
+        raise ShortTextError(
+            f"the text is too short: it has {len(ids)} tokens, and one window takes {step}"
+        )
+    return torch.tensor([opening + ids[i : i + step] for i in range(0, len(ids) - step + 1, step)])
+
+
+def expert_means(sums: Tensor, counts: Tensor, shares_input: bool) -> Tensor:
+    """From sums of squares `[E, K]` over `counts` `[E]` tokens, however few an expert had.
+
+    Experts that share an input lean on the layer's mean for each column. A down projection's
+    columns mean something else in each expert, so those lean on one value for all columns.
+    """
+    prior = sums.sum(0) / counts.sum()
+    if not shares_input:
+        prior = prior.mean()
+    return (sums + _PRIOR_TOKENS * prior) / (counts[:, None] + _PRIOR_TOKENS)
 
 
 @dataclass
@@ -49,15 +115,6 @@ def _tokens_by_expert(
     return (x[(ids == expert).any(dim=-1)] for expert in range(count))
 
 
-def _gated(module: Any, projected: Tensor) -> Tensor:
-    if takes_every_token(type(module)):
-        gate, up = projected.chunk(2, dim=-1)
-        hidden: Tensor = module.act_fn(gate) * up
-    else:
-        hidden = module._apply_gate(projected) if module.has_gate else module.act_fn(projected)
-    return hidden
-
-
 def _watch_experts(experts: FloatExperts, up: _Tally, down: _Tally) -> Callable[..., None]:
     name = experts.names[0]
 
@@ -70,7 +127,7 @@ def _watch_experts(experts: FloatExperts, up: _Tally, down: _Tally) -> Callable[
                 bias = None if biases is None else biases[expert]
                 projected = F.linear(tokens.to(weights.dtype), weights[expert], bias)
                 up.add(tokens, expert)
-                down.add(_gated(module, projected), expert)
+                down.add(experts.activated(projected), expert)
 
     return hook
 

@@ -1,0 +1,258 @@
+"""Decides the format of each matrix before any is changed, and reports what became of it."""
+
+import os
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain
+
+import torch
+from torch import Tensor, nn
+
+from .._base.text import format_bytes, format_names, format_table
+from .._formats import FORMATS, Format, check_importance, wants_importance
+from .._formats.recipes import Recipe, find_recipe, find_roles, fitting_format
+from .imatrix import read_imatrix
+from .survey import Matrix, find_matrices, find_obstacle, parameter_bytes
+
+_SAMPLED_ROWS = 64
+
+
+@dataclass(frozen=True)
+class LayerReport:
+    """One matrix. A tied one has a single entry, under its first name."""
+
+    name: str
+    shape: tuple[int, ...]
+    # None where the matrix is still in float.
+    format: str | None
+    bytes_before: int
+    bytes_after: int
+    # Why this call left it alone.
+    skipped: str | None = None
+    tied: tuple[str, ...] = ()
+    # The format that was asked for, where the width does not fill its blocks.
+    instead_of: str | None = None
+
+
+@dataclass(frozen=True, repr=False)
+class QuantizationReport:
+    """The totals count every parameter of the model once, norms and biases too."""
+
+    layers: tuple[LayerReport, ...]
+    bytes_before: int
+    bytes_after: int
+
+    def summary(self) -> str:
+        packed = sum(layer.format is not None for layer in self.layers)
+        narrow = sum(layer.instead_of is not None for layer in self.layers)
+        note = f" ({narrow} in another format, to fit their width)" if narrow else ""
+        return (
+            f"{packed} of {len(self.layers)} matrices packed{note}: "
+            f"{format_bytes(self.bytes_before)} -> {format_bytes(self.bytes_after)}"
+        )
+
+    def __repr__(self) -> str:
+        table = [("layer", "shape", "format", "before", "after", "note")]
+        for layer in self.layers:
+            notes = [f"tied to {', '.join(layer.tied)}"] if layer.tied else []
+            notes += [f"skipped: {layer.skipped}"] if layer.skipped else []
+            if layer.instead_of:
+                notes.append(f"its width does not fill {layer.instead_of}'s blocks")
+            table.append(
+                (
+                    layer.name or "(the model)",
+                    " x ".join(map(str, layer.shape)),
+                    layer.format or "float",
+                    format_bytes(layer.bytes_before),
+                    format_bytes(layer.bytes_after),
+                    "; ".join(notes),
+                )
+            )
+        return f"{format_table(table, '<><>><')}\n{self.summary()}"
+
+
+@dataclass
+class Decision:
+    """What will become of one matrix."""
+
+    matrix: Matrix
+    asked: Format
+    # Differs from `asked` where the width does not fill that format's blocks.
+    format: Format
+    skipped: str | None
+    bytes_before: int
+
+    def report(self) -> LayerReport:
+        first, *others = self.matrix.uses
+        return LayerReport(
+            name=first.name,
+            shape=tuple(getattr(first.module, first.parameter_name).shape),
+            format=first.format,
+            bytes_before=self.bytes_before,
+            bytes_after=self.matrix.parameter.nbytes,
+            skipped=self.skipped,
+            tied=tuple(use.name for use in others),
+            instead_of=None if self.skipped or self.format is self.asked else self.asked.name,
+        )
+
+
+def _misfit(format: Format, width: int) -> str:
+    problem = f"its width, {width}, does not fill {format.name}'s blocks of {format.block_size}"
+    return f"{problem}, or {format._narrow}'s shorter ones" if format._narrow else problem
+
+
+def _decide(
+    model: nn.Module,
+    matrices: Sequence[Matrix],
+    recipe: Recipe,
+    skip: Sequence[str],
+    overrides: Mapping[str, Recipe],
+    values_to_come: bool,
+) -> list[Decision]:
+    roles = find_roles(use.key for matrix in matrices for use in matrix.uses)
+    decisions = []
+    for matrix in matrices:
+        chosen = next((r for pattern, r in overrides.items() if matrix.matches(pattern)), recipe)
+        asked = chosen.format_for(role for use in matrix.uses for role in roles[use.key])
+        width = matrix.shape[-1]
+        format = fitting_format(asked, width)
+        skipped = (
+            next((f"matches {p!r} in `skip`" for p in skip if matrix.matches(p)), None)
+            or find_obstacle(model, matrix, values_to_come)
+            or (None if format else _misfit(asked, width))
+        )
+        decisions.append(Decision(matrix, asked, format or asked, skipped, matrix.parameter.nbytes))
+    return decisions
+
+
+def _into_steps(decisions: list[Decision]) -> list[list[Decision]]:
+    """An experts module's two matrices are packed together or not at all."""
+    steps: dict[object, list[Decision]] = {}
+    for decision in decisions:
+        experts = decision.matrix.experts
+        steps.setdefault(experts.module if experts else id(decision), []).append(decision)
+    for step in steps.values():
+        left = next((d.matrix.uses[0].parameter_name for d in step if d.skipped), None)
+        if step[0].matrix.experts and len(step) != 2:
+            left = "the other matrix"
+        for decision in step:
+            if left and not decision.skipped:
+                decision.skipped = f"{left} of these experts stays in float"
+    return list(steps.values())
+
+
+def _importance_of(matrix: Matrix, importance: Mapping[str, Tensor]) -> Tensor | None:
+    keys = [use.key for use in matrix.uses if use.key in importance]
+    if not keys:
+        return None
+    for key in keys:
+        check_importance(importance[key], matrix.rows, key)
+    each = torch.broadcast_tensors(*(importance[key].detach().cpu().float() for key in keys))
+    values = torch.stack(each).mean(0)
+    if matrix.is_table and len(matrix.uses) > 1:
+        # A tied head is also looked up, and then every column counts the same.
+        return values + values.mean()
+    return values
+
+
+def _match_importance(
+    matrices: Sequence[Matrix], importance: Mapping[str, Tensor] | None
+) -> dict[Matrix, Tensor]:
+    if importance is None:
+        return {}
+    if not isinstance(importance, Mapping):
+        raise TypeError(
+            "importance must map parameter names to tensors, or be the path of an imatrix file, "
+            f"got {type(importance).__name__}"
+        )
+    known = [use.key for matrix in matrices for use in matrix.uses]
+    keys = set(known)
+    strays = [str(name) for name in importance if name not in keys]
+    if len(strays) == len(importance):
+        raise ValueError(
+            f"the importance has {format_names(strays) or 'no entries'}, and so nothing for this "
+            f"model, whose matrices are {format_names(known)}"
+        )
+    floats = (matrix for matrix in matrices if matrix.uses[0].format is None)
+    found = {m: values for m in floats if (values := _importance_of(m, importance)) is not None}
+    if strays:
+        message = f"the importance of {format_names(strays)} matches no matrix of this model"
+        warnings.warn(message, stacklevel=3)
+    return found
+
+
+def is_ternary(weight: Tensor) -> bool:
+    """Whether each block of some evenly spaced rows holds only 0, d and -d."""
+    rows = weight.detach()[..., :: max(1, weight.shape[-2] // _SAMPLED_ROWS), :]
+    sizes = rows.float().abs().unflatten(-1, (-1, FORMATS["q2_0"].block_size))
+    largest = sizes.amax(-1, keepdim=True)
+    return bool((sizes.minimum(largest - sizes) <= 0.01 * largest).all())
+
+
+def q2_0_caution(not_ternary: Sequence[str]) -> str:
+    return (
+        "q2_0 is for models trained with ternary weights, and will ruin weights that are not: "
+        f"{format_names(not_ternary)}. At about this size, try iq2_m with importance."
+    )
+
+
+@dataclass(frozen=True)
+class PackingPlan:
+    decisions: list[Decision]
+    # Those that are not skipped, in groups that change one module together.
+    steps: list[list[Decision]]
+    importance: dict[Matrix, Tensor]
+    bytes_before: int
+
+    @property
+    def to_pack(self) -> list[Decision]:
+        return list(chain.from_iterable(self.steps))
+
+    @property
+    def formats(self) -> dict[str, Format]:
+        """By state-dict key."""
+        return {use.key: d.format for d in self.to_pack for use in d.matrix.uses}
+
+    def cautions(self) -> Iterator[str]:
+        """Formats that work, but will cost the model more than its user may expect."""
+        ternary = (d.matrix for d in self.to_pack if d.format.name == "q2_0")
+        if names := [m.uses[0].name for m in ternary if not (m.rows.is_meta or is_ternary(m.rows))]:
+            yield q2_0_caution(names)
+        needy = (d.matrix for d in self.to_pack if wants_importance(d.format))
+        if names := [
+            m.uses[0].name for m in needy if m.takes_activations and m not in self.importance
+        ]:
+            yield (
+                "the IQ2 formats can lose much more without importance, and there is none for "
+                f"{format_names(names)}. Pass importance=calibrate(...), or on the command "
+                "line, --calibrate or --imatrix."
+            )
+
+    def report(self, model: nn.Module) -> QuantizationReport:
+        layers = tuple(decision.report() for decision in self.decisions)
+        return QuantizationReport(layers, self.bytes_before, parameter_bytes(model))
+
+
+def plan_packing(
+    model: nn.Module,
+    format: str,
+    skip: Iterable[str],
+    overrides: Mapping[str, str] | None,
+    importance: Mapping[str, Tensor] | str | os.PathLike[str] | None,
+    values_to_come: bool = False,
+) -> PackingPlan:
+    """`values_to_come` is for a model on the meta device that is about to be loaded."""
+    recipe = find_recipe(format)
+    recipes = {pattern: find_recipe(name) for pattern, name in (overrides or {}).items()}
+    skip = (skip,) if isinstance(skip, str) else tuple(skip)
+    matrices = find_matrices(model)
+    for pattern in (*skip, *recipes):
+        if not any(matrix.matches(pattern) for matrix in matrices):
+            warnings.warn(f"{pattern!r} matches no layer of this model", stacklevel=3)
+    if isinstance(importance, str | os.PathLike):
+        importance = read_imatrix(importance, model)
+    by_matrix = _match_importance(matrices, importance)
+    decisions = _decide(model, matrices, recipe, skip, recipes, values_to_come)
+    steps = [step for step in _into_steps(decisions) if not step[0].skipped]
+    return PackingPlan(decisions, steps, by_matrix, parameter_bytes(model))
