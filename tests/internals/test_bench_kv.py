@@ -7,7 +7,7 @@ import torch
 
 from tests.support.cache_cases import decoded
 from tests.support.command import run
-from torch_metalq._bench import kv
+from torch_metalq._measure import kernels
 
 SMALL = ("bench", "kv", "--heads", "4", "--kv-heads", "2", "--head-dim", "32", "--rotate-mb", "1")
 
@@ -20,7 +20,7 @@ def time_as(monkeypatch, *seconds):
         assert calls[0]().isfinite().all()
         return next(remaining)
 
-    monkeypatch.setattr(kv, "seconds_per_call", seconds_per_call)
+    monkeypatch.setattr(kernels, "seconds_per_call", seconds_per_call)
 
 
 @pytest.mark.parametrize(("gather_seconds", "passed"), [(7, True), (9, False)])
@@ -46,10 +46,10 @@ def test_an_empty_cache_is_a_no_op(capsys, monkeypatch):
 
 
 def test_the_contenders_compute_the_same_attention():
-    cache = kv.random_cache(kv.KvShape(6, 2, 32, 8, 4), 300, torch.device("cpu"))
+    cache = kernels.KvShape(6, 2, 32, 8, 4).random_cache(300, torch.device("cpu"))
     keys, values = (part.float() for part in decoded(cache)[:2])
     assert all(0.9 < part.std() < 1.2 for part in (keys, values))
     queries = torch.randn(1, 6, 1, 32)
     ours = torch.ops.metalq._kv_attention(*cache, queries, None, 32**-0.5, 0, 0.0)
-    for sdpa in (kv.grouped_sdpa, kv.folded_sdpa):
+    for sdpa in (kernels.grouped_sdpa, kernels.folded_sdpa):
         torch.testing.assert_close(sdpa(queries, keys, values).flatten(), ours.flatten())

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from tests.support.command import run
-from torch_metalq._bench import MoeShape, bench_linear, kv, linear, moe
-from torch_metalq._cli.bench import parts
+from torch_metalq._measure import kernels, suite
+from torch_metalq._measure.kernels import MoeShape, Setup, bench_linear
 
 ALL = ("bench", "all", "--device", "cpu", "--rotate-mb", "1")
 KINDS = ["read_rate", "tokens", "formats", "large", "moe", "kv_read", "kv_attention"]
@@ -27,7 +27,7 @@ def small(monkeypatch):
             return 2e-3
         return 1e-3 * (len(call.args[0]) if getattr(call, "args", None) else 1)
 
-    sizes = parts.Sizes(
+    sizes = suite.Sizes(
         [(32, 256)],
         [1, 4],
         ["q4_0"],
@@ -37,10 +37,9 @@ def small(monkeypatch):
         [1],
         [8],
     )
-    monkeypatch.setattr(parts, "CPU", sizes)
-    monkeypatch.setattr(parts, "read_rate", lambda *_: 1e12)
-    for module in (linear, moe, kv):
-        monkeypatch.setattr(module, "seconds_per_call", seconds_per_call)
+    monkeypatch.setattr(suite, "CPU", sizes)
+    monkeypatch.setattr(kernels, "read_rate", lambda *_: 1e12)
+    monkeypatch.setattr(kernels, "seconds_per_call", seconds_per_call)
 
 
 def saved(folder):
@@ -94,7 +93,7 @@ def test_a_mishap_loses_only_its_part(capsys, tmp_path, monkeypatch, error, stat
         on_disk.append(saved(tmp_path)[0]["large"]["status"])
         raise error
 
-    monkeypatch.setattr(parts, "bench_moe", fail)
+    monkeypatch.setattr(suite, "bench_moe", fail)
     assert run(capsys, *ALL, "--output", str(tmp_path))[0] == status
     found, text = saved(tmp_path)
     assert [part["status"] for part in found.values()] == [*["done"] * 4, outcome, later, later]
@@ -115,8 +114,8 @@ def test_a_model_is_the_last_part(capsys, tmp_path):
 
 def test_each_type_of_activation_is_set_against_one_baseline():
     dtypes, cpu = [torch.float16, torch.bfloat16], torch.device("cpu")
-    results = bench_linear((8, 32), [1], ["q4_0"], dtypes, cpu, 1, 1e9)
-    assert [(r.kernel, r.dtype, r.speedup_over_bf16) for r in results] == [
+    results = bench_linear(Setup(cpu, dtypes, 1), (8, 32), [1], ["q4_0"])
+    assert [(r["kernel"], r["dtype"], r["speedup_over_bf16"]) for r in results] == [
         ("torch bf16", "bfloat16", 1),
         ("torch float32", "float32", 1),
         ("metalq q4_0", "float16", 2),

@@ -7,9 +7,9 @@ import torch
 
 import torch_metalq as mq
 from tests.support.command import run
-from torch_metalq._bench.model import SHAPES, Subject, race
-from torch_metalq._bench.model.census import count_launches, peak_growth
-from torch_metalq._bench.model.subject import bytes_per_token
+from torch_metalq._device import device_for
+from torch_metalq._measure.engines import count_launches
+from torch_metalq._measure.subject import SHAPES, Subject, bytes_per_token
 from torch_metalq._quantize.survey import packed_formats
 
 CPU = torch.device("cpu")
@@ -56,17 +56,17 @@ def test_a_token_reads_its_own_experts_and_one_row_of_an_untied_table(monkeypatc
 
 
 def test_the_census_counts_work_and_not_views():
-    x = torch.ones(1000, 250)
-    assert count_launches(lambda: x.T.unsqueeze(0).float()[:, 1:], CPU) == 0
-    assert count_launches(lambda: (x.T.reshape(-1) + 1).softmax(0), CPU) == 3
-    assert peak_growth(lambda: [(x + x + x).shape for _ in range(3)], CPU) == 2 * x.nbytes
+    x, cpu = torch.ones(1000, 250), device_for(CPU)
+    assert count_launches(lambda: x.T.unsqueeze(0).float()[:, 1:], cpu) == 0
+    assert count_launches(lambda: (x.T.reshape(-1) + 1).softmax(0), cpu) == 3
+    assert cpu.peak_growth(lambda: [(x + x + x).shape for _ in range(3)]) == 2 * x.nbytes
 
 
 @pytest.mark.parametrize(
     ("room", "turns"), [(340_000, ["fused", "fused", "float", "float"]), (100_000, ["fused"] * 2)]
 )
 def test_with_little_memory_they_run_one_after_another(room, turns, capsys, monkeypatch):
-    monkeypatch.setattr(race, "room_for_weights", lambda _: room)
+    monkeypatch.setattr("torch_metalq._measure.model.room_for_weights", lambda _: room)
     status, _, err = run(capsys, *TINY, "--contenders", "fused", "float")
     assert (status, re.findall(r"round \d: (\w+)", err)) == (0, turns)
     assert ("would not fit" in err) == ("float" not in turns)

@@ -11,19 +11,20 @@ import torch_metalq as mq
 from tests.support.models import GRANITE, SMOLLM2, fill_repeatably, tiny_model
 from tests.support.targets import DEVICES, TEST_ALL, parametrize
 from tests.support.texts import opticks_body
-from torch_metalq._hf import evaluation
-from torch_metalq._hf.evaluation import Reference, copy_sharing_weights
+from torch_metalq._measure import quality
+from torch_metalq._measure.quality import Reference
+from torch_metalq._measure.subject import sharing_weights
 from torch_metalq._quantize.calibration import token_windows
 
 
 @parametrize("device", DEVICES)
 @torch.no_grad()
 def test_scores_in_small_chunks_equal_those_from_whole_logits(device, monkeypatch):
-    monkeypatch.setattr(evaluation, "_MOST_LOGITS", 160 * 13)
+    monkeypatch.setattr(quality, "_MOST_LOGITS", 160 * 13)
     # Gemma 2 caps its logits after the head.
     model = fill_repeatably(tiny_model("gemma2", final_logit_softcapping=3.0)).to(device)
     before, windows = copy.deepcopy(model.state_dict()), torch.randint(1, 160, (2, 40))
-    packed = copy_sharing_weights(model)
+    packed = sharing_weights(model)
     assert packed.lm_head.weight is model.lm_head.weight
     mq.quantize_model(packed, "q4_0")
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)

@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .._backends import backend, present_device
+from .. import backend
+from .._base.text import dtype_name, note
+from .._device import present_device
 from .._fuse import fuse
 from .._stream import find_store, streaming_report
-from . import importance, options
+from . import options
 from .notes import describe_layers, describe_memory, describe_weights
 
 if TYPE_CHECKING:
@@ -33,9 +35,7 @@ def add_parser(commands: Any) -> None:
     options.add_expert_budget(parser)
     parser.add_argument("--system", help="a system prompt")
     parser.add_argument("--report", action="store_true", help="print what became of each layer")
-    parser.add_argument(
-        "--max-new-tokens", type=options.positive_int, default=256, help="default: %(default)s"
-    )
+    options.add_count(parser, "max_new_tokens", 256)
     parser.add_argument("--no-fuse", action="store_true", help="run each layer's parts one by one")
     parser.add_argument(
         "--compile",
@@ -49,7 +49,7 @@ def add_parser(commands: Any) -> None:
         help="pack the key-value cache, with 4 or 8 bits for keys and for values; 8,4 is "
         "advised (default: a float cache)",
     )
-    importance.add_arguments(parser)
+    options.add_importance(parser)
 
     sampling = parser.add_argument_group("sampling (default: the model's generation config)")
     fraction = options.number(float, "a number from 0 to 1", lambda value: 0 <= value <= 1)
@@ -71,15 +71,11 @@ def add_parser(commands: Any) -> None:
     sampling.add_argument("--seed", type=int, help="makes a sampled answer repeatable")
 
 
-def _note(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
-
-
 def _answer(conversation: "Conversation", prompt: str) -> "Reply":
     reply = conversation.reply(prompt, lambda text: print(text, end="", flush=True))
     print(flush=True)
     if reply.was_cut:
-        _note(f"[cut after {reply.new_tokens} tokens; see --max-new-tokens]")
+        note(f"[cut after {reply.new_tokens} tokens; see --max-new-tokens]")
     return reply
 
 
@@ -103,7 +99,7 @@ def _chat(conversation: "Conversation", model: Any) -> None:
     if at_terminal:
         with suppress(ImportError):
             import readline  # noqa: F401 (importing it gives `input` line editing)
-    _note("Type a message. /clear forgets the conversation; /exit or Ctrl-D ends it.")
+    note("Type a message. /clear forgets the conversation; /exit or Ctrl-D ends it.")
     while True:
         try:
             prompt = input("\n> " if at_terminal else "").strip()
@@ -116,19 +112,19 @@ def _chat(conversation: "Conversation", model: Any) -> None:
         elif prompt:
             try:
                 speeds = "   ".join(_speeds(_answer(conversation, prompt)))
-                _note("\n".join([speeds, *_streaming(model)]))
+                note("\n".join([speeds, *_streaming(model)]))
             except KeyboardInterrupt:
-                _note("\n[stopped]")
+                note("\n[stopped]")
             except ValueError as error:
-                _note(f"{error}; /clear starts again")
+                note(f"{error}; /clear starts again")
 
 
 def _run(arguments: argparse.Namespace) -> None:
     if arguments.prompt is not None and not arguments.prompt.strip():
         raise ValueError("the prompt is empty; leave it out to chat")
     device = present_device(arguments.device)
-    source = importance.from_arguments(arguments)
-    _note(f"Loading {arguments.model}")
+    source = options.read_importance(arguments)
+    note(f"Loading {arguments.model}")
     from .._hf.conversation import Conversation, Sampling
     from .._hf.generation import CompilationError
     from .._hf.loading import activation_dtype, load_quantized
@@ -143,11 +139,11 @@ def _run(arguments: argparse.Namespace) -> None:
         expert_budget=arguments.expert_budget,
     )
     if arguments.report:
-        _note(describe_layers(loaded))
+        note(describe_layers(loaded))
     if not arguments.no_fuse:
         fusion = fuse(loaded.model)
         if arguments.report:
-            _note(f"\n{fusion}")
+            note(f"\n{fusion}")
     sampling = Sampling(**{f.name: getattr(arguments, f.name) for f in fields(Sampling)})
     conversation = Conversation(
         loaded.model,
@@ -158,8 +154,8 @@ def _run(arguments: argparse.Namespace) -> None:
         arguments.kv_bits,
     )
     if not conversation.has_template:
-        _note("This model has no chat template, so it will continue your text.")
-    dtype = str(loaded.model.dtype).removeprefix("torch.")
+        note("This model has no chat template, so it will continue your text.")
+    dtype = dtype_name(loaded.model.dtype)
     weights = describe_weights(loaded, arguments.format)
     facts = [
         f"backend: {backend(device)} ({device}, {weights} weights, {dtype} activations)",
@@ -168,7 +164,7 @@ def _run(arguments: argparse.Namespace) -> None:
     if arguments.kv_bits:
         facts.append("cache:   {}-bit keys, {}-bit values".format(*arguments.kv_bits))
     if arguments.compile:
-        _note("Compiling; later runs of this model reuse most of the work")
+        note("Compiling; later runs of this model reuse most of the work")
     try:
         conversation.warm_up(arguments.prompt)
     except CompilationError as error:
@@ -178,10 +174,10 @@ def _run(arguments: argparse.Namespace) -> None:
     # The warm-up's reads are no part of an answer.
     _streaming(loaded.model)
 
-    _note("")
+    note("")
     if arguments.prompt is None:
-        _note("\n".join(facts))
+        note("\n".join(facts))
         _chat(conversation, loaded.model)
     else:
         reply = _answer(conversation, arguments.prompt)
-        _note("\n".join(["", *facts, *_speeds(reply), *_streaming(loaded.model)]))
+        note("\n".join(["", *facts, *_speeds(reply), *_streaming(loaded.model)]))

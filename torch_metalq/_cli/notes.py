@@ -7,24 +7,12 @@ from torch import nn
 
 from .._base.text import format_bytes, format_table
 from .._formats.recipes import DEFAULT_RECIPE
-from .._quantize import QuantizationReport
-from .._quantize.survey import ROUTER_OBSTACLE, find_matrices, parameter_bytes
+from .._quantize.plan import packing_notes
+from .._quantize.survey import find_matrices, parameter_bytes
 from .._stream import StreamedMoE, find_store
 
 if TYPE_CHECKING:
     from .._hf.loading import LoadedModel
-
-
-def packing_notes(report: QuantizationReport) -> list[str]:
-    # Routers are meant to stay in float.
-    left = sum(layer.skipped not in (None, ROUTER_OBSTACLE) for layer in report.layers)
-    narrow = sum(layer.instead_of is not None for layer in report.layers)
-    counts = {"left in float": left, "in another format, to fit the width": narrow}
-    return [
-        f"{count} {'matrix' if count == 1 else 'matrices'} {what}"
-        for what, count in counts.items()
-        if count
-    ]
 
 
 def _stored_matrices(model: nn.Module) -> list[tuple[str, str | None, int]]:

@@ -1,17 +1,31 @@
-"""Argument types that the commands share."""
+"""The flags that the commands share, and the types of their values."""
 
 import argparse
 import math
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
 from .._formats import FORMATS, find_format
 from .._formats.recipes import DEFAULT_RECIPE, RECIPES, find_recipe
+from .._quantize import calibrate
+from .._quantize.calibration import (
+    DEFAULT_CALIBRATION_WINDOWS,
+    DEFAULT_WINDOW_TOKENS,
+    ShortTextError,
+)
+from .._quantize.imatrix import read_entries
 from .._stream import parse_budget
+from .text_files import read_text
+
+if TYPE_CHECKING:
+    from .._hf.loading import ImportanceSource
 
 _Number = TypeVar("_Number", int, float)
+_Value = TypeVar("_Value")
 
 _DTYPES = {
     **dict.fromkeys(("float32", "fp32", "f32"), torch.float32),
@@ -26,18 +40,25 @@ RECIPE_HELP = (
 )
 
 
-def format_name(text: str) -> str:
+def _checked(parse: Callable[[str], _Value], text: str) -> _Value:
+    """argparse would hide a ValueError's message."""
     try:
-        return find_format(text).name
+        return parse(text)
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def format_name(text: str) -> str:
+    return _checked(find_format, text).name
 
 
 def recipe_name(text: str) -> str:
-    try:
-        return find_recipe(text).name
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
+    return _checked(find_recipe, text).name
+
+
+def expert_budget(text: str) -> str:
+    _checked(parse_budget, text)
+    return text
 
 
 def float_dtype(text: str) -> torch.dtype:
@@ -56,14 +77,6 @@ def kv_bits(text: str) -> tuple[int, int]:
     return int(widths[0]), int(widths[-1])
 
 
-def expert_budget(text: str) -> str:
-    try:
-        parse_budget(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
-    return text
-
-
 def number(
     kind: type[_Number], expected: str, accepts: Callable[[_Number], bool]
 ) -> Callable[[str], _Number]:
@@ -80,6 +93,19 @@ def number(
 
 
 positive_int = number(int, "a whole number above 0", lambda value: value > 0)
+
+
+def add_count(parser: argparse.ArgumentParser, name: str, default: int, help: str = "") -> None:
+    shown = f"{help} (default: {default})" if help else f"default: {default}"
+    parser.add_argument(flag(name), type=positive_int, default=default, help=shown)
+
+
+def flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
 
 
 def add_model(parser: argparse.ArgumentParser, name: str = "model") -> None:
@@ -109,3 +135,46 @@ def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--device", help="mps, cuda, cuda:1 or cpu (default: the best one on this machine)"
     )
+
+
+def add_importance(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("importance (better quality at the same size)")
+    source = group.add_mutually_exclusive_group()
+    source.add_argument(
+        "--calibrate", type=Path, metavar="FILE", help="run the float model over this text first"
+    )
+    source.add_argument(
+        "--imatrix", type=Path, metavar="FILE", help="a file from llama.cpp's llama-imatrix"
+    )
+    group.add_argument(
+        "--calibration-windows",
+        type=positive_int,
+        default=DEFAULT_CALIBRATION_WINDOWS,
+        metavar="N",
+        help="the most windows of tokens that --calibrate reads (default: %(default)s)",
+    )
+
+
+@contextmanager
+def naming_file(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except ShortTextError as error:
+        raise ValueError(f"{path}: {error}") from error
+
+
+def read_importance(arguments: argparse.Namespace) -> "Path | ImportanceSource | None":
+    """Reads the file now, so that a bad one is reported before a model is loaded."""
+    if arguments.imatrix:
+        read_entries(arguments.imatrix)
+        return Path(arguments.imatrix)
+    if not arguments.calibrate:
+        return None
+    windows = arguments.calibration_windows
+    text = read_text(arguments.calibrate, windows * DEFAULT_WINDOW_TOKENS)
+
+    def collect(model: Any, tokenizer: Any) -> dict[str, torch.Tensor]:
+        with naming_file(arguments.calibrate):
+            return calibrate(model, tokenizer, text, windows=windows, progress=True)
+
+    return collect

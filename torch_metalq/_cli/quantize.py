@@ -1,16 +1,16 @@
 """`torch-metalq quantize`."""
 
 import argparse
-import sys
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from .._backends import present_device
 from .._base.files import replacing_folder
-from . import importance, options
+from .._base.text import note
+from .._device import present_device
+from . import options
 from .notes import describe_layers, describe_memory
 
 
@@ -26,7 +26,7 @@ def add_parser(commands: Any) -> None:
     parser.add_argument("output", type=Path, help="a new folder, or a name that ends in .gguf")
     parser.add_argument("--format", type=options.recipe_name, help=options.RECIPE_HELP)
     parser.add_argument("--report", action="store_true", help="print what became of each layer")
-    importance.add_arguments(parser)
+    options.add_importance(parser)
     parser.add_argument("--device", help="where --calibrate runs (default: the best one here)")
 
 
@@ -43,9 +43,9 @@ def _run(arguments: argparse.Namespace) -> None:
     if to_gguf:
         _check_file(output)
     device = present_device(arguments.device)
-    source_of_importance = importance.from_arguments(arguments)
+    source_of_importance = options.read_importance(arguments)
     with nullcontext(output) if to_gguf else replacing_folder(output) as target:
-        print(f"Loading {arguments.source}", file=sys.stderr, flush=True)
+        note(f"Loading {arguments.source}")
         from .._hf.gguf import check_exportable, save_gguf
         from .._hf.loading import Source, load_quantized
 

@@ -5,7 +5,12 @@ from typing import Any
 
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoConfig, PreTrainedTokenizerFast
+from transformers import (
+    CONFIG_MAPPING,
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    PreTrainedTokenizerFast,
+)
 
 from .._formats import FORMATS
 from .._formats.samples import random_packed
@@ -17,6 +22,10 @@ _DEVIATION = 0.02
 
 def config_of(settings: Mapping[str, Any]) -> Any:
     return AutoConfig.for_model(**settings)
+
+
+def import_model_class(model_type: str) -> Any:
+    return MODEL_FOR_CAUSAL_LM_MAPPING[CONFIG_MAPPING[model_type]]
 
 
 def random_model(config: Any, format: str | None, device: torch.device, dtype: torch.dtype) -> Any:

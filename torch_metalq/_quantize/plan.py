@@ -13,7 +13,7 @@ from .._base.text import format_bytes, format_names, format_table
 from .._formats import FORMATS, Format, check_importance, wants_importance
 from .._formats.recipes import Recipe, find_recipe, find_roles, fitting_format
 from .imatrix import read_imatrix
-from .survey import Matrix, find_matrices, find_obstacle, parameter_bytes
+from .survey import ROUTER_OBSTACLE, Matrix, find_matrices, find_obstacle, parameter_bytes
 
 _SAMPLED_ROWS = 64
 
@@ -70,6 +70,19 @@ class QuantizationReport:
                 )
             )
         return f"{format_table(table, '<><>><')}\n{self.summary()}"
+
+
+def packing_notes(report: QuantizationReport) -> list[str]:
+    """What a user should hear without asking for the whole report."""
+    # Routers are meant to stay in float.
+    left = sum(layer.skipped not in (None, ROUTER_OBSTACLE) for layer in report.layers)
+    narrow = sum(layer.instead_of is not None for layer in report.layers)
+    counts = {"left in float": left, "in another format, to fit the width": narrow}
+    return [
+        f"{count} {'matrix' if count == 1 else 'matrices'} {what}"
+        for what, count in counts.items()
+        if count
+    ]
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""Which expert is in which slot of a pool, and which to give up. See benchmarks/eviction.py."""
+"""Which expert is in which slot of a pool, and which to give up. See _measure/eviction.py."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from .._bench.model import SHAPES
 from .._formats import FORMATS
+from .._measure.subject import SHAPES
 from .._nn import QuantLinear, QuantMoE
 from .._nn.moe import takes_every_token
 from .._plan import GROUP_VALUES, Matrix, Product

@@ -1,12 +1,17 @@
-"""A report's pictures, as SVGs small enough to commit."""
+"""Pictures of the reports of `bench all` and `eval`. The only user of matplotlib, an extra.
 
-from collections.abc import Callable, Iterable
+Figures are made without pyplot, which would look for a display.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..._base.files import replacing_file
+from .._base.files import replacing_file
+from .._formats.recipes import RECIPES
 from .report import Report, best_read_rate, is_ours, results_of
-from .tables import Row, shape_of
+from .tables import Row, quality_label, shape_of
 
 _STYLE: Any = {
     # Text stays text, and the same figures give the same bytes.
@@ -21,20 +26,20 @@ _STYLE: Any = {
 }
 # Told apart by the colour-blind too.
 _OURS, _THEIRS = ("#0072b2", "#d55e00", "#009e73"), ("#707070", "#b8b8b8")
+# Where a label may go, best first: an offset in points, and the side of the text that lies there.
+_PLACES = (((6, 2), "left"), ((6, -9), "left"), ((-6, -9), "right"), ((-6, 2), "right"))
 
 
-def require_matplotlib(alternative: str) -> None:
-    try:
-        import matplotlib
-    except ImportError:
-        version: tuple[int, ...] = ()
-    else:
-        version = matplotlib.__version_info__[:2]
-    # The first that can put a legend outside the axes.
-    if version < (3, 7):
-        raise ValueError(
-            f"--plot needs matplotlib 3.7 or later: pip install -U matplotlib{alternative}"
-        )
+def require_matplotlib(alternative: str = "") -> None:
+    with suppress(ImportError):
+        import matplotlib.backend_bases
+
+        # The first that can put a legend outside the axes.
+        if matplotlib.__version_info__[:2] >= (3, 7):
+            return
+    raise ValueError(
+        f"--plot needs matplotlib 3.7 or later: pip install -U matplotlib{alternative}"
+    )
 
 
 def _grouped(rows: Iterable[Row], key: Callable[[Row], str]) -> dict[str, list[Row]]:
@@ -56,12 +61,6 @@ def _panels(figure: Any, rows: list[Row], height: float, **shared: bool) -> list
     for axes, shape in zip(panels, shapes, strict=True):
         axes.set_title(shape, size=10)
     return list(zip(panels, shapes.values(), strict=True))
-
-
-def _legend(figure: Any) -> None:
-    handles, labels = figure.axes[0].get_legend_handles_labels()
-    columns = min(len(labels), 2 + len(figure.axes))
-    figure.legend(handles, labels, loc="outside lower center", ncols=columns, frameon=False)
 
 
 def _draw_speedups(figure: Any, rows: list[Row], _: Report) -> None:
@@ -123,7 +122,7 @@ _PICTURES = (
 
 
 def draw_pictures(report: Report, folder: Path) -> dict[str, str]:
-    """Those that the report has figures for. Returns their captions, by file name."""
+    """Those that a report of `bench all` has figures for. Returns their captions by file name."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
@@ -135,7 +134,63 @@ def draw_pictures(report: Report, folder: Path) -> dict[str, str]:
             figure = Figure(layout="constrained")
             draw(figure, rows, report)
             figure.suptitle(f"{caption}: {report['machine']['device']}", size=11, wrap=True)
-            _legend(figure)
+            handles, labels = figure.axes[0].get_legend_handles_labels()
+            columns = min(len(labels), 2 + len(figure.axes))
+            figure.legend(handles, labels, loc="outside lower center", ncols=columns, frameon=False)
             figure.savefig(file, format="svg", metadata={"Date": None, "Creator": None})
         drawn[name] = caption
     return drawn
+
+
+def check_plot_file(path: Path) -> None:
+    require_matplotlib()
+    from matplotlib.backend_bases import FigureCanvasBase
+
+    if path.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
+        raise ValueError(f"cannot tell a picture's type from {path}; end it in .png, .svg or .pdf")
+    if not path.parent.is_dir():
+        raise ValueError(f"there is no folder {path.parent} for the plot")
+    if path.is_dir():
+        raise ValueError(f"{path} is a folder; give the plot a file's name")
+
+
+def _label(axes: Any, points: Mapping[str, tuple[float, float]]) -> None:
+    """Formats of about the same size lie close together, so each label looks for a free place."""
+    axes.figure.draw_without_rendering()
+    dots = axes.transData.transform(list(points.values()))
+    taken: list[Any] = []
+    for name, point in points.items():
+        label = axes.annotate(name, point, (0, 0), textcoords="offset points", size=9)
+        for offset, side in _PLACES:
+            label.set(position=offset, horizontalalignment=side)
+            box = label.get_window_extent()
+            if not box.count_overlaps(taken) and not box.padded(4).count_contains(dots):
+                break
+        taken.append(box)
+
+
+def plot_kl_against_size(report: Row, path: Path) -> None:
+    """From the report of `eval`."""
+    from matplotlib.figure import Figure
+
+    points = {
+        quality_label(row["format"], row["kv_bits"]): (row["bytes"] / 1e6, row["mean_kl"] or 0.0)
+        for row in report["results"]
+    }
+    figure = Figure(figsize=(7, 4.5), dpi=120, layout="constrained")
+    axes = figure.subplots()
+    for label, marker, is_recipe in (("format", "o", False), ("recipe", "s", True)):
+        group = [point for name, point in points.items() if (name in RECIPES) == is_recipe]
+        if group:
+            sizes, divergences = zip(*group, strict=True)
+            axes.scatter(sizes, divergences, marker=marker, label=label)
+    # A lossless format has no place on a logarithmic axis.
+    if all(divergence > 0 for _, divergence in points.values()):
+        axes.set_yscale("log")
+    axes.set(xlabel="size (MB)", ylabel="mean KL from the float model (nats)")
+    axes.set_title(report["model"], parse_math=False)
+    axes.margins(0.12)
+    axes.grid(alpha=0.3)
+    axes.legend()
+    _label(axes, points)
+    figure.savefig(path)

@@ -1,16 +1,19 @@
 """The hit rate of eviction policies while a model decodes, on its recorded routing.
 
-python benchmarks/eviction.py MODEL.gguf [--trace FILE]
+python -m torch_metalq._measure.eviction MODEL.gguf [--trace FILE]
 """
 
 import argparse
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
-import torch_metalq as mq
+from .. import QuantMoE, load_gguf, load_gguf_tokenizer
+from .tables import Column, table
 
 PROMPTS = [
     "Explain how a prism splits light, and what Newton concluded from it.",
@@ -29,9 +32,10 @@ Policy = Callable[[int, int, np.ndarray], np.ndarray]
 
 
 def record(path: str) -> Trace:
-    model, tokenizer = mq.load_gguf(path, device="cpu"), mq.load_gguf_tokenizer(path)
+    model: Any = load_gguf(path, device="cpu")
+    tokenizer = load_gguf_tokenizer(path)
     trace: Trace = []
-    for number, layer in enumerate(m for m in model.modules() if isinstance(m, mq.QuantMoE)):
+    for number, layer in enumerate(m for m in model.modules() if isinstance(m, QuantMoE)):
         layer.register_forward_pre_hook(lambda _, args, n=number: trace.append((n, args[1])))
     torch.manual_seed(0)
     for prompt in PROMPTS:
@@ -99,7 +103,7 @@ def hit_rate(trace: Trace, shape: tuple[int, int], policy: Policy, slots: int) -
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("path")
     parser.add_argument("--trace", type=Path, help="keeps the routing for the next run")
     arguments = parser.parse_args()
@@ -111,20 +115,23 @@ def main() -> None:
             torch.save(trace, arguments.trace)
 
     shape = (1 + max(layer for layer, _ in trace), 1 + max(int(ids.max()) for _, ids in trace))
-    policies = {
-        "random": lambda: at_random(shape),
-        "least recently used": lambda: recency(shape),
-        "least frequently used": lambda: frequency(shape, np.inf),
-        **{f"frequency, half-life {n}": lambda n=n: frequency(shape, n) for n in (2, 4, 8, 16, 64)},
-        "half-life 16, minding turns": lambda: frequency(shape, 16, lean=0.5),
-        "Belady's bound": lambda: belady(shape, trace),
+    policies: dict[str, Callable[[tuple[int, int]], Policy]] = {
+        "random": at_random,
+        "least recently used": recency,
+        "least frequently used": partial(frequency, half_life=np.inf),
+        **{f"frequency, half-life {n}": partial(frequency, half_life=n) for n in (2, 4, 8, 16, 64)},
+        "half-life 16, minding turns": partial(frequency, half_life=16, lean=0.5),
+        "Belady's bound": partial(belady, trace=trace),
     }
+    slots = {f"{share:.1%}": int(share * shape[0] * shape[1]) for share in SHARES}
+    rows = [
+        {"policy": name} | {k: hit_rate(trace, shape, make(shape), n) for k, n in slots.items()}
+        for name, make in policies.items()
+    ]
     steps = sum(len(ids) == 1 for _, ids in trace) // shape[0]
     print(f"{shape[0]} layers of {shape[1]} experts; {steps} decoded tokens")
-    print(f"{'experts held':30}" + "".join(f"{share:8.1%}" for share in SHARES))
-    for name, make in policies.items():
-        rates = (hit_rate(trace, shape, make(), int(s * shape[0] * shape[1])) for s in SHARES)
-        print(f"{name:30}" + "".join(f"{rate:8.1%}" for rate in rates), flush=True)
+    rates = (Column(share, share, "{:.1%}") for share in slots)
+    print(table(rows, Column("experts held", "policy", side="<"), *rates))
 
 
 if __name__ == "__main__":

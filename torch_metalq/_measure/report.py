@@ -10,12 +10,10 @@ from typing import Any
 
 import torch
 
-from ... import __version__
-from ..._backends import backend, device_name
-from ..._base.files import replacing_file
+from .. import __version__, backend
+from .._base.files import replacing_file
+from .._device import device_for
 from . import tables
-from .kv import gate_verdict
-from .model import model_table
 from .tables import Row
 
 JSON_NAME, MARKDOWN_NAME = "report.json", "report.md"
@@ -28,17 +26,20 @@ _TABLES = {
     "moe": tables.moe_table,
     "kv_read": tables.read_table,
     "kv_attention": tables.attention_table,
-    "model": model_table,
+    "model": tables.model_table,
 }
 _SPEEDUPS = ("speedup_over_bf16", "speedup_over_transformers", "speedup_over_sdpa")
 
 Report = dict[str, Any]
 
 
+def machine_facts(device: torch.device) -> Row:
+    return {"device": device_for(device).name, "backend": backend(device)}
+
+
 def new_report(device: torch.device, command: str) -> Report:
     machine = {
-        "device": device_name(device),
-        "backend": backend(device),
+        **machine_facts(device),
         "system": f"{platform.system()} {platform.release()} on {platform.machine()}",
         "threads": torch.get_num_threads(),
         "python": platform.python_version(),
@@ -101,7 +102,7 @@ def _section(part: Mapping[str, Any], best: float | None) -> Iterator[str | None
     if best:
         rows = [{**row, "share_of_read_rate": row["gb_per_s"] / best} for row in rows]
     yield _TABLES[part["kind"]](rows).markdown()
-    yield gate_verdict(rows) if part["kind"] == "kv_read" else _losses(rows)
+    yield tables.describe_gate(rows) if part["kind"] == "kv_read" else _losses(rows)
 
 
 def markdown(report: Report, pictures: Mapping[str, str]) -> str:

@@ -1,13 +1,11 @@
 """What one packed call costs the host on the MPS route, beside a tiny F.linear on the CPU.
 
-python -m benchmarks.host_cost
+python -m tests.doubles.host_cost
 
 It runs on Linux, on the fake device with its kernels switched off. So it counts the dispatcher, the
 bridge and the fake's own checks, and nothing of Apple's.
 """
 
-import statistics
-import timeit
 from collections.abc import Callable
 
 import torch
@@ -15,6 +13,7 @@ import torch.nn.functional as F
 
 import torch_metalq as mq
 from tests import fake_mps
+from torch_metalq._measure.timing import medians, seconds_each
 
 CALLS, ROUNDS = 2000, 31
 
@@ -38,12 +37,12 @@ def main() -> None:
             call()
         with fake_mps.kernels_off():
             rounds = [
-                [timeit.timeit(call, number=CALLS) / CALLS for call in calls.values()]
+                [seconds_each([call] * CALLS, tiny_x.device) for call in calls.values()]
                 for _ in range(ROUNDS)
             ]
-    medians = [statistics.median(column) for column in zip(*rounds, strict=True)]
-    for name, seconds in zip(calls, medians, strict=True):
-        print(f"{name:22} {seconds * 1e6:6.1f} us  {seconds / medians[0]:5.1f}x")
+    times = medians(rounds)
+    for name, seconds in zip(calls, times, strict=True):
+        print(f"{name:22} {seconds * 1e6:6.1f} us  {seconds / times[0]:5.1f}x")
 
 
 if __name__ == "__main__":

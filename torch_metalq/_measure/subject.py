@@ -1,4 +1,4 @@
-"""The model under test, packed or in float."""
+"""The model under test: a real one, or a well-known shape with random weights."""
 
 import copy
 from dataclasses import dataclass
@@ -7,12 +7,43 @@ from typing import Any
 
 import torch
 
-from ..._formats.recipes import DEFAULT_RECIPE
-from ..._quantize.survey import find_matrices, parameter_bytes
-from ..._stream import find_store
-from .shapes import SHAPES
+from .._formats.recipes import DEFAULT_RECIPE
+from .._quantize.survey import find_matrices, parameter_bytes
+from .._stream import find_store
 
-_CPU = torch.device("cpu")
+
+def _shape(model_type: str, *sizes: int, **others: Any) -> dict[str, Any]:
+    names = ("num_hidden_layers", "hidden_size", "intermediate_size")
+    heads = ("num_attention_heads", "num_key_value_heads")
+    return {
+        "model_type": model_type,
+        **dict(zip((*names, *heads, "vocab_size"), sizes, strict=True)),
+        "max_position_embeddings": 8192,
+        "tie_word_embeddings": True,
+        **others,
+    }
+
+
+def _granite(experts: int, top_k: int) -> dict[str, Any]:
+    return {
+        "num_local_experts": experts,
+        "num_experts_per_tok": top_k,
+        "attention_multiplier": 1 / 64,
+        "embedding_multiplier": 12.0,
+        "residual_multiplier": 0.22,
+        "logits_scaling": 6.0,
+    }
+
+
+# Their configs, as far as they bear on speed.
+SHAPES = {
+    "llama-3-8b": _shape("llama", 32, 4096, 14336, 32, 8, 128256, tie_word_embeddings=False),
+    "llama-3.2-1b": _shape("llama", 16, 2048, 8192, 32, 8, 128256),
+    "smollm2-135m": _shape("llama", 30, 576, 1536, 9, 3, 49152),
+    "granite-3.1-1b-a400m": _shape("granitemoe", 24, 1024, 512, 16, 8, 49155, **_granite(32, 8)),
+    "tiny": _shape("llama", 2, 64, 96, 4, 2, 320),
+    "tiny-moe": _shape("granitemoe", 2, 64, 32, 4, 2, 320, **_granite(4, 2)),
+}
 
 
 @dataclass(frozen=True)
@@ -27,26 +58,26 @@ class Subject:
     expert_budget: str | None = None
 
     def _config(self) -> Any:
-        from ..._hf.loading import Source
-        from ..._hf.random_models import config_of
+        from .._hf.loading import Source
+        from .._hf.random_models import config_of
 
         if self.is_shape:
             depth = {"num_hidden_layers": self.layers} if self.layers else {}
             return config_of(SHAPES[self.name] | depth)
         source = Source.named(self.name)
         if source.is_gguf:
-            return source.load(_CPU, self.dtype, self.expert_budget)[0].config
+            return source.load(torch.device("cpu"), self.dtype, self.expert_budget)[0].config
         return source.config
 
     def _random(self, format: str | None) -> Any:
-        from ..._hf.random_models import random_model
+        from .._hf.random_models import random_model
 
         return random_model(self._config(), format, self.device, self.dtype)
 
     def packed(self, format: str | None) -> tuple[Any, Any, str]:
         """The model, its tokenizer, and a name for its weights."""
-        from ..._hf.loading import load_quantized
-        from ..._hf.random_models import byte_tokenizer
+        from .._hf.loading import load_quantized
+        from .._hf.random_models import byte_tokenizer
 
         label = format or DEFAULT_RECIPE
         if self.is_shape:
@@ -57,7 +88,7 @@ class Subject:
         return loaded.model, loaded.tokenizer, label if loaded.report else "as stored"
 
     def in_float(self) -> Any:
-        from ..._hf.loading import Source
+        from .._hf.loading import Source
 
         if self.is_shape:
             return self._random(None)
@@ -67,13 +98,13 @@ class Subject:
 
     def outline(self) -> Any:
         """The float model without its values."""
-        from ..._hf.assembly import empty_packed_model
+        from .._hf.assembly import empty_packed_model
 
         return empty_packed_model(self._config(), {}, self.dtype)
 
 
 def sharing_weights(model: Any) -> Any:
-    """A copy of the modules over the same tensors."""
+    """A copy of the modules over the same tensors. Packing or fusing it leaves the original."""
     shared = chain(model.parameters(), model.buffers(), filter(None, [find_store(model)]))
     return copy.deepcopy(model, {id(part): part for part in shared})
 

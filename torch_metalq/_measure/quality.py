@@ -1,16 +1,23 @@
-"""Scores packed models against the float one that they came from."""
+"""What packing costs in quality: packed models scored against the float one they came from."""
 
-import copy
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from .cache import QuantKVCache
-from .generation import cache_argument
+from .._base.text import dtype_name
+from .._hf.cache import QuantKVCache
+from .._hf.generation import cache_argument
+from .._hf.loading import Source, as_float
+from .._quantize import quantize_model
+from .._quantize.plan import packing_notes
+from .._quantize.survey import count_weights, parameter_bytes
+from .subject import sharing_weights
+from .tables import Row, quality_label
 
 # 32 MB of float32, whatever the vocabulary.
 _MOST_LOGITS = 1 << 23
@@ -27,11 +34,6 @@ class Score:
     # In nats, from the float model's distribution, over every position.
     mean_kl: float
     top1_agreement: float
-
-
-def copy_sharing_weights(model: Any) -> Any:
-    """Packing the copy leaves the original as it was, and costs only the packed bytes."""
-    return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
 
 
 def _through_head(model: Any, ids: Tensor, hook: Any, cache: Any = None) -> Tensor:
@@ -105,3 +107,56 @@ class Reference:
             loss / (positions - len(self._windows)), dtype=torch.float64
         ).exp()
         return Score(perplexity.item(), divergence / positions, agreements / positions)
+
+
+def _rows(
+    name: str, model: Any, reference: Reference, caches: Sequence[KvBits], notes: Sequence[str] = ()
+) -> Iterator[Row]:
+    """With float attention, and then through each packed cache."""
+    size = parameter_bytes(model)
+    weights = {"format": name, "bytes": size, "bits_per_weight": 8 * size / count_weights(model)}
+    for kv_bits in dict.fromkeys([None, *caches]):
+        score = asdict(reference.score(model, quality_label(name, kv_bits), kv_bits))
+        yield {**weights, **score, "notes": () if kv_bits else notes, "kv_bits": kv_bits}
+
+
+def score_formats(
+    model: Any,
+    windows: Tensor,
+    formats: Sequence[str],
+    importance: Mapping[str, Tensor] | None,
+    caches: Sequence[KvBits],
+) -> Row:
+    """The "float" and "results" of a report, for a float model packed in each format."""
+    reference = Reference(model, windows, progress=True)
+    exact, *results = _rows(dtype_name(model.dtype), model, reference, caches)
+    for format in formats:
+        packed = sharing_weights(model)
+        report = quantize_model(packed, format, importance=importance, progress=True)
+        results += _rows(format, packed, reference, caches, packing_notes(report))
+    return {"float": exact, "results": results}
+
+
+def score_stored(
+    name: str,
+    packed: Any,
+    tokenizer: Any,
+    windows: Tensor,
+    float_name: str | None,
+    caches: Sequence[KvBits],
+) -> Row:
+    """The same for a model that came packed. Without its float model there is only perplexity."""
+    label = Path(name).name
+    if float_name is None:
+        alone = _rows(label, packed, Reference(packed, windows, progress=True), caches)
+        unknown = {"mean_kl": None, "top1_agreement": None}
+        return {"float": None, "results": [row | unknown for row in alone]}
+    model, own_tokenizer = Source.named(float_name).load(packed.device, packed.dtype)
+    shapes = {each.get_output_embeddings().weight.shape for each in (model, packed)}
+    tokens = windows.unique().tolist()
+    if len(shapes) > 1 or len({t.decode(tokens) for t in (tokenizer, own_tokenizer)}) > 1:
+        raise ValueError(f"{name} was not made from {float_name}")
+    model = as_float(model, float_name)
+    reference = Reference(model, windows, progress=True)
+    exact, *results = _rows(dtype_name(model.dtype), model, reference, caches)
+    return {"float": exact, "results": [*results, *_rows(label, packed, reference, caches)]}
