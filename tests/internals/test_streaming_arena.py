@@ -17,9 +17,9 @@ from tests.support.streamed import EXPERTS, FORMATS, LEAST, TOP_K, WHOLE
 from tests.support.targets import DEVICES, parametrize
 from torch_metalq._backends import present_device
 from torch_metalq._stream import loaders, parse_budget
-from torch_metalq._stream.pools import least_bytes, plan_pools, whole_bytes
-from torch_metalq._stream.store import ExpertStore
-from torch_metalq._stream.stored import PAGE, StoredLayer
+from torch_metalq._stream.arena import ExpertStore
+from torch_metalq._stream.budget import least_bytes, plan_pools, whole_bytes
+from torch_metalq._stream.files import PAGE, StoredLayer
 
 HIDDEN, INNER = 64, 96
 CAPS = st.sampled_from([PAGE, 4 * PAGE, 1 << 30])

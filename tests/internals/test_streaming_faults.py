@@ -20,7 +20,7 @@ from tests.support.gguf_fixtures import fixture
 from tests.support.streamed import IDS, LEAST, load_folder, logits, mixed_model
 from tests.support.targets import DEVICES, parametrize
 from torch_metalq import _stream
-from torch_metalq._stream.stored import PAGE, StoredLayer
+from torch_metalq._stream.files import PAGE, StoredLayer
 
 
 @contextmanager

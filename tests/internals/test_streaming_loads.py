@@ -20,8 +20,8 @@ from tests.support.streamed import (
     sharded_folder,
 )
 from tests.support.targets import DEVICES, parametrize
+from torch_metalq._device import device_for
 from torch_metalq._gguf import GgufFile
-from torch_metalq._stream import fit
 
 folder = sharded_folder
 
@@ -56,14 +56,14 @@ def test_a_model_too_large_for_its_device_is_given_a_budget_that_works(
     model = tiny_model("granitemoe", num_local_experts=128, num_experts_per_tok=2)
     mq.quantize_model(model, "f16")
     model.save_pretrained(tmp_path)
-    monkeypatch.setattr(fit, "device_memory", lambda device: 6 * 10**6)
+    monkeypatch.setattr(type(device_for(torch.device(device))), "memory", lambda self: 6 * 10**6)
     for load in (lambda: resident(tmp_path, device), lambda: load_folder(tmp_path, "90%", device)):
         with pytest.raises(torch.OutOfMemoryError, match=r"has 6.0 MB.*--expert-budget") as caught:
             load()
     budget = re.search(r'expert_budget="(\w+)"', str(caught.value))[1]
     assert mq.streaming_report(load_folder(tmp_path, budget, device)).arena_bytes > 2 * 10**6
 
-    monkeypatch.setattr(fit, "device_memory", lambda device: 1000)
+    monkeypatch.setattr(type(device_for(torch.device(device))), "memory", lambda self: 1000)
     with pytest.raises(torch.OutOfMemoryError, match="No expert budget would"):
         mq.load_gguf(fixture("olmoe"), device=device)
 

@@ -28,9 +28,10 @@ from torch_metalq import _ops
 from torch_metalq._backends import backend_for, present_device
 from torch_metalq._backends.shader import ShaderBackend
 from torch_metalq._nn import moe as moe_module
-from torch_metalq._nn.waves import Wave, run_in_waves
 from torch_metalq._plan import experts as expert_plans
 from torch_metalq._plan import waves as wave_plans
+from torch_metalq._stream.arena import Wave
+from torch_metalq._stream.layer import run_in_waves
 
 each_target, each_device = parametrize("target", TARGETS), parametrize("device", DEVICES)
 EXPERTS, HIDDEN = 4, 64

@@ -6,15 +6,15 @@ from unittest import mock
 
 from tests.support.streamed import TOP_K
 from torch_metalq._gguf.disk import identify
-from torch_metalq._stream import pools
+from torch_metalq._stream import budget as budgets
+from torch_metalq._stream.arena import ExpertStore
+from torch_metalq._stream.files import StoredLayer, StoredMatrix, StoredTensor
 from torch_metalq._stream.layer import make_streamed
-from torch_metalq._stream.store import ExpertStore
-from torch_metalq._stream.stored import StoredLayer, StoredMatrix, StoredTensor
 
 
 @contextmanager
 def buffers_of_at_most(size):
-    with mock.patch.object(pools, "MOST_BUFFER_BYTES", size):
+    with mock.patch.object(budgets, "MOST_BUFFER_BYTES", size):
         yield
 
 

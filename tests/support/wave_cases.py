@@ -10,8 +10,8 @@ import torch
 from tests.support.targets import move
 from torch_metalq import _ops
 from torch_metalq._backends import present_device, selection
-from torch_metalq._nn.waves import Wave
 from torch_metalq._ops import library, waves
+from torch_metalq._stream.arena import Wave
 
 PAGE = 16384
 # As the scale of any format this is NaN or huge, so reading the wrong slot shows.

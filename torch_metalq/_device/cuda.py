@@ -9,6 +9,7 @@ from .device import Device, Run
 
 
 class Cuda(Device):
+    copies_from_pinned_memory = True
     launch_activity = torch.profiler.ProfilerActivity.CUDA
 
     @property

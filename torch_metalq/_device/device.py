@@ -46,6 +46,8 @@ class Device:
     """As it stands, this serves a kind of device that we have no kernels for."""
 
     is_gpu = True
+    # Whether a copy from the host is faster out of memory that is pinned.
+    copies_from_pinned_memory = False
     # What the profiler must watch to see each launch. The CPU's activity shows only operators.
     launch_activity = ProfilerActivity.CPU
 

@@ -16,9 +16,8 @@ from .._formats.checkpoint import METHOD
 from .._formats.recipes import DEFAULT_RECIPE
 from .._quantize import QuantizationReport, quantize_model
 from .._quantize.survey import packed_formats
-from .._stream import Amount
+from .._stream import NOT_PACKED, Amount, advising_a_budget
 from .config import MetalQConfig
-from .streaming import NOT_PACKED, advising_a_budget
 
 # From a float model and its tokenizer.
 ImportanceSource = Callable[[Any, Any], Mapping[str, torch.Tensor]]

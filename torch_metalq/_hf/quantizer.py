@@ -16,14 +16,19 @@ from .._formats.checkpoint import METHOD
 from .._quantize import QuantizationReport
 from .._quantize.patch import AFTER_PACKING, adopt_packed, unpack_model
 from .._quantize.survey import packed_formats
-from .._stream import refuse_if_streamed
+from .._stream import (
+    NOT_PACKED,
+    StreamedCheckpoint,
+    advising_a_budget,
+    check_fit,
+    is_distributed,
+    refuse_if_streamed,
+)
 from . import compat
 from .config import MetalQConfig
 from .incoming import FloatWeights, PackedWeights, only_renamings
 from .mapped import align_floats
 from .parallel import SharedExperts, refuse_if_shared
-from .streamed_checkpoint import StreamedCheckpoint
-from .streaming import NOT_PACKED, advising_a_budget, check_fit, is_distributed
 
 _CPU = torch.device("cpu")
 
@@ -76,6 +81,7 @@ class MetalQQuantizer(HfQuantizer):
             if budget is not None:
                 rename = self._incoming._key_in_model
                 self._streamed = StreamedCheckpoint(model, files, rename, budget, self._device)
+                compat.leave_unloaded(model, self._streamed.outlines)
             elif settings.get("device_map") in (None, {"": _CPU}):
                 check_fit(model, self._device)
         elif budget is not None:

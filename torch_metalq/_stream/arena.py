@@ -1,19 +1,90 @@
-"""The slots on one device, and the waves in which a layer's experts pass through them."""
+"""The slots that hold a model's experts, and the order in which experts pass through them.
 
+A wave is the experts of one layer that are in one buffer at one time, and so are run together.
+"""
+
+import threading
 from array import array
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import accumulate, chain
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from .._nn.waves import Wave
-from .eviction import Directory, Placing
+from .._device import device_for
+from .budget import PoolPlan, plan_pools
+from .files import StoredLayer
+from .heap import Trimmer
 from .loaders import Loader, StagedLoader, page_aligned
-from .pools import PoolPlan
-from .stored import StoredLayer
+
+# In calls of the expert's own layer, so that its place in the cycle of layers does not count.
+_HALF_LIFE = 16
+# An array, which NumPy need not convert at each use.
+_DECAY = np.array(0.5 ** (1 / _HALF_LIFE))
+# How much freed memory may gather while decoding, before it is given back.
+_BUDGET_PER_SLACK_BYTE = 192
+# With more, a growing cache of keys and values keeps faulting in the pages that were given back.
+_LOOKS_PER_TOKEN = 2
+
+# Each expert's slot, within one layer.
+Placing = dict[int, int]
+
+
+class Wave(NamedTuple):
+    # int32 [E] on the device: each expert's slot in this wave's buffer, or -1.
+    slots: Tensor
+    # By packed parameter name: uint8 [slots, rows, row_bytes], a strided view into one buffer.
+    weights: Mapping[str, Tensor]
+
+
+class Directory:
+    """Which expert is in which slot of a pool, and which to give up.
+
+    Experts go by a key that numbers them across the pool's layers. `_holders` alone says what a
+    slot holds, so an interruption anywhere leaves it true. A token's few experts are handled in
+    plain Python, which beats NumPy once the weights have been through the processor's caches.
+    """
+
+    def __init__(self, experts_by_layer: Sequence[int], slots: int) -> None:
+        *self._first_keys, self._nobody = accumulate(experts_by_layer, initial=0)
+        self._holders = np.full(slots, self._nobody, np.intp)
+        self._last_slots = [0] * self._nobody
+        # Kept for absent experts too. Empty slots go first.
+        self._scores = np.append(np.zeros(self._nobody), -1.0)
+        self._layer_scores = np.split(self._scores[:-1], self._first_keys[1:])
+
+    def note_use(self, layer: int, counts: Mapping[int, int], tokens: int) -> None:
+        """By the share of tokens that chose each expert, so a prompt counts as one token."""
+        own = self._layer_scores[layer]
+        scores = np.multiply(own, _DECAY, own).data
+        for expert, count in counts.items():
+            scores[expert] += count / tokens
+
+    def find(self, layer: int, experts: Iterable[int]) -> Placing:
+        """Those that are here."""
+        first, holders, last = self._first_keys[layer], self._holders.data, self._last_slots
+        return {e: slot for e in experts if holders[slot := last[first + e]] == first + e}
+
+    def vacate(self, count: int, busy: Iterable[int]) -> list[int]:
+        scores = self._scores[self._holders]
+        for slot in busy:
+            scores[slot] = np.inf
+        slots = []
+        for _ in range(count):
+            slots.append(slot := int(scores.argmin()))
+            scores[slot] = np.inf
+            self._holders[slot] = self._nobody
+        return slots
+
+    def settle(self, layer: int, placing: Placing) -> None:
+        for expert, slot in placing.items():
+            key = self._first_keys[layer] + expert
+            self._last_slots[key] = slot
+            self._holders[slot] = key
 
 
 @dataclass
@@ -42,7 +113,7 @@ class _Tenant:
 
     def __init__(self, stored: StoredLayer, pool: _Pool, place: int) -> None:
         self.stored, self.pool, self.place = stored, pool, place
-        self._is_on_host = pool.device.type == "cpu"
+        self._is_on_host = not device_for(pool.device).is_gpu
         self._no_slots = array("i", [-1]) * stored.experts
         # One for each buffer. A wave has run, or taken its copy, before its table is filled anew.
         self._tables = [self._no_slots[:] for _ in pool.buffers]
@@ -82,7 +153,7 @@ def _count_choices(tokens: Sequence[Sequence[int]], experts: int) -> dict[int, i
 
 
 class Arena:
-    """For one thread at a time."""
+    """The slots on one device. For one thread at a time."""
 
     def __init__(
         self,
@@ -93,7 +164,8 @@ class Arena:
     ) -> None:
         self._traffic = traffic
         largest, total = max(p.slot_bytes for p in plans), sum(p.nbytes for p in plans)
-        self._loader = Loader() if device.type == "cpu" else StagedLoader(device, largest, total)
+        is_gpu = device_for(device).is_gpu
+        self._loader = StagedLoader(device, largest, total) if is_gpu else Loader()
         self._tenants: dict[int, _Tenant] = {}
         for plan in plans:
             pool = _Pool(plan, layers, device, self._loader)
@@ -134,3 +206,35 @@ class Arena:
             self._traffic.misses += count
             self._traffic.bytes_read += count * stored.expert_bytes
         yield from tenant.waves(ready)
+
+
+class ExpertStore:
+    """What the streamed layers of one model share."""
+
+    def __init__(self, layers: Sequence[StoredLayer], top_k: int, budget: int) -> None:
+        self.layers, self.top_k, self.budget = list(layers), top_k, budget
+        self._plans = plan_pools(layers, top_k, budget)
+        self.arena_bytes = sum(plan.nbytes for plan in self._plans)
+        self.traffic = Traffic()
+        self.heap = Trimmer(budget // _BUDGET_PER_SLACK_BYTE, len(layers) // _LOOKS_PER_TOKEN)
+        # Held for the whole of a layer's call.
+        self.lock = threading.Lock()
+        self.device = torch.device("cpu")
+        self._arena: Arena | None = None
+
+    def move_to(self, device: torch.device) -> None:
+        if device != self.device:
+            self._arena = None
+            self.device = device
+
+    def arena_on(self, device: torch.device) -> Arena:
+        """Made at first use, so a model that is loaded and then moved never has two."""
+        self.move_to(device)
+        if self._arena is None:
+            self._arena = Arena(self.layers, self._plans, device, self.traffic)
+        return self._arena
+
+    def __deepcopy__(self, memo: Any) -> "ExpertStore":
+        twin = ExpertStore(self.layers, self.top_k, self.budget)
+        twin.move_to(self.device)
+        return twin

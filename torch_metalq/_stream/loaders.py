@@ -1,15 +1,20 @@
-"""Brings a batch of experts into slots, while the batch before it is computed."""
+"""Reads a batch of experts into slots on worker threads, while the batch before it is computed."""
 
-from collections.abc import Sequence
-from functools import partial
+import os
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache, partial
+from queue import SimpleQueue
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import reads
-from .stored import PAGE, StoredLayer
+from .._device import device_for
+from .files import PAGE, StoredLayer
 
+# An SSD needs several requests in flight to reach its speed.
+_THREADS = 4
 # Few enough that a prompt's reads overlap with its products.
 _MOST_IN_A_BATCH = 16
 # On a Mac, staging comes out of the same memory as the budget.
@@ -21,9 +26,57 @@ _MOST_BYTES_AT_ONCE = 8 << 20
 Slot = Any
 
 
+class _Read:
+    """Runs at most once. Nothing waits for a thread that has not started it, so nothing hangs."""
+
+    def __init__(self, work: Callable[[], None]) -> None:
+        self._work: Callable[[], None] | None = work
+        self._lock = threading.Lock()
+        self._error: Exception | None = None
+
+    def attempt(self) -> None:
+        with self._lock:
+            work, self._work = self._work, None
+            try:
+                if work is not None:
+                    work()
+            except Exception as error:
+                self._error = error
+
+    def finish(self) -> None:
+        self.attempt()
+        if self._error is not None:
+            raise self._error
+
+    def cancel(self) -> None:
+        """Once this returns, the read writes nothing more."""
+        with self._lock:
+            self._work = None
+
+
+def _serve(queue: SimpleQueue[_Read]) -> None:
+    while True:
+        queue.get().attempt()
+
+
+@cache
+def _queue_of(process: int) -> SimpleQueue[_Read]:
+    """By process, because a forked child has none of its parent's threads."""
+    queue: SimpleQueue[_Read] = SimpleQueue()
+    for _ in range(_THREADS):
+        threading.Thread(target=_serve, args=[queue], name="metalq-experts", daemon=True).start()
+    return queue
+
+
+def _hand_to_workers(reads: Iterable[_Read]) -> None:
+    queue = _queue_of(os.getpid())
+    for read in reads:
+        queue.put(read)
+
+
 def page_aligned(rows: int, row_bytes: int, device: torch.device, pinned: bool = False) -> Tensor:
     """A GPU's allocator does its own aligning, and Metal shows no address."""
-    size, slack = rows * row_bytes, PAGE * (device.type == "cpu")
+    size, slack = rows * row_bytes, 0 if device_for(device).is_gpu else PAGE
     # Or it could not be written to outside that mode.
     with torch.inference_mode(False):
         memory = torch.empty(size + slack, dtype=torch.uint8, device=device, pin_memory=pinned)
@@ -42,15 +95,15 @@ class Loader:
     batch = _MOST_IN_A_BATCH
 
     def __init__(self) -> None:
-        self._reads: list[reads.Read] = []
+        self._reads: list[_Read] = []
 
     def _read(
         self, layer: StoredLayer, experts: Sequence[int], places: Sequence[memoryview]
     ) -> None:
         pairs = zip(experts, places, strict=False)
         # Noted before any starts, so that an interruption cannot lose track of one.
-        self._reads = [reads.Read(partial(layer.read, *pair)) for pair in pairs]
-        reads.start(self._reads)
+        self._reads = [_Read(partial(layer.read, *pair)) for pair in pairs]
+        _hand_to_workers(self._reads)
 
     def slots_in(self, buffer: Tensor) -> Sequence[Slot]:
         return _rows_of(buffer)
@@ -86,7 +139,8 @@ class StagedLoader(Loader):
         self._device = device
         affordable = budget // (_BUDGET_PER_STAGING_BYTE * slot_bytes)
         self.batch = min(max(2, affordable), _MOST_IN_A_BATCH)
-        staging = page_aligned(self.batch, slot_bytes, torch.device("cpu"), device.type == "cuda")
+        pinned = device_for(device).copies_from_pinned_memory
+        staging = page_aligned(self.batch, slot_bytes, torch.device("cpu"), pinned)
         self._staging = staging.unbind()
         self._places = _rows_of(staging)
         self._slots: Sequence[Tensor] = ()

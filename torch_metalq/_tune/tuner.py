@@ -13,6 +13,7 @@ from .._backends.probes.cases import bound_of
 from .._backends.self_test import SelfTest
 from .._backends.shader import Runtime, ShaderBackend
 from .._base.text import format_bytes
+from .._device import device_for
 from .._plan import (
     APPLE_TENSOR,
     Geometry,
@@ -24,7 +25,6 @@ from .._plan import (
     plan_for,
     problem_of,
 )
-from .._stream.fit import device_memory
 from .agenda import Case
 from .clock import Clock
 from .compiling import Compiler
@@ -76,7 +76,7 @@ class Tuner:
         self.faults: list[str] = []
 
     def obstacle(self, product: Product) -> str | None:
-        room = int(_MEMORY_SHARE * device_memory(self._device))
+        room = int(_MEMORY_SHARE * device_for(self._device).memory())
         if self._device.type == "mps":
             room = min(room, _LARGEST_MPS_TENSOR)
         if product.nbytes <= room:

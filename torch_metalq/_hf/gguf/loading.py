@@ -3,7 +3,6 @@
 import copy
 import os
 import re
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +14,16 @@ from ..._backends import present_device
 from ..._base.text import format_names
 from ..._gguf import GgufError, GgufFile, about, open_gguf, shard_names
 from ..._ops import check_float_dtype
-from ..._stream import Amount, parse_budget
+from ..._stream import (
+    Amount,
+    advising_a_budget,
+    check_fit,
+    locate_in_gguf,
+    parse_budget,
+    stream_experts,
+)
 from ..assembly import empty_packed_model, fill_model
-from ..streaming import advising_a_budget, check_fit, plan_store, stream_experts
 from .families import architecture_of, architectures
-from .streaming import check_streamable, locate_experts
 from .tokenizer import read_tokenizer
 from .traits import TOKEN_TABLE
 from .vocabulary import PREFIX, read_vocabulary
@@ -133,13 +137,13 @@ def load_gguf(
         settings, placements = _match(file, settings)
         by_key = {placement.key: placement for placement in placements}
         if expert_budget is not None:
-            check_streamable(file, by_key)
+            experts = (p for p in placements if p.is_packable and len(p.shape) == 3)
+            locate = locate_in_gguf(file, {p.key: (p.names, p.is_interleaved) for p in experts})
         formats = choose_formats(file, placements)
 
     model = empty_packed_model(settings, {key: f.name for key, f in formats.items()}, dtype)
     if expert_budget is not None:
-        locate = partial(locate_experts, file, by_key)
-        stream_experts(model, plan_store(model, locate, expert_budget, device))
+        stream_experts(model, locate, expert_budget, device)
     check_fit(model, device)
     with advising_a_budget(model, device):
         fill_model(model, lambda key: read_parameter(file, by_key[key], formats.get(key)), device)

@@ -1,7 +1,9 @@
-"""Where a layer's experts lie in files, and how one lies in a slot."""
+"""Where experts lie in safetensors and GGUF files, and how one is read into a slot."""
 
 import errno
+import json
 import os
+import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._gguf import GgufError
+from .._gguf import GgufError, GgufFile
 from .._gguf.disk import Identity, fill, identify
 from .._gguf.layout import aligned
 
@@ -21,6 +23,8 @@ _MATRIX_ALIGNMENT = 256
 _NO_WAIT: int = getattr(os, "RWF_NOWAIT", 0)
 # From a file system or a sandbox that does not know that flag.
 _CANNOT_TELL = (errno.EOPNOTSUPP, errno.EINVAL, errno.ENOSYS)
+
+_HEADER_LENGTH = struct.Struct("<Q")
 
 # Into a buffer, from a descriptor, at an offset.
 _Fill = Callable[[memoryview, int, int], None]
@@ -152,3 +156,46 @@ class StoredLayer:
                 raise _failure(path, getattr(error, "strerror", None) or str(error)) from error
             if not is_same:
                 raise _failure(path, "the file was changed or replaced after the model was loaded")
+
+
+# From a packed parameter's key and shape.
+Locate = Callable[[str, tuple[int, ...]], StoredMatrix]
+
+
+def _tensors_in(file: str) -> Iterator[tuple[str, StoredTensor]]:
+    """safetensors has checked the header already, but does not tell where a tensor is."""
+    if not file.endswith(".safetensors"):
+        raise ValueError(f"experts can be streamed from safetensors files, but not from {file}")
+    path = Path(file).absolute()
+    with path.open("rb") as stream:
+        identity = identify(stream.fileno())
+        (length,) = _HEADER_LENGTH.unpack(stream.read(_HEADER_LENGTH.size))
+        header = json.loads(stream.read(length))
+    header.pop("__metadata__", None)
+    for key, entry in header.items():
+        yield (
+            key,
+            StoredTensor(path, identity, _HEADER_LENGTH.size + length + entry["data_offsets"][0]),
+        )
+
+
+def locate_in_safetensors(files: Sequence[str], key_in_model: Callable[[str], str]) -> Locate:
+    stored = {key_in_model(key): place for file in files for key, place in _tensors_in(file)}
+    return lambda key, shape: StoredMatrix(shape, (stored[key],))
+
+
+def locate_in_gguf(file: GgufFile, experts: Mapping[str, tuple[Sequence[str], bool]]) -> Locate:
+    """`experts` has each parameter's tensors by name, and whether their rows alternate."""
+    found = {}
+    for key, (names, is_interleaved) in experts.items():
+        tensors = [file.tensors[name] for name in names]
+        # A slot is filled with the file's own bytes.
+        if tensors[0].format is None or len({tensor.format for tensor in tensors}) > 1:
+            named = " and ".join(f"{tensor.name} ({tensor.type_name})" for tensor in tensors)
+            raise GgufError(
+                f"{named} would have to be converted, so the experts cannot be streamed. Use a "
+                "file in another format, or convert this one once with `torch-metalq quantize`."
+            )
+        parts = tuple(StoredTensor(t.path, file.identities[t.path], t.offset) for t in tensors)
+        found[key] = parts, is_interleaved
+    return lambda key, shape: StoredMatrix(shape, *found[key])
