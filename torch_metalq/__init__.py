@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from ._backends import backend
 from ._formats import FORMATS, Format, from_ggml, quantize
 from ._fuse import FusionReport, fuse
-from ._hf.registration import register_with_transformers as _register_with_transformers
+from ._hf import register_with_transformers as _register_with_transformers
 from ._nn import QuantEmbedding, QuantLinear, QuantMoE
 from ._ops import dequantize
 from ._quantize import LayerReport, QuantizationReport, calibrate, quantize_model, read_imatrix
@@ -14,9 +14,9 @@ from ._stream import StreamingReport, streaming_report
 
 if TYPE_CHECKING:
     from ._hf.cache import QuantKVCache
-    from ._hf.config import MetalQConfig
     from ._hf.generation import lean_generate
     from ._hf.gguf import load_gguf, load_gguf_tokenizer, save_gguf
+    from ._hf.quantizer import MetalQConfig
 
 __version__ = "0.1.0"
 
@@ -61,7 +61,7 @@ for _class in (
 
 # These import transformers, which takes seconds.
 _ON_DEMAND = {
-    "MetalQConfig": "._hf.config",
+    "MetalQConfig": "._hf.quantizer",
     "QuantKVCache": "._hf.cache",
     "lean_generate": "._hf.generation",
     **dict.fromkeys(("load_gguf", "load_gguf_tokenizer", "save_gguf"), "._hf.gguf"),

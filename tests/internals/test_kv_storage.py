@@ -18,7 +18,7 @@ from tests.support.kv_models import (
 from tests.support.models import CACHE
 from torch_metalq._backends import Scoring
 from torch_metalq._formats.kv_tables import gaussian_centroids
-from torch_metalq._hf.cache import detour, prompt
+from torch_metalq._hf.cache import attention, layer
 
 
 @pytest.fixture(autouse=True)
@@ -30,10 +30,10 @@ def _no_gradients():
 @pytest.mark.parametrize("scoring", [Scoring(0.3), Scoring(0.3, 20), Scoring(0.3, 20, 1.5)])
 @pytest.mark.parametrize("has_sinks", [False, True])
 def test_a_prompt_in_pieces_matches_float64(monkeypatch, scoring, has_sinks):
-    monkeypatch.setattr(prompt, "_MOST_SCORES", 1)
+    monkeypatch.setattr(layer, "_MOST_SCORES", 1)
     queries, (keys, values) = torch.randn(2, 4, 50, 16), torch.randn(2, 2, 2, 50, 16)
     keep, sinks = torch.rand(2, 50) > 0.3, torch.randn(4) if has_sinks else None
-    found = prompt.attend_to_prompt(queries, keys, values, keep, sinks, scoring)
+    found = layer.attend_to_prompt(queries, keys, values, keep, sinks, scoring)
     expected = exact_attention(
         queries, keys, values, ~keep[:, None].expand(2, 2, 50), sinks, scoring
     )
@@ -88,7 +88,7 @@ def test_centroids_and_the_seed_decide_the_codes():
 @pytest.mark.parametrize("loop", [{}, {"custom_generate": mq.lean_generate}], ids=["own", "lean"])
 def test_generate_compiles_a_padded_step_once(device, loop, monkeypatch):
     if not loop:
-        monkeypatch.setattr(detour, "_TRACE_MISSES_NAME", True)
+        monkeypatch.setattr(attention, "_TRACE_MISSES_NAME", True)
     torch.compiler.reset()
     model, ids = make("mistral", device, num_hidden_layers=1), tokens(2, 9, device)
     mask = torch.ones_like(ids)
@@ -104,4 +104,4 @@ def test_generate_compiles_a_padded_step_once(device, loop, monkeypatch):
     found = generate(model, ids, cache, **settings, **loop)
     assert error(found[1], expected[1]) < 1e-3
     assert counter.frame_count == 1
-    assert not any(table._local_mapping for table in detour._TABLES)
+    assert not any(table._local_mapping for table in attention._TABLES)

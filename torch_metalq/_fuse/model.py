@@ -57,6 +57,15 @@ class FusedOnLoad(FusedModule):
         _fuse_module(self)
 
 
+def _blank(_: type, unfused_class: type) -> nn.Module:
+    blank: nn.Module = object.__new__(FusedOnLoad.over(unfused_class, None))
+    return blank
+
+
+# A pickle reaches a class method through its class, and this one is public.
+FusionReport._blank = classmethod(_blank)
+
+
 def fuse(model: nn.Module) -> FusionReport:
     """Make a packed model's layers run in fewer launches, in place, and report on each.
 

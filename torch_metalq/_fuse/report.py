@@ -2,8 +2,7 @@
 
 import re
 from dataclasses import dataclass
-
-from torch import nn
+from typing import Any, ClassVar
 
 from .._base.text import format_table
 
@@ -16,6 +15,9 @@ class FusionReport:
     fused: dict[str, tuple[str, ...]]
     # Why a module keeps its ordinary path.
     left: dict[str, str]
+
+    # Named in the pickles of fused modules, so it must stay. model.py supplies it.
+    _blank: ClassVar[Any]
 
     def summary(self) -> str:
         return f"{len(self.fused)} modules fused, {len(self.left)} left alone"
@@ -31,11 +33,3 @@ class FusionReport:
             shown = glob if len(names) > 1 else names[0] or "(the model)"
             table.append((shown, str(len(names)), outcome))
         return f"{format_table(table, '<><')}\n{self.summary()}"
-
-    @classmethod
-    def _blank(cls, unfused_class: type) -> nn.Module:
-        """Named in pickles, so it must stay."""
-        from .model import FusedOnLoad
-
-        blank: nn.Module = object.__new__(FusedOnLoad.over(unfused_class, None))
-        return blank

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from transformers import TextStreamer
 
+from .._device import device_for
 from .cache import QuantKVCache
 from .generation import cache_argument, lean_generate, replayable_cache, replayable_capacity
 
@@ -100,7 +101,7 @@ class Conversation:
         self.clear()
         length = len(self._encode(prompt or "Hello"))
         # The CPU's kernels do not depend on the token count, and its prefill is slow.
-        for count in {1, 1 if self._model.device.type == "cpu" else length}:
+        for count in {1, length if device_for(self._model.device).is_gpu else 1}:
             new_tokens = _COMPILING_TOKENS if self._compiles else 2
             cache = self._empty_cache(length + max(new_tokens, self._room(length)))
             self._generate([1] * count, new_tokens, min_new_tokens=new_tokens, **cache)

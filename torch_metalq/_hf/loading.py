@@ -12,12 +12,13 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+from .._device import device_for
 from .._formats.checkpoint import METHOD
 from .._formats.recipes import DEFAULT_RECIPE
 from .._quantize import QuantizationReport, quantize_model
 from .._quantize.survey import packed_formats
 from .._stream import NOT_PACKED, Amount, advising_a_budget
-from .config import MetalQConfig
+from .quantizer import MetalQConfig
 
 # From a float model and its tokenizer.
 ImportanceSource = Callable[[Any, Any], Mapping[str, torch.Tensor]]
@@ -92,7 +93,7 @@ class Source:
 
 def activation_dtype(device: torch.device, dtype: torch.dtype | None) -> torch.dtype | str:
     """By default, float32 on the CPU and the checkpoint's type on a GPU."""
-    return dtype or (torch.float32 if device.type == "cpu" else "auto")
+    return dtype or ("auto" if device_for(device).is_gpu else torch.float32)
 
 
 def is_quantised(model: Any) -> bool:

@@ -7,9 +7,9 @@ import torch
 from .._formats.recipes import DEFAULT_RECIPE
 from .._quantize.plan import plan_packing
 from .assembly import empty_packed_model
-from .config import MetalQConfig
 from .gguf import read_outline
 from .loading import Source, is_quantised
+from .quantizer import MetalQConfig
 
 
 def packed_outline(config: Any, format: str | None, dtype: torch.dtype) -> Any:

@@ -1,36 +1,122 @@
-"""The hooks through which transformers loads, saves and dequantises a packed model.
+"""The config and the hooks through which transformers loads, saves and dequantises a packed model.
 
 While weights load, modules keep their float classes and hold packed bytes as plain parameters, so
 that transformers' own merging, tying and initialisation work. They change class at the end.
 """
 
 import copy
+import os
+import warnings
 from collections import Counter
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 
-from .._formats.checkpoint import METHOD
+from .._formats import find_format
+from .._formats.checkpoint import FORMAT_VERSION, METHOD, check_format_version
+from .._formats.recipes import DEFAULT_RECIPE, find_recipe
 from .._quantize import QuantizationReport
 from .._quantize.patch import AFTER_PACKING, adopt_packed, unpack_model
 from .._quantize.survey import packed_formats
 from .._stream import (
     NOT_PACKED,
+    Amount,
     StreamedCheckpoint,
     advising_a_budget,
     check_fit,
     is_distributed,
+    parse_budget,
     refuse_if_streamed,
 )
 from . import compat
-from .config import MetalQConfig
-from .incoming import FloatWeights, PackedWeights, only_renamings
-from .mapped import align_floats
+from .checkpoints import FloatWeights, PackedWeights, align_floats, only_renamings
+from .compat import QuantizationConfigMixin
 from .parallel import SharedExperts, refuse_if_shared
 
 _CPU = torch.device("cpu")
+
+
+class MetalQConfig(QuantizationConfigMixin):
+    """For `from_pretrained(name, quantization_config=...)`. The arguments are `quantize_model`'s.
+
+    Each matrix is packed as it is read, so the float model is never in memory.
+
+    `expert_budget`, such as `"4GB"` or `"50%"`, is for a folder that was saved packed. Its experts
+    are then read as tokens choose them. The budget is never saved.
+    """
+
+    # Older pickles lack it.
+    expert_budget: Amount | None = None
+
+    def __init__(
+        self,
+        format: str = DEFAULT_RECIPE,
+        skip: Iterable[str] = (),
+        overrides: Mapping[str, str] | None = None,
+        importance: Mapping[str, Tensor] | str | os.PathLike[str] | None = None,
+        *,
+        expert_budget: Amount | None = None,
+    ) -> None:
+        if expert_budget is not None:
+            parse_budget(expert_budget)
+        self.expert_budget = expert_budget
+        self.quant_method = METHOD  # type: ignore[assignment]
+        self.format = find_recipe(format).name
+        self.skip = [skip] if isinstance(skip, str) else list(skip)
+        self.overrides = {glob: find_recipe(name).name for glob, name in (overrides or {}).items()}
+        self.importance = importance
+        # By state-dict key, once a model is packed. Loading goes by this alone.
+        self._formats: dict[str, str] | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "quant_method": METHOD,
+            "format_version": FORMAT_VERSION,
+            "format": self.format,
+            "skip": list(self.skip),
+            # As pairs, because their order matters and config.json's keys are sorted.
+            "overrides": [list(pair) for pair in self.overrides.items()],
+            "formats": None if self._formats is None else dict(self._formats),
+        }
+
+    @classmethod
+    def from_dict(
+        cls, config_dict: Mapping[str, Any], return_unused_kwargs: bool = False, **kwargs: Any
+    ) -> Self | tuple[Self, dict[str, Any]]:
+        check_format_version(config_dict, "this checkpoint")
+        config = cls(
+            config_dict.get("format", DEFAULT_RECIPE),
+            config_dict.get("skip", ()),
+            dict(config_dict.get("overrides") or ()),
+        )
+        if (formats := config_dict.get("formats")) is not None:
+            if not isinstance(formats, Mapping):
+                raise ValueError("quantization_config's formats must give each weight's format")
+            config._formats = {key: find_format(name).name for key, name in formats.items()}
+        return (config, kwargs) if return_unused_kwargs else config
+
+    def get_loading_attributes(self) -> dict[str, Any]:
+        """What transformers carries over to the config of a checkpoint that is already packed."""
+        if self.expert_budget is None:
+            return {}
+        if self.to_dict() == MetalQConfig().to_dict() and self.importance is None:
+            # It would warn that the other settings are ignored, and none was given.
+            warnings.filterwarnings("ignore", r".*loading attributes \(e\.g\. \['expert_budget")
+        return {"expert_budget": self.expert_budget}
+
+    def __iter__(self) -> Any:
+        return iter(self.to_dict().items())
+
+    def _quantizer(self) -> "MetalQQuantizer":
+        """Named in pickles, so it must stay."""
+        return MetalQQuantizer(self)
+
+
+# A pickle names a class by its module, and must not name a private one that may move.
+MetalQConfig.__module__ = "torch_metalq"
 
 
 class MetalQQuantizer(HfQuantizer):
@@ -74,12 +160,13 @@ class MetalQQuantizer(HfQuantizer):
     def preprocess_model(self, model: Any, dtype: Any = None, **settings: Any) -> None:
         super().preprocess_model(model, dtype, **settings)
         self._dtypes = compat.loading_dtypes(model, dtype)
-        budget = self.quantization_config.expert_budget
+        config = self.quantization_config
+        budget = config.expert_budget
         if self.pre_quantized:
             files = settings.get("checkpoint_files") or ()
-            self._incoming = PackedWeights(model, self.quantization_config, files)
+            self._incoming = PackedWeights(model, config._formats, files)
             if budget is not None:
-                rename = self._incoming._key_in_model
+                rename = self._incoming.key_in_model
                 self._streamed = StreamedCheckpoint(model, files, rename, budget, self._device)
                 compat.leave_unloaded(model, self._streamed.outlines)
             elif settings.get("device_map") in (None, {"": _CPU}):
@@ -87,7 +174,8 @@ class MetalQQuantizer(HfQuantizer):
         elif budget is not None:
             raise ValueError(NOT_PACKED)
         else:
-            self._incoming = FloatWeights(model, self.quantization_config)
+            choices = (config.format, config.skip, config.overrides, config.importance)
+            self._incoming = FloatWeights(model, *choices)
         if is_distributed(model):
             self._shared = SharedExperts(model, self._incoming.formats)
 

@@ -1,4 +1,4 @@
-"""Models of a given shape with random weights, made on the device without a download."""
+"""Models of a given shape with random weights, and their parts, to time without a download."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,11 +10,13 @@ from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoConfig,
     PreTrainedTokenizerFast,
+    Qwen3MoeConfig,
 )
 
 from .._formats import FORMATS
 from .._formats.samples import random_packed
 from .._quantize.plan import plan_packing
+from . import compat
 from .assembly import empty_packed_model, fill_model
 
 _DEVIATION = 0.02
@@ -47,6 +49,21 @@ def random_model(config: Any, format: str | None, device: torch.device, dtype: t
         model = empty_packed_model(config, formats, dtype)
     fill_model(model, make, device)
     return model
+
+
+def float_experts_module(gate_up: torch.Tensor, down: torch.Tensor) -> torch.nn.Module:
+    """transformers' own SiLU-gated experts over these very tensors, with `grouped_mm`."""
+    count, hidden, inner = down.shape
+    sizes: dict[str, Any] = {
+        "num_experts": count,
+        "hidden_size": hidden,
+        "moe_intermediate_size": inner,
+    }
+    with torch.device("meta"):
+        module = compat.grouped_mm_experts(Qwen3MoeConfig(**sizes))
+    module.gate_up_proj = torch.nn.Parameter(gate_up, requires_grad=False)
+    module.down_proj = torch.nn.Parameter(down, requires_grad=False)
+    return module
 
 
 def byte_tokenizer() -> Any:

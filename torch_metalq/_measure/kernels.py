@@ -151,7 +151,7 @@ def _expert_layers(
     setup: Setup, shape: MoeShape, formats: Sequence[str]
 ) -> Iterator[tuple[str, torch.dtype, nn.Module, Callable[..., Run]]]:
     """The baseline comes first. Each has a function that binds a layer to a routing."""
-    from .._hf.experts import float_experts_module
+    from .._hf.random_models import float_experts_module
 
     experts, hidden, inner, _ = shape
     gate_up, down = (

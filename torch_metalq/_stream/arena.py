@@ -42,7 +42,7 @@ class Wave(NamedTuple):
 
 
 class Directory:
-    """Which expert is in which slot of a pool, and which to give up.
+    """Which expert is in which slot of a pool, and which to give up. See _measure/eviction.py.
 
     Experts go by a key that numbers them across the pool's layers. `_holders` alone says what a
     slot holds, so an interruption anywhere leaves it true. A token's few experts are handled in

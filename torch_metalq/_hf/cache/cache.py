@@ -1,4 +1,4 @@
-"""The cache that a user passes to a model."""
+"""The cache that a user passes to a model, and which models it can serve."""
 
 from typing import Any
 
@@ -6,13 +6,69 @@ import torch
 from torch import Tensor
 from transformers import Cache
 
+from ..._formats.kv_tables import check_head_size
 from .. import compat
-from . import support
-from .attention import Pending, register_detour
-from .detour import Detour, usual_name
-from .layer import PackedLayer, Settings, cropped_length
-from .masks import OWN_OFFSET
-from .tables import Tables
+from .attention import OWN_OFFSET, Detour, Pending, register_detour, usual_name
+from .layer import PackedLayer, Settings, Tables, cropped_length
+
+_LAYER_TYPES = ("full_attention", "sliding_attention")
+
+
+def _layer_types(config: Any) -> list[str]:
+    if named := getattr(config, "layer_types", None):
+        return list(named)
+    kind = "full_attention"
+    if getattr(config, "sliding_window", None):
+        kind = "sliding_attention"
+    elif getattr(config, "attention_chunk_size", None):
+        kind = "chunked_attention"
+    return [kind] * int(config.num_hidden_layers)
+
+
+def _obstacle(model: Any, config: Any) -> str | None:
+    def has(name: str) -> Any:
+        return getattr(config, name, None)
+
+    if model.config.is_encoder_decoder or has("add_cross_attention"):
+        return "it is an encoder-decoder model"
+    if has("kv_lora_rank"):
+        return "it uses latent attention, which computes on what it caches"
+    if has("num_kv_shared_layers") or "reuse" in (has("kv_sharing_modes") or ()):
+        return "its layers share keys and values"
+    if compat.is_marked_recurrent(model):
+        return "it has recurrent layers"
+    if others := sorted(set(_layer_types(config)) - set(_LAYER_TYPES)):
+        return f"it has layers of type {', '.join(others)}"
+    if not compat.uses_attention_interface(model):
+        return "it does not use transformers' attention interface"
+    return None
+
+
+def _served_config(model: Any) -> Any:
+    """The config that the decoder's attention reads."""
+    if not hasattr(getattr(model, "config", None), "get_text_config"):
+        raise TypeError(f"QuantKVCache needs a transformers model, got {type(model).__name__}")
+    config = model.config
+    config = config if config.is_encoder_decoder else config.get_text_config(decoder=True)
+    if obstacle := _obstacle(model, config):
+        raise ValueError(f"QuantKVCache cannot serve {type(model).__name__}: {obstacle}")
+    return config
+
+
+def _windows(config: Any) -> list[int]:
+    """How many positions a query sees in each layer; 0 for all."""
+    return [config.sliding_window if k == "sliding_attention" else 0 for k in _layer_types(config)]
+
+
+def _head_sizes(model: Any, config: Any) -> set[int]:
+    sizes = {
+        module.head_dim
+        for module in model.modules()
+        if getattr(module, "config", None) is config and "head_dim" in vars(module)
+    } or {getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads}
+    for size in sizes:
+        check_head_size(size)
+    return sizes
 
 
 class QuantKVCache(compat.ToldFinalLength, Cache):
@@ -44,10 +100,10 @@ class QuantKVCache(compat.ToldFinalLength, Cache):
             raise ValueError(f"max_cache_len must be a whole number above 0, got {max_cache_len!r}")
         if not isinstance(seed, int):
             raise TypeError(f"seed must be an int, got {seed!r}")
-        config = support.served_config(model)
+        config = _served_config(model)
         self._settings = Settings(key_bits, value_bits, max_cache_len, exact_prompt)
-        tables = Tables(support.head_sizes(model, config), centroids, seed)
-        layers = [PackedLayer(self._settings, tables, w) for w in support.windows(config)]
+        tables = Tables(_head_sizes(model, config), centroids, seed)
+        layers = [PackedLayer(self._settings, tables, w) for w in _windows(config)]
         super().__init__(layers=[*layers])
         self._detour = Detour(config)
         register_detour(usual_name(config))

@@ -1,18 +1,18 @@
-"""One layer's packed keys and values."""
+"""One layer's packed keys and values: how they are stored, grow, and are attended to."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from transformers import CacheLayerMixin
 
 from ... import _ops
 from ..._backends import PackedCache, Scoring
-from .prompt import attend_to_prompt
-from .statistics import key_statistics
-from .tables import Tables
+from ..._formats.kv_tables import LEVELS, gaussian_centroids, hadamard_rotation
 
 # A step reads the whole cache anyway, so one copy in this many steps costs next to nothing.
 _LEAST_GROWTH = 128
@@ -26,6 +26,18 @@ _MPS_CAN_ASSERT = torch.__version__ >= "2.13"
 _BY_SLOT = ("key_codes", "value_codes", "scales")
 _BY_ROW = (*_BY_SLOT, "key_mean", "key_gain")
 
+# A lone token gives no mean and no gain, because a text's first is unlike any other.
+_LEAST_TOKENS = 2
+# Each channel's power is raised by this share of the average channel's. Rotary embeddings move
+# power between channels as the text goes on, and a short prompt says little about either.
+_FLOOR, _FLOOR_TOKENS = 0.1, 16
+
+# For the first prompt: the scores that are held at once, and the queries in a chunk.
+_MOST_SCORES = 1 << 24
+_LEAST_ROWS = 16
+# MPS compiles and keeps a graph for each shape, so chunks come in few.
+_KEY_STEP = 1024
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -34,6 +46,132 @@ class Settings:
     # None for a cache that grows.
     most_tokens: int | None
     exact_prompt: bool
+
+
+def _checked_centroids(centroids: Tensor, sizes: set[int]) -> Tensor:
+    if not isinstance(centroids, Tensor) or not centroids.is_floating_point():
+        kind = getattr(centroids, "dtype", type(centroids).__name__)
+        raise TypeError(f"centroids must be a float tensor, got {kind}")
+    for size in sizes:
+        if centroids.shape not in ((LEVELS,), (LEVELS, size)):
+            raise ValueError(
+                f"centroids must have shape [{LEVELS}] or [{LEVELS}, {size}], "
+                f"got {list(centroids.shape)}"
+            )
+    centroids = centroids.detach().cpu().float().clone(memory_format=torch.contiguous_format)
+    if not centroids.isfinite().all() or (centroids.amin(0) == centroids.amax(0)).any():
+        raise ValueError("centroids must be finite, and not all equal")
+    return centroids
+
+
+class Tables:
+    """The rotation and the centroids, which all layers on a device share."""
+
+    def __init__(self, sizes: set[int], centroids: Tensor | None, seed: int) -> None:
+        with torch.inference_mode(False):
+            levels = (
+                gaussian_centroids() if centroids is None else _checked_centroids(centroids, sizes)
+            )
+            self._made = {(size, "cpu"): (hadamard_rotation(size, seed), levels) for size in sizes}
+
+    def on(self, device: torch.device, size: int) -> tuple[Tensor, Tensor]:
+        key = size, str(device)
+        if (size, "cpu") not in self._made:
+            raise ValueError(f"this QuantKVCache was not made for a model with heads of {size}")
+        if key not in self._made:
+            rotation, centroids = self._made[size, "cpu"]
+            self._made[key] = rotation.to(device), centroids.to(device)
+        return self._made[key]
+
+
+def _floored(power: Tensor, count: Tensor) -> Tensor:
+    relative = power / power.mean(-1, keepdim=True).clamp_min(torch.finfo(torch.float32).tiny)
+    return relative + (_FLOOR + _FLOOR_TOKENS / count)
+
+
+def _key_statistics(queries: Tensor, keys: Tensor, keep: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The fixed mean and gain with which a layer's keys are stored, as `(key - mean) * gain`.
+
+    Both are `[batch, heads, D]`, from each row's unpadded tokens. The rotation spreads a key's
+    error evenly over its channels. The gain moves it to those in which queries are small, at the
+    least cost in the key's norm.
+    """
+    batch, heads, tokens, _ = keys.shape
+    if keep is None:
+        keep = torch.ones(batch, tokens, dtype=torch.bool, device=keys.device)
+    kept = keep[:, None, :, None]
+    count = kept.sum(2).clamp_min(1)
+
+    def average(x: Tensor) -> Tensor:
+        return x.where(kept, 0).sum(2) / count
+
+    mean = average(keys.float())
+    key_power = average((keys - mean[:, :, None]).square())
+    query_power = average(queries.float().square()).unflatten(1, (heads, -1)).mean(2)
+    gain = (_floored(query_power, count) / _floored(key_power, count)) ** 0.25
+    is_enough = count >= _LEAST_TOKENS
+    return mean.where(is_enough, 0), gain.where(is_enough, 1)
+
+
+def _spelled_out(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    visible: Tensor,
+    sinks: Tensor | None,
+    scoring: Scoring,
+) -> Tensor:
+    scores = queries.float() @ keys.float().mT * scoring.scale
+    if scoring.softcap:
+        scores = (scores / scoring.softcap).tanh() * scoring.softcap
+    scores = scores.masked_fill(~visible, -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.float()[:, None, None].expand_as(scores[..., :1])], -1)
+    return scores.softmax(-1)[..., : keys.shape[2]].to(values.dtype) @ values
+
+
+def attend_to_prompt(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    keep: Tensor | None,
+    sinks: Tensor | None,
+    scoring: Scoring,
+) -> Tensor:
+    """In float, since the first prompt's keys are all at hand. No square mask is built.
+
+    `[batch, heads, tokens, D]` gives `[batch, tokens, heads, D]`.
+    """
+    batch, heads, tokens, _ = queries.shape
+    # With shared heads, SDPA may choose a kernel that holds every score.
+    keys, values = (x.repeat_interleave(heads // x.shape[1], 1) for x in (keys, values))
+    window, is_ordinary = scoring.window or tokens, sinks is None and not scoring.softcap
+    # On MPS it may do so in any case.
+    if is_ordinary and keep is None and window >= tokens and queries.device.type != "mps":
+        out = F.scaled_dot_product_attention(
+            queries, keys, values, is_causal=True, scale=scoring.scale
+        )
+        return out.transpose(1, 2).contiguous()
+
+    parts = []
+    positions = torch.arange(tokens, device=queries.device)
+    step = max(_LEAST_ROWS, _MOST_SCORES // (batch * heads * tokens))
+    step = 1 << (step.bit_length() - 1)
+    for first in range(0, tokens, step):
+        rows, oldest = slice(first, first + step), max(0, first + 1 - window)
+        seen = slice(oldest, oldest + math.ceil((first + step - oldest) / _KEY_STEP) * _KEY_STEP)
+        age = positions[rows, None] - positions[seen]
+        visible = (age >= 0) & (age < window)
+        if keep is not None:
+            # Padding sees itself, because a row with nothing to see is NaN.
+            visible = visible & keep[:, None, None, seen] | (age == 0)
+        operands = queries[:, :, rows], keys[:, :, seen], values[:, :, seen], visible
+        if is_ordinary:
+            out = F.scaled_dot_product_attention(*operands, scale=scoring.scale)
+        else:
+            out = _spelled_out(*operands, sinks, scoring)
+        parts.append(out.transpose(1, 2))
+    return torch.cat(parts, 1).contiguous()
 
 
 class PackedLayer(CacheLayerMixin):
@@ -163,7 +301,7 @@ class PackedLayer(CacheLayerMixin):
         if keys.requires_grad or values.requires_grad:
             keys, values = keys.detach(), values.detach()
         if self._is_empty:
-            mean, gain = key_statistics(queries.detach(), keys, keep)
+            mean, gain = _key_statistics(queries.detach(), keys, keep)
             self.packed.key_mean.copy_(mean)
             self.packed.key_gain.copy_(gain)
             self._is_empty = False

@@ -1,4 +1,4 @@
-"""The two kinds of checkpoint that `from_pretrained` may be reading into a model on meta."""
+"""The two kinds of checkpoint that `from_pretrained` may be reading: float, and saved packed."""
 
 import warnings
 from collections.abc import Container, Iterable, Mapping, Sequence
@@ -6,15 +6,17 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._formats import Format, check_encodable, encode
 from .._quantize.patch import reserve_packed
 from .._quantize.plan import is_ternary, plan_packing, q2_0_caution
 from .._quantize.survey import find_matrices
 from . import compat
-from .config import MetalQConfig
 from .parallel import own_experts
+
+# That of torch's own allocations.
+_ALIGNMENT = 64
 
 
 def _tie_on_meta(model: Any, stored_apart: Container[str] = ()) -> None:
@@ -29,10 +31,18 @@ def _tie_on_meta(model: Any, stored_apart: Container[str] = ()) -> None:
 class FloatWeights:
     """Packs each matrix as it arrives. transformers calls it as a conversion op."""
 
-    def __init__(self, model: Any, config: MetalQConfig) -> None:
+    def __init__(
+        self,
+        model: Any,
+        format: str,
+        skip: Iterable[str],
+        overrides: Mapping[str, str],
+        importance: Any,
+    ) -> None:
         _tie_on_meta(model)
-        settings = (config.format, config.skip, config.overrides, config.importance)
-        self.plan = plan = plan_packing(model, *settings, values_to_come=True)
+        self.plan = plan = plan_packing(
+            model, format, skip, overrides, importance, values_to_come=True
+        )
         self._decisions = {use.key: d for d in plan.to_pack for use in d.matrix.uses}
         # Read now, since a matrix cannot tell its layout once it holds packed bytes.
         self._layouts = {
@@ -91,13 +101,13 @@ class FloatWeights:
 class PackedWeights:
     """Gives the model the packed shapes that a saved folder records."""
 
-    def __init__(self, model: Any, config: MetalQConfig, files: Sequence[str]) -> None:
-        if config._formats is None:
+    def __init__(self, model: Any, formats: Mapping[str, str] | None, files: Sequence[str]) -> None:
+        if formats is None:
             raise ValueError("this checkpoint's quantization_config does not list its formats")
         self._keys = model.state_dict().keys()
         self._prefix = f"{model.base_model_prefix}."
         self._renamings = only_renamings(compat.weight_conversions(model))
-        saved = {self._key_in_model(key): name for key, name in config._formats.items()}
+        saved = {self.key_in_model(key): name for key, name in formats.items()}
         stored = self._read_headers(files)
         # A config may tie two matrices that the checkpoint keeps apart, as Flan-T5's does.
         _tie_on_meta(model, stored or saved)
@@ -105,7 +115,7 @@ class PackedWeights:
         if stored:
             self._check_headers(model, stored)
 
-    def _key_in_model(self, key: str) -> str:
+    def key_in_model(self, key: str) -> str:
         """It may have been saved under another head, or before transformers renamed a module."""
         renamed = key
         for rule in self._renamings:
@@ -122,7 +132,7 @@ class PackedWeights:
             with safe_open(file, "pt") as tensors:
                 for key in tensors.keys():  # noqa: SIM118 (not a dict)
                     header = tensors.get_slice(key)
-                    stored[self._key_in_model(key)] = (header.get_dtype(), header.get_shape())
+                    stored[self.key_in_model(key)] = (header.get_dtype(), header.get_shape())
         return stored
 
     def _check_headers(self, model: Any, stored: Mapping[str, tuple[str, list[int]]]) -> None:
@@ -148,3 +158,14 @@ class PackedWeights:
 def only_renamings(rules: Iterable[Any]) -> list[Any]:
     """Packed tensors are saved as the model holds them, and would not survive a transpose."""
     return [rule for rule in rules if not hasattr(rule, "operations")]
+
+
+def align_floats(model: nn.Module) -> None:
+    """transformers leaves a checkpoint's tensors wherever they lie in its mapped file.
+
+    A BLAS product's last bits depend on its matrix's address, and routers go through BLAS.
+    """
+    for p in model.parameters():
+        is_plain_float = type(p) is nn.Parameter and p.is_floating_point()
+        if is_plain_float and p.is_cpu and p.data_ptr() % _ALIGNMENT:
+            p.data = p.data.clone()
