@@ -11,17 +11,23 @@ PYTEST_ARGS ?= -n auto --maxprocesses 4 --dist worksteal
 # The tests start many interpreters, and each would compile the same modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-all lint format figures metal sanitize
+.PHONY: run check test test-all lint format figures metal sanitize
 
 run: .venv/installed-run
 	$(BIN)/torch-metalq generate "$(MODEL)" "$(PROMPT)" --format q8_0
 
+check: lint
+	$(BIN)/pytest -q -m 'not slow' $(PYTEST_ARGS)
+
 test: lint
 	$(BIN)/pytest -q $(PYTEST_ARGS)
+ifeq ($(shell uname),Linux)
+	TORCH_METALQ_FAKE_MPS=1 $(BIN)/pytest -q $(PYTEST_ARGS)
+endif
 
 # Every plan with every format and dtype, where `test` takes a sample.
-test-all: lint
-	TORCH_METALQ_TEST_ALL=1 $(BIN)/pytest -q $(PYTEST_ARGS)
+test-all:
+	TORCH_METALQ_TEST_ALL=1 $(MAKE) test
 
 lint: .venv/installed-test
 	$(BIN)/ruff check .
@@ -58,6 +64,8 @@ sanitize: .venv/installed-test
 	$(BIN)/pip install -q $(TORCH) -e .
 	touch $@
 
+# llama-cpp-python takes minutes to build, once: pip keeps the wheel.
+.venv/installed-test: export CMAKE_ARGS += -DCMAKE_PROJECT_INCLUDE=$(CURDIR)/scripts/llama-cpp.cmake
 .venv/installed-test: pyproject.toml scripts/set-up.sh
 	scripts/set-up.sh test
 	$(BIN)/pip install -q $(TORCH) -e '.[dev]'

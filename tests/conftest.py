@@ -1,3 +1,9 @@
+"""The settings of every test, and which tests a run takes.
+
+TORCH_METALQ_FAKE_MPS=1 gives torch a fake MPS device and runs only the cases that use it. The fake
+cannot be removed, and would be every other test's default device, so that is a run of its own.
+"""
+
 import os
 import sys
 
@@ -16,8 +22,8 @@ os.environ["TORCH_METALQ_STRICT"] = "1"
 # The tests name the plans that they expect, which a user's tuned profile would change.
 os.environ["TORCH_METALQ_TUNING"] = "0"
 
-# test_on_fake_mps.py starts a second pytest with this set, because the fake cannot be removed.
-if os.environ.get("TORCH_METALQ_FAKE_MPS"):
+ON_THE_FAKE = bool(os.environ.get("TORCH_METALQ_FAKE_MPS"))
+if ON_THE_FAKE:
     from tests.doubles import fake_mps
 
     fake_mps.install()
@@ -35,16 +41,59 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     # The other workers need the other cores. Two threads still race.
     torch.set_num_threads(2)
 
+# What uses one of these is slow: it builds the kernels for another processor.
+_SLOW_FIXTURES = {"driver", "needs_nvrtc"}
+
 
 def pytest_addoption(parser):
+    # scripts/sanitize.sh starts a sanitizer for each shard, which pytest-xdist cannot.
     parser.addoption("--shard", metavar="I/N", help="run every Nth chosen test, from the Ith")
 
 
-@pytest.hookimpl(trylast=True)
+def _has_parameter(item, name):
+    return hasattr(item, "callspec") and name in item.callspec.id.split("-")
+
+
+def _is_on_mps(item):
+    is_marked = any(mark.name in ("mps", "fake_mps") for mark in item.iter_markers())
+    return is_marked or _has_parameter(item, "mps")
+
+
+def _belongs_in_this_run(item):
+    from tests.support.targets import ON_APPLE_GPU, TEST_ALL
+
+    if ON_THE_FAKE:
+        # The simulator's own target has already forced each plan on the same shader text.
+        return _is_on_mps(item) and (TEST_ALL or "each_plan" not in item.name)
+    if ON_APPLE_GPU:
+        return not item.get_closest_marker("fake_mps")
+    return not _is_on_mps(item)
+
+
+def _is_slow(item):
+    return _has_parameter(item, "simulator") or not _SLOW_FIXTURES.isdisjoint(item.fixturenames)
+
+
+@pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config, items):
+    config.hook.pytest_deselected(items=[item for item in items if not _belongs_in_this_run(item)])
+    items[:] = filter(_belongs_in_this_run, items)
+    for item in filter(_is_slow, items):
+        item.add_marker("slow")
+    # Here pytest applies -k and -m.
+    yield
     if shard := config.getoption("shard"):
         index, count = map(int, shard.split("/"))
         items[:] = items[index - 1 :: count]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if ON_THE_FAKE and report.skipped:
+        report.outcome = "failed"
+        report.longrepr = f"No case may be skipped on the fake device. {report.longrepr}"
+    return report
 
 
 @pytest.fixture

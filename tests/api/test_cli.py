@@ -19,6 +19,7 @@ def tiny(tmp_path_factory):
     return save_tiny_model(tmp_path_factory.mktemp("modèle à moi"))
 
 
+@pytest.mark.slow
 def test_the_readmes_command():
     command = [sys.executable, "-m", "torch_metalq", "generate", SMOLLM2, "Why is the sky blue?"]
     flags = ["--format", "q8_0", "--max-new-tokens", "40"]
@@ -69,7 +70,7 @@ def test_generate_fuses_unless_told_not_to(tiny, capsys):
     assert answer("--no-fuse") == (0, out, False)
 
 
-@pytest.mark.parametrize("generate_code", [False, True], ids=["traced", "inductor"])
+@pytest.mark.parametrize("generate_code", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_compiled_chat_compiles_once(tiny, generate_code, capsys, monkeypatch):
     def chat(*flags):
         monkeypatch.setattr("sys.stdin", io.StringIO("Hi\nAnd then?\n/clear\nWhy?"))

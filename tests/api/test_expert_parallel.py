@@ -17,7 +17,10 @@ from tests.support.parallel_rank import IDS, packing
 from tests.support.references import relative_error
 from tests.support.targets import parametrize
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="a device mesh cannot be of MPS")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="a device mesh cannot be of MPS"),
+]
 
 # One is stored an expert at a time. One is stacked and transposed, with biases and its own gate.
 KINDS = ["qwen3_moe", "gpt_oss"]

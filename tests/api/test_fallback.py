@@ -8,6 +8,8 @@ import pytest
 
 import torch_metalq as mq
 
+pytestmark = pytest.mark.slow
+
 PROGRAM = """
 import torch, torch_metalq as mq
 layer = torch.nn.Linear(64, 8)

@@ -182,6 +182,7 @@ def test_a_model_that_cannot_be_written_leaves_the_old_file(tokenizer, path):
     assert path.read_bytes() == b"old"
 
 
+@pytest.mark.slow
 def test_smollm2_goes_through_a_file_and_the_example_chats_with_it(path, monkeypatch, capsys):
     model = AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)
     tokenizer = AutoTokenizer.from_pretrained(SMOLLM2)

@@ -232,6 +232,7 @@ def test_paths_that_are_no_model(tmp_path):
         run(save_packed(tmp_path) / "model.safetensors")
 
 
+@pytest.mark.slow
 def test_transformers_is_never_imported(tmp_path):
     script = (
         "import sys\n"

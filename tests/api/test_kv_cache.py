@@ -188,6 +188,7 @@ def test_a_fused_packed_model_takes_a_second_turn_outside_inference_mode(device)
     assert error(logits, float_logits(unfused, sequences, 6)) < 2 * CLOSE
 
 
+@pytest.mark.slow
 @on_real_devices
 def test_a_fixed_size_compiles_whole_and_once(device):
     torch.compiler.reset()

@@ -62,6 +62,7 @@ def test_no_decoded_weight_is_kept_for_the_backward_pass():
     assert not keeps_a_matrix(model)
 
 
+@pytest.mark.slow
 def test_a_fine_tune_of_smollm2_lowers_its_loss():
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM2)
     original = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)

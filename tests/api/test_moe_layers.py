@@ -167,6 +167,7 @@ def test_a_second_call_leaves_packed_experts_alone():
     ]
 
 
+@pytest.mark.slow
 @each_device
 @parametrize("kind", ["granitemoe", "qwen3_moe", "gpt_oss"])
 def test_the_patched_model_compiles_whole(device, kind):

@@ -202,6 +202,7 @@ def test_a_pickle_names_nothing_private(in_float, tmp_path):
     assert_same_model(load(tmp_path / "out"), model)
 
 
+@pytest.mark.slow
 @parametrize("first", ["torch_metalq", "transformers.modeling_utils"])
 def test_importing_the_package_is_enough_and_does_not_import_transformers(first):
     script = f"""

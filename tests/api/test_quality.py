@@ -12,6 +12,8 @@ import torch_metalq as mq
 from tests.support.models import GRANITE, SMOLLM2
 from tests.support.texts import opticks_body
 
+pytestmark = pytest.mark.slow
+
 WINDOWS, WINDOW_TOKENS = 2, 512
 # Tensor bytes and mean KL, as docs/benchmarks.md#quality measures them.
 LLAMA_CPP_Q4_K_M = {SMOLLM2: (103_668_480, 0.0557), GRANITE: (820_107_736, 0.0798)}

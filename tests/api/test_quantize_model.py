@@ -151,6 +151,7 @@ def test_a_model_that_casts_activations_to_its_weights_dtype():
     assert_matches_twin(model, original, input_ids=TWIN_IDS, decoder_input_ids=TWIN_IDS)
 
 
+@pytest.mark.slow
 @parametrize("device", DEVICES)
 def test_the_patched_model_compiles_whole(device):
     # Gemma's embedding is a subclass, and reads self.weight.dtype.

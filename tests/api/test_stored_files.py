@@ -226,6 +226,7 @@ def test_pickles_of_the_reports():
     assert streaming.hit_rate == 0.5
 
 
+@pytest.mark.slow
 def test_a_report_of_bench_all(tmp_path):
     stored = RELEASE / "bench"
     command = ["bench", "all", "--from", stored, "--output", tmp_path]

@@ -93,6 +93,7 @@ def test_it_fuses_and_generates_leanly(folder, device):
     assert torch.equal(generate(load_folder(folder, LEAST, device)), expected)
 
 
+@pytest.mark.slow
 @parametrize("device", DEVICES)
 def test_its_decoding_step_compiles_whole(folder, device):
     model = load_folder(folder, LEAST, device)
@@ -111,6 +112,7 @@ def test_its_decoding_step_compiles_whole(folder, device):
     assert compiled.hits + compiled.misses == eager.hits + eager.misses
 
 
+@pytest.mark.slow
 @parametrize("device", DEVICES)
 @parametrize("with_gradients", [False, True])
 def test_a_layer_runs_under_torch_compile(folder, device, with_gradients):

@@ -39,6 +39,7 @@ def test_kv_bits_keeps_a_chat_in_a_packed_cache(tiny, capsys, monkeypatch):
     assert graph.runs >= 2 * 3
 
 
+@pytest.mark.slow
 def test_a_chat_remembers_without_computing_old_turns_again():
     loaded = load_quantized(SMOLLM2, "q8_0", torch.device("cpu"), None)
     chat, pieces = Conversation(loaded.model, loaded.tokenizer, Sampling(24), None), []

@@ -53,6 +53,7 @@ MOST_PERPLEXITY_RISE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [SMOLLM2, GRANITE] if TEST_ALL else [SMOLLM2])
 def test_attending_through_the_packed_cache_raises_perplexity_little(name):
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)

@@ -250,7 +250,7 @@ def test_what_the_file_cache_lacks_is_read_in_full(noise, outcome, monkeypatch):
     assert len(asked) >= 6
 
 
-@pytest.mark.skipif(not os.environ.get("TORCH_METALQ_FAKE_MPS"), reason="needs the fake device")
+@pytest.mark.fake_mps
 @parametrize("is_protected", [True, False])
 def test_no_slot_is_overwritten_under_queued_mps_work(experts, is_protected, monkeypatch):
     """With a torch that copies into shared storage at once, without waiting for its queue."""

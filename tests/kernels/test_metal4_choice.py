@@ -4,6 +4,8 @@ import pytest
 
 from tests.support.fresh_mac import each_route, fresh_mac, warnings_of
 
+pytestmark = pytest.mark.slow
+
 run = fresh_mac
 
 # The clock is the one thing that the fake device cannot stand in for.

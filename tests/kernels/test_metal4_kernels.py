@@ -31,10 +31,11 @@ from torch_metalq._backends.shader import ShaderBackend
 from torch_metalq._plan import APPLE, APPLE_TENSOR
 
 UNITS = list(APPLE_TENSOR)
+pytestmark = [pytest.mark.slow]
 needs_simulator = pytest.mark.skipif(sys.platform != "linux", reason="the simulator needs Linux")
 if ON_APPLE_GPU:
     TARGETS = [target for target in SHADER_TARGETS if target.name == "mps"]
-    pytestmark = pytest.mark.skipif(bool(why_unavailable()), reason="needs Metal 4")
+    pytestmark += [pytest.mark.skipif(bool(why_unavailable()), reason="needs Metal 4")]
 else:
     TARGETS = [
         Target(

@@ -1,6 +1,6 @@
 """The ops on "mps" tensors, through dispatcher, planner, bridge and shader.
 
-On a Mac these use the GPU. On Linux, test_on_fake_mps.py runs them on the fake device.
+On a Mac these use the GPU. On Linux, `make test` runs them on the fake device.
 """
 
 import copy
@@ -22,11 +22,10 @@ from tests.support.fused_cases import OPS as FUSED_OPS
 from tests.support.fused_cases import call_of as fused_call_of
 from tests.support.models import decoded_twin, tiny_model
 from tests.support.references import exact_linear, ggml_decode, random_weight, relative_error
-from tests.support.targets import DEVICES, ON_APPLE_GPU, move, parametrize
+from tests.support.targets import move, parametrize
 from torch_metalq._ops import fused, library
 
-pytestmark = pytest.mark.skipif("mps" not in DEVICES, reason="needs an MPS device")
-only_the_fake = pytest.mark.skipif(ON_APPLE_GPU, reason="reads the fake device's counters")
+pytestmark = pytest.mark.mps
 ops = torch.ops.metalq
 
 
@@ -129,7 +128,7 @@ def test_a_tiny_model_generates_its_decoded_twins_tokens(kind, settings):
     assert torch.equal(model.to("mps").generate(prompt.to("mps"), **options).cpu(), expected)
 
 
-@only_the_fake
+@pytest.mark.fake_mps
 def test_launches_never_wait_and_the_stream_commits_as_it_goes():
     from tests.doubles.fake_mps import counters
 

@@ -6,6 +6,8 @@ import pytest
 
 from tests.support.fresh_mac import each_route, fresh_mac, warnings_of
 
+pytestmark = pytest.mark.slow
+
 run = fresh_mac
 
 

@@ -15,7 +15,7 @@ import torch_metalq as mq
 from tests.support.command import run
 from tests.support.models import tiny_model
 from tests.support.references import exact_linear, random_weight, relative_error
-from tests.support.targets import DEVICES, ON_APPLE_GPU
+from tests.support.targets import DEVICES
 from torch_metalq._backends import present_device, selection
 from torch_metalq._backends.reference import ReferenceBackend
 from torch_metalq._backends.shader import ShaderBackend
@@ -298,7 +298,7 @@ def test_nothing_is_stored_where_the_planners_own_kernel_is_wrong(
     assert re.search("a kernel was left out: qmv.* error of 0.001, where 1e-05 is allowed", err)
 
 
-@pytest.mark.skipif("mps" not in DEVICES or ON_APPLE_GPU, reason="spoils the fake device's kernels")
+@pytest.mark.fake_mps
 def test_on_mps_a_wrong_or_unbuilt_candidate_never_wins(rigged):
     from tests.doubles.fake_mps import inject
 

@@ -87,6 +87,7 @@ def test_kernels_may_change_at_other_token_counts_than_the_planners():
         assert kinds == {True, False}
 
 
+@pytest.mark.slow
 @needs_linux
 @parametrize("profile", [APPLE, *APPLE_TENSOR.values()])
 def test_apples_candidates_are_right_in_the_simulator(profile):

@@ -62,6 +62,7 @@ def test_which_prompts_it_serves():
     assert not serves(APPLE, 8192)
 
 
+@pytest.mark.slow
 @parametrize("target", TARGETS)
 @parametrize("dtype, has_bias", sample(DTYPES, [False, True]))
 def test_a_large_weight_goes_in_chunks(target, dtype, has_bias, products, monkeypatch):
@@ -74,6 +75,7 @@ def test_a_large_weight_goes_in_chunks(target, dtype, has_bias, products, monkey
     assert any(before)
 
 
+@pytest.mark.slow
 @parametrize("target", TARGETS)
 @parametrize("op, dtype, norm", sample(OPS, DTYPES, NORMS))
 def test_fused_products(target, op, dtype, norm, products):
@@ -83,6 +85,7 @@ def test_fused_products(target, op, dtype, norm, products):
     assert len(products) == sum(len(part.packed) > 0 for part in case.parts)
 
 
+@pytest.mark.slow
 @parametrize("target", TARGETS)
 def test_a_bad_token_spoils_only_itself(target):
     x, packed = torch.randn(TOKENS, 96).half(), random_weight(61, 96, "q4_0")

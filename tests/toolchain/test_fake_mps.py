@@ -21,6 +21,8 @@ from tests.doubles.fake_mps import (
 from tests.doubles.fake_mps.native import native
 from torch_metalq._base.native_libraries import load_mps_bridge
 
+pytestmark = pytest.mark.slow
+
 ROUTES = ["bridge", "compile_shader"]
 
 # Order matters to it, and an int64 that arrived narrowed would change the result.

@@ -12,6 +12,8 @@ import pytest
 from tests.support.models import SMOLLM2
 from tests.support.tools import require_tool
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 
 

@@ -15,7 +15,10 @@ from tests.doubles.macos.wheels import TORCH_VERSIONS
 from torch_metalq._base.native_build import NativeBuildError, NativeLibrary
 from torch_metalq._base.native_libraries import cpu_library, encoder_library, mps_library
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="cross-compiles from Linux")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="cross-compiles from Linux"),
+]
 
 OLDEST, NEWEST = TORCH_VERSIONS
 BRIDGE = mps_library()

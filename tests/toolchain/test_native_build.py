@@ -24,6 +24,8 @@ from torch_metalq._base.native_build import NativeBuildError, NativeLibrary, com
 from torch_metalq._base.native_libraries import cpu_library
 from torch_metalq._base.settings import cache_dir
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).resolve().parents[2]
 
 

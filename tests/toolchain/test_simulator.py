@@ -13,6 +13,8 @@ from tests.doubles.simulator import CompileError, KernelFault, MissingToolError,
 from tests.doubles.simulator.subset_cases import CASES
 from tests.support.tools import missing
 
+pytestmark = pytest.mark.slow
+
 DTYPES = {"float": torch.float32, "half": torch.float16, "bfloat": torch.bfloat16}
 BARRIER = "threadgroup_barrier(mem_flags::mem_threadgroup);"
 SIMD_BARRIER = "simdgroup_barrier(mem_flags::mem_threadgroup);"
