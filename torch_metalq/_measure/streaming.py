@@ -104,7 +104,9 @@ def main() -> None:
 
     whole, memory = (in_new_process(partial(_memory, path, prompt, b)) for b in budgets)
     resident, streamed = (_Decoder(path, device, prompt, budget) for budget in budgets)
-    allowed = store.budget if (store := find_store(streamed.model)) else 0
+    store = find_store(streamed.model)
+    assert store is not None
+    allowed = store.budget
     limit, data = memory.parameters + _MEMORY_TARGET * allowed, memory.peak - memory.code
     print(
         f"{path} on {device}; a prompt of {len(prompt)} tokens; budget {allowed / 1e6:.0f} MB\n"
