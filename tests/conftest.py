@@ -100,7 +100,7 @@ def pytest_runtest_makereport():
 def needs_nvrtc():
     """What it compiles stays in the product's own cache, by source, options and version."""
     from tests.support.tools import missing
-    from torch_metalq._backends import nvrtc
+    from torch_metalq._device import nvrtc
 
     if sys.platform != "linux":
         pytest.skip("NVRTC is tested on Linux")

@@ -3,12 +3,12 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from ._backends import backend
+from ._device import backend
 from ._formats import FORMATS, Format, from_ggml, quantize
 from ._fuse import FusionReport, fuse
 from ._hf import register_with_transformers as _register_with_transformers
 from ._nn import QuantEmbedding, QuantLinear, QuantMoE
-from ._ops import dequantize
+from ._ops.rows import dequantize
 from ._quantize import LayerReport, QuantizationReport, calibrate, quantize_model, read_imatrix
 from ._stream import StreamingReport, streaming_report
 

@@ -16,9 +16,9 @@ from tests.support.kv_models import (
     tokens,
 )
 from tests.support.models import CACHE
-from torch_metalq._backends import Scoring
 from torch_metalq._formats.kv_tables import gaussian_centroids
 from torch_metalq._hf.cache import attention, layer
+from torch_metalq._ops.attention import Scoring
 
 
 @pytest.fixture(autouse=True)

@@ -15,7 +15,7 @@ import torch_metalq as mq
 from tests.support.arenas import buffers_of_at_most, file_cache, streamed_twins, write_layers
 from tests.support.streamed import EXPERTS, FORMATS, LEAST, TOP_K, WHOLE
 from tests.support.targets import DEVICES, parametrize
-from torch_metalq._backends import present_device
+from torch_metalq._device import present_device
 from torch_metalq._stream import loaders, parse_budget
 from torch_metalq._stream.arena import ExpertStore
 from torch_metalq._stream.budget import least_bytes, plan_pools, whole_bytes

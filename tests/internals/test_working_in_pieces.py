@@ -14,7 +14,7 @@ from tests.support.references import (
 )
 from tests.support.targets import DEVICES, parametrize
 from torch_metalq._nn import moe as moe_module
-from torch_metalq._ops import gradients
+from torch_metalq._ops import dense
 from torch_metalq._quantize import patch
 
 ops = torch.ops.metalq
@@ -24,7 +24,7 @@ each_device = parametrize("device", DEVICES)
 @each_device
 @parametrize("shape", [(64,), (2, 5, 64)])
 def test_gradients_equal_the_decoded_layers(device, shape, monkeypatch):
-    monkeypatch.setattr(gradients, "_CHUNK_VALUES", 64 * 10)
+    monkeypatch.setattr(dense, "_CHUNK_VALUES", 64 * 10)
     packed = random_weight(24, 64, "q4_0")
     leaves = [torch.randn(size, device=device, requires_grad=True) for size in (shape, 24)]
     grad = torch.randn(*shape[:-1], 24, device=device)

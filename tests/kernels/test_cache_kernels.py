@@ -8,9 +8,9 @@ from tests.doubles.cpu_driver.cases import assert_same_bits
 from tests.support.cache_cases import decoded, empty_cache, exact_attention
 from tests.support.references import MAT_VEC_BOUNDS, bits, relative_error
 from tests.support.targets import TARGETS, move, parametrize
-from torch_metalq._backends import PackedCache, Scoring, reference_cache
 from torch_metalq._formats.kv_tables import gaussian_centroids, hadamard_rotation
-from torch_metalq._plan import READ_BLOCK
+from torch_metalq._ops.attention import Scoring
+from torch_metalq._ops.cache import READ_BLOCK, KvAppend, PackedCache
 
 each_target = parametrize("target", TARGETS)
 # Size, bits, a table for each coordinate, query heads for each key head, dtype.
@@ -28,7 +28,7 @@ each_layout = parametrize("size, widths, per_coordinate, group, dtype", LAYOUTS)
 
 def append(target, cache, keys, values, keep=None):
     cache = PackedCache(*(move(field.clone(), target.device) for field in cache))
-    length = target.run("kv_append", cache, keys, values, keep)
+    length = target.run("_kv_append", cache, keys, values, keep)
     return PackedCache(*(field.cpu() for field in cache))._replace(length=length)
 
 
@@ -40,14 +40,14 @@ def filled(cache, tokens, keep=None, keys=None):
     for first in range(0, tokens, capacity):
         part = slice(first, first + capacity)
         kept = None if keep is None else keep[:, part]
-        length = reference_cache.append(cache, keys[:, :, part], values[:, :, part], kept)
+        length = KvAppend(*cache, keys[:, :, part], values[:, :, part], kept).reference()
         cache = cache._replace(length=length)
     return cache
 
 
 def assert_attention_is_right(target, cache, queries, sinks=None, window=0, softcap=0.0):
     scoring = Scoring(queries.shape[-1] ** -0.5, window, softcap)
-    y = target.run("kv_attention", cache, queries, sinks, scoring)
+    y = target.run("_kv_attention", cache, queries, sinks, scoring)
     exact = exact_attention(queries, *decoded(cache), sinks, scoring)
     assert (y.shape, y.dtype, y.is_contiguous()) == (exact.shape, queries.dtype, True)
     assert relative_error(y, exact) <= MAT_VEC_BOUNDS[queries.dtype]
@@ -187,7 +187,7 @@ def test_a_bad_key_spoils_only_the_queries_that_see_it(target):
     keys = torch.randn(2, 1, 6, 128)
     keys[0, 0, 4, 7] = torch.nan
     cache = filled(empty_cache(2, 1, 8, 128), 6, keys=keys)
-    y = target.run("kv_attention", cache, torch.randn(2, 4, 6, 128), None, Scoring(0.1))
+    y = target.run("_kv_attention", cache, torch.randn(2, 4, 6, 128), None, Scoring(0.1))
     assert y[0, 4:].isnan().all()
     assert y[0, :4].isfinite().all()
     assert y[1].isfinite().all()
@@ -198,8 +198,8 @@ def test_an_empty_cache_and_no_tokens_are_no_ops(target):
     cache, nothing = empty_cache(1, 1, 8, 128), torch.randn(1, 1, 0, 128)
     assert append(target, cache, nothing, nothing).length.tolist() == [0]
     queries = torch.randn(1, 4, 1, 128)
-    assert not target.run("kv_attention", cache, queries, None, Scoring(1.0)).any()
-    assert target.run("kv_attention", cache, queries[:, :, :0], None, Scoring(1.0)).numel() == 0
+    assert not target.run("_kv_attention", cache, queries, None, Scoring(1.0)).any()
+    assert target.run("_kv_attention", cache, queries[:, :, :0], None, Scoring(1.0)).numel() == 0
 
 
 @each_target
@@ -210,10 +210,10 @@ def test_a_position_that_the_cache_lacks_is_never_passed_over(target, length, to
     cache = filled(empty_cache(1, 1, 8, 128), 8)._replace(length=torch.tensor([length]))
     arguments = (cache, torch.randn(1, 4, tokens, 128), None, Scoring(1.0, window))
     if target.profile:
-        assert target.run("kv_attention", *arguments).isnan().all()
+        assert target.run("_kv_attention", *arguments).isnan().all()
     else:
         with pytest.raises(IndexError, match="8 slots"):
-            target.run("kv_attention", *arguments)
+            target.run("_kv_attention", *arguments)
 
 
 @each_target
@@ -231,8 +231,8 @@ def test_the_read_benchmarks_kernels_add_up_every_value(target, size):
         ((halves, None), halves.double()),
     ):
         sums = torch.stack([part.sum(0) for part in exact.split(READ_BLOCK)])
-        assert relative_error(target.run("kv_read", *arguments), sums) <= 1e-5
-    assert target.run("kv_read", halves[:0], None).shape == (0, size)
+        assert relative_error(target.run("_kv_read", *arguments), sums) <= 1e-5
+    assert target.run("_kv_read", halves[:0], None).shape == (0, size)
 
 
 # The rest runs the CPU's kernels on every instruction set.

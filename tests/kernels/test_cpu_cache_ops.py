@@ -4,14 +4,15 @@ import pytest
 import torch
 
 from tests.support.cache_cases import empty_cache
-from torch_metalq._backends import PackedCache, backend_for
+from torch_metalq._device import device_for
+from torch_metalq._ops.cache import PackedCache
 
 ops = torch.ops.metalq
 
 
 @pytest.fixture
 def cache():
-    backend_for(torch.device("cpu"))
+    assert device_for(torch.device("cpu")).backend.name == "cpu"
     return empty_cache(2, 2, 8, 32)
 
 

@@ -2,9 +2,9 @@
 
 import torch
 
-from torch_metalq._backends.cuda_replay import note_launch, replaying
-from torch_metalq._plan import Plan
-from torch_metalq._plan.launch import Allocation
+from torch_metalq._device import replaying
+from torch_metalq._device.cuda_runtime import note_launch
+from torch_metalq._plan.launch import Allocation, Plan
 
 
 def scaler(before=lambda x: x, after=lambda y: y, launches=1):

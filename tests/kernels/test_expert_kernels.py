@@ -21,11 +21,11 @@ from tests.support.targets import (
     DTYPES,
     TARGETS,
     UNLIKE_FORMATS,
+    Experts,
     every_expert_geometry,
     parametrize,
     plans,
 )
-from torch_metalq._backends import Experts
 
 FORMATS = list(mq.FORMATS)
 ID_DTYPES = [torch.int64, torch.int32]

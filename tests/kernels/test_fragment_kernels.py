@@ -17,9 +17,9 @@ from tests.support.references import (
     relative_error,
 )
 from tests.support.targets import SHADER_TARGETS, TEST_ALL, parametrize, plans, sample
-from torch_metalq._backends.nvrtc import HOPPER_CAPABILITY
-from torch_metalq._plan import APPLE, HOPPER, NVIDIA
-from torch_metalq._plan.fragments import fragment_tile, warpgroup_tile
+from torch_metalq._device.nvrtc import HOPPER_CAPABILITY
+from torch_metalq._plan.bodies import fragment_tile, warpgroup_tile
+from torch_metalq._plan.profiles import APPLE, HOPPER, NVIDIA
 
 FORMATS = [name for name, format in mq.FORMATS.items() if format.block_size > 1]
 DTYPES = [torch.float16, torch.bfloat16]

@@ -19,7 +19,7 @@ from tests.support.targets import (
     parametrize,
     sample,
 )
-from torch_metalq._plan import GATES
+from torch_metalq._ops.gates import GATES
 
 FORMATS = list(mq.FORMATS)
 

@@ -10,19 +10,19 @@ run = fresh_mac
 
 # The clock is the one thing that the fake device cannot stand in for.
 ON_A_NEW_MAC = """
-from torch_metalq._backends import backend_for, matrix_units, present_device
+from torch_metalq._device import device_for, matrix_units, present_device
 matrix_units._darwin_version = lambda: (25, 2, 0)
 matrix_units._TOKENS, matrix_units._SIZE, matrix_units._ROUNDS = 16, 256, 1
 timings, real_clock = [], matrix_units._best_seconds
 
 def take(**seconds):
-    def clock(calls):
-        timings.append(real_clock(calls))
+    def clock(device, calls):
+        timings.append(real_clock(device, calls))
         return {mode: seconds.get(mode, 1.0) for mode in calls}
     matrix_units._best_seconds = clock
 
 def units_of(work):
-    runtime, seen = backend_for(present_device("mps")).runtime, []
+    runtime, seen = device_for(present_device("mps")).backend.runtime, []
     launch = runtime.launch
     runtime.launch = lambda plan, operands: (seen.append(plan), launch(plan, operands))
     work(19)
@@ -66,9 +66,8 @@ def test_a_mode_that_fails_or_is_no_faster_is_left_out(
     result = on_a_new_mac(
         f"take(staged={seconds}, direct={seconds})",
         f"with inject({fault}): print(units_of(linear), units_of(moe))",
-        "from torch_metalq._cli import doctor",
-        "doctor.FLOAT_DTYPES = [torch.float32]",
-        "print(doctor._describe_matrix_units(backend_for(present_device('mps')).runtime))",
+        "matrix_units.FLOAT_DTYPES = [torch.float32]",
+        "print(device_for(present_device('mps'))._self_test.units.describe())",
     )
     assert result.stdout.startswith("SimdgroupMatrices SimdgroupMatrices\n")
     assert result.stdout.count("float32: not used") == 2
@@ -98,4 +97,4 @@ def test_an_older_mac_or_the_setting_compiles_none_of_it(on_a_new_mac):
     older = "matrix_units._darwin_version = lambda: (25, 1, 0)"
     assert on_a_new_mac(older, *program).stdout == "SimdgroupMatrices 1\n"
     assert on_a_new_mac(*program, metal4=0).stdout == "SimdgroupMatrices 1\n"
-    assert "METAL4 must be 0 or 1" in on_a_new_mac(*program, metal4="no", fails=True).stderr
+    assert "METAL4 must be 0 or 1" in on_a_new_mac(*program, metal4="maybe", fails=True).stderr

@@ -26,9 +26,9 @@ from tests.support.targets import (
     parametrize,
     sample,
 )
-from torch_metalq._backends.matrix_units import why_unavailable
-from torch_metalq._backends.shader import ShaderBackend
-from torch_metalq._plan import APPLE, APPLE_TENSOR
+from torch_metalq._device.backend import ShaderBackend
+from torch_metalq._device.matrix_units import why_unavailable
+from torch_metalq._plan.profiles import APPLE, APPLE_TENSOR
 
 UNITS = list(APPLE_TENSOR)
 pytestmark = [pytest.mark.slow]

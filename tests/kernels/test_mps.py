@@ -23,7 +23,7 @@ from tests.support.fused_cases import call_of as fused_call_of
 from tests.support.models import decoded_twin, tiny_model
 from tests.support.references import exact_linear, ggml_decode, random_weight, relative_error
 from tests.support.targets import move, parametrize
-from torch_metalq._ops import fused, library
+from torch_metalq._ops.operator import OPERATORS
 
 pytestmark = pytest.mark.mps
 ops = torch.ops.metalq
@@ -65,8 +65,7 @@ def test_every_op_is_right_and_a_repeated_call_skips_python(op, tokens, bound, m
         assert relative_error(getattr(ops, op)(*on_mps(*arguments)), exact) <= bound
         # The very first call of a process is the one that loads the bridge.
         getattr(ops, op)(*on_mps(*arguments))
-        monkeypatch.setattr(library, "backend_for", None)
-        monkeypatch.setattr(fused, "backend_for", None)
+        monkeypatch.setattr(OPERATORS[op], "check", None)
 
 
 def test_a_replay_follows_each_calls_own_offsets():

@@ -10,24 +10,14 @@ from hypothesis import strategies as st
 import torch_metalq as mq
 from tests.support.targets import DTYPES, every_geometry, parametrize
 from torch_metalq._base.settings import source_dir
-from torch_metalq._plan import (
-    APPLE,
-    HOPPER,
-    NVIDIA,
-    Choices,
-    ExpertMatrix,
-    JointProblem,
-    LinearProblem,
-    MatVec,
-    MoeProblem,
-    NormKind,
-    Tiled,
-    choose_geometry,
-    geometries_for,
-    metal_source,
-    plan_for,
-    plan_linear,
-)
+from torch_metalq._ops.dense import LinearProblem
+from torch_metalq._ops.experts import MoeProblem
+from torch_metalq._ops.joint import JointProblem
+from torch_metalq._ops.norm import NormKind
+from torch_metalq._ops.routing import Choices, ExpertMatrix
+from torch_metalq._plan.problem import geometries_for, plan_for
+from torch_metalq._plan.profiles import APPLE, HOPPER, NVIDIA, MatVec, Tiled
+from torch_metalq._plan.source import metal_source
 
 each_profile = parametrize("profile", [APPLE, NVIDIA, HOPPER])
 
@@ -56,12 +46,12 @@ def without_splitting(geometry):
 def test_plans_are_tested_ones_within_every_limit(profile, tokens, rows, blocks, format, dtype):
     asked = problem(tokens, rows, 256 * blocks, format, dtype)
     tested = {without_splitting(geometry) for geometry in every_geometry(profile)}
-    chosen = choose_geometry(asked, profile)
+    chosen = asked.geometries(profile)[0]
     # test_fragment_kernels.py has those.
     tested |= set(profile.warpgroup_tiles)
     assert getattr(chosen, "units", None) == "fragments" or without_splitting(chosen) in tested
 
-    plan = plan_linear(asked, profile)
+    plan = plan_for(asked, profile)
     for launch in plan.launches:
         assert launch.kernel.threads <= (512 if profile is HOPPER else 256)
         assert 0 < launch.groups * launch.kernel.threads < 2**32
@@ -71,7 +61,7 @@ def test_plans_are_tested_ones_within_every_limit(profile, tokens, rows, blocks,
 @each_profile
 def test_the_kernel_follows_the_shape(profile):
     def chosen(*shape):
-        return choose_geometry(problem(*shape), profile)
+        return problem(*shape).geometries(profile)[0]
 
     assert chosen(1, 128, 512) == profile.slim
     assert chosen(1, 132 * 512, 4096) == profile.one_token
@@ -85,8 +75,8 @@ def test_the_kernel_follows_the_shape(profile):
 
 def test_a_mat_vec_fills_hoppers_cores_evenly():
     # 512 threadgroups of 28 rows are four to a core, where 448 of 32 would leave some with three.
-    assert choose_geometry(problem(1, 14336, 4096), HOPPER) == MatVec(1, 7, 4)
-    assert choose_geometry(problem(1, 4096, 14336), HOPPER) == MatVec(1, 8, 4, sharers=4)
+    assert problem(1, 14336, 4096).geometries(HOPPER)[0] == MatVec(1, 7, 4)
+    assert problem(1, 4096, 14336).geometries(HOPPER)[0] == MatVec(1, 8, 4, sharers=4)
 
 
 def test_a_norm_beside_wide_codes_takes_fewer_rows():
@@ -109,18 +99,18 @@ def test_crowded_simdgroups_share_k_only_while_all_can_run_at_once():
 
 def test_long_rows_are_shared_on_nvidia_alone():
     long, short = problem(1, 28672, 8192), problem(1, 28672, 4096)
-    assert [choose_geometry(p, HOPPER).sharers for p in (long, short)] == [2, 1]
-    assert choose_geometry(long, APPLE).sharers == 1
+    assert [p.geometries(HOPPER)[0].sharers for p in (long, short)] == [2, 1]
+    assert long.geometries(APPLE)[0].sharers == 1
 
 
 def test_plans_are_cached_and_printable():
-    plan = plan_linear(problem(1, 4096, 4096), APPLE)
-    assert plan is plan_linear(problem(1, 4096, 4096), APPLE)
+    plan = plan_for(problem(1, 4096, 4096), APPLE)
+    assert plan is plan_for(problem(1, 4096, 4096), APPLE)
     assert str(plan) == "qmv<CodeProduct<Q4_0>, KeepSum, half, true, 1, 4, 2, 1>: 512 x 64 threads"
 
 
 def test_metal_source_needs_no_file_and_no_nvidia_text():
-    for launch in plan_linear(problem(9, 64, 4096), APPLE).launches:
+    for launch in plan_for(problem(9, 64, 4096), APPLE).launches:
         source = metal_source(launch.kernel)
         assert source.isascii()
         assert '#include "' not in source
@@ -132,7 +122,7 @@ def moe_problem(tokens, experts, top_k, hidden, inner, dtype=torch.float16):
     gate_up = ExpertMatrix(format, inner, hidden, format.row_bytes(hidden), True, "silu")
     down = ExpertMatrix(format, hidden, inner, format.row_bytes(inner), True)
     choices = Choices(tokens, top_k, experts, torch.int64)
-    return MoeProblem(choices, dtype, hidden, dtype, gate_up, down)
+    return MoeProblem(choices, dtype, hidden, top_k, (gate_up, down), dtype)
 
 
 @each_profile

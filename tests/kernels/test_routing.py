@@ -5,8 +5,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tests.support.targets import SHADER_TARGETS, parametrize
-from torch_metalq._plan import Plan
-from torch_metalq._plan.routing import Routing
+from torch_metalq._ops.routing import Routing
+from torch_metalq._plan.launch import Plan
 
 
 def assert_plan_is_a_stable_sort(target, ids, experts, height):

@@ -104,12 +104,12 @@ def test_a_verdict_is_kept_for_that_chip_system_and_source(run):
 
     assert [launches(), launches()] == [2, 1]
     assert launches("import platform; platform.version = lambda: 'newer'") == 2
-    runtimes = "from torch_metalq._backends import metal_runtimes as r, self_test as s\n"
+    runtimes = "from torch_metalq._device import metal_runtimes as r, self_test as s\n"
     assert launches(runtimes + "s.metal_source = lambda k: r.metal_source(k) + ' '") == 2
     assert (
         launches(
             runtimes + "mq.backend('mps'); torch.ops._metalq_bridge.device_name = str\n"
-            "from torch_metalq._backends import selection; selection._selections.clear()"
+            "from torch_metalq._device import device_for; device_for.cache_clear()"
         )
         == 2
     )

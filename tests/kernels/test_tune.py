@@ -16,24 +16,20 @@ from tests.support.command import run
 from tests.support.models import tiny_model
 from tests.support.references import exact_linear, random_weight, relative_error
 from tests.support.targets import DEVICES
-from torch_metalq._backends import present_device, selection
-from torch_metalq._backends.reference import ReferenceBackend
-from torch_metalq._backends.shader import ShaderBackend
 from torch_metalq._cli import tune as command
+from torch_metalq._device import Device, device_for, present_device
+from torch_metalq._device.backend import ShaderBackend
+from torch_metalq._device.candidates import TOKEN_RANGES
+from torch_metalq._device.metal import Metal
+from torch_metalq._device.tuned_file import Tuned
 from torch_metalq._hf.outline import model_outline
 from torch_metalq._hf.random_models import byte_tokenizer
-from torch_metalq._plan import (
-    APPLE,
-    NVIDIA,
-    TOKEN_RANGES,
-    Matrix,
-    MatVec,
-    Product,
-    Tuned,
-    plan_for,
-    problem_of,
-)
-from torch_metalq._tune import Case, Demand, agenda, clock, contest, model_demands, tuner, workload
+from torch_metalq._measure.tune import contest, tuner, workload
+from torch_metalq._measure.tune.agenda import Case, Demand, agenda, model_demands
+from torch_metalq._ops.dense import Linear
+from torch_metalq._ops.operator import problem_of
+from torch_metalq._plan.problem import Matrix, Product, plan_for
+from torch_metalq._plan.profiles import APPLE, NVIDIA, MatVec
 
 GPUS = [device for device in DEVICES if device != "cpu"]
 Q4_0, ONE = mq.FORMATS["q4_0"], TOKEN_RANGES[0]
@@ -126,16 +122,19 @@ def test_a_workloads_expected_result_is_the_reference_decoders(kind, monkeypatch
     routing = (5, 2) if kind in ("grouped", "moe") else ()
     product = Product(kind, torch.float32, matrices.get(kind, (wide,)), *routing)
     calls = workload.Workload(product, torch.device("cpu")).calls(20)
-    assert relative_error(calls.run(ReferenceBackend(), calls.turns[0]), calls.expected) < 1e-5
+    assert relative_error(calls.call(calls.turns[0]).reference(), calls.expected) < 1e-5
     assert len({turn[-1].data_ptr() for turn in calls.turns}) == 3
 
 
 def test_a_timed_run_is_one_plan_whose_calls_each_read_other_weights(monkeypatch):
     monkeypatch.setattr(workload, "_MOST_COPIES", 3)
-    monkeypatch.setattr(clock, "seconds_of", lambda run, _: run() or 1e-9)
-    monkeypatch.setattr(clock, "_MOST_CALLS", 5)
-    calls, runtime = workload.Workload(linear(64), torch.device("cpu")).calls(20), clock._Recorder()
-    timer = clock.Clock(ShaderBackend("metal", runtime, APPLE), calls, APPLE.one_token)
+    monkeypatch.setattr(Device, "seconds", lambda _, run: run() or 1e-9)
+    monkeypatch.setattr(contest, "_MOST_CALLS", 5)
+    calls, runtime = (
+        workload.Workload(linear(64), torch.device("cpu")).calls(20),
+        contest._Recorder(),
+    )
+    timer = contest.Clock(ShaderBackend("metal", runtime, APPLE), calls, APPLE.one_token)
     assert timer.seconds(replace(APPLE.tiles[0], splits=2)) == 1e-9 / 5
     plan, operands = runtime.launched[-1]
     assert [launch.kernel.family for launch in plan.launches] == ["qmm", "merge_splits"] * 5
@@ -191,16 +190,16 @@ def rigged(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCH_METALQ_CACHE", str(tmp_path / "cache"))
     monkeypatch.delenv("TORCH_METALQ_TUNING")
     monkeypatch.setattr(workload, "_MOST_COPIES", 2)
-    monkeypatch.setattr(clock, "_MOST_CALLS", 3)
+    monkeypatch.setattr(contest, "_MOST_CALLS", 3)
     monkeypatch.setattr(contest, "_WARM_UP_SECONDS", 0)
     monkeypatch.setattr(tuner, "_LOOKAHEAD", 0)
-    offered, real_seconds = {SOUND: 0.5}, clock.Clock.seconds
+    offered, real_seconds = {SOUND: 0.5}, contest.Clock.seconds
 
     def seconds(self, geometry):
         assert real_seconds(self, geometry) > 0
         return 1e-4 * offered.get(geometry, 1)
 
-    monkeypatch.setattr(clock.Clock, "seconds", seconds)
+    monkeypatch.setattr(contest.Clock, "seconds", seconds)
     monkeypatch.setattr(tuner, "candidates_for", lambda *_: list(offered))
     return offered
 
@@ -232,13 +231,14 @@ def test_the_command_stores_a_profile_that_a_new_backend_uses(
     assert re.search(r"\n +1 +1 of 5 +100.00 us +50.00 us +2.00x", out)
     assert re.search(r"Cases timed: 1\. Made faster: 1\..*\nCases left", out)
 
-    backend = selection._select(present_device(device)).backend
+    backend, _, _, store = device_for.__wrapped__(present_device(device)).selection
     x, packed = torch.randn(1, 64), random_weight(2000, 64, "q4_0")
-    y, plan = launched(backend, lambda: backend.linear(x.to(device), packed.to(device), Q4_0, None))
+    y, plan = launched(
+        backend, lambda: backend.run(Linear(x.to(device), packed.to(device), "q4_0"))
+    )
     assert plan.kernels == plan_for(problem_of(linear(2000), 1), backend.profile, SOUND).kernels
     assert relative_error(y, exact_linear(x, packed, "q4_0")) <= 1e-5
 
-    store = selection.profile_store(present_device(device), backend)
     assert run(capsys, "tune", folder, *flags)[0] == 0
     assert [entry["kind"] for entry in json.loads(store.path.read_text())["entries"]] == [
         *("linear", "gated")
@@ -246,7 +246,7 @@ def test_the_command_stores_a_profile_that_a_new_backend_uses(
     if device == "mps":
         with monkeypatch.context() as patch:
             mode = store.read()[linear(2000), ONE].metal4
-            patch.setattr(tuner.Tuner, "metal4_mode", lambda *_: None if mode else "staged")
+            patch.setattr(Metal, "metal4_mode", lambda *_: None if mode else "staged")
             assert "linear q4_0 2000x64" in run(capsys, "tune", folder, *flags)[1]
     store.path.write_text("{")
     assert "will be replaced, because it is damaged" in run(capsys, "tune", folder, *flags)[1]
@@ -268,7 +268,7 @@ def test_an_interruption_keeps_what_was_found(device, rigged, folder, capsys, mo
     monkeypatch.setattr(tuner.Tuner, "tune", tune_one)
     assert run(capsys, "tune", folder, "--device", device, "--format", "q4_0")[0] == 130
     monkeypatch.setattr("torch_metalq._cli.doctor._check_kernels", lambda *_: [])
-    monkeypatch.setattr("torch_metalq._cli.doctor._describe_matrix_units", str)
+    monkeypatch.setattr(Metal, "examine_afresh", str)
     report = run(capsys, "doctor", "--device", device)[1]
     assert re.search(r"tuned profile: .*\.json, which changes 1 of the 1 ", report)
 
@@ -278,7 +278,7 @@ def test_weights_too_large_for_the_memory_are_left_out(device, rigged, capsys, m
     monkeypatch.setattr(
         command, "common_models", lambda *_: {"big": [Demand(linear(2**27), 1, "head")]}
     )
-    monkeypatch.setattr(tuner, "device_memory", lambda _: 6 * 10**9)
+    monkeypatch.setattr(device_for(present_device(device)), "memory", lambda: 6 * 10**9)
     status, out, _ = run(capsys, "tune", "--device", device)
     assert status == 0
     assert "Leaving out linear q4_0 134217728x64: its weights take 4.8 GB, over 1.0 GB." in out
@@ -308,8 +308,8 @@ def test_on_mps_a_wrong_or_unbuilt_candidate_never_wins(rigged):
         return source.replace("row < row_count)", "row < row_count && row != 1500)")
 
     rigged |= {SPOILT: 0.1, UNBUILT: 0.1}
-    device = present_device("mps")
-    tuning = tuner.Tuner(selection._select(device).backend, device)
+    device = Metal(present_device("mps"))
+    tuning = tuner.Tuner(device.backend, device)
     product = Product("linear", torch.float32, (Matrix(Q4_0, 2000, 64),))
     with (
         inject("^qmv.*_1_8_2_1$", edit=skipping_late_rows),

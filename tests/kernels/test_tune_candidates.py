@@ -10,23 +10,11 @@ import torch
 from tests.support.nvrtc_builds import AMPERE, CompileOnly, are_binaries
 from tests.support.targets import Poisoning, SimulatorRuntime, parametrize
 from torch_metalq import FORMATS
-from torch_metalq._backends.probes import probe_for, run_probe
-from torch_metalq._backends.shader import ShaderBackend
-from torch_metalq._plan import (
-    APPLE,
-    APPLE_TENSOR,
-    HOPPER,
-    NVIDIA,
-    TOKEN_RANGES,
-    Matrix,
-    MatVec,
-    Product,
-    Tiled,
-    candidates_for,
-    own_geometry,
-    plan_for,
-    problem_of,
-)
+from torch_metalq._device.backend import ShaderBackend, try_example
+from torch_metalq._device.candidates import TOKEN_RANGES, candidates_for, own_geometry
+from torch_metalq._ops.operator import TUNED, problem_of
+from torch_metalq._plan.problem import Matrix, Product, plan_for
+from torch_metalq._plan.profiles import APPLE, APPLE_TENSOR, HOPPER, NVIDIA, MatVec, Tiled
 
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="these compilers need Linux")
 PROFILES = [APPLE, *APPLE_TENSOR.values(), NVIDIA, HOPPER]
@@ -67,7 +55,7 @@ def test_candidates_keep_to_the_shaders_limits(profile, dtype):
     for product in products("q4_k", dtype):
         for tokens in TOKEN_RANGES:
             offered = candidates_for(product, tokens, profile)
-            usual = [own_geometry(problem_of(product, n), profile) for n in tokens]
+            usual = [own_geometry(product, n, profile) for n in tokens]
             assert len(offered) > 1
             assert any(geometry in offered for geometry in usual)
             if dtype == torch.float32 and isinstance(usual[0], MatVec):
@@ -93,8 +81,8 @@ def test_kernels_may_change_at_other_token_counts_than_the_planners():
 def test_apples_candidates_are_right_in_the_simulator(profile):
     for product, geometry in sampled(profile):
         backend = ShaderBackend("metal", Poisoning(SimulatorRuntime()), profile, geometry)
-        probe = probe_for(problem_of(product, 1), geometry)
-        outcome = run_probe(probe, backend, torch.device("cpu"))
+        problem = problem_of(product, 1)
+        outcome = try_example(TUNED[product.kind], problem, geometry, backend, torch.device("cpu"))
         assert outcome.passed, (product, geometry, outcome)
 
 

@@ -10,32 +10,19 @@ import pytest
 import torch
 
 from torch_metalq import FORMATS
-from torch_metalq._backends import tuning
-from torch_metalq._backends.self_test import SelfTest
-from torch_metalq._backends.tuning import ProfileStore, metal_store
-from torch_metalq._backends.tuning_file import UnusableProfileError, parse_profile
 from torch_metalq._base.settings import warn_once
-from torch_metalq._plan import (
-    APPLE,
-    APPLE_TENSOR,
-    HOPPER,
-    NVIDIA,
-    TOKEN_RANGES,
-    Matrix,
-    MatVec,
-    Product,
-    Residual,
-    Slots,
-    Tiled,
-    TokenRange,
-    Tuned,
-    WaveProblem,
-    candidates_for,
-    find_tuned,
-    own_geometry,
-    plan_for,
-    problem_of,
-)
+from torch_metalq._device import tuned as tuning
+from torch_metalq._device.candidates import TOKEN_RANGES, TokenRange, candidates_for, own_geometry
+from torch_metalq._device.self_test import SelfTest
+from torch_metalq._device.tuned import ProfileStore, find_tuned
+from torch_metalq._device.tuned_file import Tuned, UnusableProfileError, parse_profile
+from torch_metalq._ops import dense
+from torch_metalq._ops.dense import Residual
+from torch_metalq._ops.operator import problem_of
+from torch_metalq._ops.routing import Slots
+from torch_metalq._ops.waves import WaveProblem
+from torch_metalq._plan.problem import Matrix, Product, plan_for
+from torch_metalq._plan.profiles import APPLE, APPLE_TENSOR, HOPPER, NVIDIA, MatVec, Tiled
 
 # Never regenerate it: it stands for the files that users have. Its times are made up.
 VERSION_1 = Path(__file__).parents[1] / "fixtures" / "tuning_v1.json"
@@ -57,7 +44,7 @@ def store(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCH_METALQ_CACHE", str(tmp_path))
     monkeypatch.delenv("TORCH_METALQ_TUNING")
     warn_once.cache_clear()
-    store = metal_store("Apple M2", APPLE)
+    store = ProfileStore("mps", "Apple M2", "Darwin 24.1.0", APPLE)
     store.add({(LINEAR, ONE): won(SLIM)})
     return store
 
@@ -94,8 +81,8 @@ def test_the_planner_uses_it_unless_it_is_turned_off(store, monkeypatch):
     assert replace(store).plan(problem).launches == plan_for(problem, APPLE).launches
     assert plan_for(problem, APPLE).launches != plan_for(problem, APPLE, SLIM).launches
     assert store.describe() == "none is used, because TORCH_METALQ_TUNING is 0"
-    monkeypatch.setenv("TORCH_METALQ_TUNING", "off")
-    with pytest.raises(ValueError, match="TORCH_METALQ_TUNING must be 0 or 1, got 'off'"):
+    monkeypatch.setenv("TORCH_METALQ_TUNING", "maybe")
+    with pytest.raises(ValueError, match="TORCH_METALQ_TUNING must be 0 or 1, got 'maybe'"):
         replace(store).plan(problem)
 
 
@@ -141,11 +128,33 @@ def test_another_gpu_system_or_version_makes_it_stale(store, monkeypatch):
     assert list(store.read()) == [(MOE, ONE)]
 
 
-@pytest.mark.parametrize("name", ["mat_vec.h", "qmm.metal", "profiles.py"])
-def test_the_version_follows_the_shaders_and_the_planner(name, monkeypatch):
+@pytest.mark.parametrize("name", ["mat_vec.h", "qmm.metal"])
+def test_the_version_follows_the_shaders(name, monkeypatch):
     before, read = tuning.kernels_digest(), Path.read_bytes
     monkeypatch.setattr(Path, "read_bytes", lambda path: read(path) + b" " * (path.name == name))
     assert tuning.kernels_digest.__wrapped__() != before
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "value"),
+    [(dense, "_LEAST_SPLIT_VALUES", 4096), (tuning, "APPLE", replace(APPLE, few_rows=255))],
+)
+def test_the_version_follows_the_planner_and_the_tile_sizes(module, name, value, monkeypatch):
+    before = tuning.kernels_digest()
+    monkeypatch.setattr(module, name, value)
+    assert tuning.kernels_digest.__wrapped__() != before
+
+
+def test_the_last_releases_profile_is_still_in_use(store):
+    """Once the shaders or the plans change, it must be refused as stale instead."""
+    text = VERSION_1.with_name("tuning_25ea442.json").read_bytes()
+    stored = json.loads(text)
+    store = replace(store, gpu=stored["made_for"]["gpu"], system=stored["made_for"]["system"])
+    store.path.write_bytes(text)
+    table = store.read()
+    assert len(table) == len(stored["entries"]) > 0
+    for (product, tokens), tuned in table.items():
+        assert store.find(problem_of(product, tokens.most)) == (tuned if tuned.geometry else None)
 
 
 DAMAGE = [
@@ -245,9 +254,11 @@ def test_a_tile_is_used_only_under_the_metal_4_verdict_that_it_was_timed_with(
 ):
     tile = replace(TALL, rows=32, units=timed_with) if timed_with else TALL
     store.add({(LINEAR, ONE): won(SLIM, timed_with), (LINEAR, LAST): won(tile, timed_with)})
-    self_test = SelfTest(SimpleNamespace(chip=store.gpu), APPLE)
-    self_test.metal4_mode, self_test.fault = lambda _: now, lambda *_: ""
+    self_test = SelfTest(None, SimpleNamespace(chip=store.gpu), store)
+    self_test.units.mode_for, self_test.fault = lambda _: now, lambda *_: ""
     token, prompt = problem_of(LINEAR, 1), problem_of(LINEAR, 1000)
-    expected = tile if now == timed_with else own_geometry(prompt, APPLE_TENSOR.get(now, APPLE))
-    assert self_test.vetted_plan(prompt) is plan_for(prompt, APPLE, expected)
-    assert self_test.vetted_plan(token) is plan_for(token, APPLE, SLIM)
+    expected = (
+        tile if now == timed_with else own_geometry(LINEAR, 1000, APPLE_TENSOR.get(now, APPLE))
+    )
+    assert self_test.vetted_plan(dense.Linear, prompt) is plan_for(prompt, APPLE, expected)
+    assert self_test.vetted_plan(dense.Linear, token) is plan_for(token, APPLE, SLIM)

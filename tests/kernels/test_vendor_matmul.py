@@ -10,8 +10,9 @@ import torch_metalq as mq
 from tests.support.fused_cases import NORMS, OPS, random_case
 from tests.support.references import assert_linear_is_right, random_weight
 from tests.support.targets import SHADER_TARGETS, SimulatorRuntime, Target, parametrize, sample
-from torch_metalq._backends import vendor_matmul
-from torch_metalq._plan import APPLE, HOPPER, NVIDIA, vendor_serves
+from torch_metalq._device import vendor_matmul
+from torch_metalq._device.vendor_matmul import vendor_serves
+from torch_metalq._plan.profiles import APPLE, HOPPER, NVIDIA
 
 TOKENS = 260
 DTYPES = [torch.float16, torch.bfloat16]

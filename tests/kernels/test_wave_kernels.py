@@ -24,12 +24,12 @@ from tests.support.targets import (
     parametrize,
 )
 from tests.support.wave_cases import experts_served_by, hollow, in_turn, packed_of, wave_of
-from torch_metalq import _ops
-from torch_metalq._backends import backend_for, present_device
-from torch_metalq._backends.shader import ShaderBackend
+from torch_metalq._device import device_for, present_device
+from torch_metalq._device.backend import ShaderBackend
 from torch_metalq._nn import moe as moe_module
-from torch_metalq._plan import experts as expert_plans
-from torch_metalq._plan import waves as wave_plans
+from torch_metalq._ops import routing, waves
+from torch_metalq._ops.waves import grouped_wave, moe_combine, moe_wave
+from torch_metalq._plan import problem
 from torch_metalq._stream.arena import Wave
 from torch_metalq._stream.layer import run_in_waves
 
@@ -137,10 +137,9 @@ def test_llama_4_with_a_copy_of_each_token_for_each_expert(target):
 
 
 def forget_plans(device):
-    expert_plans.plan_experts.cache_clear()
-    wave_plans.plan_wave.cache_clear()
-    if vetted_plan := getattr(backend_for(present_device(device)), "vetted_plan", None):
-        vetted_plan.cache_clear()
+    problem._remembered_plan.cache_clear()
+    if choose := getattr(device_for(present_device(device)).backend, "choose", None):
+        choose.cache_clear()
 
 
 @each_target
@@ -148,7 +147,7 @@ def forget_plans(device):
 def test_a_long_prompts_short_last_chunk_keeps_the_resident_geometry(target, kind, monkeypatch):
     # The first chunks are just long enough to be sorted into tiles, and the last is not.
     step = math.ceil((target.profile.sorted_entries if target.profile else 3) * EXPERTS / 2)
-    monkeypatch.setattr(expert_plans, "_MOST_CHUNK_ENTRIES", 2 * step)
+    monkeypatch.setattr(routing, "_MOST_CHUNK_ENTRIES", 2 * step)
     # The unfused layer's own chunks are longer, so that its plans cut them again.
     monkeypatch.setattr(moe_module, "_MOST_CHUNK_VALUES", (2 * step - 1) * 2 * (192 + HIDDEN))
     layer, chunks = layer_of(kind), []
@@ -225,7 +224,7 @@ def test_a_shader_marks_a_bad_slots_entries_and_leaves_other_waves_alone(target,
     out = torch.full((tokens, 2, 64), 7.0).to(target.device)
     with experts_served_by(target):
         on_device = [t.to(target.device) for t in (x, ids, slots)]
-        _ops.grouped_wave(out, *on_device, wave.weights["gate_up_proj"], "q4_0", None)
+        grouped_wave(out, *on_device, wave.weights["gate_up_proj"], "q4_0", None)
     out = out.cpu()
     assert out[ids == 0].isfinite().all()
     assert out[ids == 1].isnan().all()
@@ -278,7 +277,7 @@ def test_a_repeated_call_skips_the_python_kernels(device, kind, monkeypatch):
         assert torch.equal(y.cpu(), layer(*inputs).cpu())
         # The very first call of a process is the one that loads the native code.
         if turn == 1:
-            monkeypatch.setattr(_ops.waves, "check_routed", None)
+            monkeypatch.setattr(waves, "check_routed", None)
 
 
 @parametrize("kind", ["fused", "gpt_oss"])
@@ -352,6 +351,6 @@ def test_the_operators_keep_to_their_schemas():
     gate_up, down = wave.weights.values()
     head = (torch.zeros(3, 2, 64), x, ids, wave.slots, gate_up, "q4_0")
     checks = {"test_utils": ("test_schema", "test_faketensor")}
-    torch.library.opcheck(_ops.grouped_wave, (*head, None), **checks)
-    torch.library.opcheck(_ops.moe_wave, (*head, down, "q4_0", "silu", 3), **checks)
-    torch.library.opcheck(_ops.moe_combine, (head[0], ids, weights, 4, torch.half), **checks)
+    torch.library.opcheck(grouped_wave, (*head, None), **checks)
+    torch.library.opcheck(moe_wave, (*head, down, "q4_0", "silu", 3), **checks)
+    torch.library.opcheck(moe_combine, (head[0], ids, weights, 4, torch.half), **checks)

@@ -3,8 +3,8 @@
 import torch
 import torch.nn.functional as F
 
-from torch_metalq._backends import PackedCache
 from torch_metalq._formats.kv_tables import gaussian_centroids, hadamard_rotation
+from torch_metalq._ops.cache import PackedCache
 
 
 def empty_cache(batch, heads, capacity, size, bits=(8, 4), per_coordinate=False, plain=False):

@@ -12,8 +12,8 @@ from tests.support.references import (
     random_weight,
     relative_error,
 )
-from torch_metalq._backends import Experts
-from torch_metalq._plan import MatVec
+from tests.support.targets import Experts
+from torch_metalq._plan.profiles import MatVec
 
 ACTIVATIONS = {"silu": F.silu, "gelu": F.gelu, "gelu_tanh": lambda x: F.gelu(x, approximate="tanh")}
 

@@ -8,7 +8,7 @@ from transformers.models.gpt_neox.modeling_gpt_neox import apply_rotary_pos_emb
 
 import torch_metalq as mq
 from tests.support.references import bound, exact_linear, random_weight, relative_error
-from torch_metalq._backends import Norm, Projection
+from tests.support.targets import Norm, Projection
 
 OPS = ["qkv_linear", "gated_linear", "residual_linear"]
 NORMS = [None, "plain", "one_plus"]
@@ -39,12 +39,7 @@ class Case:
         return replace(self, **changes)
 
     def run(self, target, geometry=None):
-        arguments = {
-            "qkv_linear": (self.parts, self.norm),
-            "gated_linear": (self.parts, self.activation, self.norm),
-            "residual_linear": (self.parts[0], self.residual, self.scale),
-        }
-        return target.run(self.op, self.x, *arguments[self.op], geometry=geometry)
+        return target.run(self.op, *self.op_arguments(), geometry=geometry)
 
     def op_arguments(self):
         matrices = [item for part in self.parts for item in (part.packed, part.format.name)]

@@ -2,10 +2,10 @@
 
 import torch
 
-import torch_metalq as mq
 from tests.support.references import random_weight
-from torch_metalq._backends import nvrtc
-from torch_metalq._backends.shader import ShaderBackend
+from torch_metalq._device import nvrtc
+from torch_metalq._device.backend import ShaderBackend
+from torch_metalq._ops.dense import Linear
 
 HOPPER, AMPERE, TURING = (9, 0), (8, 0), (7, 5)
 
@@ -23,7 +23,7 @@ class CompileOnly:
 def compile_linear(profile, capability, geometry, format="q4_0", dtype=torch.float16, width=256):
     runtime = CompileOnly(profile, capability)
     x, packed = torch.zeros(1, width, dtype=dtype), random_weight(2, width, format)
-    ShaderBackend("cuda", runtime, profile, geometry).linear(x, packed, mq.FORMATS[format], None)
+    ShaderBackend("cuda", runtime, profile, geometry).run(Linear(x, packed, format))
     return runtime.binaries
 
 

@@ -7,7 +7,7 @@ import torch
 import torch_metalq as mq
 from tests.support.targets import ON_APPLE_GPU
 from torch_metalq._formats.samples import random_packed
-from torch_metalq._plan import Tiled
+from torch_metalq._plan.profiles import Tiled
 
 MAT_VEC_BOUNDS = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 TILED_BOUNDS = {torch.float32: 2e-3, torch.float16: 2e-3, torch.bfloat16: 1e-2}

@@ -7,20 +7,21 @@ from functools import cache
 from itertools import combinations, product
 from random import Random
 from types import FunctionType
+from typing import NamedTuple
 
 import pytest
 import torch
-from torch.utils._pytree import tree_map_only
 
 from tests.doubles import simulator
 from tests.support.tools import missing
-from torch_metalq._backends import backend_for, present_device
-from torch_metalq._backends.cuda import cuda_backend, profile_for
-from torch_metalq._backends.metal_runtimes import CompileShaderRuntime
-from torch_metalq._backends.reference import ReferenceBackend
-from torch_metalq._backends.shader import ShaderBackend
-from torch_metalq._formats import FORMATS, find_format
-from torch_metalq._plan import APPLE, PLAINEST_MAT_VEC, Profile, metal_source
+from torch_metalq._device import device_for, present_device
+from torch_metalq._device.backend import Backend, ShaderBackend
+from torch_metalq._device.cuda import cuda_backend, profile_for
+from torch_metalq._device.metal_runtimes import CompileShaderRuntime
+from torch_metalq._formats import FORMATS, Format
+from torch_metalq._ops.operator import OPERATORS
+from torch_metalq._plan.profiles import APPLE, PLAINEST_MAT_VEC, Profile
+from torch_metalq._plan.source import metal_source
 
 # `make test-all` sets this. Otherwise large families of cases are sampled.
 TEST_ALL = bool(os.environ.get("TORCH_METALQ_TEST_ALL"))
@@ -82,6 +83,33 @@ def move(tensor, device):
     return storage.to(device).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
+class Projection(NamedTuple):
+    packed: torch.Tensor
+    format: Format
+    bias: torch.Tensor | None = None
+
+
+class Norm(NamedTuple):
+    weight: torch.Tensor
+    eps: float
+    one_plus: bool = False
+
+
+class Experts(NamedTuple):
+    gate_up: torch.Tensor
+    gate_up_format: Format
+    down: torch.Tensor
+    down_format: Format
+    activation: str
+
+
+def call_on(device, op, *arguments):
+    """Tuples among the arguments are spread, and a format may be given by its row."""
+    flat = (a for group in arguments for a in (group if isinstance(group, tuple) else [group]))
+    call = OPERATORS[op](*(a.name if isinstance(a, Format) else a for a in flat))
+    return call.map(lambda tensor: move(tensor, device))
+
+
 @dataclass(frozen=True)
 class Target:
     name: str
@@ -108,21 +136,19 @@ class Target:
         return backend
 
     def run(self, op, *arguments, geometry=None):
-        """Any of the backend's methods."""
-        moved = tree_map_only(torch.Tensor, lambda tensor: move(tensor, self.device), arguments)
-        return getattr(self.backend(geometry), op)(*moved).cpu()
+        return self.backend(geometry).run(call_on(self.device, op, *arguments)).cpu()
 
     def linear(self, x, packed, format, bias=None, geometry=None):
-        return self.run("linear", x, packed, find_format(format), bias, geometry=geometry)
+        return self.run("linear", x, packed, format, bias, geometry=geometry)
 
     def dequantize(self, packed, format, dtype=torch.float32):
-        return self.run("dequantize", packed, find_format(format), dtype)
+        return self.run("dequantize", packed, format, dtype)
 
     def embedding(self, ids, packed, format, dtype=torch.float32):
-        return self.run("embedding", ids, packed, find_format(format), dtype)
+        return self.run("embedding", ids, packed, format, dtype)
 
     def grouped_linear(self, x, ids, packed, format, bias=None, geometry=None):
-        arguments = (x, ids, packed, find_format(format), bias)
+        arguments = (x, ids, packed, format, bias)
         return self.run("grouped_linear", *arguments, geometry=geometry)
 
     def moe(self, x, ids, weights, experts, geometry=None):
@@ -136,7 +162,9 @@ if sys.platform == "linux":
         Target("simulator", "cpu", lambda: ShaderBackend("metal", SimulatorRuntime(), APPLE), APPLE)
     ]
 if "mps" in DEVICES:
-    SHADER_TARGETS += [Target("mps", "mps", lambda: backend_for(present_device("mps")), APPLE)]
+    SHADER_TARGETS += [
+        Target("mps", "mps", lambda: device_for(present_device("mps")).backend, APPLE)
+    ]
 if ON_APPLE_GPU:
     SHADER_TARGETS += [
         Target(
@@ -157,8 +185,8 @@ if torch.cuda.is_available():
         Target("cuda_portable", "cuda", lambda: cuda_backend(0, APPLE), APPLE),
     ]
 CPU_TARGETS = [
-    Target("cpu", "cpu", lambda: backend_for(torch.device("cpu"))),
-    Target("reference", "cpu", ReferenceBackend),
+    Target("cpu", "cpu", lambda: device_for(torch.device("cpu")).backend),
+    Target("reference", "cpu", Backend),
 ]
 TARGETS = SHADER_TARGETS + CPU_TARGETS
 

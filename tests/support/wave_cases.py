@@ -2,28 +2,37 @@
 
 import copy
 import math
+import re
 from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.support.targets import move
-from torch_metalq import _ops
-from torch_metalq._backends import present_device, selection
-from torch_metalq._ops import library, waves
+from tests.support.targets import call_on, move
+from torch_metalq._device import device_for, present_device
+from torch_metalq._device.device import Selection
 from torch_metalq._stream.arena import Wave
 
 PAGE = 16384
 # As the scale of any format this is NaN or huge, so reading the wrong slot shows.
 NONSENSE = 0xFF
 
-_PYTHON_KERNELS = {
-    "moe": library._moe,
-    "grouped_linear": library._grouped_linear,
-    "moe_wave": waves._moe_wave,
-    "grouped_wave": waves._grouped_wave,
-    "moe_combine": waves._combine,
-}
+
+class _ServedBy(TorchDispatchMode):
+    """Gets ahead of the native kernels."""
+
+    def __init__(self, backend):
+        super().__init__()
+        self.backend = backend
+
+    def __torch_dispatch__(self, op, types, arguments=(), settings=None):
+        name = op.name().removeprefix("metalq::")
+        if op.namespace != "metalq" or not re.search("moe|grouped", name):
+            return op(*arguments, **settings or {})
+        call = call_on(arguments[0].device.type, name, *arguments)
+        call.check()
+        return self.backend.run(call)
 
 
 @contextmanager
@@ -31,11 +40,9 @@ def experts_served_by(target, geometry=None):
     """Layers of experts on the target's device run on the target, by the real route if possible."""
     with ExitStack() as stack:
         if geometry or target.name not in ("cpu", "mps", "cuda"):
-            chosen = selection.Selection(target.backend(geometry), "a test")
-            stack.enter_context(
-                patch.dict(selection._selections, {present_device(target.device): chosen})
-            )
-            stack.enter_context(patch.multiple(_ops, **_PYTHON_KERNELS))
+            backend, device = target.backend(geometry), device_for(present_device(target.device))
+            stack.enter_context(patch.object(device, "_selection", Selection(backend, "a test")))
+            stack.enter_context(_ServedBy(backend))
         yield
 
 

@@ -21,15 +21,18 @@ from tests.support.references import random_weight
 from tests.support.targets import (
     DTYPES,
     UNLIKE_FORMATS,
+    Projection,
     Target,
+    call_on,
     every_expert_geometry,
     linear_plans,
     parametrize,
     sample,
 )
-from torch_metalq._backends import Projection, Scoring, nvrtc
-from torch_metalq._backends.shader import ShaderBackend
-from torch_metalq._plan import APPLE, NVIDIA
+from torch_metalq._device import nvrtc
+from torch_metalq._device.backend import ShaderBackend
+from torch_metalq._ops.attention import Scoring
+from torch_metalq._plan.profiles import APPLE, NVIDIA
 
 pytestmark = pytest.mark.usefixtures("needs_nvrtc")
 
@@ -55,8 +58,8 @@ def test_row_kernels_compile(format, dtype):
     runtime = CompileOnly(NVIDIA, HOPPER)
     backend = ShaderBackend("cuda", runtime, NVIDIA)
     packed = random_weight(2, 256, format)
-    backend.dequantize(packed, mq.FORMATS[format], dtype)
-    backend.embedding(torch.tensor([0]), packed, mq.FORMATS[format], dtype)
+    backend.run(call_on("cpu", "dequantize", packed, mq.FORMATS[format], dtype))
+    backend.run(call_on("cpu", "embedding", torch.tensor([0]), packed, mq.FORMATS[format], dtype))
     assert are_binaries(runtime.binaries)
 
 
@@ -73,12 +76,14 @@ def test_expert_kernels_compile(profile, geometry, format, dtype):
     backend = ShaderBackend("cuda", runtime, profile, geometry)
     experts = random_experts(4, 64, 32, (format, format), "gelu")
     x, (ids, weights) = torch.zeros(3, 64, dtype=dtype), random_routing(3, 2, 4)
-    backend.moe(x, ids, weights, experts)
-    backend.grouped_linear(x, ids, experts.gate_up, experts.gate_up_format, None)
+    backend.run(call_on("cpu", "moe", x, ids, weights, experts))
+    backend.run(
+        call_on("cpu", "grouped_linear", x, ids, experts.gate_up, experts.gate_up_format, None)
+    )
     slots, results = torch.arange(4, dtype=torch.int32), x.new_empty(3, 2, 64)
-    backend.moe_wave(results, x, ids, slots, experts, len(x))
-    backend.grouped_wave(results, x, ids, slots, Projection(*experts[:2]))
-    backend.moe_combine(results, ids, weights, 4, dtype)
+    backend.run(call_on("cpu", "_moe_wave", results, x, ids, slots, experts, len(x)))
+    backend.run(call_on("cpu", "_grouped_wave", results, x, ids, slots, Projection(*experts[:2])))
+    backend.run(call_on("cpu", "_moe_combine", results, ids, weights, 4, dtype))
     assert are_binaries(runtime.binaries)
 
 
@@ -98,9 +103,9 @@ def test_cache_kernels_compile(size, per_coordinate):
     runtime = CompileOnly(NVIDIA, HOPPER)
     backend = ShaderBackend("cuda", runtime, NVIDIA)
     cache, x = empty_cache(1, 1, 8, size, per_coordinate=per_coordinate), torch.ones(1, 4, 1, size)
-    backend.kv_append(cache, x[:, :1], x[:, :1], None)
-    backend.kv_attention(cache, x, None, Scoring(1.0))
-    backend.kv_read(x[0, 0].half(), None)
+    backend.run(call_on("cpu", "_kv_append", cache, x[:, :1], x[:, :1], None))
+    backend.run(call_on("cpu", "_kv_attention", cache, x, None, Scoring(1.0)))
+    backend.run(call_on("cpu", "_kv_read", x[0, 0].half(), None))
     assert are_binaries(runtime.binaries)
 
 

@@ -60,7 +60,7 @@ def supported_isas() -> list[str]:
 def choose_isa() -> str:
     """The best instruction set here, or the one that TORCH_METALQ_CPU_ISA names."""
     supported = supported_isas()
-    isa = word("CPU_ISA") or supported[0]
+    isa = word("TORCH_METALQ_CPU_ISA") or supported[0]
     if isa not in supported:
         problem = "not supported by this CPU" if isa in INSTRUCTION_SETS else "unknown"
         raise NativeBuildError(

@@ -15,12 +15,12 @@ _ON, _OFF = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 
 def word(name: str) -> str:
     """The setting in lower case; empty if it is not set."""
-    return os.environ.get(PREFIX + name, "").strip().lower()
+    return os.environ.get(name, "").strip().lower()
 
 
 def choice(name: str, choices: Sequence[str], wanted: str | None = None) -> str:
     if (value := word(name)) and value not in choices:
-        raise ValueError(f"{PREFIX}{name} must be {wanted or ' or '.join(choices)}, got {value!r}")
+        raise ValueError(f"{name} must be {wanted or ' or '.join(choices)}, got {value!r}")
     return value
 
 
@@ -32,7 +32,7 @@ def switch(name: str, default: bool) -> bool:
 def count(name: str, of: str, default: int) -> int:
     value = word(name) or str(default)
     if not value.isdecimal() or int(value) >= 2**63:
-        raise ValueError(f"{PREFIX}{name} must be a number of {of}, or 0; got {value!r}")
+        raise ValueError(f"{name} must be a number of {of}, or 0; got {value!r}")
     return int(value)
 
 
@@ -44,7 +44,7 @@ def source_dir(name: Literal["csrc", "shaders"]) -> Path:
 
 def cache_dir() -> Path:
     """The folder for compiled kernels. It may not exist yet."""
-    if override := os.environ.get(f"{PREFIX}CACHE"):
+    if override := os.environ.get("TORCH_METALQ_CACHE"):
         return Path(override).expanduser().absolute()
     if sys.platform == "darwin":
         return Path.home() / "Library" / "Caches" / "torch_metalq"
@@ -59,6 +59,6 @@ def warn_once(message: str) -> None:
 
 def fall_back(problem: str, instead: str) -> None:
     """Say that `instead` will be used because of `problem`, or raise in strict mode."""
-    if switch("STRICT", default=False):
-        raise RuntimeError(f"{problem}\n{PREFIX}STRICT is set, so {instead} is not used.")
+    if switch("TORCH_METALQ_STRICT", default=False):
+        raise RuntimeError(f"{problem}\nTORCH_METALQ_STRICT is set, so {instead} is not used.")
     warn_once(f"torch-metalq is using {instead}, because {problem}")

@@ -25,7 +25,7 @@ from .._measure.plots import draw_pictures, require_matplotlib
 from .._measure.subject import SHAPES, Subject
 from .._measure.tables import Row, Table
 from .._measure.timing import measuring
-from .._ops import check_expert_count
+from .._ops.experts import check_expert_count
 from . import options
 
 _WORKLOAD_HELP = {

@@ -3,29 +3,21 @@
 import argparse
 import os
 import platform
-from collections.abc import Iterator
-from dataclasses import replace
 from importlib import metadata
-from itertools import product
 from typing import Any
 
 import torch
 from tqdm.auto import tqdm
 
 from .. import __version__
-from .._backends import device_name, present_device
-from .._backends.families import FamilyCase, family_cases, weightless_cases
-from .._backends.interface import Backend
-from .._backends.matrix_units import WORKS, MatrixUnits
-from .._backends.probes import run_probe
-from .._backends.selection import profile_store, selection_for
-from .._backends.self_test import forget_verdicts
-from .._backends.shader import ShaderBackend
-from .._base.settings import cache_dir
+from .._base.settings import PREFIX, cache_dir
 from .._base.text import format_table
-from .._formats import FORMATS
-from .._ops import FLOAT_DTYPES
-from .._plan import APPLE
+from .._device import Device, device_for, every_device, present_device
+from .._device.backend import ShaderBackend, try_example
+from .._formats import FORMATS, Format
+from .._ops.checks import FLOAT_DTYPES
+from .._ops.operator import OPERATORS, Case, Operator
+from .._plan.profiles import APPLE
 from . import options
 
 
@@ -51,7 +43,7 @@ def _installed(package: str) -> str:
 
 
 def _facts() -> str:
-    settings = (f"{k}={v}" for k, v in os.environ.items() if k.startswith("TORCH_METALQ_"))
+    settings = (f"{k}={v}" for k, v in os.environ.items() if k.startswith(PREFIX))
     facts = [
         ("torch-metalq", __version__),
         ("torch", str(torch.__version__)),
@@ -64,17 +56,10 @@ def _facts() -> str:
     return format_table(facts, "<<")
 
 
-def _every_device() -> list[str]:
-    gpus = ["mps"] if torch.backends.mps.is_available() else []
-    return ["cpu", *gpus, *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
-
-
-def _check(case: FamilyCase, backend: Backend, device: torch.device) -> tuple[str, str | None]:
+def _check(operator: type[Operator], case: Case, device: Device) -> tuple[str, str | None]:
     """The table's cell, and what went wrong."""
-    if isinstance(backend, ShaderBackend):
-        backend = replace(backend, geometry=case.geometry)
     try:
-        outcome = run_probe(case.probe, backend, device)
+        outcome = try_example(operator, case.problem, case.geometry, device.backend, device.torch)
     except RuntimeError as error:
         return "FAILED", str(error)
     if not outcome.passed:
@@ -83,78 +68,60 @@ def _check(case: FamilyCase, backend: Backend, device: torch.device) -> tuple[st
 
 
 def _check_table(
-    backend: Backend,
-    device: torch.device,
-    header: tuple[str, ...],
-    cases: dict[tuple[str, ...], Iterator[FamilyCase]],
+    device: Device, header: tuple[str, ...], rows: dict[tuple[str, ...], tuple[Format, torch.dtype]]
 ) -> list[str]:
-    """Print a row for each key, and return the failures."""
-    rows, failures = [], []
-    for labels, row_cases in tqdm(cases.items(), "Checking", disable=None, leave=False):
+    """Print a row for each key, and return the failures. With a format, these read weights."""
+    backend, table, failures = device.backend, [], []
+    profile = backend.profile if isinstance(backend, ShaderBackend) else APPLE
+    operators = [
+        operator
+        for operator in OPERATORS.values()
+        if operator.in_doctor and bool(operator.matrices) == ("format" in header)
+    ]
+    for labels, (format, dtype) in tqdm(rows.items(), "Checking", disable=None, leave=False):
         cells = {}
-        for case in row_cases:
-            cells[case.family], fault = _check(case, backend, device)
-            if fault:
-                failures.append(f"{device}, {case.family}, {', '.join(labels)}: {fault}")
-        rows.append((*labels, *cells.values()))
-    print(format_table([(*header, *cells), *rows], "<" * len(header) + ">" * len(cells)))
+        for operator in operators:
+            for case in operator.cases(format, dtype, profile):
+                cells[case.label], fault = _check(operator, case, device)
+                if fault:
+                    failures.append(f"{device.torch}, {case.label}, {', '.join(labels)}: {fault}")
+        table.append((*labels, *cells.values()))
+    print(format_table([(*header, *cells), *table], "<" * len(header) + ">" * len(cells)))
     return failures
 
 
-def _check_kernels(backend: Backend, device: torch.device, formats: list[str]) -> list[str]:
-    profile = backend.profile if isinstance(backend, ShaderBackend) else APPLE
+def _check_kernels(device: Device, formats: list[str]) -> list[str]:
     dtypes = {str(dtype).removeprefix("torch."): dtype for dtype in FLOAT_DTYPES}
     failures = _check_table(
-        *(backend, device, ("format", "dtype")),
-        {
-            (format, name): family_cases(profile, FORMATS[format], dtype)
-            for format in formats
-            for name, dtype in dtypes.items()
-        },
+        *(device, ("format", "dtype")),
+        {(f, name): (FORMATS[f], dtype) for f in formats for name, dtype in dtypes.items()},
     )
     print()
     return failures + _check_table(
-        *(backend, device, ("dtype",)),
-        {(name,): weightless_cases(dtype) for name, dtype in dtypes.items()},
+        device, ("dtype",), {(name,): (FORMATS["f16"], dtype) for name, dtype in dtypes.items()}
     )
 
 
-def _describe_matrix_units(runtime: Any) -> str:
-    units = MatrixUnits(runtime)
-    if units.why_unavailable:
-        return f"Metal 4 matmul2d: not used, because {units.why_unavailable}"
-    lines = ["Metal 4 matmul2d:"]
-    for work, dtype in product(WORKS, FLOAT_DTYPES):
-        verdict = units.verdict(work, dtype)
-        chosen = f"{verdict.mode} is used" if verdict.mode else "not used"
-        lines.append(f"  {work}, {str(dtype).removeprefix('torch.')}: {chosen}")
-        lines += [f"    {mode}: {finding}" for mode, finding in verdict.findings.items()]
-    return "\n".join(lines)
-
-
 def _run(arguments: argparse.Namespace) -> int:
-    devices = [present_device(name) for name in arguments.device or _every_device()]
+    devices = [device_for(present_device(name)) for name in arguments.device or every_device()]
     print(_facts())
     failures = []
     for device in devices:
-        print(f"\n{device}: {device_name(device)}", flush=True)
+        print(f"\n{device.torch}: {device.name}", flush=True)
         try:
-            backend, reason, is_fallback = selection_for(device)
+            backend, reason, is_fallback, store = device.selection
         except (RuntimeError, ValueError) as error:
-            failures.append(f"{device}: {error}")
+            failures.append(f"{device.torch}: {error}")
             continue
         print(f"backend: {backend.name} ({reason})")
-        if isinstance(backend, ShaderBackend):
-            print(f"tuned profile: {profile_store(device, backend).describe()}")
+        if store:
+            print(f"tuned profile: {store.describe()}")
         print(flush=True)
         if is_fallback:
-            failures.append(f"{device}: {reason}")
-        if device.type == "mps":
-            # So that a kernel which once failed is given another chance.
-            forget_verdicts()
-        failures += _check_kernels(backend, device, arguments.format)
-        if device.type == "mps" and isinstance(backend, ShaderBackend):
-            print(f"\n{_describe_matrix_units(backend.runtime)}")
+            failures.append(f"{device.torch}: {reason}")
+        failures += _check_kernels(device, arguments.format)
+        if findings := device.examine_afresh():
+            print(f"\n{findings}")
 
     print("\nFigures are relative errors against float64.")
     print("\n".join(["Failures:", *failures]) if failures else "Every check passed.")

@@ -4,29 +4,19 @@ import argparse
 import time
 import warnings
 from collections.abc import Sequence
-from contextlib import nullcontext
 from typing import Any
 
-import torch
 from tqdm.auto import tqdm
 
-from .._backends import device_name, present_device
-from .._backends.selection import profile_store, selection_for
-from .._backends.shader import ShaderBackend
-from .._backends.tuning import SETTING, ProfileStore, is_turned_off
-from .._backends.tuning_file import UnusableProfileError
-from .._plan import Product, TokenRange, Tuned, TunedTable
-from .._tune import (
-    Case,
-    Demand,
-    Tuner,
-    agenda,
-    common_models,
-    describe_model,
-    describe_product,
-    describe_winners,
-    model_demands,
-)
+from .._device import Device, device_for, present_device
+from .._device.backend import ShaderBackend
+from .._device.candidates import TokenRange
+from .._device.tuned import SETTING, ProfileStore, is_turned_off
+from .._device.tuned_file import Tuned, TunedTable, UnusableProfileError
+from .._measure.tune.agenda import Case, Demand, agenda, common_models, model_demands
+from .._measure.tune.report import describe_model, describe_product, describe_winners
+from .._measure.tune.tuner import Tuner
+from .._plan.problem import Product
 from . import options
 
 _BAR = "Tuning: {percentage:3.0f}%|{bar:20}| {n:.0f}/{total:.0f} s{postfix}"
@@ -82,7 +72,7 @@ def _reset(store: ProfileStore) -> None:
         print(f"Removed {store.path}")
 
 
-def _stored(store: ProfileStore, products: set[Product], tuner: Tuner) -> TunedTable:
+def _stored(store: ProfileStore, products: set[Product], device: Device) -> TunedTable:
     """The results for these products that still hold."""
     try:
         table = store.read()
@@ -92,7 +82,7 @@ def _stored(store: ProfileStore, products: set[Product], tuner: Tuner) -> TunedT
     return {
         (product, tokens): tuned
         for (product, tokens), tuned in table.items()
-        if product in products and tuned.metal4 == tuner.metal4_mode(product)
+        if product in products and tuned.metal4 == device.metal4_mode(product)
     }
 
 
@@ -126,14 +116,13 @@ def _work_through(
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    device, is_off = present_device(arguments.device), is_turned_off()
-    if device.type == "cpu":
+    device, is_off = device_for(present_device(arguments.device)), is_turned_off()
+    if not device.is_gpu:
         print("There is nothing to tune on the CPU: only the GPU kernels have sizes to choose.")
         return 0
-    backend, reason, _ = selection_for(device)
-    if not isinstance(backend, ShaderBackend):
-        raise RuntimeError(f"there is nothing to tune on {device}, because {reason}")
-    store = profile_store(device, backend)
+    backend, reason, _, store = device.selection
+    if store is None or not isinstance(backend, ShaderBackend):
+        raise RuntimeError(f"there is nothing to tune on {device.torch}, because {reason}")
     if arguments.reset and arguments.model is None:
         _reset(store)
         return 0
@@ -143,15 +132,15 @@ def _run(arguments: argparse.Namespace) -> int:
 
     products = {demand.product for demands in models.values() for demand in demands}
     shown = ", ".join(sorted({str(product.dtype).removeprefix("torch.") for product in products}))
-    print(f"Tuning {', '.join(models)} in {shown} on {device_name(device)}", flush=True)
+    print(f"Tuning {', '.join(models)} in {shown} on {device.name}", flush=True)
     tuner = Tuner(backend, device)
-    stored = _stored(store, products, tuner)
+    stored = _stored(store, products, device)
     untimed = agenda(models.values(), backend.profile, stored)
     cases = _within_memory(untimed, tuner)
     if cases:
         # A folder that cannot be written should not cost a minute to find.
         store.add({})
-    with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+    with device.current():
         results, left = _work_through(cases, tuner, store, arguments.seconds)
 
     if winners := describe_winners(results):

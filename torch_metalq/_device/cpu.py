@@ -1,12 +1,34 @@
-"""The CPU."""
+"""The CPU, and its C++ kernels."""
 
 import torch
 
-from .device import Device, processor_name
+from .._base.native_libraries import load_cpu_kernels
+from .._formats import CODEBOOK_NAMES, codebook
+from .._ops.operator import Operator
+from .backend import Backend
+from .device import Device, Selection, processor_name
+
+
+class _CpuBackend(Backend):
+    """The kernels register with the dispatcher, so only the call that loads them comes this way."""
+
+    name = "cpu"
+
+    def _run(self, call: Operator) -> torch.Tensor:
+        y: torch.Tensor = getattr(torch.ops.metalq, call.name)(*call.arguments)
+        return y
 
 
 class Cpu(Device):
     is_gpu = False
+
+    @staticmethod
+    def present() -> list[str]:
+        return ["cpu"]
+
+    def _load(self) -> Selection:
+        isa = load_cpu_kernels({name: codebook(name) for name in CODEBOOK_NAMES})
+        return Selection(_CpuBackend(), f"C++ kernels for {isa}")
 
     @property
     def name(self) -> str:

@@ -1,16 +1,64 @@
 """An NVIDIA GPU."""
 
+import platform
+import re
 from contextlib import AbstractContextManager
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import torch
 
-from .device import Device, Run
+from .._plan.profiles import APPLE, HOPPER, NVIDIA, Profile
+from .cuda_runtime import CudaRuntime
+from .device import Device, Run, Selection
+from .nvrtc import HOPPER_CAPABILITY, nvrtc_version
+from .tuned import ProfileStore
+from .vendor_matmul import VendorMatmulBackend
+
+# The NVIDIA primitives use tensor core instructions that came with Ampere.
+_AMPERE = (8, 0)
+
+
+def profile_for(capability: tuple[int, int]) -> Profile:
+    if capability == HOPPER_CAPABILITY:
+        return HOPPER
+    return NVIDIA if capability >= _AMPERE else APPLE
+
+
+def cuda_backend(index: int, profile: Profile | None = None) -> VendorMatmulBackend:
+    """The backend for one GPU. With `profile=APPLE` it runs exactly the text that a Mac would."""
+    if torch.version.hip:
+        raise RuntimeError("this is a ROCm build of torch, and the shaders need NVRTC")
+    try:
+        nvrtc_version()
+    except (ImportError, RuntimeError) as error:
+        raise RuntimeError(
+            f"NVRTC cannot be loaded ({error}); `pip install cuda-bindings` provides it"
+        ) from error
+    profile = profile or profile_for(torch.cuda.get_device_capability(index))
+    return VendorMatmulBackend("cuda", CudaRuntime(index, profile.primitives), profile)
+
+
+def cuda_store(gpu: str, nvrtc_version: tuple[int, ...], profile: Profile) -> ProfileStore:
+    """A machine may have several kinds of GPU, so each has its own file."""
+    name = re.sub(r"[^a-z0-9]+", "-", f"cuda {gpu}".lower())
+    system = f"{platform.system()} with NVRTC {'.'.join(map(str, nvrtc_version))}"
+    return ProfileStore(name, gpu, system, profile)
 
 
 class Cuda(Device):
     copies_from_pinned_memory = True
     launch_activity = torch.profiler.ProfilerActivity.CUDA
+
+    @staticmethod
+    def present() -> list[str]:
+        return [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+
+    def _load(self) -> Selection:
+        backend = cuda_backend(self.torch.index)
+        store = cuda_store(self.name, nvrtc_version(), backend.profile)
+        backend.choose = lru_cache(maxsize=4096)(lambda _, problem: store.plan(problem))
+        reason = f"the shaders through NVRTC, {backend.profile.name} tile sizes"
+        return Selection(backend, reason, store=store)
 
     @property
     def name(self) -> str:

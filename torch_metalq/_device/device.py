@@ -1,10 +1,11 @@
-"""What the rest of the package may ask of any hardware: its name, its memory and its clock."""
+"""What the rest of the package may ask of any hardware: its kernels, its memory and its clock."""
 
 import gc
 import os
 import platform
 import subprocess
 import sys
+import threading
 import time
 import warnings
 from collections.abc import Callable
@@ -12,14 +13,32 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+from .._base.settings import fall_back
+from .._ops.operator import Operator
+from .._plan.problem import Problem, Product
+from .._plan.profiles import Geometry
+from .backend import Backend
+from .tuned import ProfileStore
+
 Run = Callable[[], object]
 
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+# Loading a backend registers kernels, which two threads must not do at once.
+_loading = threading.RLock()
+
+
+class Selection(NamedTuple):
+    backend: Backend
+    # How it runs the ops, and why nothing better does.
+    reason: str
+    is_fallback: bool = False
+    # A GPU's tuned profile.
+    store: ProfileStore | None = None
 
 
 @cache
@@ -51,8 +70,55 @@ class Device:
     # What the profiler must watch to see each launch. The CPU's activity shows only operators.
     launch_activity = ProfilerActivity.CPU
 
+    # In bytes.
+    largest_tensor = sys.maxsize
+
     def __init__(self, device: torch.device) -> None:
         self.torch = device
+        self._selection: Selection | None = None
+
+    @staticmethod
+    def present() -> list[str]:
+        """torch's names for those of this kind that are here."""
+        return []
+
+    def _load(self) -> Selection | None:
+        """Raises RuntimeError if the kernels are not available."""
+        return None
+
+    def _select(self) -> Selection:
+        try:
+            if loaded := self._load():
+                return loaded
+            problem = f"it has no kernels for {self.torch.type} devices"
+        except RuntimeError as error:
+            problem = f"its {self.torch.type} kernels are not available: {error}"
+        fall_back(problem, "the slow reference decoder")
+        return Selection(Backend(), problem, is_fallback=True)
+
+    @property
+    def selection(self) -> Selection:
+        """The first use may build native code."""
+        if self._selection is None:
+            with _loading:
+                self._selection = self._selection or self._select()
+        return self._selection
+
+    @property
+    def backend(self) -> Backend:
+        return self.selection.backend
+
+    def fault(self, operator: type[Operator], problem: Problem, geometry: Geometry) -> str:
+        """What a self-test finds wrong with that plan's kernels; empty if nothing."""
+        return ""
+
+    def metal4_mode(self, product: Product) -> str | None:
+        """The key of APPLE_TENSOR that serves its prompts, if any."""
+        return None
+
+    def examine_afresh(self) -> str:
+        """For `doctor`: forget what earlier runs found, and describe the optional hardware."""
+        return ""
 
     @property
     def name(self) -> str:

@@ -1,11 +1,74 @@
-"""An Apple GPU."""
+"""An Apple GPU: a route to it, and plans that have passed the self-test there."""
+
+import platform
 
 import torch
 
-from .device import Device, Run
+from .._base.native_build import NativeBuildError
+from .._base.settings import choice, count, fall_back
+from .._ops.operator import Operator
+from .._plan.problem import Problem, Product
+from .._plan.profiles import APPLE, Geometry
+from .backend import ShaderBackend
+from .device import Device, Run, Selection
+from .metal_runtimes import BridgeRuntime, CompileShaderRuntime, MetalRuntime
+from .self_test import SelfTest, forget_verdicts
+from .tuned import ProfileStore
+
+# A few layers' launches: the GPU starts early, and commits stay a small part of the host's time.
+_DEFAULT_COMMIT_INTERVAL = 32
+
+
+def _choose_runtime() -> tuple[MetalRuntime, str, bool]:
+    """The runtime, how it reaches the GPU, and whether that is second best."""
+    route = choice("TORCH_METALQ_MPS_ROUTE", (BridgeRuntime.route, CompileShaderRuntime.route))
+    if route == CompileShaderRuntime.route:
+        return (
+            CompileShaderRuntime(),
+            "torch.mps.compile_shader, as TORCH_METALQ_MPS_ROUTE asks",
+            False,
+        )
+    try:
+        interval = count("TORCH_METALQ_COMMIT_INTERVAL", "launches", _DEFAULT_COMMIT_INTERVAL)
+        return BridgeRuntime(interval), "the Objective-C++ bridge", False
+    except NativeBuildError as error:
+        problem = f"its Metal bridge is not available: {error}"
+    if route:
+        raise ValueError(f"TORCH_METALQ_MPS_ROUTE is bridge, but {problem}")
+    fall_back(problem, "torch.mps.compile_shader, which costs more time a launch")
+    return CompileShaderRuntime(), f"torch.mps.compile_shader, because {problem}", True
 
 
 class Metal(Device):
+    # Some of torch's MPS operators index with 32 bits.
+    largest_tensor = 2**31 - 1
+    # From when the kernels are loaded.
+    _self_test: SelfTest | None = None
+
+    @staticmethod
+    def present() -> list[str]:
+        return ["mps"] if torch.backends.mps.is_available() else []
+
+    def _load(self) -> Selection:
+        runtime, how, is_fallback = _choose_runtime()
+        # The kernel's release, since a Python built with an older SDK is told a wrong macOS.
+        system = f"{platform.system()} {platform.release()}"
+        store = ProfileStore("mps", runtime.chip, system, APPLE)
+        self._self_test = SelfTest(self, runtime, store)
+        backend = ShaderBackend("metal", runtime, APPLE, choose=self._self_test.vetted_plan)
+        return Selection(backend, f"the shaders through {how}", is_fallback, store)
+
+    def fault(self, operator: type[Operator], problem: Problem, geometry: Geometry) -> str:
+        return self._self_test.fault(operator, problem, geometry) if self._self_test else ""
+
+    def metal4_mode(self, product: Product) -> str | None:
+        return self._self_test.units.mode_for(product) if self._self_test else None
+
+    def examine_afresh(self) -> str:
+        # So that a kernel which once failed is given another chance.
+        forget_verdicts()
+        return self._self_test.units.describe() if self._self_test else ""
+
     def usable_memory(self) -> int:
         return torch.mps.recommended_max_memory()
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _ops
+from .._ops.joint import qkv_linear
 from .fused_module import is_watched, linear_operands
 from .norm import absorb
 from .probes import (
@@ -115,12 +115,12 @@ def _project(
         packed, format, bias = q
         none = packed[:0]
         matrices = (packed, format, none, format, none, format)
-        return (_ops.qkv_linear(x, *matrices, bias, None, None, *normalise),)
+        return (qkv_linear(x, *matrices, bias, None, None, *normalise),)
     if q is not None:
         k = linear_operands(children[names[1]], dtype)
         v = linear_operands(children[names[2]], dtype)
         if k is not None and v is not None:
-            y = _ops.qkv_linear(x, q[0], q[1], k[0], k[1], v[0], v[1], q[2], k[2], v[2], *normalise)
+            y = qkv_linear(x, q[0], q[1], k[0], k[1], v[0], v[1], q[2], k[2], v[2], *normalise)
             rows = (q[0].shape[0], k[0].shape[0], v[0].shape[0])
             parts: Sequence[Tensor] = y.split_with_sizes(rows, -1)
             return parts

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _ops
+from .._ops.dense import residual_linear
 from .attention import AttentionPlan, attend, can_bypass, confirm_attention
 from .fused_module import (
     Bystanders,
@@ -43,7 +43,7 @@ def _project_and_add(residual: Tensor, x: Tensor, linear: Any, after: Any, scale
         operands = linear_operands(linear, x.dtype)
         if operands is not None:
             packed, format, bias = operands
-            y: Tensor = _ops.residual_linear(x, packed, format, residual, bias, scale)
+            y: Tensor = residual_linear(x, packed, format, residual, bias, scale)
             return y
     return _add(residual, linear(x), after, scale)
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .. import _ops
-from .._backends import ACTIVATIONS
+from .._ops.gates import ACTIVATIONS
+from .._ops.joint import gated_linear
 from .fused_module import Bystanders, FusedModule, can_skip, has_global_hooks, linear_operands
 from .norm import absorb
 from .probes import Probe, activations, agree, bystanders, require, twin
@@ -44,7 +44,7 @@ class FusedMlp(FusedModule):
             gate = packed[:half], format, None if bias is None else bias[:half]
             up = packed[half:], format, None if bias is None else bias[half:]
         if gate is not None and up is not None:
-            y: Tensor = _ops.gated_linear(
+            y: Tensor = gated_linear(
                 x, gate[0], gate[1], up[0], up[1], plan.activation, gate[2], up[2], *normalise
             )
             return y

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _ops
+from .._ops.checks import FLOAT_DTYPES
+from .._ops.norm import rms_norm
 from .fused_module import FusedModule, is_watched
 from .probes import activations, agree, require, twin
 
@@ -29,7 +30,7 @@ class NormPlan:
 class FusedNorm(FusedModule):
     def _operands(self, x: Tensor) -> NormOperands | None:
         plan, weight, dtype = self._plan, self._parameters.get("weight"), x.dtype
-        if weight is None or weight.dtype != dtype or dtype not in _ops.FLOAT_DTYPES:
+        if weight is None or weight.dtype != dtype or dtype not in FLOAT_DTYPES:
             return None
         if self._unfused.forward is not plan.forward:
             return None
@@ -40,7 +41,7 @@ class FusedNorm(FusedModule):
         if len(args) == 1 and not kwargs and not torch.compiler.is_compiling():
             operands = self._operands(args[0])
             if operands is not None:
-                return _ops.rms_norm(args[0], *operands)
+                return rms_norm(args[0], *operands)
         return self._unfused.forward(self, *args, **kwargs)
 
 

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _ops
+from .._ops.checks import FLOAT_DTYPES
+from .._ops.rotary import rotary
 from .probes import BATCH, TOKENS, agree, noise, probing, require
 
 _NAME = "apply_rotary_pos_emb"
@@ -41,7 +42,7 @@ def _suits_the_operator(in_part: bool, q: Tensor, k: Tensor, cos: Tensor, sin: T
     dtype, shape, angles = q.dtype, q.shape, cos.shape
     return (
         dtype == k.dtype == cos.dtype == sin.dtype
-        and dtype in _ops.FLOAT_DTYPES
+        and dtype in FLOAT_DTYPES
         and len(shape) == 4
         and len(angles) == 3
         and angles[1] == shape[2] == k.shape[2]
@@ -86,7 +87,7 @@ def _with_operator(
         if not is_usual or not _suits_the_operator(in_part, *args):
             return current(*args, **kwargs)
         q, k, cos, sin = args
-        return _ops.rotary(q, cos, sin), _ops.rotary(k, cos, sin)
+        return rotary(q, cos, sin), rotary(k, cos, sin)
 
     return _with_globals(forward, {_NAME: rotate})
 

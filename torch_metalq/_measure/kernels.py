@@ -12,8 +12,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .. import _ops
-from .._backends import PackedCache
 from .._base.text import dtype_name
 from .._device import device_for
 from .._device.device import Run
@@ -21,7 +19,9 @@ from .._formats import FORMATS
 from .._formats.kv_tables import check_head_size, gaussian_centroids, hadamard_rotation
 from .._formats.samples import random_packed
 from .._nn import QuantMoE
-from .._plan import READ_BLOCK
+from .._ops.attention import kv_attention
+from .._ops.cache import READ_BLOCK, PackedCache, kv_read
+from .._ops.dense import linear
 from .tables import Row
 from .timing import read_rate, seconds_per_call
 
@@ -85,7 +85,7 @@ def _products(setup: Setup, shape: tuple[int, int], formats: Sequence[str]) -> I
     for format in formats:
         packed = random_packed(FORMATS[format], shape, setup.device)
         for dtype in setup.dtypes:
-            yield f"metalq {format}", dtype, [packed], partial(_ops.linear, format=format)
+            yield f"metalq {format}", dtype, [packed], partial(linear, format=format)
 
 
 def bench_linear(
@@ -239,7 +239,7 @@ def bench_read(setup: Setup, head_dim: int) -> list[Row]:
 
     def timed(kernel: str, block: Tensor, table: Tensor | None) -> Row:
         rows = block.to(setup.device).repeat(size // block.nbytes + 1, 1)
-        seconds = seconds_per_call([partial(_ops.kv_read, rows, table)], setup.device)
+        seconds = seconds_per_call([partial(kv_read, rows, table)], setup.device)
         rate = rows.nbytes / seconds
         values = {"kernel": kernel, "values_per_s": len(rows) * head_dim / seconds}
         return {**values, "gb_per_s": rate / 1e9, "share_of_read_rate": rate / best}
@@ -284,5 +284,5 @@ def bench_attention(setup: Setup, shape: KvShape, tokens: int) -> list[Row]:
     cache = shape.random_cache(tokens, device)
     others = (*cache[3:], queries, None, width**-0.5, 0, 0.0)
     name = f"metalq {shape.key_bits},{shape.value_bits}"
-    rows.append(timed(name, lambda *stored: _ops.kv_attention(*stored, *others), cache[:3]))
+    rows.append(timed(name, lambda *stored: kv_attention(*stored, *others), cache[:3]))
     return [{**row, "speedup_over_sdpa": best_sdpa / row["microseconds"]} for row in rows]

@@ -15,7 +15,7 @@ from .._device import device_for, present_device
 from .._device.device import Run
 from .._formats import FORMATS
 from .._formats.samples import random_packed
-from .._ops import MOST_EXPERTS
+from .._ops.experts import MOST_EXPERTS
 from .._quantize.survey import parameter_bytes
 from .kernels import MoeShape
 from .memory import can_reset_peak, resident_growth

@@ -6,8 +6,9 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from .. import _ops
 from .._formats import quantize
+from .._ops.dense import linear
+from .._ops.rows import embedding
 from .packed_module import PackedMatrixModule
 
 
@@ -52,9 +53,7 @@ class QuantLinear(PackedMatrixModule, nn.Linear):
         # Under autocast, activations arrive in another float type than the layer's.
         if bias is not None and bias.dtype != input.dtype:
             bias = bias.to(input.dtype)
-        y: torch.Tensor = _ops.linear(
-            input, self._parameters["weight"], self._formats["weight"], bias
-        )
+        y: torch.Tensor = linear(input, self._parameters["weight"], self._formats["weight"], bias)
         return y
 
     @classmethod
@@ -151,7 +150,7 @@ class QuantEmbedding(PackedMatrixModule, nn.Embedding):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         packed = self._parameters["weight"]
-        rows: torch.Tensor = _ops.embedding(input, packed, self._formats["weight"], self._dtype)
+        rows: torch.Tensor = embedding(input, packed, self._formats["weight"], self._dtype)
         return rows
 
     def __reduce_ex__(self, protocol: Any) -> Any:

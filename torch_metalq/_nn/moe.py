@@ -9,9 +9,15 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from .. import _ops
-from .._backends import ACTIVATIONS
 from .._formats import quantize
+from .._ops.experts import (
+    check_expert_count,
+    check_expert_shapes,
+    check_routing_weights,
+    grouped_linear,
+    moe,
+)
+from .._ops.gates import ACTIVATIONS, check_activation
 from .packed_module import PackedModule
 
 # Bounds the temporaries of a layer that is not fused.
@@ -69,8 +75,8 @@ class QuantMoE(PackedModule):
         dtype: torch.dtype | None = None,
     ) -> None:
         nn.Module.__init__(self)
-        _ops.check_expert_count(num_experts)
-        _ops.check_activation(activation)
+        check_expert_count(num_experts)
+        check_activation(activation)
         self.num_experts = num_experts
         self._fused_activation = activation
         gate_up = (num_experts, 2 * intermediate_size, hidden_size)
@@ -94,7 +100,7 @@ class QuantMoE(PackedModule):
 
         `importance` is `gate_up`'s, `[E, H]` or `[H]`, and `down_importance` is `[E, I]` or `[I]`.
         """
-        _ops.check_expert_shapes(gate_up.shape, down.shape)
+        check_expert_shapes(gate_up.shape, down.shape)
         settings: dict[str, Any] = {"down_format": down_format, "activation": activation}
         layer = cls(*down.shape, format=format, device="meta", dtype=gate_up.dtype, **settings)
         layer.gate_up_proj = quantize(gate_up, format, importance)
@@ -116,7 +122,7 @@ class QuantMoE(PackedModule):
         if self._fused_activation is None:
             return self._unfused_in_chunks(x, ids, weights, self._resident_entries)
         packed, formats = self._parameters, self._formats
-        y: Tensor = _ops.moe(
+        y: Tensor = moe(
             *(x, ids, weights),
             *(packed["gate_up_proj"], formats["gate_up_proj"]),
             *(packed["down_proj"], formats["down_proj"]),
@@ -127,7 +133,7 @@ class QuantMoE(PackedModule):
     def _unfused_in_chunks(
         self, x: Tensor, ids: Tensor, weights: Tensor, entries: _Entries
     ) -> Tensor:
-        _ops.check_routing_weights(weights, ids)
+        check_routing_weights(weights, ids)
         entry_values = sum(self._packed(name).shape[1] for name in self._formats)
         step = max(1, _MOST_CHUNK_VALUES // max(1, entry_values * ids.shape[-1]))
         if x.shape[0] <= step or x.shape[0] != ids.shape[0]:
@@ -164,7 +170,7 @@ class QuantMoE(PackedModule):
 
     def _grouped(self, name: str, x: Tensor, ids: Tensor) -> Tensor:
         weight = (self._packed(name), self._formats[name], self._bias(name, x.dtype))
-        y: Tensor = _ops.grouped_linear(x, ids, *weight)
+        y: Tensor = grouped_linear(x, ids, *weight)
         return y
 
     def extra_repr(self) -> str:

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from .._formats import Format, find_format
-from .._ops import check_float_dtype
+from .._ops.checks import check_float_dtype
 from .weight_view import WeightView, weight_view
 
 

@@ -13,9 +13,10 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from .. import _ops
 from .._base.settings import warn_once
 from .._formats import find_format
+from .._ops.dense import linear
+from .._ops.rows import dequantize
 
 _READ_ONLY = (
     "a packed weight cannot be changed in place, resized or parametrised. To merge an adapter or "
@@ -28,13 +29,13 @@ _READ_ONLY = (
 def _linear(input: Any, weight: Any, bias: Any = None) -> Any:
     if not isinstance(weight, WeightView) or weight.dim() != 2 or weight.transposed:
         return NotImplemented
-    return _ops.linear(input, weight.packed, weight.format, bias)
+    return linear(input, weight.packed, weight.format, bias)
 
 
 def _decode(
     packed: torch.Tensor, format: str, dtype: torch.dtype, transposed: bool
 ) -> torch.Tensor:
-    values = _ops.dequantize(packed, format, dtype)
+    values = dequantize(packed, format, dtype)
     return values.mT.contiguous() if transposed else values
 
 

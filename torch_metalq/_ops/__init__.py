@@ -1,42 +1,10 @@
-"""The operators. Importing this registers them as `torch.ops.metalq`."""
+"""The operators, a family to a file. Importing this defines them in `torch.ops.metalq`.
 
-from .cache import kv_append, kv_attention, kv_read
-from .checks import (
-    FLOAT_DTYPES,
-    MOST_EXPERTS,
-    check_activation,
-    check_expert_count,
-    check_expert_shapes,
-    check_float_dtype,
-    check_routing_weights,
-)
-from .fused import gated_linear, qkv_linear, residual_linear, rms_norm, rotary
-from .library import dequantize, embedding, grouped_linear, linear, moe
-from .waves import entry_dtype, grouped_wave, moe_combine, moe_wave
+`operator.py` says what a record holds. A new file here is found without being listed.
+"""
 
-__all__ = [
-    "FLOAT_DTYPES",
-    "MOST_EXPERTS",
-    "check_activation",
-    "check_expert_count",
-    "check_expert_shapes",
-    "check_float_dtype",
-    "check_routing_weights",
-    "dequantize",
-    "embedding",
-    "entry_dtype",
-    "gated_linear",
-    "grouped_linear",
-    "grouped_wave",
-    "kv_append",
-    "kv_attention",
-    "kv_read",
-    "linear",
-    "moe",
-    "moe_combine",
-    "moe_wave",
-    "qkv_linear",
-    "residual_linear",
-    "rms_norm",
-    "rotary",
-]
+from importlib import import_module
+from pkgutil import iter_modules
+
+for _module in iter_modules(__path__):
+    import_module(f".{_module.name}", __name__)

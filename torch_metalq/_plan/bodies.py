@@ -1,16 +1,17 @@
-"""Template arguments for the two bodies, mat_vec.h and tiled.h, that every product shares."""
+"""The two kernel bodies that every product shares, mat_vec.h and tiled.h.
 
+This gives their template arguments, and says which tiles they can be built with.
+"""
+
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 
-from .._formats import Format
-from .geometry import MatVec, Tiled
-from .launch import GROUP_VALUES, LANES, METAL_TYPES, RUN_VALUES, Kernel
-from .profiles import Profile
+from .._formats import CODEBOOK_NAMES, Format
+from .launch import GROUP_VALUES, LANES, METAL_TYPES, RUN_VALUES, Kernel, divide_up
+from .profiles import MatVec, Profile, Tiled
 
-# The activations that shaders/gate.h fuses.
-GATES = {"silu": "SiluGate", "gelu": "GeluGate", "gelu_tanh": "GeluTanhGate"}
 MOST_SIMDGROUPS = 8
 # The ways to multiply a tile: each one's type, and its header.
 UNITS = {
@@ -23,6 +24,13 @@ UNITS = {
         "nvidia/warpgroups.h",
     ),
 }
+# By a profile's primitives.
+_THREADGROUP_BYTES = {"portable": 32 << 10, "nvidia": 48 << 10}
+_LARGEST_CODEBOOK_BYTES = 8 << 10
+# A level table, and the padding between arrays.
+_SPARE_BYTES = 256
+# Of a tile of NVIDIA's tensor core fragments: the largest block.
+_FRAGMENT_DEPTH = 256
 
 
 def share_k(geometry: MatVec, simdgroups: int, width: int, profile: Profile) -> MatVec:
@@ -88,3 +96,90 @@ def tiled_kernel(
         # It holds no stage of decoded weights.
         registers = 128 if sums <= 64 else 256
     return Kernel(family, arguments, tile.threads, (format._header,), registers, (header,))
+
+
+def staging_bytes(format: Format, profile: Profile) -> int:
+    """The threadgroup memory that is left for a tile, beside the format's codebook."""
+    codebook = _LARGEST_CODEBOOK_BYTES if format.name in CODEBOOK_NAMES else 0
+    return _THREADGROUP_BYTES[profile.primitives] - _SPARE_BYTES - codebook
+
+
+def tile_fits(tile: Tiled, format: Format, dtype: torch.dtype, profile: Profile) -> bool:
+    """For simdgroup matrices and Metal 4's two forms. This mirrors their static_asserts."""
+    element = tile_element(format, dtype)
+    depth = tile_depth(tile, element)
+    staged_bytes = (tile.tokens + tile.rows) * (depth * element.itemsize + 16)
+    if tile.units == "simdgroup":
+        strip_bytes = tile.threads // LANES * 8 * (tile.simd_rows + 8) * 4
+        is_sound, needed = strip_bytes <= staged_bytes, staged_bytes
+    else:
+        is_sound, needed = depth == GROUP_VALUES, max(staged_bytes, tile.tokens * tile.rows * 4)
+    row_threads = depth // (2 * RUN_VALUES)
+    return (
+        is_sound
+        and tile.threads <= MOST_SIMDGROUPS * LANES
+        and tile.rows * row_threads % tile.threads == 0
+        and needed <= staging_bytes(format, profile)
+    )
+
+
+def _fragments_fit(format: Format, simd_rows: int, simdgroups: int, profile: Profile) -> bool:
+    """Whether two steps of every simdgroup's rows fit threadgroup memory, beside a codebook."""
+    row_bytes = 16 * staged_row_words(format.row_bytes(_FRAGMENT_DEPTH))
+    return 2 * simdgroups * simd_rows * row_bytes <= staging_bytes(format, profile)
+
+
+def takes_fragments(formats: Sequence[Format], dtype: torch.dtype, widths: Sequence[int]) -> bool:
+    return (
+        dtype != torch.float32
+        and all(format.block_size > 1 for format in formats)
+        and all(width % _FRAGMENT_DEPTH == 0 for width in widths)
+    )
+
+
+def warpgroup_tile(
+    tiles: Sequence[Tiled],
+    formats: Sequence[Format],
+    dtype: torch.dtype,
+    widths: Sequence[int],
+    tokens: int,
+) -> Tiled | None:
+    """The lowest of these that takes the tokens in the fewest tiles, if the matrices allow any."""
+    if not tiles or not takes_fragments(formats, dtype, widths):
+        return None
+    height = divide_up(tokens, divide_up(tokens, tiles[-1].tokens))
+    return next(tile for tile in tiles if height <= tile.tokens)
+
+
+def fragment_tile(
+    profile: Profile,
+    formats: Sequence[Format],
+    dtype: torch.dtype,
+    widths: Sequence[int],
+    tokens: int,
+    rows: int,
+) -> Tiled | None:
+    """One tile for all these matrices, if they can take one. A launch has `rows` in all."""
+    height = next((height for height in profile.fragment_tokens if tokens <= height), None)
+    if height is None or not takes_fragments(formats, dtype, widths):
+        return None
+
+    def fit(simd_rows: int, simdgroups: int) -> bool:
+        return all(_fragments_fit(format, simd_rows, simdgroups, profile) for format in formats)
+
+    # More rows share each read of the tokens, but must still fill the GPU.
+    is_lowest = height == profile.fragment_tokens[0]
+    is_tall = not is_lowest and rows // 32 * 4 >= profile.busy_simdgroups * 3 // 4 and fit(32, 4)
+    simd_rows, sharers = 32 if is_tall else 16, 1
+    while (
+        divide_up(rows, simd_rows) * sharers < profile.busy_simdgroups * 3 // 4
+        and min(widths) >= 4 * sharers * _FRAGMENT_DEPTH
+        and 2 * sharers <= MOST_SIMDGROUPS
+        and fit(simd_rows, 2 * sharers)
+    ):
+        sharers *= 2
+    # Small threadgroups divide more evenly among the cores.
+    tiles = max(1, (2 if is_lowest else 4) // sharers)
+    tiles = tiles if fit(simd_rows, tiles * sharers) else 1
+    shape = (height, tiles * simd_rows, _FRAGMENT_DEPTH, height, simd_rows)
+    return Tiled(*shape, units="fragments", sharers=sharers)

@@ -1,8 +1,80 @@
-"""Every tile size, by kind of GPU."""
+"""Geometries, which cut a product among threadgroups, and each kind of GPU's choice of them.
+
+A geometry is right at any shape; only speed differs. Every tile size stands in this file.
+"""
 
 from dataclasses import dataclass, replace
 
-from .geometry import Attention, MatVec, Tiled
+from .launch import LANES
+
+
+@dataclass(frozen=True)
+class MatVec:
+    """See qmv.metal."""
+
+    tokens: int
+    rows: int
+    simdgroups: int
+    sharers: int = 1
+    # Runs that a lane decodes at once, where the format's own dot is not used.
+    runs: int = 2
+
+    @property
+    def threads(self) -> int:
+        return self.simdgroups * LANES
+
+    @property
+    def group_rows(self) -> int:
+        return self.simdgroups // self.sharers * self.rows
+
+
+@dataclass(frozen=True)
+class Tiled:
+    """See qmm.metal."""
+
+    tokens: int
+    rows: int
+    depth: int
+    simd_tokens: int
+    simd_rows: int
+    splits: int = 1
+    # The planner splits K until there are about this many threadgroups.
+    busy_groups: int = 0
+    # A key of bodies.UNITS.
+    units: str = "simdgroup"
+    # Simdgroups that split K for the same outputs. Only fragments can.
+    sharers: int = 1
+
+    @property
+    def threads(self) -> int:
+        return (
+            (self.tokens // self.simd_tokens) * (self.rows // self.simd_rows) * self.sharers * LANES
+        )
+
+
+@dataclass(frozen=True)
+class TiledInTurn(Tiled):
+    """One tile for several matrices, each of which splits K in its own way."""
+
+    each_splits: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Attention:
+    """See kv_attend.metal."""
+
+    # The most query heads that share a read.
+    heads: int
+    simdgroups: int
+    chunk: int
+    # The sequence is split until there are about this many threadgroups.
+    busy_groups: int
+
+
+Geometry = MatVec | Tiled
+
+# One simdgroup, few registers, no barrier, and no format's own `dot`.
+PLAINEST_MAT_VEC = MatVec(tokens=2, rows=2, simdgroups=1, runs=1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +107,7 @@ class Profile:
 
     attention: Attention
 
-    # For one token where `one_token` would run short of registers. See joint.py.
+    # For one token where `one_token` would run short of registers. See _ops/joint.py.
     crowded: MatVec | None = None
     # Long shares of K make few, slow threadgroups, the last of which leave cores idle.
     longest_share: int | None = None

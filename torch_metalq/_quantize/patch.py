@@ -12,12 +12,12 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from .. import _ops
 from .._formats import Format, check_encodable, encode, find_format
 from .._formats.recipes import DEFAULT_RECIPE
 from .._nn.dense import QuantLinear, is_conv1d, packed_conv1d_class, packed_embedding_class
 from .._nn.moe import QuantMoE, float_experts, packed_experts_class
 from .._nn.packed_module import PackedModule, change_class, frozen
+from .._ops.rows import dequantize
 from .plan import Decision, QuantizationReport, plan_packing
 from .survey import Matrix, Use, find_matrices
 
@@ -149,7 +149,7 @@ def unpack_model(model: nn.Module, dtype: torch.dtype | None = None) -> None:
     for module, float_class in modules.items():
         for name, format in module._formats.items():
             if (key := ids[module, name]) not in decoded:
-                values = _ops.dequantize(module._packed(name), format, dtype or module._dtype)
+                values = dequantize(module._packed(name), format, dtype or module._dtype)
                 is_transposed = getattr(module, "is_transposed", False)
                 values = values.mT.contiguous() if is_transposed else values
                 decoded[key] = nn.Parameter(values, trains)

@@ -11,7 +11,8 @@ from torch import nn
 from .._nn.dense import is_conv1d
 from .._nn.moe import FloatExperts, float_experts
 from .._nn.packed_module import PackedModule
-from .._ops import FLOAT_DTYPES, MOST_EXPERTS
+from .._ops.checks import FLOAT_DTYPES
+from .._ops.experts import MOST_EXPERTS
 
 ROUTER_OBSTACLE = "a router, where a small error would change the choice of experts"
 

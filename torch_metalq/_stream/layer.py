@@ -11,10 +11,12 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor, nn
 
-from .. import _ops
+from .._device import device_for
 from .._nn import QuantMoE
 from .._nn.packed_module import change_class
-from .._plan import chunk_tokens
+from .._ops.experts import check_routing_weights
+from .._ops.routing import chunk_tokens
+from .._ops.waves import grouped_wave, moe_combine, moe_wave
 from .arena import ExpertStore, Wave
 
 # A compiled graph can name a layer only by a number.
@@ -42,7 +44,7 @@ def run_in_waves(layer: QuantMoE, x: Tensor, ids: Tensor, weights: Tensor, waves
             f"x must have shape [tokens, {layer._packed('down_proj').shape[1]}] and expert_ids "
             f"[tokens, k], got {list(x.shape)} and {list(ids.shape)}"
         )
-    _ops.check_routing_weights(weights, ids)
+    check_routing_weights(weights, ids)
     if torch.is_grad_enabled():
         inputs = [t for t in (x, weights, *layer.parameters()) if t.requires_grad]
         if inputs:
@@ -91,7 +93,7 @@ def _for_each(waves: Iterator[Wave], experts: int, run: Callable[[Wave], object]
 def _fused_in_chunks(
     layer: QuantMoE, x: Tensor, ids: Tensor, weights: Tensor, waves: Waves
 ) -> Tensor:
-    formats, dtype = layer._formats, _ops.entry_dtype(x)
+    formats, dtype = layer._formats, device_for(x.device).backend.entry_dtype(x.dtype)
     experts, hidden, _ = layer._packed("down_proj").shape
     tokens, top_k = ids.shape
 
@@ -99,14 +101,14 @@ def _fused_in_chunks(
         results = x.new_full((*ids.shape, hidden), torch.nan, dtype=dtype)
         _for_each(
             *(waves(ids), experts),
-            lambda wave: _ops.moe_wave(
+            lambda wave: moe_wave(
                 *(results, x, ids, wave.slots),
                 *(wave.weights["gate_up_proj"], formats["gate_up_proj"]),
                 *(wave.weights["down_proj"], formats["down_proj"]),
                 *(layer._fused_activation, tokens),
             ),
         )
-        y: Tensor = _ops.moe_combine(results, ids, weights, experts, x.dtype)
+        y: Tensor = moe_combine(results, ids, weights, experts, x.dtype)
         return y
 
     inner = layer._packed("gate_up_proj").shape[1] // 2
@@ -127,7 +129,7 @@ def _own_gate(layer: QuantMoE, x: Tensor, ids: Tensor, waves: Waves) -> Tensor:
 
     def project(name: str, out: Tensor, x: Tensor, wave: Wave) -> None:
         weight = (wave.weights[name], layer._formats[name], layer._bias(name, x.dtype))
-        _ops.grouped_wave(out, x, ids, wave.slots, *weight)
+        grouped_wave(out, x, ids, wave.slots, *weight)
 
     def run(wave: Wave) -> None:
         project(first, before_gate, x, wave)

@@ -6,7 +6,7 @@ import math
 import torch
 
 from torch_metalq._formats import CODEBOOK_NAMES, codebook
-from torch_metalq._plan import READ_BLOCK
+from torch_metalq._ops.cache import READ_BLOCK
 
 from .cases import DTYPES, NO_NORM, raw_bytes
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from ..._backends import Scoring
+from ..._ops.attention import Scoring
 from .. import compat
 from ..compat import causal_mask_function, sdpa_mask, sliding_window_causal_mask_function
 from .layer import PackedLayer

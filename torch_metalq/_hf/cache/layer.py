@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import CacheLayerMixin
 
-from ... import _ops
-from ..._backends import PackedCache, Scoring
 from ..._formats.kv_tables import LEVELS, gaussian_centroids, hadamard_rotation
+from ..._ops.attention import Scoring, kv_attention
+from ..._ops.cache import PackedCache, kv_append
 
 # A step reads the whole cache anyway, so one copy in this many steps costs next to nothing.
 _LEAST_GROWTH = 128
@@ -278,7 +278,7 @@ class PackedLayer(CacheLayerMixin):
 
     def _append(self, keys: Tensor, values: Tensor, keep: Tensor | None) -> None:
         packed = self.packed
-        length = _ops.kv_append(*packed, keys, values, keep)
+        length = kv_append(*packed, keys, values, keep)
         if self.is_compileable:
             packed.length.copy_(length)
         else:
@@ -312,7 +312,7 @@ class PackedLayer(CacheLayerMixin):
             step = RING_SLACK
         if exact is None and tokens <= step:
             self._append(keys, values, keep)
-            out: Tensor = _ops.kv_attention(*self.packed, queries, sinks, *scoring)
+            out: Tensor = kv_attention(*self.packed, queries, sinks, *scoring)
             return out
         parts = []
         for first in range(0, tokens, step):
@@ -320,7 +320,7 @@ class PackedLayer(CacheLayerMixin):
             kept = None if keep is None else keep[:, part]
             self._append(keys[:, :, part], values[:, :, part], kept)
             if exact is None:
-                parts.append(_ops.kv_attention(*self.packed, queries[:, :, part], sinks, *scoring))
+                parts.append(kv_attention(*self.packed, queries[:, :, part], sinks, *scoring))
         return torch.cat(parts, 1) if exact is None else exact
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -10,10 +10,10 @@ import huggingface_hub
 import torch
 from transformers import AutoConfig, PreTrainedConfig
 
-from ..._backends import present_device
 from ..._base.text import format_names
+from ..._device import present_device
 from ..._gguf import GgufError, GgufFile, about, open_gguf, shard_names
-from ..._ops import check_float_dtype
+from ..._ops.checks import check_float_dtype
 from ..._stream import (
     Amount,
     advising_a_budget,

@@ -1,0 +1,182 @@
+"""Launches the shaders on torch's current CUDA stream.
+
+A repeated call skips its checks and planning, as csrc/mps/replay.cpp lets it on MPS. The first call
+with given shapes goes to the op's kernel. If that made one launch call, on the op's own tensors and
+some new ones, and returned the first new one, it is remembered.
+"""
+
+import ctypes
+import struct
+import threading
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._plan.launch import Kernel, Launch, Plan
+from .._plan.operands import WIDE_LOAD_BYTES
+from .nvrtc import HOPPER_CAPABILITY, checked, compile_cubin, cuda_source
+
+_MOST_ARGUMENTS = 64
+# The first that can capture an early launch in a graph.
+_EARLY_LAUNCH_DRIVER = 12030
+# Each prompt length brings new shapes, so the memory of them must be bounded.
+_MOST_REPLAYS = 4096
+
+_Launch = Callable[[Plan, Sequence[Tensor]], None]
+
+
+class _Arguments(threading.local):
+    """A launch's buffer addresses and then its parameters, and the driver's pointers to them."""
+
+    def __init__(self) -> None:
+        self.values = (ctypes.c_int64 * _MOST_ARGUMENTS)()
+        start = ctypes.addressof(self.values)
+        self._pointers = (ctypes.c_void_p * _MOST_ARGUMENTS)(
+            *range(start, start + ctypes.sizeof(self.values), 8)
+        )
+        self.address = ctypes.addressof(self._pointers)
+
+
+class _PrimaryContext:
+    """Makes a GPU's context current. A thread may have another GPU's, or none yet."""
+
+    def __init__(self, driver: Any, index: int) -> None:
+        self._driver = driver
+        self._handle = checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(index))))
+
+    def __enter__(self) -> None:
+        checked(self._driver.cuCtxPushCurrent(self._handle))
+
+    def __exit__(self, *_: object) -> None:
+        checked(self._driver.cuCtxPopCurrent())
+
+
+class CudaRuntime:
+    compiles_on_any_thread = True
+
+    def __init__(self, index: int, primitives: str) -> None:
+        from cuda.bindings import driver
+
+        self._driver = driver
+        self._index = index
+        self._primitives = primitives
+        self._capability = torch.cuda.get_device_capability(index)
+        self._context = _PrimaryContext(driver, index)
+        # See await_earlier_kernels in shaders/compat/metal_stdlib.h.
+        self._launches_early = (
+            self._capability >= HOPPER_CAPABILITY
+            and checked(driver.cuDriverGetVersion()) >= _EARLY_LAUNCH_DRIVER
+        )
+        self._functions: dict[Kernel, Any] = {}
+        self._arguments = _Arguments()
+        self._prepared = lru_cache(maxsize=4096)(self._prepare)
+
+    def _function(self, launch: Launch) -> Any:
+        kernel = launch.kernel
+        function = self._functions.get(kernel)
+        if function is None:
+            source = cuda_source(kernel, self._primitives, len(launch.params))
+            binary = compile_cubin(source, kernel.name, self._capability)
+            module = checked(self._driver.cuModuleLoadData(binary))
+            function = checked(self._driver.cuModuleGetFunction(module, kernel.name.encode()))
+            self._functions[kernel] = function
+        return function
+
+    def _config(self, launch: Launch, stream: int) -> Any:
+        driver = self._driver
+        config = driver.CUlaunchConfig()
+        config.gridDimX, config.blockDimX = launch.groups, launch.kernel.threads
+        config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+        config.hStream = driver.CUstream(stream)
+        if self._launches_early:
+            early, names = driver.CUlaunchAttribute(), driver.CUlaunchAttributeID
+            early.id = names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            early.value.programmaticStreamSerializationAllowed = 1
+            config.attrs, config.numAttrs = [early], 1
+        return config
+
+    def compile(self, launch: Launch) -> None:
+        with self._context:
+            self._function(launch)
+
+    def _prepare(self, plan: Plan, stream: int) -> list[tuple[Launch, Any, Any]]:
+        return [
+            (launch, self._config(launch, stream), self._function(launch))
+            for launch in plan.launches
+        ]
+
+    def launch(self, plan: Plan, operands: Sequence[Tensor]) -> None:
+        note_launch(self.launch, plan, operands)
+        driver, arguments = self._driver, self._arguments
+        stream = torch._C._cuda_getCurrentRawStream(self._index)
+        addresses = [operand.data_ptr() for operand in operands]
+        with self._context:
+            for launch, config, function in self._prepared(plan, stream):
+                values = [*map(addresses.__getitem__, launch.operands), *launch.params]
+                struct.pack_into(f"{len(values)}q", arguments.values, 0, *values)
+                checked(driver.cuLaunchKernelEx(config, function, arguments.address, 0))
+
+
+class _Launched(NamedTuple):
+    launch: _Launch
+    plan: Plan
+    operands: Sequence[Tensor]
+
+
+class _Recording(threading.local):
+    launches: list[_Launched] | None = None
+
+
+_recording = _Recording()
+
+
+def note_launch(launch: _Launch, plan: Plan, operands: Sequence[Tensor]) -> None:
+    if _recording.launches is not None:
+        _recording.launches.append(_Launched(launch, plan, operands))
+
+
+def _record(
+    kernel: Callable[..., Tensor], arguments: Sequence[Any]
+) -> tuple[Tensor, list[_Launched]]:
+    outer, launches = _recording.launches, list[_Launched]()
+    _recording.launches = launches
+    try:
+        return kernel(*arguments), launches
+    finally:
+        _recording.launches = outer
+
+
+def replaying(kernel: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    replays: dict[tuple[Any, ...], tuple[_Launch, Plan]] = {}
+
+    def run(*arguments: Any) -> Tensor:
+        operands, facts = [], []
+        for argument in arguments:
+            if isinstance(argument, Tensor):
+                operands.append(argument)
+                place = (argument.get_device(), argument.data_ptr() % WIDE_LOAD_BYTES)
+                argument = (argument.shape, argument.stride(), argument.dtype, place)
+            facts.append(argument)
+        signature, inputs = tuple(facts), len(operands)
+
+        if replay := replays.get(signature):
+            launch, plan = replay
+            operands += [operands[0].new_empty(a.shape, dtype=a.dtype) for a in plan.allocations]
+            launch(plan, operands)
+            return operands[inputs]
+
+        result, launches = _record(kernel, arguments)
+        if len(launches) == 1:
+            launch, plan, used = launches[0]
+            if len(used) == inputs + len(plan.allocations) and all(
+                a is b for a, b in zip([*operands, result], used, strict=False)
+            ):
+                if len(replays) >= _MOST_REPLAYS:
+                    replays.clear()
+                replays[signature] = (launch, plan)
+        return result
+
+    return run

@@ -1,0 +1,174 @@
+"""Whether prompts go through Metal 4's matmul2d on this Mac, and in which mode.
+
+A mode must compile, get ragged shapes right, and beat simdgroup matrices. That is settled once for
+each dtype, for dense layers and for experts, and kept on disk.
+"""
+
+import json
+import platform
+import re
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import product as every
+from typing import Any
+
+import torch
+
+from .._base import disk_cache
+from .._base.settings import switch, warn_once
+from .._formats import FORMATS, Format
+from .._ops.checks import FLOAT_DTYPES
+from .._ops.dense import Linear
+from .._ops.examples import CPU, Data
+from .._ops.experts import GroupedLinear
+from .._ops.operator import Operator
+from .._plan.problem import Matrix, Product, ProductProblem, plan_for
+from .._plan.profiles import APPLE, APPLE_TENSOR, Profile, Tiled
+from .._plan.source import metal_source
+from .backend import ShaderBackend, try_example
+from .device import Device, Run
+from .metal_runtimes import MetalRuntime, machine_key
+
+SECTION = "matrix-units"
+_WORKS: dict[str, type[Operator]] = {"dense": Linear, "experts": GroupedLinear}
+
+# That of macOS 26.2, from which MLX uses these units. A Python that was built with an older SDK is
+# told a wrong macOS version, but never a wrong kernel.
+_LEAST_DARWIN = (25, 2)
+_FORMAT = FORMATS["q4_k"]
+# Less of a gain might be noise.
+_LEAST_SPEEDUP = 1.05
+_TOKENS, _SIZE, _EXPERTS, _ROUNDS, _CALLS = 512, 2048, 4, 5, 4
+
+
+def _darwin_version() -> tuple[int, ...]:
+    release = platform.release() if sys.platform == "darwin" else ""
+    return tuple(map(int, re.findall(r"\d+", release)))
+
+
+def why_unavailable() -> str | None:
+    if not switch("TORCH_METALQ_METAL4", default=True):
+        return "TORCH_METALQ_METAL4 is 0"
+    return None if _darwin_version() >= _LEAST_DARWIN else "it needs macOS 26.2 or later"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    # A key of APPLE_TENSOR, or None for simdgroup matrices.
+    mode: str | None
+    # What became of each mode.
+    findings: dict[str, str]
+
+
+def _tile(profile: Profile, work: str) -> Tiled:
+    return (profile.tiles if work == "dense" else profile.expert_tiles)[-1]
+
+
+def _problem(work: str, dtype: torch.dtype, format: Format = _FORMAT) -> ProductProblem:
+    routing = () if work == "dense" else (_EXPERTS, 1)
+    product = Product(work, dtype, (Matrix(format, _SIZE, _SIZE),), *routing)
+    return _WORKS[work].typical(product, _TOKENS)
+
+
+def _checked_problems(work: str, dtype: torch.dtype) -> Iterator[ProductProblem]:
+    """Their examples have ragged M and N, and the second's a ragged K too."""
+    yield _problem(work, dtype)
+    halves: Any = _problem(work, dtype, FORMATS["f16"])
+    if work == "dense":
+        yield replace(halves, wide=False)
+    else:
+        yield replace(halves, matrices=(replace(halves.matrices[0], wide=False),))
+
+
+def _prompt(work: str, dtype: torch.dtype) -> Operator:
+    data = Data(dtype)
+    x = data.normal(_TOKENS, _SIZE)
+    if work == "dense":
+        return Linear(x, data.packed(_FORMAT, _SIZE, _SIZE), _FORMAT.name)
+    ids = torch.randint(_EXPERTS, (_TOKENS, 1), generator=data.generator, device=CPU)
+    return GroupedLinear(x, ids, data.packed(_FORMAT, _EXPERTS, _SIZE, _SIZE), _FORMAT.name)
+
+
+def _best_seconds(device: Device, runs: dict[str | None, Run]) -> dict[str | None, float]:
+    """They take turns, so that a GPU that is still waking up favours none."""
+    rounds = [{mode: device.seconds(run) for mode, run in runs.items()} for _ in range(_ROUNDS)]
+    return {mode: min(seconds[mode] for seconds in rounds) for mode in runs}
+
+
+class MatrixUnits:
+    def __init__(self, device: Device, runtime: MetalRuntime) -> None:
+        self._device, self._runtime = device, runtime
+        self._why_unavailable = why_unavailable()
+        self._verdict = cache(self._remembered_verdict)
+
+    def mode_for(self, product: Product) -> str | None:
+        """A key of APPLE_TENSOR, or None for simdgroup matrices."""
+        work = "experts" if product.experts else "dense"
+        return None if self._why_unavailable else self._verdict(work, product.dtype).mode
+
+    def describe(self) -> str:
+        """Afresh, unless the verdicts are on disk."""
+        if self._why_unavailable:
+            return f"Metal 4 matmul2d: not used, because {self._why_unavailable}"
+        lines = ["Metal 4 matmul2d:"]
+        for work, dtype in every(_WORKS, FLOAT_DTYPES):
+            verdict = self._remembered_verdict(work, dtype)
+            chosen = f"{verdict.mode} is used" if verdict.mode else "not used"
+            lines.append(f"  {work}, {str(dtype).removeprefix('torch.')}: {chosen}")
+            lines += [f"    {mode}: {finding}" for mode, finding in verdict.findings.items()]
+        return "\n".join(lines)
+
+    def _backend(self, mode: str | None, work: str) -> ShaderBackend:
+        profile = APPLE_TENSOR[mode] if mode else APPLE
+        return ShaderBackend("metal", self._runtime, profile, _tile(profile, work))
+
+    def _remembered_verdict(self, work: str, dtype: torch.dtype) -> Verdict:
+        plans = (plan_for(_problem(work, dtype), p, _tile(p, work)) for p in APPLE_TENSOR.values())
+        sources = [[metal_source(kernel) for kernel in plan.kernels] for plan in plans]
+        key = repr((machine_key(self._runtime), sources))
+        if (stored := disk_cache.load(SECTION, key)) is not None:
+            return Verdict(*json.loads(stored))
+        verdict = self._judge(work, dtype)
+        disk_cache.store(SECTION, key, json.dumps([verdict.mode, verdict.findings]).encode())
+        return verdict
+
+    def _fault(self, mode: str, work: str, dtype: torch.dtype) -> str | None:
+        backend, device = self._backend(mode, work), self._device.torch
+        for problem in _checked_problems(work, dtype):
+            try:
+                outcome = try_example(_WORKS[work], problem, backend.geometry, backend, device)
+            except RuntimeError as error:
+                return str(error)
+            if not outcome.passed:
+                warn_once(
+                    f"torch-metalq leaves out its {mode} Metal 4 kernels, which gave {outcome}. "
+                    "Results are unaffected. Please report this, with `torch-metalq doctor`."
+                )
+                return f"failed its self-test: {outcome}"
+        return None
+
+    def _judge(self, work: str, dtype: torch.dtype) -> Verdict:
+        faults = {mode: self._fault(mode, work, dtype) for mode in APPLE_TENSOR}
+        findings = {mode: fault for mode, fault in faults.items() if fault}
+        sound = [mode for mode in faults if mode not in findings]
+        if not sound:
+            return Verdict(None, findings)
+        call = _prompt(work, dtype).map(lambda tensor: tensor.to(self._device.torch))
+
+        def run_of(backend: ShaderBackend) -> Run:
+            return lambda: [backend.run(call) for _ in range(_CALLS)]
+
+        runs = {mode: run_of(self._backend(mode, work)) for mode in (None, *sound)}
+        try:
+            seconds = _best_seconds(self._device, runs)
+        except RuntimeError as error:
+            return Verdict(None, findings | dict.fromkeys(sound, f"could not be timed: {error}"))
+        speedups = {mode: seconds[None] / seconds[mode] for mode in sound}
+        findings |= {
+            mode: f"right, at {x:.2f}x the speed of simdgroup matrices"
+            for mode, x in speedups.items()
+        }
+        best = max(sound, key=speedups.__getitem__)
+        return Verdict(best if speedups[best] >= _LEAST_SPEEDUP else None, findings)

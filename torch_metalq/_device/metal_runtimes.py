@@ -1,0 +1,106 @@
+"""The two ways to launch the shaders on PyTorch's MPS stream."""
+
+import os
+import platform
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, Protocol
+
+import torch
+
+from .._base.native_libraries import load_mps_bridge
+from .._plan.launch import LANES, Kernel, Launch, Plan
+from .._plan.source import metal_source
+from .backend import Runtime
+from .device import processor_name
+
+
+class MetalRuntime(Runtime, Protocol):
+    route: str
+    chip: str
+
+
+def machine_key(runtime: MetalRuntime) -> tuple[object, ...]:
+    """All but the source that a verdict on a kernel depends on."""
+    system = (platform.platform(), platform.version(), str(torch.__version__))
+    return runtime.chip, (runtime.route, os.environ.get("PYTORCH_MPS_FAST_MATH")), system
+
+
+class BridgeRuntime:
+    """csrc/mps. It also becomes the ops' MPS kernel, and replays a repeated call without Python."""
+
+    route = "bridge"
+    compiles_on_any_thread = True
+
+    def __init__(self, commit_interval: int) -> None:
+        load_mps_bridge()
+        self._bridge = torch.ops._metalq_bridge
+        self._bridge.set_commit_interval(commit_interval)
+        self._bridge.serve("metalq")
+        self.chip: str = self._bridge.device_name()
+        self._numbers: dict[Kernel, int] = {}
+        self._program = lru_cache(maxsize=4096)(self._assemble)
+
+    def compile(self, launch: Launch) -> int:
+        kernel = launch.kernel
+        if kernel not in self._numbers:
+            source = metal_source(kernel)
+            self._numbers[kernel] = self._bridge.compile(
+                source, kernel.name, kernel.threads, kernel.needs_metal_4
+            )
+        return self._numbers[kernel]
+
+    def _assemble(self, plan: Plan) -> list[int]:
+        """The plan as bridge.h describes a program."""
+        return [
+            number
+            for launch in plan.launches
+            for number in (
+                *(self.compile(launch), launch.groups),
+                *(len(launch.operands), *launch.operands),
+                *(len(launch.params), *launch.params),
+            )
+        ]
+
+    def launch(self, plan: Plan, operands: Sequence[torch.Tensor]) -> None:
+        self._bridge.launch(operands, len(operands) - len(plan.allocations), self._program(plan))
+
+
+class CompileShaderRuntime:
+    """torch.mps.compile_shader, which needs no compiler but goes through Python for each launch."""
+
+    route = "compile_shader"
+    # torch promises nothing about that.
+    compiles_on_any_thread = False
+
+    def __init__(self) -> None:
+        self.chip = processor_name()
+        self._compiled: dict[Kernel, tuple[Any, Any]] = {}
+
+    def compile(self, launch: Launch) -> Any:
+        kernel = launch.kernel
+        if kernel not in self._compiled:
+            try:
+                library = torch.mps.compile_shader(metal_source(kernel))
+                function = getattr(library, kernel.name)
+            except (RuntimeError, SyntaxError) as error:
+                raise RuntimeError(f"Metal could not compile {kernel.name}: {error}") from error
+            most, lanes = function.max_threads_per_threadgroup, function.thread_execution_width
+            if kernel.threads > most or lanes != LANES:
+                raise RuntimeError(
+                    f"{kernel.name} needs {kernel.threads} threads in simdgroups of {LANES}, "
+                    f"but this GPU gives it up to {most} in simdgroups of {lanes}"
+                )
+            # The library owns the function's pipeline.
+            self._compiled[kernel] = (library, function)
+        return self._compiled[kernel][1]
+
+    def launch(self, plan: Plan, operands: Sequence[torch.Tensor]) -> None:
+        for launch in plan.launches:
+            threads = launch.kernel.threads
+            self.compile(launch)(
+                *(operands[i] for i in launch.operands),
+                list(launch.params),
+                threads=launch.groups * threads,
+                group_size=threads,
+            )

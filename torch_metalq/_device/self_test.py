@@ -1,0 +1,92 @@
+"""No kernel serves a caller on an Apple GPU before it has got a tiny case right on that GPU."""
+
+from functools import lru_cache
+
+from .._base import disk_cache
+from .._base.settings import fall_back
+from .._ops.operator import Operator
+from .._plan.launch import Kernel, Plan
+from .._plan.problem import Problem, ProductProblem, geometries_for, plan_for
+from .._plan.profiles import APPLE, APPLE_TENSOR, Geometry, Tiled
+from .._plan.source import metal_source
+from .backend import ShaderBackend, try_example
+from .device import Device
+from .matrix_units import SECTION as UNITS_SECTION
+from .matrix_units import MatrixUnits
+from .metal_runtimes import MetalRuntime, machine_key
+from .tuned import ProfileStore
+
+_SECTION = "self-test"
+
+
+def forget_verdicts() -> None:
+    disk_cache.clear(_SECTION)
+    disk_cache.clear(UNITS_SECTION)
+
+
+class SelfTest:
+    def __init__(self, device: Device, runtime: MetalRuntime, store: ProfileStore) -> None:
+        self._device, self._runtime, self._store = device, runtime, store
+        self.units = MatrixUnits(device, runtime)
+        # What is wrong with a plan's kernels; empty if nothing is.
+        self._faults: dict[tuple[Kernel, ...], str] = {}
+        self.vetted_plan = lru_cache(maxsize=4096)(self._first_sound_plan)
+
+    def _geometries(self, problem: Problem) -> list[Geometry | None]:
+        """A tuned one comes first, and then Metal 4's tile, where it has earned that."""
+        geometries = geometries_for(problem, APPLE)
+        if geometries[0] is None or not isinstance(problem, ProductProblem):
+            return geometries
+        (product, _), is_tiled = problem.product(), isinstance(geometries[0], Tiled)
+        if is_tiled and (mode := self.units.mode_for(product)):
+            geometries.insert(0, problem.geometries(APPLE_TENSOR[mode])[0])
+        if tuned := self._store.find(problem):
+            # Where a tile won or lost, the result holds only for the units that were timed.
+            has_tiles = is_tiled or isinstance(tuned.geometry, Tiled)
+            if not has_tiles or tuned.metal4 == self.units.mode_for(product):
+                geometries.insert(0, tuned.geometry)
+        return geometries
+
+    def fault(self, operator: type[Operator], problem: Problem, geometry: Geometry | None) -> str:
+        """What is wrong with the kernels of that plan; empty if nothing is."""
+        plan = plan_for(problem, APPLE, geometry)
+        if plan.launches and plan.kernels not in self._faults:
+            self._faults[plan.kernels] = self._find_fault(operator, problem, geometry, plan)
+        return self._faults.get(plan.kernels, "")
+
+    def _first_sound_plan(self, operator: type[Operator], problem: Problem) -> Plan | None:
+        faults, sound = [], None
+        for geometry in self._geometries(problem):
+            if not (fault := self.fault(operator, problem, geometry)):
+                sound = plan_for(problem, APPLE, geometry)
+                break
+            faults.append(fault)
+        if faults:
+            lines = [*dict.fromkeys(faults), "Please report this, with `torch-metalq doctor`."]
+            fall_back(
+                "\n".join(lines), "a slower kernel" if sound else "the slow reference decoder"
+            )
+        return sound
+
+    def _find_fault(
+        self, operator: type[Operator], problem: Problem, geometry: Geometry | None, plan: Plan
+    ) -> str:
+        # Each process compiles anyway, so a compiler's passing trouble is never remembered.
+        try:
+            for launch in plan.launches:
+                self._runtime.compile(launch)
+        except RuntimeError as error:
+            return str(error)
+
+        sources = [metal_source(kernel) for kernel in plan.kernels]
+        key = repr((machine_key(self._runtime), sources))
+        if (verdict := disk_cache.load(_SECTION, key)) is not None:
+            return verdict.decode()
+
+        backend = ShaderBackend("metal", self._runtime, APPLE)
+        outcome = try_example(operator, problem, geometry, backend, self._device.torch)
+        assert outcome.kernels == plan.kernels, "an example must run the kernels it vouches for"
+        names = ", ".join(kernel.name for kernel in plan.kernels)
+        fault = "" if outcome.passed else f"{names} failed its self-test: {outcome}"
+        disk_cache.store(_SECTION, key, fault.encode())
+        return fault

@@ -1,0 +1,82 @@
+"""Long prompts on CUDA: a shader decodes the weight, and cuBLAS multiplies."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from .._formats import Format, find_format
+from .._ops.dense import DenseOperator, Projection
+from .._ops.operator import Operator
+from .._ops.rows import Dequantize
+from .._plan.bodies import takes_fragments, tile_element
+from .._plan.profiles import Profile
+from .backend import ShaderBackend
+
+_MOST_DECODED_BYTES = 128 << 20
+# Chunks that start at a multiple of this keep cuBLAS on its aligned kernels.
+_CHUNK_ROWS = 256
+_NARROW_SUMS = (
+    "allow_fp16_reduced_precision_reduction",
+    "allow_bf16_reduced_precision_reduction",
+    "allow_fp16_accumulation",
+)
+_settings_lock = threading.Lock()
+
+
+def vendor_serves(
+    profile: Profile, formats: Sequence[Format], dtype: torch.dtype, width: int, tokens: int
+) -> bool:
+    """Whether a prompt is long enough to repay decoding the whole weight."""
+    if profile.shader_tokens is None or tokens <= profile.shader_tokens:
+        return False
+    if any(tile_element(format, dtype) == torch.float32 for format in formats):
+        return False
+    if profile.warpgroup_tiles and takes_fragments(formats, dtype, [width]):
+        return tokens > profile.warpgroup_tiles[-1].tokens
+    return True
+
+
+@contextmanager
+def _float32_sums() -> Iterator[None]:
+    """The numeric contract asks for them, and torch's settings belong to the whole process."""
+    settings = torch.backends.cuda.matmul
+    with _settings_lock:
+        allowed = [name for name in _NARROW_SUMS if getattr(settings, name)]
+        try:
+            for name in allowed:
+                setattr(settings, name, False)
+            yield
+        finally:
+            for name in allowed:
+                setattr(settings, name, True)
+
+
+class VendorMatmulBackend(ShaderBackend):
+    def _run(self, call: Operator) -> Tensor:
+        if isinstance(call, DenseOperator) and self.geometry is None and call.x.numel():
+            x, formats = call.x, [find_format(part.format) for part in call.parts]
+            if vendor_serves(self.profile, formats, x.dtype, x.shape[-1], x.numel() // x.shape[-1]):
+                return call.unfused(x, self._multiply, self.run)
+        return super()._run(call)
+
+    def _multiply(self, x: Tensor, parts: Sequence[Projection]) -> Tensor:
+        tokens, counts = x.reshape(-1, x.shape[-1]), [len(part.packed) for part in parts]
+        y = x.new_empty(*x.shape[:-1], sum(counts))
+        chunks = _MOST_DECODED_BYTES // (_CHUNK_ROWS * x.shape[-1] * x.element_size())
+        step = _CHUNK_ROWS * max(1, chunks)
+        outputs = y.view(len(tokens), sum(counts)).split(counts, dim=1)
+        with _float32_sums():
+            for (packed, format, bias), output in zip(parts, outputs, strict=True):
+                for start in range(0, len(packed), step):
+                    rows = slice(start, start + step)
+                    weight = self.run(Dequantize(packed[rows], format, x.dtype)).T
+                    if bias is None:
+                        torch.mm(tokens, weight, out=output[:, rows])
+                    else:
+                        torch.addmm(bias[rows], tokens, weight, out=output[:, rows])
+                    # So that the next chunk takes its memory.
+                    del weight
+        return y

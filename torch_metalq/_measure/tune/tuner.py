@@ -1,0 +1,179 @@
+"""Tunes one case after another on a GPU: compiles its candidates, checks them, and times them."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import islice
+from typing import cast
+
+import torch
+
+from ..._base.text import format_bytes
+from ..._device import Device
+from ..._device.backend import Outcome, Runtime, ShaderBackend, Watched
+from ..._device.candidates import candidates_for, own_geometry
+from ..._device.tuned_file import Tuned
+from ..._ops.operator import problem_of
+from ..._plan.launch import Kernel, Launch, Plan
+from ..._plan.problem import Product, plan_for
+from ..._plan.profiles import APPLE_TENSOR, Geometry
+from .agenda import Case
+from .contest import Clock, End, hold_contest
+from .workload import Calls, Workload
+
+# Of the device's memory, the most that one product's weights may take.
+_MEMORY_SHARE = 1 / 6
+# How many cases ahead to look for kernels to compile.
+_LOOKAHEAD = 8
+# Each compiler takes a few hundred megabytes.
+_MOST_THREADS = 16
+
+
+def _cores() -> int:
+    affinity = getattr(os, "sched_getaffinity", None)
+    return len(affinity(0)) if affinity else os.cpu_count() or 1
+
+
+class Compiler:
+    """Compiles candidates' kernels before they are timed, on every core where that is safe."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._threads = min(_cores(), _MOST_THREADS) if runtime.compiles_on_any_thread else 1
+        # The compiler's complaint about each kernel; empty if it had none.
+        self._faults: dict[Kernel, str] = {}
+
+    def _compile_one(self, launch: Launch) -> str:
+        try:
+            self._runtime.compile(launch)
+        except RuntimeError as error:
+            return str(error)
+        return ""
+
+    def _new(self, plans: Iterable[Plan], seen: set[Kernel]) -> Iterator[Launch]:
+        for plan in plans:
+            for launch in plan.launches:
+                if launch.kernel not in self._faults and launch.kernel not in seen:
+                    seen.add(launch.kernel)
+                    yield launch
+
+    def compile(self, plans: Iterable[Plan], later: Iterable[Plan]) -> None:
+        """Threads that would be idle take kernels from `later`. None runs on during a timing."""
+        seen: set[Kernel] = set()
+        launches = list(self._new(plans, seen))
+        launches += islice(self._new(later, seen), -len(launches) % self._threads)
+        pool = ThreadPoolExecutor(self._threads)
+        try:
+            faults = (pool.map if self._threads > 1 else map)(self._compile_one, launches)
+            self._faults.update(zip((launch.kernel for launch in launches), faults, strict=True))
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def fault(self, plan: Plan) -> str:
+        return next(filter(None, (self._faults[kernel] for kernel in plan.kernels)), "")
+
+
+@dataclass(frozen=True)
+class _Field:
+    """A case's entrants."""
+
+    metal4: str | None
+    # By end of the range.
+    usual: dict[int, Geometry]
+    # At each end, of the candidates and of the planner's own.
+    plans: dict[Geometry, list[Plan]]
+    candidates: list[Geometry]
+
+
+class Tuner:
+    def __init__(self, backend: ShaderBackend, device: Device) -> None:
+        self._backend, self._device = replace(backend, choose=None), device
+        self._compiler = Compiler(cast(Runtime, backend.runtime))
+        self._workload: Workload | None = None
+        self._field = cache(self._find_field)
+        # Why kernels were left out.
+        self.faults: list[str] = []
+
+    def obstacle(self, product: Product) -> str | None:
+        room = min(int(_MEMORY_SHARE * self._device.memory()), self._device.largest_tensor)
+        if product.nbytes <= room:
+            return None
+        return f"its weights take {format_bytes(product.nbytes)}, over {format_bytes(room)}"
+
+    def _find_field(self, case: Case) -> _Field:
+        problems = {tokens: problem_of(case.product, tokens) for tokens in case.tokens.ends}
+        mode = self._device.metal4_mode(case.product)
+        profile = APPLE_TENSOR[mode] if mode else self._backend.profile
+        usual = {tokens: own_geometry(case.product, tokens, profile) for tokens in problems}
+        offered = candidates_for(*case, profile)
+        plans = {
+            geometry: [plan_for(problem, profile, geometry) for problem in problems.values()]
+            for geometry in (*usual.values(), *offered)
+        }
+        # Unlike geometries can make the same launches.
+        seen, candidates = {tuple(plans[g][i].launches for i, g in enumerate(usual.values()))}, []
+        for geometry in offered:
+            if (launches := tuple(plan.launches for plan in plans[geometry])) not in seen:
+                seen.add(launches)
+                candidates.append(geometry)
+        kept = {geometry: plans[geometry] for geometry in (*usual.values(), *candidates)}
+        return _Field(mode, usual, kept, candidates)
+
+    def _plans(self, cases: Iterable[Case]) -> Iterator[Plan]:
+        for case in cases:
+            for plans in self._field(case).plans.values():
+                yield from plans
+
+    def _workload_for(self, product: Product) -> Workload:
+        if self._workload and self._workload.product != product:
+            self._workload = None
+        # So that no more than one product's weights and graphs are held.
+        self._device.empty_cache()
+        self._workload = self._workload or Workload(product, self._device.torch)
+        return self._workload
+
+    def _wrongness(self, product: Product, geometry: Geometry, calls: Calls) -> str:
+        """What is wrong with its result at the real size; empty if nothing is."""
+        problem, call = problem_of(product, len(calls.expected)), calls.call(calls.turns[0])
+        if fault := self._device.fault(type(call), problem, geometry):
+            return fault
+        watched = Watched(self._backend.runtime)
+        backend = replace(self._backend, runtime=watched, geometry=geometry)
+        y, again = backend.run(call), backend.run(call)
+        outcome = Outcome.of(y, calls.expected, call.bound(geometry), watched)
+        names = ", ".join(dict.fromkeys(kernel.name for kernel in outcome.kernels))
+        if not outcome.passed:
+            return f"{names} gave {outcome}"
+        return "" if torch.equal(y, again) else f"{names} gave other bits on a second run"
+
+    def _passes(self, faults: Iterable[str]) -> bool:
+        if (fault := next(filter(None, faults), None)) and fault not in self.faults:
+            self.faults.append(fault)
+        return not fault
+
+    def tune(self, case: Case, later: Sequence[Case] = ()) -> Tuned | None:
+        """None if the planner's own kernel is at fault, so that there is nothing to beat."""
+        product, field = case.product, self._field(case)
+        self._compiler.compile(self._plans([case]), self._plans(later[:_LOOKAHEAD]))
+        compiled = [
+            g for g in field.plans if self._passes(map(self._compiler.fault, field.plans[g]))
+        ]
+        workload = self._workload_for(product)
+        calls = {tokens: workload.calls(tokens) for tokens in field.usual}
+        for tokens, usual in field.usual.items():
+            if usual not in compiled:
+                return None
+            if not self._passes([self._wrongness(product, usual, calls[tokens])]):
+                return None
+
+        def is_sound(geometry: Geometry) -> bool:
+            return self._passes(self._wrongness(product, geometry, each) for each in calls.values())
+
+        ends = [
+            End(usual, Clock(self._backend, calls[tokens], usual).seconds)
+            for tokens, usual in field.usual.items()
+        ]
+        contest = hold_contest(ends, [g for g in field.candidates if g in compiled], is_sound)
+        return Tuned(contest.winner, field.metal4, contest.seconds_before, contest.seconds_after)

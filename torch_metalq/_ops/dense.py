@@ -1,0 +1,423 @@
+"""`x @ weight.T + bias` for one packed matrix, alone or added to a residual."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .._formats import Format, decode, find_format, row_chunks
+from .._plan.bodies import fragment_tile, mat_vec_product, share_k, tiled_kernel, warpgroup_tile
+from .._plan.launch import METAL_TYPES, Allocation, Kernel, Launch, Plan, divide_up, float_param
+from .._plan.operands import WIDE_LOAD_BYTES, activation_rows, as_rows, present, weight_rows
+from .._plan.problem import Matrix, Product, ProductProblem
+from .._plan.profiles import PLAINEST_MAT_VEC, Geometry, MatVec, Profile, Tiled
+from .checks import check_bias, check_device, check_float_dtype, check_like_x, check_matrix
+from .examples import Data, groups_for, width_of
+from .operator import Case, Needs, Operator, Prepared, define, widened
+from .rows import dequantize
+
+_MERGE_THREADS = 256
+# A shorter share of K would not repay the merge's launch.
+_LEAST_SPLIT_VALUES = 512
+# A smaller matrix at a few tokens is done before warpgroups would have started and merged.
+_LEAST_WARPGROUP_WEIGHTS = 1 << 24
+# A Metal 4 tensor has rows that do not overlap, and 32-bit offsets.
+_LARGEST_TOKEN_STRIDE = 1 << 24
+# The most weights that a backward pass holds decoded at once.
+_CHUNK_VALUES = 1 << 24
+
+
+class Residual(NamedTuple):
+    """Rows that the product, times `scale`, is added to."""
+
+    stride: int
+    scale: float
+
+
+class Sink(NamedTuple):
+    """Where a product's sums go, and how linear_params.h finishes them. Tensors are operands."""
+
+    y: int
+    y_stride: int
+    y_start: int = 0
+    finish: str = "KeepSum"
+    # Every buffer must be bound, so x stands in where there is no other.
+    other: int = 0
+    other_stride: int = 0
+    scale: float = 1.0
+
+
+@dataclass(frozen=True)
+class LinearProblem(ProductProblem):
+    """The operands are x, the weight, a residual and the bias."""
+
+    format: Format
+    dtype: torch.dtype
+    out_shape: tuple[int, ...]
+    tokens: int
+    rows: int
+    width: int
+    x_stride: int
+    weight_stride: int
+    has_bias: bool
+    wide: bool
+    residual: Residual | None = None
+
+    @classmethod
+    def typical(cls, matrix: Matrix, dtype: torch.dtype, tokens: int) -> Self:
+        format, rows, width = matrix
+        sizes = (tokens, rows, width, width, format.row_bytes(width))
+        return cls(format, dtype, (tokens, rows), *sizes, has_bias=False, wide=True)
+
+    @property
+    def matrix(self) -> Matrix:
+        return Matrix(self.format, self.rows, self.width)
+
+    @property
+    def matrix_params(self) -> tuple[int, int, int]:
+        return self.rows, self.weight_stride, int(self.has_bias)
+
+    def product(self) -> tuple[Product, int]:
+        return Product("linear", self.dtype, (self.matrix,)), self.tokens
+
+    def is_wide(self) -> bool:
+        return self.wide
+
+    def _even_out(self, geometry: MatVec, profile: Profile, cores: int) -> MatVec:
+        """With one row fewer to a simdgroup, the busiest core may have less to do."""
+
+        def with_rows(rows: int) -> MatVec:
+            simdgroups = divide_up(self.rows, rows)
+            return share_k(replace(geometry, rows=rows), simdgroups, self.width, profile)
+
+        def cost(choice: MatVec) -> tuple[int, int]:
+            turns = divide_up(divide_up(self.rows, choice.group_rows), cores)
+            return turns * choice.group_rows, choice.sharers
+
+        return min(with_rows(geometry.rows), with_rows(geometry.rows - 1), key=cost)
+
+    def mat_vec(self, profile: Profile, is_crowded: bool = False) -> MatVec:
+        token_tiles = divide_up(self.tokens, profile.few_tokens[-1].tokens)
+        tile_tokens = divide_up(self.tokens, token_tiles)
+        if tile_tokens > 1:
+            geometry = profile.few_tokens[tile_tokens - 2]
+        elif self.format.block_size == 1:
+            return profile.unquantised
+        elif self.rows <= profile.few_rows:
+            geometry = profile.slim
+        elif is_crowded and profile.crowded:
+            geometry = profile.crowded
+            # No more of these than `busy_simdgroups` run at once, so K is shared only within that.
+            profile = replace(profile, busy_simdgroups=profile.busy_simdgroups // 2 + 1)
+        elif profile.cores:
+            return self._even_out(profile.one_token, profile, profile.cores)
+        else:
+            geometry = profile.one_token
+
+        simdgroups = divide_up(self.rows, geometry.rows) * token_tiles
+        return share_k(geometry, simdgroups, self.width, profile)
+
+    def tile(self, formats: Sequence[Format], profile: Profile) -> Tiled:
+        """One that matrices in any of these formats can take. K is not yet split."""
+        work = (formats, self.dtype, [self.width], self.tokens)
+        low = fragment_tile(profile, *work, self.rows)
+        is_small = self.rows * self.width < _LEAST_WARPGROUP_WEIGHTS
+        if low and (is_small or self.tokens <= profile.fragment_tokens[0]):
+            return low
+        staged = next((t for t in profile.tiles if self.tokens <= t.tokens), profile.tiles[-1])
+        return warpgroup_tile(profile.warpgroup_tiles, *work) or low or staged
+
+    def splits(self, tile: Tiled) -> int:
+        groups = divide_up(self.tokens, tile.tokens) * divide_up(self.rows, tile.rows)
+        return max(1, min(tile.busy_groups // max(1, groups), self.width // _LEAST_SPLIT_VALUES))
+
+    def geometries(self, profile: Profile) -> list[Geometry]:
+        tile = self.tile([self.format], profile)
+        if self.tokens > (1 if tile.units == "fragments" else profile.mat_vec_tokens):
+            return with_fallbacks(replace(tile, splits=self.splits(tile)), profile)
+        return with_fallbacks(self.mat_vec(profile), profile)
+
+    def _params(self, sink: Sink, splits: int = 1) -> tuple[int, ...]:
+        return (
+            *(self.tokens, self.width, self.x_stride, *self.matrix_params, splits),
+            *(sink.y_start, sink.y_stride, sink.other_stride, float_param(sink.scale)),
+        )
+
+    def _mat_vec_launch(self, geometry: MatVec, inputs: tuple[int, int, int], sink: Sink) -> Launch:
+        format = self.format
+        arguments = (
+            *(mat_vec_product(format, geometry), sink.finish, METAL_TYPES[self.dtype], self.wide),
+            *(geometry.tokens, geometry.rows, geometry.simdgroups, geometry.sharers),
+        )
+        kernel = Kernel("qmv", arguments, geometry.threads, (format._header,))
+        row_tiles = divide_up(self.rows, geometry.group_rows)
+        groups = divide_up(self.tokens, geometry.tokens) * row_tiles
+        return Launch(kernel, groups, (*inputs, sink.other, sink.y), self._params(sink))
+
+    def tiled_launches(
+        self, tile: Tiled, inputs: tuple[int, int, int], sink: Sink, shares: int
+    ) -> tuple[Launch, ...]:
+        """`inputs` are x, the weight and the bias. `shares` is scratch, for a split K."""
+        dtype, is_split = self.dtype, tile.splits > 1
+        first = Sink(shares, self.rows) if is_split else sink
+        epilogue = f"{METAL_TYPES[torch.float32 if is_split else dtype]}, {first.finish}"
+        product = Launch(
+            tiled_kernel("qmm", self.format, dtype, self.wide, epilogue, tile),
+            divide_up(self.tokens, tile.tokens) * divide_up(self.rows, tile.rows) * tile.splits,
+            (*inputs, first.other, first.y),
+            self._params(first, tile.splits),
+        )
+        if not is_split:
+            return (product,)
+        return product, Launch(
+            Kernel("merge_splits", (METAL_TYPES[dtype], sink.finish), _MERGE_THREADS),
+            divide_up(self.tokens * self.rows, _MERGE_THREADS),
+            (shares, sink.other, sink.y),
+            self._params(sink, tile.splits),
+        )
+
+    def share_floats(self, tile: Tiled) -> int:
+        return tile.splits * self.tokens * self.rows if tile.splits > 1 else 0
+
+    def plan(self, profile: Profile, geometry: Geometry | None) -> Plan:
+        out = Allocation(self.out_shape, self.dtype)
+        if self.tokens == 0 or self.rows == 0:
+            return Plan((out,), ())
+        geometry = geometry or self.geometries(profile)[0]
+        bias = 3 if self.residual else 2
+        inputs, y = ((0, 1, bias), bias + 1) if self.has_bias else ((0, 1, 0), bias)
+        sink = Sink(y, self.rows)
+        if self.residual:
+            sink = Sink(y, self.rows, 0, "AddResidual", 2, *self.residual)
+        if isinstance(geometry, MatVec):
+            return Plan((out,), (self._mat_vec_launch(geometry, inputs, sink),))
+        floats = self.share_floats(geometry)
+        scratch = [Allocation((floats,), torch.float32)] if floats else []
+        return Plan((out, *scratch), self.tiled_launches(geometry, inputs, sink, y + 1))
+
+
+def with_fallbacks(best: Geometry, profile: Profile) -> list[Geometry]:
+    """The best one, then others that each do without something that it relies on."""
+    if isinstance(best, Tiled):
+        return [best, replace(best, splits=1), profile.few_tokens[-1], PLAINEST_MAT_VEC]
+    return [best, PLAINEST_MAT_VEC, profile.tiles[0]]
+
+
+class Projection(NamedTuple):
+    packed: Tensor
+    format: str
+    bias: Tensor | None = None
+
+    def check(self, x: Tensor) -> None:
+        format, width = check_matrix(self.packed, self.format)
+        check_float_dtype(x.dtype, "x")
+        check_device(x, "x", self.packed)
+        if x.dim() == 0 or x.shape[-1] != width:
+            raise ValueError(
+                f"x has shape {list(x.shape)}, but the weight's rows hold K = {width} values "
+                f"({self.packed.shape[1]} bytes of {format.name})"
+            )
+        check_bias(self.bias, x, self.packed)
+
+
+# From x and some projections, to their products side by side.
+Multiply = Callable[[Tensor, Sequence[Projection]], Tensor]
+Run = Callable[[Operator], Tensor]
+
+
+def multiply(x: Tensor, parts: Sequence[Projection]) -> Tensor:
+    """The reference, which holds few decoded rows at once."""
+    counts = [len(part.packed) for part in parts]
+    y, values = x.new_empty(*x.shape[:-1], sum(counts)), widened(x)
+    with torch.autocast(x.device.type, enabled=False):
+        for (packed, format, bias), out in zip(parts, y.split(counts, dim=-1), strict=True):
+            for rows in row_chunks(len(packed), x.shape[-1], x.device):
+                weight = decode(packed[rows], find_format(format)).to(values.dtype)
+                own_bias = None if bias is None else bias[rows].to(values.dtype)
+                out[..., rows] = F.linear(values, weight, own_bias)
+    return y
+
+
+def through_transposed(grad: Tensor, packed: Tensor, format: str) -> Tensor:
+    """`grad @ weight`."""
+    width = find_format(format).row_width(packed.shape[1])
+    step = max(1, _CHUNK_VALUES // width)
+    total = grad.new_zeros((*grad.shape[:-1], width), dtype=torch.float32)
+    for rows, grads in zip(packed.split(step), grad.split(step, dim=-1), strict=True):
+        total = total + grads @ dequantize(rows, format, grad.dtype)
+    return total.to(grad.dtype)
+
+
+def example_rows(geometry: Geometry) -> int:
+    return max(61, geometry.rows + 3)
+
+
+def example_projection(data: Data, format: Format, rows: int, width: int) -> Projection:
+    return Projection(data.packed(format, rows, width), format.name, data.normal(rows))
+
+
+@dataclass(eq=False)
+class DenseOperator(Operator):
+    """One that multiplies every token of x by the same packed matrices."""
+
+    products = 1
+
+    x: Tensor
+
+    @property
+    def parts(self) -> Sequence[Projection]:
+        raise NotImplementedError
+
+    def unfused(self, x: Tensor, multiply: Multiply, run: Run) -> Tensor:
+        """A step at a time, for the reference and for a vendor's matmul."""
+        return multiply(x, self.parts)
+
+    def reference(self) -> Tensor:
+        y = self.unfused(widened(self.x), multiply, lambda call: call.reference())
+        return y.to(self.x.dtype)
+
+    def prepare_parts(self) -> tuple[tuple[LinearProblem, ...], list[Tensor], list[Tensor]]:
+        """A problem for each part; x and the weights; and the biases that there are."""
+        x, parts = self.x, self.parts
+        formats = [find_format(part.format) for part in parts]
+        weights, widths, wides = zip(
+            *map(weight_rows, (part.packed for part in parts), formats), strict=True
+        )
+        wide = any(wides)
+        if wide and not all(wides):
+            weights = tuple(as_rows(weight.tensor, WIDE_LOAD_BYTES) for weight in weights)
+        tokens = activation_rows(x, wide)
+        if tokens.count > 1 and not widths[0] <= tokens.stride <= _LARGEST_TOKEN_STRIDE:
+            tokens = activation_rows(x.contiguous(), wide)
+        problems = tuple(
+            LinearProblem(
+                format=format,
+                dtype=x.dtype,
+                out_shape=(*x.shape[:-1], weight.count),
+                tokens=tokens.count,
+                rows=weight.count,
+                width=widths[0],
+                x_stride=tokens.stride,
+                weight_stride=weight.stride,
+                has_bias=part.bias is not None,
+                wide=wide,
+            )
+            for part, format, weight in zip(parts, formats, weights, strict=True)
+        )
+        biases = present(*(part.bias for part in parts))
+        return problems, [tokens.tensor, *(weight.tensor for weight in weights)], biases
+
+
+@dataclass(eq=False)
+class Linear(DenseOperator):
+    name = tuned_as = "linear"
+    matrices = saves = ("packed",)
+
+    packed: Tensor
+    format: str
+    bias: Tensor | None = None
+
+    @property
+    def parts(self) -> Sequence[Projection]:
+        return [Projection(self.packed, self.format, self.bias)]
+
+    def check(self) -> Allocation:
+        self.parts[0].check(self.x)
+        return Allocation((*self.x.shape[:-1], self.packed.shape[0]), self.x.dtype)
+
+    def prepare(self) -> Prepared:
+        (problem,), operands, biases = self.prepare_parts()
+        return problem, operands + biases
+
+    def gradient(self, grad: Tensor, needs: Needs) -> dict[str, Tensor]:
+        found = {}
+        if "x" in needs:
+            found["x"] = through_transposed(grad, self.packed, self.format)
+        if "bias" in needs:
+            found["bias"] = grad.sum_to_size(needs["bias"])
+        return found
+
+    @classmethod
+    def example(cls, problem: LinearProblem, geometry: Geometry) -> Self:
+        data, format = Data(problem.dtype), problem.format
+        width = width_of(groups_for(geometry), format, problem.wide)
+        x = data.normal(geometry.tokens + 1, width)
+        return cls(x, *example_projection(data, format, example_rows(geometry), width))
+
+    @classmethod
+    def typical(cls, product: Product, tokens: int) -> LinearProblem:
+        return LinearProblem.typical(product.matrices[0], product.dtype, tokens)
+
+    @classmethod
+    def cases(cls, format: Format, dtype: torch.dtype, profile: Profile) -> Iterator[Case]:
+        for label, geometry in main_geometries(format, profile).items():
+            problem = cls.typical(cls.typical_product(format, dtype), geometry.tokens)
+            yield Case(label, problem, geometry)
+
+
+@dataclass(eq=False)
+class ResidualLinear(DenseOperator):
+    """`residual + scale * linear(x)`."""
+
+    name = "residual_linear"
+    matrices = saves = ("packed",)
+
+    packed: Tensor
+    format: str
+    residual: Tensor
+    bias: Tensor | None = None
+    scale: float = 1.0
+
+    @property
+    def linear(self) -> Linear:
+        return Linear(self.x, self.packed, self.format, self.bias)
+
+    @property
+    def parts(self) -> Sequence[Projection]:
+        return self.linear.parts
+
+    def check(self) -> Allocation:
+        result = self.linear.check()
+        check_like_x(self.x, self.residual, "residual", result.shape)
+        return result
+
+    def unfused(self, x: Tensor, multiply: Multiply, run: Run) -> Tensor:
+        y = multiply(x, self.parts)
+        return torch.add(self.residual, y, alpha=self.scale, out=y)
+
+    def prepare(self) -> Prepared:
+        (problem,), operands, biases = self.prepare_parts()
+        rows = activation_rows(self.residual, wide=False)
+        problem = replace(problem, residual=Residual(rows.stride, self.scale))
+        return problem, [*operands, rows.tensor, *biases]
+
+    def gradient(self, grad: Tensor, needs: Needs) -> dict[str, Tensor]:
+        return {"residual": grad, **self.linear.gradient(grad * self.scale, needs)}
+
+    @classmethod
+    def example(cls, problem: LinearProblem, geometry: Geometry) -> Self:
+        plain = Linear.example(problem, geometry)
+        residual = Data(problem.dtype).normal(*plain.check().shape)
+        return cls(plain.x, plain.packed, plain.format, residual, plain.bias, 0.75)
+
+    @classmethod
+    def cases(cls, format: Format, dtype: torch.dtype, profile: Profile) -> Iterator[Case]:
+        plain = Linear.typical(cls.typical_product(format, dtype), 1)
+        problem = replace(plain, residual=Residual(plain.rows, 1.0))
+        yield Case("residual", problem, main_geometries(format, profile)["mat-vec"])
+
+
+def main_geometries(format: Format, profile: Profile) -> dict[str, Geometry]:
+    return {
+        "mat-vec": profile.unquantised if format.block_size == 1 else profile.one_token,
+        "few-token": replace(profile.few_tokens[1], sharers=2),
+        "tiled": profile.tiles[-1],
+        "split-K": replace(profile.tiles[0], splits=3),
+    }
+
+
+linear = define(Linear)
+residual_linear = define(ResidualLinear)

@@ -1,0 +1,352 @@
+"""Several matrices that multiply the same x, after a norm or none: Q, K and V, or a gate and up.
+
+A few tokens take one launch. A prompt takes the norm and the tiled products in turn.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from itertools import accumulate, count
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from .._formats import Format
+from .._plan.bodies import MOST_SIMDGROUPS, mat_vec_product
+from .._plan.launch import METAL_TYPES, Allocation, Kernel, Launch, Plan, divide_up, float_param
+from .._plan.operands import StridedRows, dense
+from .._plan.problem import Product, ProductProblem
+from .._plan.profiles import Geometry, MatVec, Profile, Tiled, TiledInTurn
+from .dense import (
+    DenseOperator,
+    LinearProblem,
+    Multiply,
+    Projection,
+    Run,
+    Sink,
+    example_projection,
+    example_rows,
+    main_geometries,
+    through_transposed,
+    with_fallbacks,
+)
+from .examples import Data, groups_for, width_of
+from .gates import ACTIVATIONS, GATES, TYPICAL_ACTIVATION, check_activation, gate_backward
+from .norm import DEFAULT_EPS, EXAMPLE_EPS, TYPICAL_NORM, NormKind, NormProblem, RmsNorm
+from .operator import Case, Needs, Prepared, define
+
+_CROWDING_BITS = 5
+
+
+class _Operands(NamedTuple):
+    """Every buffer must be bound, so x stands in for what is missing or empty."""
+
+    weights: tuple[int, ...]
+    biases: tuple[int, ...]
+    norm: int
+    y: int
+
+
+@dataclass(frozen=True)
+class JointProblem(ProductProblem):
+    """The operands are x, the weights, the biases that there are, and the norm's weight."""
+
+    # Q, K and V; or, with an activation, the gate and up.
+    parts: tuple[LinearProblem, ...]
+    activation: str | None
+    norm: NormKind | None
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.parts[0].dtype
+
+    @property
+    def out_shape(self) -> tuple[int, ...]:
+        first = self.parts[0]
+        rows = first.rows if self.activation else sum(part.rows for part in self.parts)
+        return *first.out_shape[:-1], rows
+
+    def product(self) -> tuple[Product, int]:
+        kind, matrices = "gated" if self.activation else "qkv", (p.matrix for p in self.parts)
+        return Product(kind, self.dtype, tuple(matrices)), self.parts[0].tokens
+
+    def is_wide(self) -> bool:
+        return self.parts[0].wide
+
+    def _operands(self) -> _Operands:
+        numbers, parts = count(1), self.parts
+        weights = [next(numbers) for _ in parts]
+        biases = [next(numbers) if part.has_bias else 0 for part in parts]
+
+        def bound(operands: list[int]) -> tuple[int, ...]:
+            return tuple(n if part.rows else 0 for n, part in zip(operands, parts, strict=True))
+
+        norm = next(numbers) if self.norm else 0
+        return _Operands(bound(weights), bound(biases), norm, next(numbers))
+
+    def _is_crowded(self) -> bool:
+        """Whether a norm's weights meet formats whose codes alone take most of the registers."""
+        formats = (part.format for part in self.parts)
+        return self.norm is not None and any(
+            8 * format.block_bytes >= _CROWDING_BITS * format.block_size for format in formats
+        )
+
+    def geometries(self, profile: Profile) -> list[Geometry]:
+        """A mat-vec is that of one matrix with all the rows, and a tile that of the largest."""
+        parts = self.parts
+        leader = max(parts, key=lambda part: (part.format.block_size > 1, part.rows))
+        if leader.tokens <= profile.mat_vec_tokens:
+            whole = replace(leader, rows=sum(part.rows for part in parts))
+            return with_fallbacks(whole.mat_vec(profile, self._is_crowded()), profile)
+        tile = leader.tile([part.format for part in parts], profile)
+        each = tuple(part.splits(tile) if part.rows else 1 for part in parts)
+        return [TiledInTurn(**asdict(tile), each_splits=each), *with_fallbacks(tile, profile)[1:]]
+
+    def _plan_mat_vec(self, geometry: MatVec) -> Plan:
+        parts, first, operands = self.parts, self.parts[0], self._operands()
+        kinds = [mat_vec_product(part.format, geometry) for part in parts]
+        matrices = [number for part in parts for number in part.matrix_params]
+        if self.activation:
+            # The gate and up each have their own simdgroups.
+            sharers = min(geometry.sharers, MOST_SIMDGROUPS // 2)
+            geometry = replace(
+                geometry, sharers=sharers, simdgroups=max(geometry.simdgroups, 2 * sharers)
+            )
+            family, row_tiles = "gated_qmv", divide_up(first.rows, geometry.group_rows // 2)
+            kinds.append(GATES[self.activation])
+            matrices += [0, 0, 0]
+        else:
+            family = "qkv_qmv"
+            row_tiles = sum(divide_up(part.rows, geometry.group_rows) for part in parts)
+        norm = self.norm
+        kinds += [norm.type_name if norm else "NoNorm", METAL_TYPES[first.dtype]]
+        sizes = (geometry.tokens, geometry.rows, geometry.simdgroups, geometry.sharers)
+        arguments: tuple[str | int, ...] = (*kinds, first.wide, *sizes)
+        launch = Launch(
+            Kernel(
+                family, arguments, geometry.threads, tuple(part.format._header for part in parts)
+            ),
+            divide_up(first.tokens, geometry.tokens) * row_tiles,
+            (0, *operands.weights, *operands.biases, operands.norm, operands.y),
+            (
+                first.tokens,
+                first.width,
+                first.x_stride,
+                float_param(norm.eps if norm else 0),
+                *matrices,
+            ),
+        )
+        return Plan((Allocation(self.out_shape, first.dtype),), (launch,))
+
+    def _plan_in_turn(self, tile: Tiled) -> Plan:
+        parts, first, operands = self.parts, self.parts[0], self._operands()
+        allocations, launches = [Allocation(self.out_shape, first.dtype)], []
+
+        def scratch(shape: tuple[int, ...], dtype: torch.dtype = first.dtype) -> int:
+            allocations.append(Allocation(shape, dtype))
+            return operands.y + len(allocations) - 1
+
+        x, shape = 0, (first.tokens, first.width)
+        if self.norm:
+            x = scratch(shape)
+            rows = StridedRows((1, 1, first.tokens), (0, 0, first.x_stride), first.width)
+            norm = NormProblem(first.dtype, shape, rows, first.wide, self.norm)
+            launches.append(norm.launch((0, operands.norm, x), MOST_SIMDGROUPS))
+            parts = tuple(replace(part, x_stride=first.width) for part in parts)
+
+        stride = self.out_shape[-1]
+        if self.activation:
+            gate, finish = scratch(self.out_shape), f"GateSum<{GATES[self.activation]}>"
+            sinks = [Sink(gate, stride), Sink(operands.y, stride, 0, finish, gate, stride)]
+        else:
+            starts = accumulate((part.rows for part in parts[:-1]), initial=0)
+            sinks = [Sink(operands.y, stride, start) for start in starts]
+
+        each = tile.each_splits if isinstance(tile, TiledInTurn) else [tile.splits] * len(parts)
+        tiles = [replace(tile, splits=splits) for splits in each]
+        floats = max(map(LinearProblem.share_floats, parts, tiles))
+        shares = scratch((floats,), torch.float32) if floats else 0
+        for i, part in enumerate(parts):
+            if part.rows:
+                inputs = (x, operands.weights[i], operands.biases[i])
+                launches += part.tiled_launches(tiles[i], inputs, sinks[i], shares)
+        return Plan(tuple(allocations), tuple(launches))
+
+    def plan(self, profile: Profile, geometry: Geometry | None) -> Plan:
+        if 0 in self.out_shape:
+            return Plan((Allocation(self.out_shape, self.dtype),), ())
+        geometry = geometry or self.geometries(profile)[0]
+        if isinstance(geometry, MatVec):
+            return self._plan_mat_vec(geometry)
+        return self._plan_in_turn(geometry)
+
+
+class _Joint(DenseOperator):
+    """Each matrix `m` has the arguments `m`, `m_format` and `m_bias`. The norm's come last."""
+
+    if TYPE_CHECKING:
+        norm_weight: Tensor | None
+        norm_eps: float
+        norm_one_plus: bool
+
+    @property
+    def parts(self) -> Sequence[Projection]:
+        named = vars(self)
+        return [
+            Projection(named[m], named[f"{m}_format"], named[f"{m}_bias"]) for m in self.matrices
+        ]
+
+    def _norm(self, x: Tensor) -> RmsNorm | None:
+        weight = self.norm_weight
+        return None if weight is None else RmsNorm(x, weight, self.norm_eps, self.norm_one_plus)
+
+    def _check(self, rows: int) -> Allocation:
+        if norm := self._norm(self.x):
+            norm.check()
+        return Allocation((*self.x.shape[:-1], rows), self.x.dtype)
+
+    def _check_parts(self) -> None:
+        for name, part in zip(self.matrices, self.parts, strict=True):
+            try:
+                part.check(self.x)
+            except (TypeError, ValueError) as error:
+                raise type(error)(f"{name}: {error}") from None
+
+    def _normalized(self, x: Tensor, run: Run) -> Tensor:
+        return run(norm) if (norm := self._norm(x)) else x
+
+    def _prepare(self, activation: str | None) -> Prepared:
+        problems, operands, biases = self.prepare_parts()
+        if self.norm_weight is None:
+            return JointProblem(problems, activation, None), operands + biases
+        problem = JointProblem(problems, activation, NormKind(self.norm_eps, self.norm_one_plus))
+        return problem, [*operands, *biases, dense(self.norm_weight, problems[0].wide)]
+
+    def _through_parts(self, grads: Sequence[Tensor], needs: Needs) -> dict[str, Tensor]:
+        found, terms = {}, []
+        for name, (packed, format, _), grad in zip(self.matrices, self.parts, grads, strict=True):
+            terms.append(through_transposed(grad, packed, format))
+            if (bias := f"{name}_bias") in needs:
+                found[bias] = grad.sum_to_size(needs[bias])
+        found["x"] = torch.stack(terms).sum(0)
+        if norm := self._norm(self.x):
+            through = norm.gradient(found["x"], needs)
+            found |= {"x": through["x"], "norm_weight": through["weight"]}
+        return found
+
+    @classmethod
+    def example(cls, problem: JointProblem, geometry: Geometry) -> Self:
+        data, parts, most = Data(problem.dtype), problem.parts, example_rows(geometry)
+        width = max(width_of(groups_for(geometry), part.format, part.wide) for part in parts)
+        x = 2 * data.normal(geometry.tokens + 1, width)
+        named: dict[str, Any] = {"x": x, "norm_eps": EXAMPLE_EPS}
+        sizes = (most, most) if problem.activation else (most, 5, 19)
+        for name, part, rows in zip(cls.matrices, parts, sizes, strict=True):
+            projection = example_projection(data, part.format, rows if part.rows else 0, width)
+            named |= zip((name, f"{name}_format", f"{name}_bias"), projection, strict=True)
+        if problem.activation:
+            named["activation"] = problem.activation
+        if problem.norm:
+            named |= {"norm_weight": data.normal(width), "norm_one_plus": problem.norm.one_plus}
+        return cls(**named)
+
+    @classmethod
+    def typical(cls, product: Product, tokens: int) -> JointProblem:
+        parts = tuple(LinearProblem.typical(m, product.dtype, tokens) for m in product.matrices)
+        return JointProblem(parts, TYPICAL_ACTIVATION if len(parts) == 2 else None, TYPICAL_NORM)
+
+    @classmethod
+    def _case(cls, label: str, format: Format, dtype: torch.dtype, geometry: Geometry) -> Case:
+        problem = cls.typical(cls.typical_product(format, dtype), geometry.tokens)
+        return Case(label, problem, geometry)
+
+
+@dataclass(eq=False)
+class QkvLinear(_Joint):
+    """The three products, side by side."""
+
+    name, tuned_as, matrices = "qkv_linear", "qkv", ("q", "k", "v")
+
+    q: Tensor
+    q_format: str
+    k: Tensor
+    k_format: str
+    v: Tensor
+    v_format: str
+    q_bias: Tensor | None = None
+    k_bias: Tensor | None = None
+    v_bias: Tensor | None = None
+    norm_weight: Tensor | None = None
+    norm_eps: float = DEFAULT_EPS
+    norm_one_plus: bool = False
+
+    def check(self) -> Allocation:
+        self._check_parts()
+        return self._check(self.q.shape[0] + self.k.shape[0] + self.v.shape[0])
+
+    def unfused(self, x: Tensor, multiply: Multiply, run: Run) -> Tensor:
+        return multiply(self._normalized(x, run), self.parts)
+
+    def prepare(self) -> Prepared:
+        return self._prepare(None)
+
+    def gradient(self, grad: Tensor, needs: Needs) -> dict[str, Tensor]:
+        grads = grad.split([part.packed.shape[0] for part in self.parts], dim=-1)
+        return self._through_parts(grads, needs)
+
+    @classmethod
+    def cases(cls, format: Format, dtype: torch.dtype, profile: Profile) -> Iterator[Case]:
+        geometries = main_geometries(format, profile)
+        yield cls._case("QKV", format, dtype, geometries["mat-vec"])
+        yield cls._case("prompt", format, dtype, geometries["split-K"])
+
+
+@dataclass(eq=False)
+class GatedLinear(_Joint):
+    """`activation(gate(x)) * up(x)`."""
+
+    name, tuned_as, matrices = "gated_linear", "gated", ("gate", "up")
+    products = 2
+
+    gate: Tensor
+    gate_format: str
+    up: Tensor
+    up_format: str
+    activation: str = TYPICAL_ACTIVATION
+    gate_bias: Tensor | None = None
+    up_bias: Tensor | None = None
+    norm_weight: Tensor | None = None
+    norm_eps: float = DEFAULT_EPS
+    norm_one_plus: bool = False
+
+    def check(self) -> Allocation:
+        self._check_parts()
+        if self.gate.shape[0] != self.up.shape[0]:
+            raise ValueError(f"gate has {self.gate.shape[0]} rows, but up has {self.up.shape[0]}")
+        check_activation(self.activation)
+        return self._check(self.gate.shape[0])
+
+    def unfused(self, x: Tensor, multiply: Multiply, run: Run) -> Tensor:
+        x, (gate, up) = self._normalized(x, run), self.parts
+        return ACTIVATIONS[self.activation](multiply(x, [gate])).mul_(multiply(x, [up]))
+
+    def prepare(self) -> Prepared:
+        return self._prepare(self.activation)
+
+    def gradient(self, grad: Tensor, needs: Needs) -> dict[str, Tensor]:
+        # The forward pass kept neither product, so both are computed again.
+        both = qkv_linear(
+            *(self.x, self.gate, self.gate_format, self.up, self.up_format),
+            *(self.up[:0], self.up_format, self.gate_bias, self.up_bias, None),
+            *(self.norm_weight, self.norm_eps, self.norm_one_plus),
+        )
+        grads = gate_backward(grad, both, self.activation).tensor_split(2, dim=-1)
+        return self._through_parts(grads, needs)
+
+    @classmethod
+    def cases(cls, format: Format, dtype: torch.dtype, profile: Profile) -> Iterator[Case]:
+        yield cls._case("gated", format, dtype, main_geometries(format, profile)["few-token"])
+
+
+qkv_linear = define(QkvLinear)
+gated_linear = define(GatedLinear)
