@@ -5,21 +5,19 @@ A page marks each generated block with `<!-- figures: NAME -->` and `<!-- end --
 
 import json
 import re
-import shutil
-import subprocess
-import sys
-import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
+
+from torch_metalq._measure.plots import draw_pictures
+from torch_metalq._measure.report import results_of
+from torch_metalq._measure.tables import Row, Table
 
 ROOT = Path(__file__).resolve().parent.parent
 REPORTS = ROOT / "docs" / "reports"
 PAGES = (ROOT / "README.md", ROOT / "docs" / "benchmarks.md")
 GPU_REPORT = "h100"
 MARKED = re.compile(r"<!-- figures: (\S+) -->\n.*?<!-- end -->", re.DOTALL)
-
-Row = dict[str, Any]
 
 
 def read(name: str) -> Any:
@@ -31,8 +29,7 @@ def read_all(prefix: str) -> list[Any]:
 
 
 def gpu_rows(kind: str) -> list[Row]:
-    parts = read(GPU_REPORT)["parts"]
-    return [row for part in parts if part["kind"] == kind for row in part["results"]]
+    return results_of(read(GPU_REPORT), kind)
 
 
 def find(rows: Iterable[Row], **wanted: object) -> Row:
@@ -41,8 +38,8 @@ def find(rows: Iterable[Row], **wanted: object) -> Row:
 
 def table(header: Sequence[object], rows: Iterable[Sequence[object]], labels: int = 1) -> str:
     """The first `labels` columns are text, and the others numbers."""
-    rule = ["---" if index < labels else "---:" for index in range(len(header))]
-    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in (header, rule, *rows))
+    cells = [list(map(str, row)) for row in (header, *rows)]
+    return Table(cells, ("<" * labels).ljust(len(header), ">")).markdown()
 
 
 def times_by_tokens(rows: list[Row]) -> str:
@@ -206,16 +203,7 @@ def with_figures(page: str) -> str:
     return MARKED.sub(fill, page)
 
 
-def draw_pictures() -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        flags = ["--from", REPORTS / f"{GPU_REPORT}.json", "--plot", "--output", folder]
-        command = [sys.executable, "-m", "torch_metalq", "bench", "all", *flags]
-        subprocess.run(list(map(str, command)), check=True, stdout=subprocess.DEVNULL)
-        for picture in Path(folder).glob("*.svg"):
-            shutil.copyfile(picture, ROOT / "docs" / "pictures" / picture.name)
-
-
 if __name__ == "__main__":
     for path in PAGES:
         path.write_text(with_figures(path.read_text("utf-8")), "utf-8")
-    draw_pictures()
+    draw_pictures(read(GPU_REPORT), ROOT / "docs" / "pictures")
