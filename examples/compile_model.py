@@ -1,4 +1,4 @@
-"""Fuse a packed model, and generate with one compiled step.
+"""Fuse a quantized model, and generate with one compiled step.
 
 python examples/compile_model.py [MODEL]
 """

@@ -1,8 +1,8 @@
-"""Share a model's packed experts among processes, with transformers' expert parallelism.
+"""Share a model's quantized experts among processes, with transformers' expert parallelism.
 
 torchrun --standalone --nproc-per-node 2 examples/expert_parallel.py [MODEL]
 
-MODEL is in float, and is packed as it loads; or it is a folder that was saved packed. Each process
+MODEL is a float model, which is quantized as it loads, or a saved quantized folder. Each process
 takes an NVIDIA GPU of its own, or runs on the CPU if there is none.
 """
 
@@ -18,7 +18,7 @@ import torch_metalq as mq
 name = sys.argv[1] if len(sys.argv) > 1 else "ibm-granite/granite-3.1-1b-a400m-instruct"
 rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 
-# Every process holds all of the dense layers, which cannot be cut up once they are packed.
+# Every process holds all of the dense layers, which cannot be cut up once they are quantized.
 if hasattr(DistributedConfig, "ep_size"):
     parallel = DistributedConfig(tp_size=ranks, ep_size=ranks, tp_plan={})
 else:

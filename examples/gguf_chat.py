@@ -1,4 +1,4 @@
-"""Ask the chat model in a GGUF file a question. Its weights stay packed.
+"""Ask the chat model in a GGUF file a question. Its weights stay quantized.
 
 python examples/gguf_chat.py MODEL.gguf [QUESTION]
 """

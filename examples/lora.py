@@ -1,4 +1,4 @@
-"""Train a LoRA adapter on a packed model, then merge it. Needs `pip install peft`.
+"""Train a LoRA adapter on a quantized model, then merge it. Needs `pip install peft`.
 
 python examples/lora.py [MODEL]
 """
@@ -28,7 +28,7 @@ for step in range(10):
     optimizer.zero_grad()
     print(f"step {step}: loss {loss.item():.4f}")
 
-# An adapter cannot be added into packed bytes, so the model goes through float.
+# An adapter cannot be added into quantized weights, so the model goes through float.
 model.dequantize()
 merged = model.merge_and_unload()
 print(mq.quantize_model(merged, "q4_k_m").summary())

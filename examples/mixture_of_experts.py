@@ -1,4 +1,4 @@
-"""Pack a mixture-of-experts model while it loads, so that it is never in memory in float.
+"""Quantize a mixture-of-experts model while it loads, so that it is never in memory in float.
 
 python examples/mixture_of_experts.py [MODEL]
 """

@@ -1,4 +1,4 @@
-"""Pack a model's weights in place, then use it as any other transformers model.
+"""Quantize a model's weights in place, then use it as any other transformers model.
 
 python examples/quantize_and_generate.py [MODEL]
 """
