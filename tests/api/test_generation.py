@@ -151,6 +151,7 @@ def test_a_kept_step_notices_a_change_and_does_not_keep_the_model_alive():
     after = generate(model, prompts(), compiled)
     assert torch.equal(after, generate(model, prompts()))
     assert not torch.equal(after, before)
+    assert graphs.count == 2
     reference = weakref.ref(model)
     del model
     gc.collect()
@@ -158,17 +159,19 @@ def test_a_kept_step_notices_a_change_and_does_not_keep_the_model_alive():
 
 
 def test_a_hook_runs_in_every_compiled_step():
-    model, seen = fused(), {"calls": 0}
+    model, graphs, seen, steps = fused(), Graphs(), {"calls": 0}, []
     model.lm_head.register_forward_hook(lambda *_: seen.update(calls=1))
 
     def reader(ids, scores):
         assert seen.pop("calls") == 1
         seen["calls"] = 0
+        steps.append(ids.shape[1])
         return scores
 
     generate(
-        model, prompts(), STATIC, LEAN, logits_processor=[reader], compile_config=Graphs().config
+        model, prompts(), STATIC, LEAN, logits_processor=[reader], compile_config=graphs.config
     )
+    assert (len(steps), graphs.count) == (12, 1)
 
 
 def test_a_failed_compile_says_what_to_do():

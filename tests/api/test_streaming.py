@@ -6,6 +6,7 @@ import pickle
 
 import pytest
 import torch
+from torch._dynamo.utils import counters
 from transformers import CompileConfig
 
 import torch_metalq as mq
@@ -103,10 +104,12 @@ def test_its_decoding_step_compiles_whole(folder, device):
     eager = mq.streaming_report(model, reset=True)
     backend = compiler_for(device) if device == "cuda" else "aot_eager"
     config = CompileConfig(fullgraph=True, backend=backend)
+    counters.clear()
     found = model.generate(
         IDS.to(device), cache_implementation="static", compile_config=config, **settings
     )
     assert torch.equal(found, expected)
+    assert counters["stats"]["unique_graphs"] == 1
     # A replayed step must not skip the host's part.
     compiled = mq.streaming_report(model)
     assert compiled.hits + compiled.misses == eager.hits + eager.misses
