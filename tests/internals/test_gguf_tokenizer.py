@@ -13,7 +13,8 @@ from tests.support.gguf_fixtures import FOLDER, altered, contents, fixture
 from tests.support.models import GRANITE, SMOLLM2
 from torch_metalq._gguf import GgufError, write_gguf
 from torch_metalq._hf.gguf import load_gguf_tokenizer
-from torch_metalq._hf.gguf.tokenizer import describe_tokenizer, known_splittings, splittings_like
+from torch_metalq._hf.gguf.splitting import splittings_like
+from torch_metalq._hf.gguf.tokenizer import describe_tokenizer, known_splittings
 
 TEXTS = [
     "12345 3.14159 x =  1 \u00bd 2024-01-02",
@@ -138,7 +139,8 @@ def test_pre_gives_the_defaults_that_older_files_leave_out(tmp_path):
 
 def test_the_probe_tells_every_rule_from_the_others():
     for row in known_splittings():
-        assert {other.patterns for other in splittings_like(row.pre_tokenizer())} == {row.patterns}
+        alike = splittings_like(row.pre_tokenizer(), known_splittings())
+        assert {other.patterns for other in alike} == {row.patterns}
 
 
 @pytest.mark.parametrize(

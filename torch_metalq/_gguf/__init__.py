@@ -1,9 +1,8 @@
 """The GGUF container. Knows no model."""
 
-from .header import TensorInfo
 from .layout import GgufError, about, quote, tensor_type
 from .metadata import Metadata, shortest_float
-from .reader import GgufFile, open_gguf, shard_names
+from .reader import GgufFile, TensorInfo, open_gguf, shard_names
 from .writer import TensorSource, write_gguf
 
 __all__ = [

@@ -6,27 +6,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 import gguf
-import numpy as np
 import torch
-from gguf import GGUFValueType
 
 from .._formats import FORMATS
 
 MAGIC = b"GGUF"
 ALIGNMENT_KEY = gguf.Keys.General.ALIGNMENT
-MOST_DIMENSIONS = 4
-DEEPEST_NESTING = 8
-LONGEST_NAME = 2**16 - 1
-# Some tokenizers hold parts of characters. This keeps their bytes through a read and a write.
-TEXT_ERRORS = "surrogateescape"
-
-NUMBER_DTYPES: dict[int, np.dtype[np.generic]] = {
-    GGUFValueType[name.upper()]: np.dtype(name)
-    for name in (
-        *("bool", "float32", "float64"),
-        *(f"{sign}int{bits}" for sign in ("u", "") for bits in (8, 16, 32, 64)),
-    )
-}
+_MOST_DIMENSIONS = 4
 
 _PLAIN_DTYPES = {
     "F16": torch.float16,
@@ -69,6 +55,11 @@ def quote(value: object, longest: int = 100) -> str:
     return text if len(text) <= longest else f"{text[:longest]}..."
 
 
+def check_rank(dimensions: int) -> None:
+    if dimensions > _MOST_DIMENSIONS:
+        raise GgufError(f"{dimensions} dimensions, where GGUF allows {_MOST_DIMENSIONS}")
+
+
 @dataclass(frozen=True)
 class TensorType:
     name: str
@@ -90,8 +81,7 @@ class TensorType:
         return shape if self.name in _PLAIN_DTYPES else self.packed_shape(shape)
 
     def nbytes(self, shape: tuple[int, ...]) -> int:
-        if len(shape) > MOST_DIMENSIONS:
-            raise GgufError(f"{len(shape)} dimensions, where GGUF allows {MOST_DIMENSIONS}")
+        check_rank(len(shape))
         # An empty tensor takes no room in the file, but torch still works out its strides.
         extent = math.prod(size or 1 for size in shape) * self.block_bytes
         if min(shape, default=0) < 0 or extent >= 2**63:

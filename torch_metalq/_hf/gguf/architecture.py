@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 from typing import Any
 
+import gguf
 import torch
 from huggingface_hub.errors import StrictDataclassError
 from torch import Tensor
@@ -13,37 +14,20 @@ from transformers import AutoConfig
 
 from ..._gguf import GgufError, GgufFile, Metadata
 from ..assembly import empty_packed_model
+from .splitting import Splitting
 from .traits import WINDOW_KEY, Trait
-from .vocabulary import Splitting
 from .weights import Placement
 
-# A parameter's layer if it has one, its path from there, and its kind.
-_PARAMETER = re.compile(r"(?:model\.layers\.(\d+)\.)?(.+?)(?:[._](weight|bias))?")
-_TENSOR_NAMES = {
-    "model.embed_tokens": "token_embd",
-    "model.norm": "output_norm",
-    "lm_head": "output",
-    "input_layernorm": "attn_norm",
-    "post_attention_layernorm": "ffn_norm",
-    "self_attn.q_proj": "attn_q",
-    "self_attn.k_proj": "attn_k",
-    "self_attn.v_proj": "attn_v",
-    "self_attn.o_proj": "attn_output",
-    "self_attn.q_norm": "attn_q_norm",
-    "self_attn.k_norm": "attn_k_norm",
-    "mlp.gate_proj": "ffn_gate",
-    "mlp.up_proj": "ffn_up",
-    "mlp.down_proj": "ffn_down",
-    "mlp.gate": "ffn_gate_inp",
-    "mlp.router": "ffn_gate_inp",
-    "mlp.experts.gate_up_proj": "ffn_gate_up_exps",
-    "mlp.experts.down_proj": "ffn_down_exps",
-}
+_KIND = re.compile(r"[._](weight|bias)$")
+_IN_A_LAYER = re.compile(r"model\.layers\.(\d+)\.(.+)")
+_GGUF_IDS = {name: number for number, name in gguf.MODEL_ARCH_NAMES.items()}
+# Tensors are named by the gguf package's table, as the converter names them. It lacks this one.
+_FUSED_EXPERTS = {"mlp.experts.gate_up_proj": "ffn_gate_up_exps"}
 
 
 @dataclass(frozen=True)
 class Architecture:
-    # `general.architecture`.
+    # `general.architecture`, which the gguf package must know.
     name: str
     model_type: str
     # The config's parts, in the order in which they are read and written.
@@ -51,7 +35,7 @@ class Architecture:
     # Tells apart the rows that share a name. The first that applies is taken, else the one without.
     applies: Callable[[GgufFile], bool] | None = None
 
-    # Tensors' names that `_TENSOR_NAMES` lacks, or has otherwise.
+    # By their path in a layer, tensors' names that the gguf package lacks or has otherwise.
     tensor_names: Mapping[str, str] = field(default_factory=dict)
     # Given the config too, corrects how a parameter lies in the file.
     adjust: Callable[[Placement, Any], Placement] = lambda placement, config: placement
@@ -94,17 +78,20 @@ class Architecture:
 
     def placements(self, config: Any, held: Container[str] = ()) -> list[Placement]:
         """One for each parameter, a tied head excepted. `held` names a given file's tensors."""
+        names = gguf.get_tensor_name_map(_GGUF_IDS[self.name], config.num_hidden_layers)
         parameters = empty_packed_model(config, {}, torch.float32).named_parameters()
-        whole = (self.adjust(self._place(key, tuple(p.shape)), config) for key, p in parameters)
-        return [_with_gate_and_up_apart(placement, held) for placement in whole]
+        placed = (self._place(key, tuple(p.shape), names) for key, p in parameters)
+        return [_with_gate_and_up_apart(self.adjust(each, config), held) for each in placed]
 
-    def _place(self, key: str, shape: tuple[int, ...]) -> Placement:
-        found = _PARAMETER.fullmatch(key)
-        if not found or not (stem := self.tensor_names.get(found[2], _TENSOR_NAMES.get(found[2]))):
+    def _place(self, key: str, shape: tuple[int, ...], names: gguf.TensorNameMap) -> Placement:
+        path, kind = _KIND.sub("", key), "bias" if key.endswith("bias") else "weight"
+        stem, own = names.get_name(path), {**_FUSED_EXPERTS, **self.tensor_names}
+        if (found := _IN_A_LAYER.fullmatch(path)) and found[2] in own:
+            stem = f"blk.{found[1]}.{own[found[2]]}"
+        if stem is None:
             raise ValueError(f"a {self.name} GGUF has no place for {key}")
-        block, kind = f"blk.{found[1]}." if found[1] else "", found[3] or "weight"
-        is_packable = kind == "weight" and len(shape) > 1 and not stem.startswith("ffn_gate_inp")
-        return Placement(key, (f"{block}{stem}.{kind}",), shape, is_packable)
+        is_packable = kind == "weight" and len(shape) > 1 and "ffn_gate_inp" not in stem
+        return Placement(key, (f"{stem}.{kind}",), shape, is_packable)
 
 
 def _switches_a_window_on(config: Any) -> bool:

@@ -24,17 +24,11 @@ from ..._stream import (
 )
 from ..assembly import empty_packed_model, fill_model
 from .families import architecture_of, architectures
-from .tokenizer import read_tokenizer
+from .tokenizer import PREFIX, read_tokenizer, read_vocabulary
 from .traits import TOKEN_TABLE
-from .vocabulary import PREFIX, read_vocabulary
 from .weights import Placement, check_tensors, choose_formats, read_parameter
 
 _REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-
-
-def _download(repository: str, filename: str) -> Path:
-    paths = [huggingface_hub.hf_hub_download(repository, name) for name in shard_names(filename)]
-    return Path(paths[0])
 
 
 def _locate(source: str | os.PathLike[str], filename: str | None) -> Path:
@@ -51,7 +45,8 @@ def _locate(source: str | os.PathLike[str], filename: str | None) -> Path:
         return path
     is_repository = isinstance(source, str) and _REPOSITORY.fullmatch(source)
     if is_repository and filename is not None:
-        return _download(str(source), filename)
+        paths = [huggingface_hub.hf_hub_download(str(source), n) for n in shard_names(filename)]
+        return Path(paths[0])
     could_be_meant = is_repository and path.suffix.lower() != ".gguf"
     advice = "; for a repository on the Hub, give `filename` too" if could_be_meant else ""
     raise FileNotFoundError(f"there is no file or folder {path}{advice}")

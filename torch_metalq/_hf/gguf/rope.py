@@ -4,7 +4,6 @@ Factors that a file holds as tensors become part of the config, so that they are
 """
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -162,7 +161,7 @@ class Rope(Trait):
     # For a file that does not say whether YaRN's band is rounded to whole dimensions.
     yarn_truncates: bool = True
 
-    def read(self, file: GgufFile, keys: Metadata, config: Any) -> Mapping[str, Any]:
+    def read(self, file: GgufFile, keys: Metadata, config: Any) -> dict[str, Any]:
         whole = head_size(config)
         size = keys.count("rope.dimension_count", whole, 2 if self.may_be_partial else whole, whole)
         if size % 2:
@@ -175,7 +174,7 @@ class Rope(Trait):
             rope["partial_rotary_factor"] = share if whole * share >= size else share + 1e-9
         return {"rope_parameters": rope}
 
-    def fit(self, file: GgufFile, keys: Metadata, config: Any) -> Mapping[str, Any]:
+    def fit(self, file: GgufFile, keys: Metadata, config: Any) -> dict[str, Any]:
         has_factors = any(name in file.tensors for name in FACTOR_TENSORS)
         is_unscaled = config.rope_parameters.get("rope_type") == "default"
         return self.read(file, keys, config) if has_factors and is_unscaled else {}
@@ -184,7 +183,7 @@ class Rope(Trait):
         """Those that the file's `rope` keys stand for."""
         return config.rope_parameters
 
-    def describe(self, config: Any, architecture: str) -> Mapping[str, Any]:
+    def describe(self, config: Any, architecture: str) -> dict[str, Any]:
         rope, whole = self.parameters(config), head_size(config)
         kind, size = rope["rope_type"], int(whole * rope.get("partial_rotary_factor", 1))
         if kind not in ("default", *self.scalings):

@@ -63,11 +63,6 @@ def _general(model: Any, name: str, tensors: Sequence[TensorSource]) -> dict[str
     return metadata
 
 
-def _end_ids(model: Any) -> list[int]:
-    ids = model.generation_config.eos_token_id
-    return [ids] if isinstance(ids, int) else list(ids or ())
-
-
 def check_exportable(config: Any) -> None:
     """Raise ValueError, with the reason, unless `save_gguf` can write a model of this config."""
     architecture_to_save(config).describe_config(config)
@@ -91,9 +86,11 @@ def save_gguf(model: Any, tokenizer: Any, path: str | os.PathLike[str]) -> None:
         if not (omits_head and placement.names == (HEAD,)):
             format = FORMATS[formats[placement.key]] if placement.key in formats else None
             tensors += tensor_sources(placement, state[placement.key], format)
+    ends = model.generation_config.eos_token_id
+    ends = [ends] if isinstance(ends, int) else list(ends or ())
     metadata = {
         **_general(model, architecture.name, tensors),
         **keys,
-        **describe_tokenizer(tokenizer, model.config.vocab_size, _end_ids(model)),
+        **describe_tokenizer(tokenizer, model.config.vocab_size, ends),
     }
     write_gguf(path, metadata, tensors)

@@ -8,6 +8,7 @@ import json
 import re
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from gguf import TokenType
@@ -20,28 +21,65 @@ from ..._gguf import GgufError, Metadata, quote
 from ..compat import generate_merges
 from .architecture import Architecture
 from .families import architectures
-from .vocabulary import (
-    BYTE_LEVEL,
-    FURTHER_END_ROLES,
-    PREFIX,
-    ROLES,
-    SENTENCEPIECE,
-    SPACE,
-    SPLITTINGS,
-    Splitting,
-    Vocabulary,
-    read_vocabulary,
-)
+from .splitting import SPLITTINGS, Splitting, splittings_like
 
+PREFIX = "tokenizer.ggml"
+_SENTENCEPIECE, _BYTE_LEVEL = "llama", "gpt2"
+# How SentencePiece writes a space.
+_SPACE = "\u2581"
+
+# transformers' name for each role, and GGUF's.
+_ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
+_FURTHER_END_ROLES = ("eot", "eom")
+
+_SPECIAL_TYPES = (TokenType.CONTROL, TokenType.USER_DEFINED)
+_SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
+# A file has room for one end token, where a chat model has several. The rest go by their text.
+_END_TOKENS = {
+    *("<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>"),
+    *("<|return|>", "<|call|>", "<eos>", "<end_of_turn>", "<｜end▁of▁sentence｜>"),  # noqa: RUF001
+}
 _WHOLE_TYPES = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
 # What the reader makes of bytes that are not UTF-8.
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
-_PROBE = (
-    "It's I'LL we'Ve (camelCase HTTPServer) x=1234567;  12 a3\t4.5 \u00bd\u0663 a/b;\n/c?!\r\n\n"
-    "  \n   caf\u00e9 cafe\u0301 \u0915\u093f\u0924\u093e\u092c \u5149\u5b66abc \u304b\u30ab "
-    '\ud55c\uae00\u3002 \U0001f999\U0001f999 $+<>^~|`_ "quoted" -dash' + " " * 40 + "end  "
-)
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    tokens: Sequence[str]
+    types: list[int]
+    # By GGUF's name for the role.
+    ids: dict[str, int]
+
+    def end_ids(self) -> list[int]:
+        """Every token that ends an answer, with the file's own end token first."""
+        stated = [self.ids[role] for role in ("eos", *_FURTHER_END_ROLES) if role in self.ids]
+        named = {
+            token: index
+            for index, kind in enumerate(self.types)
+            if kind in _SPECIAL_TYPES and (token := self.tokens[index]) in _END_TOKENS
+        }
+        if "<|return|>" in named:
+            # In the harmony chat format it closes the reasoning, and the answer follows.
+            named.pop("<|end|>", None)
+        return list(dict.fromkeys([*stated, *named.values()]))
+
+
+def read_vocabulary(metadata: Mapping[str, Any]) -> Vocabulary:
+    keys = Metadata(metadata, PREFIX)
+    tokens = keys.strings("tokens")
+    if not tokens:
+        raise GgufError(f"{keys.name('tokens')} is empty")
+    has_types = "token_type" in keys
+    types = keys.items("token_type", int, len(tokens)) if has_types else [1] * len(tokens)
+    usual = _SENTENCEPIECE_IDS if keys.peek("model") == _SENTENCEPIECE else {}
+    ids = {role: index for role, index in usual.items() if index < len(tokens)}
+    for role in (*_ROLES.values(), *_FURTHER_END_ROLES):
+        # Some converters write -1 for a role that no token has.
+        if keys.peek(f"{role}_token_id") not in (None, -1, 2**32 - 1):
+            ids[role] = keys.count(f"{role}_token_id", least=0, most=len(tokens) - 1)
+    return Vocabulary(tokens, types, ids)
 
 
 def known_splittings() -> list[Splitting]:
@@ -114,11 +152,11 @@ def _read_sentencepiece(keys: Metadata, vocabulary: Vocabulary) -> Tokenizer:
     tokenizer = Tokenizer(BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
     has_prefix = keys.flag("add_space_prefix", True)
     if has_prefix and keys.text("metaspace.prepend_scheme", "always") == "first":
-        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, "first", split=False)
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, "first", split=False)
     else:
-        prefix = [normalizers.Prepend(SPACE)] if has_prefix else []
-        tokenizer.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", SPACE)])
-    steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+        prefix = [normalizers.Prepend(_SPACE)] if has_prefix else []
+        tokenizer.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", _SPACE)])
+    steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", left=int(has_prefix))])
     return tokenizer
 
@@ -138,16 +176,16 @@ def _read_templates(metadata: Mapping[str, Any]) -> str | dict[str, str] | None:
 def read_tokenizer(metadata: Mapping[str, Any]) -> Any:
     keys = Metadata(metadata, PREFIX)
     kind = keys.text("model")
-    if kind not in (BYTE_LEVEL, SENTENCEPIECE):
+    if kind not in (known := (_BYTE_LEVEL, _SENTENCEPIECE)):
         raise GgufError(
-            f"unknown tokenizer {quote(kind)}; the known ones are {BYTE_LEVEL} and {SENTENCEPIECE}"
+            f"unknown tokenizer {quote(kind)}; the known ones are {' and '.join(known)}"
         )
     vocabulary = read_vocabulary(metadata)
     name = Metadata(metadata, "general").text("architecture", "")
     # A tokenizer can be read even if its model cannot.
     rows = (row for row in architectures().values() if row.name == name)
     architecture = next(rows, Architecture(name, model_type="", traits=()))
-    if kind == BYTE_LEVEL:
+    if kind == _BYTE_LEVEL:
         splitting = _find_splitting(keys, architecture)
         backend, adds_bos = _read_byte_level(keys, vocabulary, splitting), splitting.adds_bos
     else:
@@ -158,7 +196,7 @@ def read_tokenizer(metadata: Mapping[str, Any]) -> Any:
             token,
             special=token_type != TokenType.USER_DEFINED,
             normalized=False,
-            rstrip=kind == SENTENCEPIECE and architecture.swallows_space(token),
+            rstrip=kind == _SENTENCEPIECE and architecture.swallows_space(token),
         )
         for token, token_type in zip(vocabulary.tokens, vocabulary.types, strict=True)
         if token_type in _WHOLE_TYPES and token
@@ -166,7 +204,7 @@ def read_tokenizer(metadata: Mapping[str, Any]) -> Any:
     backend.add_tokens(whole)
     settings: dict[str, Any] = {
         f"{ours}_token": vocabulary.tokens[vocabulary.ids[role]]
-        for ours, role in ROLES.items()
+        for ours, role in _ROLES.items()
         if role in vocabulary.ids
     }
     if "context_length" in (sizes := Metadata(metadata, name)):
@@ -185,7 +223,7 @@ def read_tokenizer(metadata: Mapping[str, Any]) -> Any:
 def _list_tokens(tokenizer: Any, rows: int, is_sentencepiece: bool) -> Vocabulary:
     """A token for each row of the model's table."""
     added, unknown = tokenizer.added_tokens_decoder, tokenizer.unk_token_id
-    stated = {role: getattr(tokenizer, f"{name}_token_id") for name, role in ROLES.items()}
+    stated = {role: getattr(tokenizer, f"{name}_token_id") for name, role in _ROLES.items()}
     ids = {role: index for role, index in stated.items() if index is not None}
     tokens, types = [f"[PAD{index}]" for index in range(rows)], [TokenType.UNUSED] * rows
     dropped = []
@@ -202,7 +240,7 @@ def _list_tokens(tokenizer: Any, rows: int, is_sentencepiece: bool) -> Vocabular
             tokens[index], types[index] = token, TokenType.CONTROL
         elif index in added:
             # These are matched against the text as it was written.
-            tokens[index] = token.replace(SPACE, " ") if is_sentencepiece else token
+            tokens[index] = token.replace(_SPACE, " ") if is_sentencepiece else token
             types[index] = TokenType.USER_DEFINED
         else:
             is_byte = is_sentencepiece and _BYTE_TOKEN.fullmatch(token)
@@ -217,7 +255,7 @@ def _end_roles(vocabulary: Vocabulary, end_ids: Sequence[int]) -> dict[str, int]
     """Roles for the model's end tokens that a reader would not recognise by their text."""
     known = vocabulary.end_ids()
     others = [i for i in dict.fromkeys(end_ids) if i not in known and i < len(vocabulary.tokens)]
-    roles = [role for role in ("eos", *FURTHER_END_ROLES) if role not in vocabulary.ids]
+    roles = [role for role in ("eos", *_FURTHER_END_ROLES) if role not in vocabulary.ids]
     if lost := [vocabulary.tokens[index] for index in others[len(roles) :]]:
         warnings.warn(f"GGUF has no room to mark {format_names(lost)} as end tokens", stacklevel=4)
     return dict(zip(roles, others, strict=False))
@@ -239,19 +277,9 @@ def _check_normalizer(parts: dict[str, Any], allowed: set[str]) -> set[str]:
     return kinds
 
 
-def _pieces(pre_tokenizer: Any) -> list[str]:
-    return [piece for piece, _ in pre_tokenizer.pre_tokenize_str(_PROBE)]
-
-
-def splittings_like(pre_tokenizer: Any) -> list[Splitting]:
-    """Found by what it does to a varied text, because one rule can be spelled in many ways."""
-    pieces = _pieces(pre_tokenizer)
-    return [row for row in known_splittings() if _pieces(row.pre_tokenizer()) == pieces]
-
-
 def _describe_byte_level(backend: Any, parts: dict[str, Any]) -> dict[str, Any]:
     composes = bool(_check_normalizer(parts, {"NFC"}))
-    alike = splittings_like(backend.pre_tokenizer) if backend.pre_tokenizer else []
+    alike = backend.pre_tokenizer and splittings_like(backend.pre_tokenizer, known_splittings())
     if not alike:
         raise ValueError(
             f"no known value of {PREFIX}.pre splits text as this tokenizer does: "
@@ -260,7 +288,7 @@ def _describe_byte_level(backend: Any, parts: dict[str, Any]) -> dict[str, Any]:
     ignores = parts["model"]["ignore_merges"]
     best = max(alike, key=lambda s: (s.ignores_merges == ignores, s.composes_accents == composes))
     return {
-        "model": BYTE_LEVEL,
+        "model": _BYTE_LEVEL,
         "pre": best.names[0],
         "merges": [" ".join(pair) for pair in parts["model"]["merges"]],
         "normalizer.nfc": composes,
@@ -275,10 +303,10 @@ def _describe_sentencepiece(
     merged = dict.fromkeys(left + right for left, right in parts["model"]["merges"])
     ranks = {token: rank for rank, token in enumerate(merged)}
     keys = {
-        "model": SENTENCEPIECE,
+        "model": _SENTENCEPIECE,
         "pre": "default",
         "scores": [float(-ranks.get(token, len(ranks))) for token in tokens],
-        "add_space_prefix": backend.encode("a", add_special_tokens=False).tokens[0][0] == SPACE,
+        "add_space_prefix": backend.encode("a", add_special_tokens=False).tokens[0][0] == _SPACE,
     }
     steps = _steps(parts["pre_tokenizer"], "pretokenizers")
     if any(step.get("prepend_scheme") == "first" for step in steps):

@@ -1,7 +1,6 @@
 """The parts of a config that architectures share, each as a file states it and back."""
 
 import copy
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,15 +14,15 @@ _WINDOW_PATTERN_KEY = "attention.sliding_window_pattern"
 class Trait:
     """A part of a transformers config. Its keys lack the architecture's name before them."""
 
-    def read(self, file: GgufFile, keys: Metadata, config: Any) -> Mapping[str, Any]:
+    def read(self, file: GgufFile, keys: Metadata, config: Any) -> dict[str, Any]:
         """Config attributes. `config` has only those of the traits before this one."""
         return {}
 
-    def describe(self, config: Any, architecture: str) -> Mapping[str, Any]:
+    def describe(self, config: Any, architecture: str) -> dict[str, Any]:
         """Metadata, and float32 tensors by their names. Raises ValueError if no file can say it."""
         return {}
 
-    def fit(self, file: GgufFile, keys: Metadata, config: Any) -> Mapping[str, Any]:
+    def fit(self, file: GgufFile, keys: Metadata, config: Any) -> dict[str, Any]:
         """The attributes that the file decides even when the caller gives a config."""
         return {}
 
@@ -40,7 +39,7 @@ def _longest_side(file: GgufFile) -> int:
 class Dimensions(Trait):
     """The depth, the widths and the heads."""
 
-    def read(self, file: GgufFile, keys: Metadata, config: Any) -> Mapping[str, Any]:
+    def read(self, file: GgufFile, keys: Metadata, config: Any) -> dict[str, Any]:
         table = self.fit(file, keys, config)
         layers = keys.count("block_count")
         held = {name.split(".")[1] for name in file.tensors if name.startswith("blk.")}
@@ -66,7 +65,7 @@ class Dimensions(Trait):
             "rms_norm_eps": keys.number("attention.layer_norm_rms_epsilon"),
         }
 
-    def describe(self, config: Any, architecture: str) -> Mapping[str, Any]:
+    def describe(self, config: Any, architecture: str) -> dict[str, Any]:
         return {
             "block_count": config.num_hidden_layers,
             "context_length": config.max_position_embeddings,
@@ -80,7 +79,7 @@ class Dimensions(Trait):
             "attention.layer_norm_rms_epsilon": float(config.rms_norm_eps),
         }
 
-    def fit(self, file: GgufFile, keys: Metadata, config: Any) -> Mapping[str, Any]:
+    def fit(self, file: GgufFile, keys: Metadata, config: Any) -> dict[str, Any]:
         if TOKEN_TABLE not in file.tensors:
             raise GgufError(f"it lacks the tensor {TOKEN_TABLE}")
         table = file.tensors[TOKEN_TABLE]
@@ -96,10 +95,10 @@ class Size(Trait):
     attribute: str
     key: str
 
-    def read(self, file: GgufFile, keys: Metadata, config: Any) -> Mapping[str, Any]:
+    def read(self, file: GgufFile, keys: Metadata, config: Any) -> dict[str, Any]:
         return {self.attribute: keys.count(self.key, most=_longest_side(file))}
 
-    def describe(self, config: Any, architecture: str) -> Mapping[str, Any]:
+    def describe(self, config: Any, architecture: str) -> dict[str, Any]:
         return {self.key: getattr(config, self.attribute)}
 
 
@@ -108,12 +107,12 @@ class Experts(Trait):
     # Configs differ in what they call the count.
     attribute: str
 
-    def read(self, file: GgufFile, keys: Metadata, config: Any) -> Mapping[str, Any]:
+    def read(self, file: GgufFile, keys: Metadata, config: Any) -> dict[str, Any]:
         count = keys.count("expert_count", most=_longest_side(file))
         chosen = keys.count("expert_used_count", most=count)
         return {self.attribute: count, "num_experts_per_tok": chosen}
 
-    def describe(self, config: Any, architecture: str) -> Mapping[str, Any]:
+    def describe(self, config: Any, architecture: str) -> dict[str, Any]:
         count = getattr(config, self.attribute)
         return {"expert_count": count, "expert_used_count": config.num_experts_per_tok}
 
@@ -125,7 +124,7 @@ class HasTensor(Trait):
     attribute: str
     name: str
 
-    def read(self, file: GgufFile, keys: Metadata, config: Any) -> Mapping[str, Any]:
+    def read(self, file: GgufFile, keys: Metadata, config: Any) -> dict[str, Any]:
         return {self.attribute: self.name in file.tensors}
 
 
@@ -138,7 +137,7 @@ class Required(Trait):
     def values(self, config: Any) -> dict[str, Any]:
         return {n: v(config) if callable(v) else copy.copy(v) for n, v in self._values.items()}
 
-    def describe(self, config: Any, architecture: str) -> Mapping[str, Any]:
+    def describe(self, config: Any, architecture: str) -> dict[str, Any]:
         for name, value in self.values(config).items():
             if (own := getattr(config, name, value)) != value:
                 raise ValueError(
@@ -150,17 +149,17 @@ class Required(Trait):
 class Implied(Required):
     """What no file states and llama.cpp builds in, so that a loaded model gets it too."""
 
-    def read(self, file: GgufFile, keys: Metadata, config: Any) -> Mapping[str, Any]:
+    def read(self, file: GgufFile, keys: Metadata, config: Any) -> dict[str, Any]:
         return self.values(config)
 
 
 class Window(Trait):
     """A sliding window on every layer, or on none."""
 
-    def read(self, file: GgufFile, keys: Metadata, config: Any) -> Mapping[str, Any]:
+    def read(self, file: GgufFile, keys: Metadata, config: Any) -> dict[str, Any]:
         return {"sliding_window": keys.count(WINDOW_KEY, 0, least=0) or None}
 
-    def describe(self, config: Any, architecture: str) -> Mapping[str, Any]:
+    def describe(self, config: Any, architecture: str) -> dict[str, Any]:
         return {WINDOW_KEY: config.sliding_window} if config.sliding_window else {}
 
 
@@ -175,7 +174,7 @@ class PeriodicWindow(Trait):
     period: int
     is_required: bool = False
 
-    def read(self, file: GgufFile, keys: Metadata, config: Any) -> Mapping[str, Any]:
+    def read(self, file: GgufFile, keys: Metadata, config: Any) -> dict[str, Any]:
         window = keys.count(WINDOW_KEY, None if self.is_required else 0, least=0)
         layers = config.num_hidden_layers
         if isinstance(keys.peek(_WINDOW_PATTERN_KEY), list):
@@ -186,7 +185,7 @@ class PeriodicWindow(Trait):
         # These models build the sliding mask even if no layer uses it.
         return {"sliding_window": window or config.max_position_embeddings, "layer_types": kinds}
 
-    def describe(self, config: Any, architecture: str) -> Mapping[str, Any]:
+    def describe(self, config: Any, architecture: str) -> dict[str, Any]:
         slides = [kind != "full_attention" for kind in config.layer_types or ()]
         if slides == _sliding_layers(len(slides), self.period):
             return {WINDOW_KEY: config.sliding_window}

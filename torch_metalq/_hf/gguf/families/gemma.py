@@ -1,6 +1,5 @@
 """Gemma's text models."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +15,7 @@ _LOCAL_BASE, _CAP = "rope.freq_base_swa", "final_logit_softcapping"
 class _TwoRopes(Rope):
     """The sliding layers have a base of their own, and no scaling."""
 
-    def read(self, file: GgufFile, keys: Metadata, config: Any) -> Mapping[str, Any]:
+    def read(self, file: GgufFile, keys: Metadata, config: Any) -> dict[str, Any]:
         full = super().read(file, keys, config)["rope_parameters"]
         local = {"rope_type": "default", "rope_theta": keys.number(_LOCAL_BASE, 10_000.0)}
         return {"rope_parameters": {"full_attention": full, "sliding_attention": local}}
@@ -24,7 +23,7 @@ class _TwoRopes(Rope):
     def parameters(self, config: Any) -> Any:
         return config.rope_parameters["full_attention"]
 
-    def describe(self, config: Any, architecture: str) -> Mapping[str, Any]:
+    def describe(self, config: Any, architecture: str) -> dict[str, Any]:
         local = config.rope_parameters["sliding_attention"]
         if local["rope_type"] != "default":
             raise ValueError(
@@ -34,10 +33,10 @@ class _TwoRopes(Rope):
 
 
 class _CappedLogits(Trait):
-    def read(self, file: GgufFile, keys: Metadata, config: Any) -> Mapping[str, Any]:
+    def read(self, file: GgufFile, keys: Metadata, config: Any) -> dict[str, Any]:
         return {_CAP: keys.number(_CAP)} if keys.peek(_CAP) else {}
 
-    def describe(self, config: Any, architecture: str) -> Mapping[str, Any]:
+    def describe(self, config: Any, architecture: str) -> dict[str, Any]:
         return {_CAP: float(cap)} if (cap := config.final_logit_softcapping) else {}
 
 
@@ -71,11 +70,6 @@ ROWS = (
             _TwoRopes(),
             _CappedLogits(),
         ),
-        tensor_names={
-            "post_attention_layernorm": "post_attention_norm",
-            "pre_feedforward_layernorm": "ffn_norm",
-            "post_feedforward_layernorm": "post_ffw_norm",
-        },
         adjust=_add_one_to_norms,
     ),
 )

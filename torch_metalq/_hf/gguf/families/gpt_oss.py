@@ -30,10 +30,6 @@ ROWS = (
             # It was trained without rounding, and its older files do not say so.
             Rope(yarn_truncates=False),
         ),
-        tensor_names={
-            "post_attention_layernorm": "post_attention_norm",
-            "self_attn.sinks": "attn_sinks",
-        },
         adjust=_interleave_experts,
         needs_head=True,
     ),

@@ -1,6 +1,6 @@
 """Granite: a Llama with four multipliers."""
 
-from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from ...._gguf import GgufFile, Metadata
@@ -14,28 +14,22 @@ _KEYS = {
     "residual_multiplier": "residual_scale",
     "logits_scaling": "logit_scale",
 }
-# The converter takes Granite's tokenizer for Refact's, but only that cuts out digits.
-_NOT_REFACT = {"refact": "gpt-2"}
 
 
 class _Multipliers(Trait):
-    def read(self, file: GgufFile, keys: Metadata, config: Any) -> Mapping[str, Any]:
+    def read(self, file: GgufFile, keys: Metadata, config: Any) -> dict[str, Any]:
         neutral = {"attention_multiplier": config.head_dim**-0.5}
         return {name: keys.number(key, neutral.get(name, 1.0)) for name, key in _KEYS.items()}
 
-    def describe(self, config: Any, architecture: str) -> Mapping[str, Any]:
+    def describe(self, config: Any, architecture: str) -> dict[str, Any]:
         return {key: float(getattr(config, name)) for name, key in _KEYS.items()}
 
 
+# The converter takes Granite's tokenizer for Refact's, but only that cuts out digits.
+_row = partial(Architecture, adjust=permute_heads, mistaken_splittings={"refact": "gpt-2"})
 ROWS = (
-    Architecture(
-        "granite",
-        "granite",
-        (*DECODER, ATTENTION_BIAS, MLP_BIAS, _Multipliers(), ROPE),
-        adjust=permute_heads,
-        mistaken_splittings=_NOT_REFACT,
-    ),
-    Architecture(
+    _row("granite", "granite", (*DECODER, ATTENTION_BIAS, MLP_BIAS, _Multipliers(), ROPE)),
+    _row(
         "granitemoe",
         "granitemoe",
         (*DECODER, Experts("num_local_experts"), ATTENTION_BIAS, _Multipliers(), ROPE),
@@ -44,7 +38,5 @@ ROWS = (
             "block_sparse_moe.experts.gate_up_proj": "ffn_gate_up_exps",
             "block_sparse_moe.experts.down_proj": "ffn_down_exps",
         },
-        adjust=permute_heads,
-        mistaken_splittings=_NOT_REFACT,
     ),
 )

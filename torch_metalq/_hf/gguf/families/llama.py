@@ -1,15 +1,17 @@
 """Llama, Mistral and Mixtral, which share one name in GGUF."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ...._gguf import GgufFile
 from ..architecture import Architecture
 from ..rope import Rope
+from ..splitting import THREE_DIGITS, Splitting, by_word
 from ..traits import DECODER, WINDOW_KEY, Experts, HasTensor, Window
-from ..vocabulary import THREE_DIGITS, Splitting, by_word
 from ..weights import Placement, Transform
 
 ROPE = Rope(scalings=("linear", "yarn", "llama3", "longrope"))
@@ -36,26 +38,17 @@ def permute_heads(placement: Placement, config: Any) -> Placement:
     return replace(placement, transform=transform)
 
 
+def _has_experts(file: GgufFile) -> bool:
+    return any(name.endswith("_exps.weight") for name in file.tensors)
+
+
+def _has_window(file: GgufFile) -> bool:
+    return bool(file.metadata.get(f"llama.{WINDOW_KEY}"))
+
+
+_row = partial(Architecture, "llama", adjust=permute_heads)
 ROWS = (
-    Architecture(
-        "llama",
-        "llama",
-        (*DECODER, ATTENTION_BIAS, MLP_BIAS, ROPE),
-        adjust=permute_heads,
-        splittings=(_LLAMA3,),
-    ),
-    Architecture(
-        "llama",
-        "mixtral",
-        (*DECODER, Experts("num_local_experts"), Window(), ROPE),
-        applies=lambda file: any(name.endswith("_exps.weight") for name in file.tensors),
-        adjust=permute_heads,
-    ),
-    Architecture(
-        "llama",
-        "mistral",
-        (*DECODER, Window(), ROPE),
-        applies=lambda file: bool(file.metadata.get(f"llama.{WINDOW_KEY}")),
-        adjust=permute_heads,
-    ),
+    _row("llama", (*DECODER, ATTENTION_BIAS, MLP_BIAS, ROPE), splittings=(_LLAMA3,)),
+    _row("mixtral", (*DECODER, Experts("num_local_experts"), Window(), ROPE), _has_experts),
+    _row("mistral", (*DECODER, Window(), ROPE), _has_window),
 )

@@ -1,6 +1,5 @@
 """Phi, whose projections are fused in the model and in the file alike."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from ...._gguf import GgufFile, Metadata
@@ -12,7 +11,7 @@ from ..traits import DECODER, SQUARE_QUERY, Window
 class _PhiRope(Rope):
     """The config repeats the context length of training outside `rope_parameters`."""
 
-    def read(self, file: GgufFile, keys: Metadata, config: Any) -> Mapping[str, Any]:
+    def read(self, file: GgufFile, keys: Metadata, config: Any) -> dict[str, Any]:
         rope = super().read(file, keys, config)["rope_parameters"]
         original = rope.get(ORIGINAL) or keys.count(ORIGINAL_KEY, keys.count("context_length"))
         return {"rope_parameters": rope, ORIGINAL: original}
@@ -23,7 +22,6 @@ ROWS = (
         "phi3",
         "phi3",
         (*DECODER, SQUARE_QUERY, Window(), _PhiRope(scalings=("longrope",), may_be_partial=True)),
-        tensor_names={"self_attn.qkv_proj": "attn_qkv", "mlp.gate_up_proj": "ffn_up"},
         swallows_space=lambda token: token not in ("<unk>", "<s>", "<|endoftext|>"),
     ),
 )
