@@ -2,6 +2,8 @@
 BIN := .venv/bin
 # Before 2.14, MPS's allocator grows with every token of a reply.
 TORCH := $(if $(filter Darwin,$(shell uname)),'torch>=2.14',torch==2.13.0)
+OLDEST := $(shell sed -n 's/.*"transformers>=\([0-9.]*\).*/\1/p' pyproject.toml)
+ON_OLDEST = PYTHONPATH="$(CURDIR)/.venv/oldest"
 NATIVE_SOURCES = $(shell find csrc shaders tests -name '*.h' -o -name '*.cpp' -o -name '*.mm' -o -name '*.metal')
 
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
@@ -11,7 +13,7 @@ PYTEST_ARGS ?= -n auto --maxprocesses 4 --dist worksteal
 # The tests start many interpreters, and each would compile the same modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run check test test-all lint format figures metal sanitize
+.PHONY: run check test test-oldest test-all lint format figures metal sanitize
 
 run: .venv/installed-run
 	$(BIN)/torch-metalq generate "$(MODEL)" "$(PROMPT)" --format q8_0
@@ -24,6 +26,12 @@ test: lint
 ifeq ($(shell uname),Linux)
 	TORCH_METALQ_FAKE_MPS=1 $(BIN)/pytest -q $(PYTEST_ARGS)
 endif
+	$(MAKE) test-oldest
+
+# The public API on the oldest transformers. That brings a huggingface_hub without a pytest plugin.
+test-oldest: .venv/installed-oldest
+	$(ON_OLDEST) $(BIN)/python -c 'from transformers import __version__ as v; assert v == "$(OLDEST)", v'
+	$(ON_OLDEST) $(BIN)/pytest -q -p no:huggingface_hub tests/api $(PYTEST_ARGS)
 
 # Every plan with every format and dtype, where `test` takes a sample.
 test-all:
@@ -70,3 +78,8 @@ sanitize: .venv/installed-test
 	scripts/set-up.sh test
 	$(BIN)/pip install -q $(TORCH) -e '.[dev]'
 	touch $@ .venv/installed-run
+
+.venv/installed-oldest: .venv/installed-test
+	rm -rf .venv/oldest
+	$(BIN)/pip install -q --no-warn-conflicts --target .venv/oldest transformers==$(OLDEST)
+	touch $@
