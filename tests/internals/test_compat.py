@@ -180,6 +180,13 @@ def test_a_model_looks_up_attention_and_masks_by_the_configs_name():
     assert calls == [compat.sdpa_mask, *[compat.sdpa_attention_forward] * 2]
 
 
+@relies_on("CacheLayerMixin")
+def test_the_packed_layer_has_all_that_a_caches_layer_must():
+    layer, _ = mq.QuantKVCache(tiny_model()).layers
+    assert isinstance(layer, compat.CacheLayerMixin)
+    assert isinstance(transformers.DynamicLayer(), compat.CacheLayerMixin)
+
+
 @relies_on("eager_attention_forward")
 def test_eager_attention_is_a_global_of_the_models_file():
     attention = tiny_model().model.layers[0].self_attn

@@ -22,6 +22,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.cache_utils import CacheLayerMixin
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import (
     ALL_MASK_ATTENTION_FUNCTIONS,
@@ -34,6 +35,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 __all__ = [
     "ALL_MASK_ATTENTION_FUNCTIONS",
+    "CacheLayerMixin",
     "QuantizationConfigMixin",
     "causal_mask_function",
     "generate_merges",

@@ -13,7 +13,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer  # type: ignore[attr-defined]
 
 from .._formats import find_format
 from .._formats.checkpoint import FORMAT_VERSION, METHOD, check_format_version

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import CacheLayerMixin
 
 from ..._formats.kv_tables import LEVELS, gaussian_centroids, hadamard_rotation
 from ..._ops.attention import Scoring, kv_attention
 from ..._ops.cache import PackedCache, kv_append
+from ..compat import CacheLayerMixin
 
 # A step reads the whole cache anyway, so one copy in this many steps costs next to nothing.
 _LEAST_GROWTH = 128
