@@ -1,8 +1,12 @@
 """The command line, through the entry point that the installed `torch-metalq` program calls."""
 
-from importlib.metadata import entry_points
+import pkgutil
+import tomllib
+from pathlib import Path
 
-main = entry_points(group="console_scripts")["torch-metalq"].load()
+# From the project's file, so that the tests run in a checkout that is not installed.
+_PROJECT = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+main = pkgutil.resolve_name(_PROJECT["scripts"]["torch-metalq"])
 
 
 def run(capsys, *arguments):
