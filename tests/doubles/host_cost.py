@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 
 import torch_metalq as mq
-from tests import fake_mps
+from tests.doubles import fake_mps
 from torch_metalq._measure.timing import medians, seconds_each
 
 CALLS, ROUNDS = 2000, 31

@@ -156,10 +156,8 @@ class TorchEngine(Engine):
         device = device_for(self._model.device)
         if self._store:
             streaming_report(self._model, reset=True)
-        held = self._held_bytes()
-        found: Row = {
-            "peak_bytes": held + device.peak_growth(partial(self.generate, prompt, count))
-        }
+        peak = self._held_bytes() + device.peak_growth(partial(self.generate, prompt, count))
+        found: Row = {"peak_bytes": peak}
         if self._store:
             report = streaming_report(self._model)
             found.update(hit_rate=report.hit_rate, bytes_read=report.bytes_read)

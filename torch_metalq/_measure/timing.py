@@ -43,6 +43,8 @@ def seconds_per_call(calls: Sequence[Run], device: torch.device) -> float:
         for call in calls:
             call()
 
+    # Earlier graphs leave their memory in the allocator's cache, which a capture cannot reclaim.
+    device_for(device).empty_cache()
     run = device_for(device).replayable(call_all)
     estimate = seconds_each([run], device)
     repeats = int(_LEAST_ROUND_SECONDS / estimate) + 1
