@@ -7,20 +7,22 @@ description is in pyproject.toml.
 import importlib
 import importlib.util
 import sys
+import types
 from pathlib import Path
 
 from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
 
 
-def import_base(module):
-    """Import from torch_metalq/_base alone: the whole package needs all its dependencies."""
-    if "_base" not in sys.modules:
-        init = Path(__file__).resolve().parent / "torch_metalq" / "_base" / "__init__.py"
-        spec = importlib.util.spec_from_file_location("_base", init)
-        sys.modules["_base"] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(sys.modules["_base"])
-    return importlib.import_module(f"_base.{module}")
+def import_alone(module):
+    """Import `package.module` of torch_metalq without the __init__.py files above it.
+
+    Those need all the dependencies, and only torch is there yet.
+    """
+    root, package = Path(__file__).resolve().parent / "torch_metalq", module.partition(".")[0]
+    for name, folder in {"_metalq": root, f"_metalq.{package}": root / package}.items():
+        sys.modules.setdefault(name, types.ModuleType(name)).__path__ = [str(folder)]
+    return importlib.import_module(f"_metalq.{module}")
 
 
 class BuildKernels(build_ext):
@@ -33,11 +35,12 @@ class BuildKernels(build_ext):
             stale.unlink()
         logs = Path(self.build_temp).resolve()
         logs.mkdir(parents=True, exist_ok=True)
-        build, libraries = import_base("native_build"), import_base("native_libraries")
+        build, targets = import_alone("_base.native_build"), import_alone("_base.native_libraries")
+        native = import_alone("_formats.native")
         descriptions = [
-            lambda: libraries.cpu_library(libraries.choose_isa()),
-            lambda: libraries.encoder_library(libraries.choose_isa()),
-            *([libraries.mps_library] if sys.platform == "darwin" else []),
+            lambda: native.cpu_library(targets.choose_isa()),
+            lambda: native.encoder_library(targets.choose_isa()),
+            *([targets.mps_library] if sys.platform == "darwin" else []),
         ]
         for describe in descriptions:
             try:

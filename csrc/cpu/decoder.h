@@ -1,6 +1,7 @@
-// What a quantised format tells the kernels. A decoder is a struct with
+// What a quantised format tells the kernels. A decoder is the struct NAME in formats/name.h. It
+// derives from NAME_Block, which the build writes from the format's row in _formats/table.py. That
+// gives kBlockValues and kBlockBytes: GGML's block, of one to eight runs of 32 values. It adds
 //
-//   kBlockValues, kBlockBytes    GGML's block; it holds one to eight runs of 32 values
 //   kMinCode, kMaxCode           the range of its small integers, within that of int8
 //   Run                          a DecodedRun
 //   Decoder(Panel block)         reads what the runs of a block share, such as packed scales
@@ -13,6 +14,7 @@
 // over a block's runs are unrolled, so `index` is a constant to the compiler.
 #pragma once
 
+#include "generated/blocks.h"
 #include "panel.h"
 
 namespace metalq {

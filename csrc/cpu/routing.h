@@ -10,6 +10,16 @@
 
 namespace metalq {
 
+// An entry is one of a token's `top_k` choices of expert. An id that names none drops its entry.
+struct Choices {
+  const int64_t* ids;  // [tokens, top_k]
+  int64_t tokens;
+  int64_t top_k;
+  int64_t experts;
+  // For a wave, [experts]: where each one's matrices are, or -1 to leave its entries alone.
+  const int32_t* slots = nullptr;
+};
+
 inline bool is_kept(int64_t id, const Choices& choices) {
   return id >= 0 && id < choices.experts;
 }

@@ -1,4 +1,4 @@
-// From torch's arguments to the kernels'.
+// What the torch part of a file in ops/ needs: to register, and to turn tensors into arguments.
 #pragma once
 
 #include <ATen/EmptyTensor.h>
@@ -6,14 +6,37 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/core/ivalue.h>
 #include <torch/csrc/stable/c/shim.h>
+#include <torch/library.h>
 
 #include <optional>
+#include <vector>
 
+#include "../common/dispatch.h"
 #include "kernels.h"
 
 namespace metalq {
 
 using Arguments = c10::ArrayRef<c10::IValue>;
+
+struct PendingKernel {
+  const char* op;
+  torch::CppFunction (*make)();
+};
+
+inline std::vector<PendingKernel>& pending_kernels() {
+  static std::vector<PendingKernel> kernels;
+  return kernels;
+}
+
+// Defining one makes `kernel` the CPU's for that op of `metalq`, once the library is started. It
+// gets the schema's arguments, and returns an undefined tensor to refuse them.
+template <NativeKernel kernel>
+struct Operator {
+  explicit Operator(const char* op) {
+    pending_kernels().push_back(
+        {op, [] { return torch::CppFunction::makeFromBoxedFunction<run_or_refuse<kernel>>(); }});
+  }
+};
 
 // This is at::parallel_for as compiled into libtorch. The inline one would need OpenMP flags here,
 // and with another compiler than torch's it would start a second pool of threads.
@@ -40,6 +63,10 @@ inline bool is_dense_cpu(const at::Tensor& tensor) {
 
 inline bool is_float_rows(const at::Tensor& tensor) {
   return is_dense_cpu(tensor) && float_type(tensor.scalar_type()) && tensor.dim() >= 1;
+}
+
+inline bool is_array(const at::Tensor& tensor, at::ScalarType dtype, at::IntArrayRef shape) {
+  return is_dense_cpu(tensor) && tensor.scalar_type() == dtype && tensor.sizes() == shape;
 }
 
 // The named format, if `packed` holds rows of it.
@@ -71,6 +98,20 @@ class PackedRows {
 
  private:
   int64_t width_;
+  at::Tensor rows_;
+};
+
+// The rows of a float tensor, copied only if their own values are not adjacent.
+class FloatRows {
+ public:
+  explicit FloatRows(const at::Tensor& tensor)
+      : rows_(tensor.stride(-1) == 1 ? tensor : tensor.contiguous()) {}
+
+  StridedRows rows() const {
+    return {rows_.const_data_ptr(), rows_.sizes().data(), rows_.strides().data(), rows_.dim() - 1};
+  }
+
+ private:
   at::Tensor rows_;
 };
 

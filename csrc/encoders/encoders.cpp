@@ -1,10 +1,8 @@
 // The library's one entry point. Python calls it through ctypes, which spares torch's C++ headers.
+#include <array>
 #include <string_view>
 
-#include "formats/grids.h"
-#include "formats/integer_blocks.h"
-#include "formats/k_quants.h"
-#include "formats/level_tables.h"
+#include "generated/encoders.h"
 #include "panel.h"
 
 // Last, because simd.h must be the first to include the intrinsics, whose warnings it quiets.
@@ -65,18 +63,17 @@ bool encode(const Request& request) {
          AOTI_TORCH_SUCCESS;
 }
 
-constexpr struct {
+struct NamedEncoder {
   std::string_view name;
   bool (*encode)(const Request&);
-} kEncoders[] = {
-    {"q2_0", encode<Q2_0>},     {"q4_0", encode<Q4_0>},       {"q4_1", encode<Q4_1>},
-    {"q5_0", encode<Q5_0>},     {"q5_1", encode<Q5_1>},       {"q8_0", encode<Q8_0>},
-    {"q2_k", encode<Q2_K>},     {"q3_k", encode<Q3_K>},       {"q4_k", encode<Q4_K>},
-    {"q5_k", encode<Q5_K>},     {"q6_k", encode<Q6_K>},       {"iq4_nl", encode<IQ4_NL>},
-    {"iq4_xs", encode<IQ4_XS>}, {"mxfp4", encode<MXFP4>},     {"iq3_xxs", encode<IQ3_XXS>},
-    {"iq3_s", encode<IQ3_S>},   {"iq2_xxs", encode<IQ2_XXS>}, {"iq2_xs", encode<IQ2_XS>},
-    {"iq2_s", encode<IQ2_S>},
 };
+
+template <class... Encoders>
+constexpr auto named() {
+  return std::array{NamedEncoder{Encoders::kName, encode<Encoders>}...};
+}
+
+constexpr auto kEncoders = named<METALQ_ENCODERS>();
 
 }  // namespace
 

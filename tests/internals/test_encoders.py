@@ -14,8 +14,9 @@ import torch_metalq as mq
 from tests.support.models import GRANITE
 from tests.support.references import ggml_decode, ggml_encode, relative_error
 from tests.support.targets import DEVICES, DTYPES, UNLIKE_FORMATS, parametrize
-from torch_metalq._base.native_libraries import load_encoders, supported_isas
+from torch_metalq._base.native_libraries import supported_isas
 from torch_metalq._formats import encode, encoding, wants_importance
+from torch_metalq._formats.native import load_encoders
 
 pytestmark = pytest.mark.filterwarnings("ignore:iq2_.* without importance")
 

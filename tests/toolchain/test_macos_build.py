@@ -13,7 +13,8 @@ from tests.doubles.macos.cross_build import cross_build, cross_built
 from tests.doubles.macos.mach_o import MachO
 from tests.doubles.macos.wheels import TORCH_VERSIONS
 from torch_metalq._base.native_build import NativeBuildError, NativeLibrary
-from torch_metalq._base.native_libraries import cpu_library, encoder_library, mps_library
+from torch_metalq._base.native_libraries import mps_library
+from torch_metalq._formats.native import cpu_library, encoder_library
 
 pytestmark = [
     pytest.mark.slow,

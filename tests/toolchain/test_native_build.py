@@ -21,8 +21,8 @@ import torch_metalq as mq
 from tests.support.tools import require_tool
 from torch_metalq._base import native_build, native_libraries
 from torch_metalq._base.native_build import NativeBuildError, NativeLibrary, compile_library
-from torch_metalq._base.native_libraries import cpu_library
 from torch_metalq._base.settings import cache_dir
+from torch_metalq._formats.native import cpu_library
 
 pytestmark = pytest.mark.slow
 
@@ -299,7 +299,7 @@ def test_no_kernel_is_registered_until_every_codebook_fits():
         import pytest, torch
         from torch_metalq._formats import CODEBOOK_NAMES, codebook
         from torch_metalq._base.native_build import NativeBuildError
-        from torch_metalq._base.native_libraries import load_cpu_kernels
+        from torch_metalq._formats.native import load_cpu_kernels
 
         def is_registered():
             return torch._C._dispatch_has_kernel_for_dispatch_key("metalq::linear", "CPU")

@@ -1,4 +1,4 @@
 """Settings, files, text and the native build.
 
-setup.py loads this package on its own, so it imports nothing else from torch_metalq.
+setup.py imports the native build when torch is the only dependency installed.
 """

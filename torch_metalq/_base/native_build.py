@@ -41,12 +41,23 @@ class NativeLibrary:
     folders: tuple[str, ...]
     compile_flags: tuple[str, ...] = ()
     link_flags: tuple[str, ...] = ()
+    # The name and text of each file that the build writes: sources, and "generated/<name>" headers.
+    generated: tuple[tuple[str, str], ...] = ()
+
+    def prepare(self, folder: Path) -> tuple[list[str], list[str]]:
+        """Write the generated files under `folder`. Returns all the sources, and their flags."""
+        generated = folder / "generated"
+        generated.mkdir()
+        for name, text in self.generated:
+            (generated / name).write_text(text)
+        sources = [*(self.root / name for name in self.sources), *sorted(generated.glob("*.cpp"))]
+        return list(map(str, sources)), [*self.compile_flags, f"-I{self.root}", f"-I{folder}"]
 
     def file_name(self) -> str:
         """A name that changes with anything the binary depends on, and not with where it is."""
         facts = (
             (str(torch.__version__), torch.version.git_version, sys.platform, platform.machine()),
-            (self.sources, self.compile_flags, self.link_flags),
+            (self.sources, self.compile_flags, self.link_flags, self.generated),
             self._source_hashes(),
         )
         return f"{self.name}-{hashlib.sha256(repr(facts).encode()).hexdigest()[:20]}.so"
@@ -117,12 +128,11 @@ def _tell(message: str) -> None:
 def compile_library(library: NativeLibrary, target: Path, log: Path) -> None:
     """Build `library` as the file `target`, with the compiler's output in `log`."""
     environment = _build_environment()
-    sources = [str(library.root / source) for source in library.sources]
-    request = [library.name, sources, library.compile_flags, library.link_flags]
     script = Path(__file__).with_name("compile_script.py")
     # A fresh folder never holds the lock file that cpp_extension leaves when it is killed. A child
     # process keeps the changed PATH, and the library's registrations, out of this one.
     with tempfile.TemporaryDirectory(prefix=_work_prefix(target), dir=target.parent) as folder:
+        request = [library.name, *library.prepare(Path(folder)), library.link_flags]
         with log.open("wb") as output:
             status = subprocess.call(
                 [sys.executable, "-P", script, json.dumps(request)],

@@ -1,13 +1,11 @@
-"""The three libraries in csrc/, and the instruction sets that the CPU's two are built for."""
+"""What the native code is built for: each of the CPU's instruction sets, and MPS.
 
-import ctypes
+The CPU's libraries depend on the formats, so _formats/native.py describes them.
+"""
+
 import platform
 import sys
-import threading
-from collections.abc import Callable, Mapping
 from pathlib import Path
-
-from torch import Tensor
 
 from .native_build import NativeBuildError, NativeLibrary, load_library
 from .settings import source_dir, word
@@ -24,10 +22,6 @@ INSTRUCTION_SETS: dict[str, tuple[str, ...]] = {
     "neon": ("asimd",),
     "generic": (),
 }
-_UNITS = ("ops", "kernels", "cache_kernels", "linear", "experts", "row_kernels")
-
-_lock = threading.Lock()
-_loaded_isa: str | None = None
 
 
 def compile_flags(isa: str, system: str) -> tuple[str, ...]:
@@ -81,74 +75,6 @@ def _cpu_features() -> set[str]:
     except OSError:
         pass
     return set()
-
-
-class _Codebook(ctypes.Structure):
-    """`Codebook` in csrc/cpu/kernels.h."""
-
-    _fields_ = (
-        ("format", ctypes.c_char_p),
-        ("values", ctypes.POINTER(ctypes.c_int8)),
-        ("count", ctypes.c_int64),
-    )
-
-
-def cpu_library(isa: str, system: str = sys.platform) -> NativeLibrary:
-    return NativeLibrary(
-        name=f"metalq_cpu_{isa}",
-        root=source_dir("csrc"),
-        sources=tuple(f"cpu/{name}.cpp" for name in _UNITS),
-        folders=("cpu", "common"),
-        compile_flags=compile_flags(isa, system),
-    )
-
-
-def load_cpu_kernels(codebooks: Mapping[str, Tensor]) -> str:
-    """Register the CPU kernels with torch, once, and return the name of their instruction set.
-
-    `codebooks` holds the int8 table of each format that has one.
-    Raises NativeBuildError if they cannot be built or loaded.
-    """
-    global _loaded_isa
-    with _lock:
-        if _loaded_isa is None:
-            isa = choose_isa()
-            _start(load_library(cpu_library(isa)), codebooks)
-            _loaded_isa = isa
-        return _loaded_isa
-
-
-def _start(library: Path, codebooks: Mapping[str, Tensor]) -> None:
-    tables = (_Codebook * len(codebooks))()
-    for index, (format, codebook) in enumerate(codebooks.items()):
-        values = codebook.flatten().tolist()
-        array = (ctypes.c_int8 * len(values))(*values)
-        tables[index] = _Codebook(format.encode(), array, len(values))
-    # PyDLL keeps the GIL, so no Python thread starts an op while the dispatcher's tables change.
-    start = ctypes.PyDLL(str(library)).metalq_start_cpu_kernels
-    start.argtypes = (ctypes.POINTER(_Codebook), ctypes.c_int64)
-    start.restype = ctypes.c_char_p
-    if problem := start(tables, len(tables)):
-        raise NativeBuildError(f"could not start the CPU kernels: {problem.decode()}")
-
-
-def encoder_library(isa: str, system: str = sys.platform) -> NativeLibrary:
-    return NativeLibrary(
-        name=f"metalq_encoders_{isa}",
-        root=source_dir("csrc"),
-        sources=("encoders/encoders.cpp",),
-        folders=("encoders", "cpu/simd"),
-        compile_flags=compile_flags(isa, system),
-    )
-
-
-def load_encoders(isa: str | None = None) -> Callable[..., bool]:
-    """`metalq_encode` of csrc/encoders/encoders.cpp. Raises NativeBuildError if it cannot load."""
-    encode = ctypes.CDLL(str(load_library(encoder_library(isa or choose_isa())))).metalq_encode
-    pointer, size = ctypes.c_void_p, ctypes.c_int64
-    encode.argtypes = (ctypes.c_char_p, pointer, size, size, pointer, pointer, size, pointer, size)
-    encode.restype = ctypes.c_bool
-    return encode
 
 
 def mps_library() -> NativeLibrary:

@@ -2,8 +2,8 @@
 
 import torch
 
-from .._base.native_libraries import load_cpu_kernels
 from .._formats import CODEBOOK_NAMES, codebook
+from .._formats.native import load_cpu_kernels
 from .._ops.operator import Operator
 from .backend import Backend
 from .device import Device, Selection, processor_name

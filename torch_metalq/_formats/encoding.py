@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from .._base.native_build import NativeBuildError
-from .._base.native_libraries import load_encoders
 from .._base.settings import fall_back
+from .native import load_encoders
 from .table import Format, codebook, find_format
 
 # A chunk's temporaries stay in the CPU's cache; a GPU wants fewer, larger launches.

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "../gate.h"
+#include "packed_cache.h"
 
 namespace metalq::kv {
 

@@ -6,7 +6,7 @@
 
 namespace metalq {
 
-struct BF16 {
+struct BF16 : BF16_Block {
   static constexpr FloatType kType = FloatType::kBFloat16;
 
   static METALQ_INLINE Floats first(Words pair) { return Floats(pair << 16); }

@@ -6,7 +6,7 @@
 
 namespace metalq {
 
-struct F16 {
+struct F16 : F16_Block {
   static constexpr FloatType kType = FloatType::kFloat16;
 
   static METALQ_INLINE Floats first(Words pair) { return low_float16(pair); }

@@ -6,8 +6,7 @@
 
 namespace metalq {
 
-struct IQ2_S {
-  static constexpr int kBlockValues = 256, kBlockBytes = 82;
+struct IQ2_S : IQ2_S_Block {
   static constexpr int kMinCode = -43, kMaxCode = 43;
   using Run = DecodedRun<16, false>;
   static inline Grid<8, 1024> codebook;

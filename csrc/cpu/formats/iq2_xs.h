@@ -6,8 +6,7 @@
 
 namespace metalq {
 
-struct IQ2_XS {
-  static constexpr int kBlockValues = 256, kBlockBytes = 74;
+struct IQ2_XS : IQ2_XS_Block {
   static constexpr int kMinCode = -43, kMaxCode = 43;
   using Run = DecodedRun<16, false>;
   static inline Grid<8, 512> codebook;

@@ -6,8 +6,7 @@
 
 namespace metalq {
 
-struct IQ2_XXS {
-  static constexpr int kBlockValues = 256, kBlockBytes = 66;
+struct IQ2_XXS : IQ2_XXS_Block {
   static constexpr int kMinCode = -43, kMaxCode = 43;
   using Run = DecodedRun<32, false>;
   static inline Grid<8, 256> codebook;

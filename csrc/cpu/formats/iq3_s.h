@@ -6,8 +6,7 @@
 
 namespace metalq {
 
-struct IQ3_S {
-  static constexpr int kBlockValues = 256, kBlockBytes = 110;
+struct IQ3_S : IQ3_S_Block {
   static constexpr int kMinCode = -15, kMaxCode = 15;
   using Run = DecodedRun<32, false>;
   static inline Grid<4, 512> codebook;

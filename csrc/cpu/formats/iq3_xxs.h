@@ -6,8 +6,7 @@
 
 namespace metalq {
 
-struct IQ3_XXS {
-  static constexpr int kBlockValues = 256, kBlockBytes = 98;
+struct IQ3_XXS : IQ3_XXS_Block {
   static constexpr int kMinCode = -62, kMaxCode = 62;
   using Run = DecodedRun<32, false>;
   static inline Grid<4, 256> codebook;

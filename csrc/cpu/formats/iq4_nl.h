@@ -5,8 +5,7 @@
 
 namespace metalq {
 
-struct IQ4_NL {
-  static constexpr int kBlockValues = 32, kBlockBytes = 18;
+struct IQ4_NL : IQ4_NL_Block {
   static constexpr int kMinCode = -127, kMaxCode = 127;
   using Run = DecodedRun<32, false>;
   static inline Levels codebook;

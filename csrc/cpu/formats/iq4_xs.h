@@ -6,8 +6,7 @@
 
 namespace metalq {
 
-struct IQ4_XS {
-  static constexpr int kBlockValues = 256, kBlockBytes = 136;
+struct IQ4_XS : IQ4_XS_Block {
   static constexpr int kMinCode = IQ4_NL::kMinCode, kMaxCode = IQ4_NL::kMaxCode;
   using Run = DecodedRun<32, false>;
 

@@ -6,8 +6,7 @@
 
 namespace metalq {
 
-struct MXFP4 {
-  static constexpr int kBlockValues = 32, kBlockBytes = 17;
+struct MXFP4 : MXFP4_Block {
   static constexpr int kMinCode = -12, kMaxCode = 12;
   using Run = DecodedRun<32, false, true>;
   static inline Levels codebook;

@@ -5,8 +5,7 @@
 
 namespace metalq {
 
-struct Q2_0 {
-  static constexpr int kBlockValues = 64, kBlockBytes = 18;
+struct Q2_0 : Q2_0_Block {
   static constexpr int kMinCode = -1, kMaxCode = 2;
   using Run = DecodedRun<32, false>;
 

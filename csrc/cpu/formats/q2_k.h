@@ -6,8 +6,7 @@
 
 namespace metalq {
 
-struct Q2_K {
-  static constexpr int kBlockValues = 256, kBlockBytes = 84;
+struct Q2_K : Q2_K_Block {
   static constexpr int kMinCode = 0, kMaxCode = 3;
   using Run = DecodedRun<16, true>;
 

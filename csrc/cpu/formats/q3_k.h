@@ -7,8 +7,7 @@
 
 namespace metalq {
 
-struct Q3_K {
-  static constexpr int kBlockValues = 256, kBlockBytes = 110;
+struct Q3_K : Q3_K_Block {
   static constexpr int kMinCode = -4, kMaxCode = 3;
   using Run = DecodedRun<16, false>;
 

@@ -6,8 +6,7 @@
 
 namespace metalq {
 
-struct Q4_0 {
-  static constexpr int kBlockValues = 32, kBlockBytes = 18;
+struct Q4_0 : Q4_0_Block {
   static constexpr int kMinCode = -8, kMaxCode = 7;
   using Run = DecodedRun<32, false>;
 

@@ -5,8 +5,7 @@
 
 namespace metalq {
 
-struct Q4_1 {
-  static constexpr int kBlockValues = 32, kBlockBytes = 20;
+struct Q4_1 : Q4_1_Block {
   static constexpr int kMinCode = 0, kMaxCode = 15;
   using Run = DecodedRun<32, true>;
 

@@ -5,8 +5,7 @@
 
 namespace metalq {
 
-struct Q4_K {
-  static constexpr int kBlockValues = 256, kBlockBytes = 144;
+struct Q4_K : Q4_K_Block {
   static constexpr int kMinCode = 0, kMaxCode = 15;
   using Run = DecodedRun<32, true>;
 

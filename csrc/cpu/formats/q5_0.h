@@ -6,8 +6,7 @@
 
 namespace metalq {
 
-struct Q5_0 {
-  static constexpr int kBlockValues = 32, kBlockBytes = 22;
+struct Q5_0 : Q5_0_Block {
   static constexpr int kMinCode = -16, kMaxCode = 15;
   using Run = DecodedRun<32, false>;
 

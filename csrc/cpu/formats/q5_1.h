@@ -6,8 +6,7 @@
 
 namespace metalq {
 
-struct Q5_1 {
-  static constexpr int kBlockValues = 32, kBlockBytes = 24;
+struct Q5_1 : Q5_1_Block {
   static constexpr int kMinCode = 0, kMaxCode = 31;
   using Run = DecodedRun<32, true>;
 

@@ -6,8 +6,7 @@
 
 namespace metalq {
 
-struct Q5_K {
-  static constexpr int kBlockValues = 256, kBlockBytes = 176;
+struct Q5_K : Q5_K_Block {
   static constexpr int kMinCode = 0, kMaxCode = 31;
   using Run = DecodedRun<32, true>;
 

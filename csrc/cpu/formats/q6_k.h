@@ -6,8 +6,7 @@
 
 namespace metalq {
 
-struct Q6_K {
-  static constexpr int kBlockValues = 256, kBlockBytes = 210;
+struct Q6_K : Q6_K_Block {
   static constexpr int kMinCode = -32, kMaxCode = 31;
   using Run = DecodedRun<16, false>;
 

@@ -5,8 +5,7 @@
 
 namespace metalq {
 
-struct Q8_0 {
-  static constexpr int kBlockValues = 32, kBlockBytes = 34;
+struct Q8_0 : Q8_0_Block {
   static constexpr int kMinCode = -128, kMaxCode = 127;
   using Run = DecodedRun<32, false>;
 

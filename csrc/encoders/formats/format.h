@@ -1,4 +1,5 @@
-// An encoder is a struct that derives from Format and has
+// An encoder is the struct NAME in any file of this folder. It derives from Format<NAME_Block>,
+// whose sizes the build writes from the format's row in _formats/table.py, and has
 //
 //   void encode(Run block, Writer& out) const
 //
@@ -7,12 +8,15 @@
 
 #include "../block_writer.h"
 #include "../run.h"
+#include "generated/blocks.h"
 
 namespace metalq::encoders {
 
-template <int kBlockValues, int kBlockBytes>
+template <class Block>
 struct Format {
-  static constexpr int kValues = kBlockValues, kBytes = kBlockBytes, kCodebookSize = 0;
+  static constexpr std::string_view kName = Block::kName;
+  static constexpr int kValues = Block::kBlockValues, kBytes = Block::kBlockBytes;
+  static constexpr int kCodebookSize = 0;
   using Writer = BlockWriter<kBytes>;
 };
 

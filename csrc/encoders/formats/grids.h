@@ -7,8 +7,8 @@
 
 namespace metalq::encoders {
 
-template <int kBytes, class Levels>
-struct GridFormat : Format<kSuperBlock, kBytes> {
+template <class Block, class Levels>
+struct GridFormat : Format<Block> {
   static constexpr int kCodebookSize = Levels::kCodebookSize;
   Levels grid;
 
@@ -37,7 +37,7 @@ void put_part_word(int byte, const Ints* negative, Ints multiplier, Writer& out)
 // sweep of each format.
 constexpr Sweep kIq2Sweep = {31, 4, 9}, kIq2Flat = {8, 0, 1};
 
-struct IQ2_XXS : GridFormat<66, Grid<8, 256, 3>> {
+struct IQ2_XXS : GridFormat<IQ2_XXS_Block, Grid<8, 256, 3>> {
   using GridFormat::GridFormat;
 
   void encode(Run block, Writer& out) const {
@@ -51,7 +51,7 @@ struct IQ2_XXS : GridFormat<66, Grid<8, 256, 3>> {
   }
 };
 
-struct IQ2_XS : GridFormat<74, Grid<8, 512, 3>> {
+struct IQ2_XS : GridFormat<IQ2_XS_Block, Grid<8, 512, 3>> {
   using GridFormat::GridFormat;
 
   void encode(Run block, Writer& out) const {
@@ -66,7 +66,7 @@ struct IQ2_XS : GridFormat<74, Grid<8, 512, 3>> {
   }
 };
 
-struct IQ2_S : GridFormat<82, Grid<8, 1024, 3>> {
+struct IQ2_S : GridFormat<IQ2_S_Block, Grid<8, 1024, 3>> {
   using GridFormat::GridFormat;
 
   void encode(Run block, Writer& out) const {
@@ -80,7 +80,7 @@ struct IQ2_S : GridFormat<82, Grid<8, 1024, 3>> {
   }
 };
 
-struct IQ3_XXS : GridFormat<98, Grid<4, 256, 8>> {
+struct IQ3_XXS : GridFormat<IQ3_XXS_Block, Grid<4, 256, 8>> {
   using GridFormat::GridFormat;
 
   void encode(Run block, Writer& out) const {
@@ -95,7 +95,7 @@ struct IQ3_XXS : GridFormat<98, Grid<4, 256, 8>> {
   }
 };
 
-struct IQ3_S : GridFormat<110, Grid<4, 512, 8>> {
+struct IQ3_S : GridFormat<IQ3_S_Block, Grid<4, 512, 8>> {
   using GridFormat::GridFormat;
 
   void encode(Run block, Writer& out) const {

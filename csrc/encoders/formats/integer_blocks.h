@@ -24,7 +24,7 @@ void encode_affine(Run block, Integers levels, Writer& out, Ints* codes) {
   assign_affine(block, levels, map, codes);
 }
 
-struct Q2_0 : Format<64, 18> {
+struct Q2_0 : Format<Q2_0_Block> {
   void encode(Run block, Writer& out) const {
     Ints codes[kValues];
     // The first trial holds ternary weights exactly.
@@ -33,7 +33,7 @@ struct Q2_0 : Format<64, 18> {
   }
 };
 
-struct Q4_0 : Format<32, 18> {
+struct Q4_0 : Format<Q4_0_Block> {
   void encode(Run block, Writer& out) const {
     Ints codes[kValues];
     encode_scaled(block, Integers(-8, 7), {{-8, 0.25f, 6}, {-8.25f, -0.25f, 4}, {7, 0.4f, 3}}, out,
@@ -42,7 +42,7 @@ struct Q4_0 : Format<32, 18> {
   }
 };
 
-struct Q5_0 : Format<32, 22> {
+struct Q5_0 : Format<Q5_0_Block> {
   void encode(Run block, Writer& out) const {
     Ints codes[kValues];
     encode_scaled(block, Integers(-16, 15), {{-16, 0.25f, 9}, {-16.25f, -0.25f, 4}, {15, 0.4f, 2}},
@@ -52,7 +52,7 @@ struct Q5_0 : Format<32, 22> {
   }
 };
 
-struct Q8_0 : Format<32, 34> {
+struct Q8_0 : Format<Q8_0_Block> {
   void encode(Run block, Writer& out) const {
     Ints codes[kValues];
     // ggml never writes -128, so its kernels are free to negate a code.
@@ -61,7 +61,7 @@ struct Q8_0 : Format<32, 34> {
   }
 };
 
-struct Q4_1 : Format<32, 20> {
+struct Q4_1 : Format<Q4_1_Block> {
   void encode(Run block, Writer& out) const {
     Ints codes[kValues];
     encode_affine(block, Integers(0, 15), out, codes);
@@ -69,7 +69,7 @@ struct Q4_1 : Format<32, 20> {
   }
 };
 
-struct Q5_1 : Format<32, 24> {
+struct Q5_1 : Format<Q5_1_Block> {
   void encode(Run block, Writer& out) const {
     Ints codes[kValues];
     encode_affine(block, Integers(0, 31), out, codes);

@@ -6,7 +6,7 @@
 
 namespace metalq::encoders {
 
-struct Q2_K : Format<kSuperBlock, 84> {
+struct Q2_K : Format<Q2_K_Block> {
   void encode(Run block, Writer& out) const {
     const AffineParts fit = fit_affine_parts(block, 16, Integers(0, 3), Integers(0, 15));
     for (int p = 0; p < 16; ++p) out.put(p, 0, 8, fit.scales[p] | fit.minimums[p] << 4);
@@ -16,7 +16,7 @@ struct Q2_K : Format<kSuperBlock, 84> {
   }
 };
 
-struct Q3_K : Format<kSuperBlock, 110> {
+struct Q3_K : Format<Q3_K_Block> {
   void encode(Run block, Writer& out) const {
     const ScaledParts fit =
         fit_scaled_parts(block, 16, Integers(-4, 3),
@@ -41,7 +41,7 @@ void put_six_bit_parts(const AffineParts& fit, Writer& out) {
   }
 }
 
-struct Q4_K : Format<kSuperBlock, 144> {
+struct Q4_K : Format<Q4_K_Block> {
   void encode(Run block, Writer& out) const {
     const AffineParts fit = fit_affine_parts(block, 32, Integers(0, 15), Integers(0, 63));
     put_six_bit_parts(fit, out);
@@ -49,7 +49,7 @@ struct Q4_K : Format<kSuperBlock, 144> {
   }
 };
 
-struct Q5_K : Format<kSuperBlock, 176> {
+struct Q5_K : Format<Q5_K_Block> {
   void encode(Run block, Writer& out) const {
     const AffineParts fit = fit_affine_parts(block, 32, Integers(0, 31), Integers(0, 63));
     put_six_bit_parts(fit, out);
@@ -58,7 +58,7 @@ struct Q5_K : Format<kSuperBlock, 176> {
   }
 };
 
-struct Q6_K : Format<kSuperBlock, 210> {
+struct Q6_K : Format<Q6_K_Block> {
   void encode(Run block, Writer& out) const {
     const ScaledParts fit =
         fit_scaled_parts(block, 16, Integers(-32, 31), {{-32, 1 / 3.0f, 16}, {-32.4f, -0.4f, 2}},

@@ -6,8 +6,8 @@
 
 namespace metalq::encoders {
 
-template <int kValues, int kBytes>
-struct TableFormat : Format<kValues, kBytes> {
+template <class Block>
+struct TableFormat : Format<Block> {
   static constexpr int kCodebookSize = LevelTable::kSize;
   LevelTable levels;
 
@@ -18,7 +18,7 @@ struct TableFormat : Format<kValues, kBytes> {
 constexpr Sweep kIq4BeyondLow = {-127, -5, 4}, kIq4WithinLow = {-121.25f, 5.75f, 4};
 constexpr Sweep kIq4AroundHigh = {101, 6, 6};
 
-struct IQ4_NL : TableFormat<32, 18> {
+struct IQ4_NL : TableFormat<IQ4_NL_Block> {
   using TableFormat::TableFormat;
 
   void encode(Run block, Writer& out) const {
@@ -28,7 +28,7 @@ struct IQ4_NL : TableFormat<32, 18> {
   }
 };
 
-struct IQ4_XS : TableFormat<kSuperBlock, 136> {
+struct IQ4_XS : TableFormat<IQ4_XS_Block> {
   using TableFormat::TableFormat;
 
   void encode(Run block, Writer& out) const {
@@ -42,7 +42,7 @@ struct IQ4_XS : TableFormat<kSuperBlock, 136> {
 };
 
 // The scale is 2^(exponent - 128), and the levels reach 12.
-struct MXFP4 : TableFormat<32, 17> {
+struct MXFP4 : TableFormat<MXFP4_Block> {
   using TableFormat::TableFormat;
 
   void encode(Run block, Writer& out) const {

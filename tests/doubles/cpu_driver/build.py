@@ -10,8 +10,8 @@ import pytest
 
 from tests.support.builds import kept, version_of
 from tests.support.tools import require_tool
-from torch_metalq._base.native_libraries import compile_flags, cpu_library, supported_isas
-from torch_metalq._base.settings import source_dir
+from torch_metalq._base.native_libraries import supported_isas
+from torch_metalq._formats.native import cpu_library
 
 from .client import Driver
 
@@ -46,14 +46,12 @@ TARGETS = targets()
 
 
 def build_driver(target, program):
-    kernels = source_dir("csrc") / "cpu"
+    sources, flags = cpu_library(target.isa).prepare(program.parent)
     subprocess.run(
         [
             require_tool(target.compiler),
-            *compile_flags(target.isa, sys.platform),
-            *target.flags,
-            *("-std=c++17", "-Werror", "-pthread", f"-I{kernels}"),
-            *(source for source in kernels.glob("*.cpp") if source.name != "ops.cpp"),
+            *(*flags, *target.flags, "-std=c++17", "-Werror", "-pthread"),
+            *(source for source in sources if Path(source).name != "ops.cpp"),
             _SOURCE,
             *("-o", program),
         ],

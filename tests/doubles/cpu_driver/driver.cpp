@@ -14,8 +14,8 @@
 #include <thread>
 #include <vector>
 
-#include "kernels.h"
-#include "parallel.h"
+#include "cpu/parallel.h"
+#include "generated/ops.h"
 
 namespace {
 
