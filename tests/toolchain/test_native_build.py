@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import dataclasses
 import os
+import re
 import select
 import shlex
 import shutil
@@ -134,6 +135,7 @@ def test_the_key_follows_sources_flags_and_torch_but_not_the_folder(tiny, tmp_pa
     names = [tiny.file_name()]
     names.append(dataclasses.replace(tiny, compile_flags=("-O1",)).file_name())
     names.append(dataclasses.replace(tiny, link_flags=("-lm",)).file_name())
+    names += [dataclasses.replace(tiny, generated=(("a.h", text),)).file_name() for text in "ab"]
     (tiny.root / "tiny" / "answer.h").write_text("#define ANSWER 43\n")
     names.append(tiny.file_name())
     monkeypatch.setattr(torch, "__version__", "2.99.0")
@@ -269,18 +271,89 @@ def test_without_torch_the_wheel_is_pure_and_carries_the_sources(tmp_path):
     assert installed.file_name() == library.file_name()
 
 
-def test_with_torch_the_wheel_needs_no_compiler(tmp_path, monkeypatch):
-    # Optimising takes most of a build, and this library is only loaded.
+@pytest.fixture
+def unoptimized(tmp_path, monkeypatch):
+    """Optimising takes most of a build."""
     hasty = tmp_path / "hasty-c++"
     hasty.write_text(f'#!/bin/sh\nexec {require_tool("c++")} "$@" -O0\n')
     hasty.chmod(0o755)
     monkeypatch.setenv("CXX", str(hasty))
-    wheel, _ = build_wheel(tmp_path)
+
+
+@pytest.mark.usefixtures("unoptimized")
+def test_with_torch_the_wheel_needs_no_compiler(tmp_path):
+    only_torch = "import sys; sys.modules.update(gguf=None, transformers=None)"
+    wheel, _ = build_wheel(tmp_path, only_torch)
     assert not wheel.endswith("-any.whl")
     environment = {**os.environ, "CXX": "no-such-compiler", "TORCH_METALQ_CACHE": str(tmp_path)}
     code = "import torch_metalq as mq; assert mq.backend('cpu') == 'cpu'; print(mq.__file__)"
     done = run_python(code, cwd=tmp_path / "installed", env=environment)
     assert "installed" in Path(done.stdout.strip()).parts
+
+
+NEW_OPERATOR = """
+#pragma once
+namespace metalq { float twice(float value); }
+#ifdef METALQ_TWICE_KERNELS
+float metalq::twice(float value) { return 2 * value; }
+#endif
+#ifdef METALQ_WITH_TORCH
+#include "../tensors.h"
+namespace metalq {
+inline at::Tensor twice_op(Arguments arguments) {
+  at::Tensor out = empty_rows({}, 1, at::kFloat);
+  *static_cast<float*>(out.mutable_data_ptr()) = twice(arguments[0].toTensor().item().toFloat());
+  return out;
+}
+const Operator<twice_op> kTwice("twice");
+}
+#endif
+"""
+
+
+def clone_q5_k(project, name, has_encoder):
+    """Edits the table, and writes a shader, a decoder and perhaps an encoder."""
+
+    def renamed(text):
+        return text.replace("Q5_K", name.upper())
+
+    table = project / "torch_metalq/_formats/table.py"
+    row = f'_row("{name}", 13, 256, 176, {"63 * _HALF" if has_encoder else None}),'
+    table.write_text(table.read_text().replace("\n_ROWS = (", f"\n_ROWS = ({row}"))
+    for folder in (project / "shaders/formats", project / "csrc/cpu/formats"):
+        (folder / f"{name}.h").write_text(renamed((folder / "q5_k.h").read_text()))
+    if has_encoder:
+        folder = project / "csrc/encoders/formats"
+        struct = re.search(r"struct Q5_K .*?\n};", (folder / "k_quants.h").read_text(), re.S)[0]
+        text = f'#include "k_quants.h"\nnamespace metalq::encoders {{ {renamed(struct)} }}\n'
+        (folder / f"{name}.h").write_text(text)
+
+
+@pytest.mark.usefixtures("unoptimized")
+def test_new_formats_and_cpu_operators_need_no_list_to_be_edited(tmp_path):
+    for name in ("torch_metalq", "csrc", "shaders"):
+        shutil.copytree(ROOT / name, tmp_path / name)
+    clone_q5_k(tmp_path, "twin", has_encoder=True)
+    clone_q5_k(tmp_path, "read_only", has_encoder=False)
+    (tmp_path / "csrc/cpu/ops/twice.h").write_text(NEW_OPERATOR)
+    code = """
+        import pytest, torch, torch_metalq as mq
+
+        torch.library.define("metalq::twice", "(Tensor x) -> Tensor")
+        assert mq.backend("cpu") == "cpu"
+        assert torch.ops.metalq.twice(torch.tensor(21.0)).item() == 42
+
+        weight, x = torch.randn(19, 512), torch.randn(3, 512)
+        packed = mq.quantize(weight, "q5_k")
+        assert torch.equal(mq.quantize(weight, "twin"), packed)
+        with pytest.raises(ValueError, match="read_only can be read but has no encoder"):
+            mq.quantize(weight, "read_only")
+        linear = torch.ops.metalq.linear
+        for name in ("twin", "read_only"):
+            assert torch.equal(mq.dequantize(packed, name), mq.dequantize(packed, "q5_k"))
+            assert torch.equal(linear(x, packed, name), linear(x, packed, "q5_k"))
+    """
+    run_python(code, cwd=tmp_path, env={**os.environ, "TORCH_METALQ_CACHE": str(tmp_path)})
 
 
 def python_files_entered(call):
