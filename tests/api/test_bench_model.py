@@ -12,6 +12,8 @@ from tests.support.command import run
 from tests.support.models import save_tiny_model
 from tests.support.tools import missing
 
+pytestmark = pytest.mark.slow
+
 SHORT = ("--prompt-tokens", "8", "--new-tokens", "3", "--rounds", "2", "--device", "cpu")
 TINY = ("bench", "model", "--shape", "tiny", "--format", "q4_0", *SHORT)
 

@@ -70,7 +70,8 @@ def test_generate_fuses_unless_told_not_to(tiny, capsys):
     assert answer("--no-fuse") == (0, out, False)
 
 
-@pytest.mark.parametrize("generate_code", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("generate_code", [False, True], ids=["traced", "inductor"])
 def test_a_compiled_chat_compiles_once(tiny, generate_code, capsys, monkeypatch):
     def chat(*flags):
         monkeypatch.setattr("sys.stdin", io.StringIO("Hi\nAnd then?\n/clear\nWhy?"))
@@ -88,6 +89,7 @@ def test_a_compiled_chat_compiles_once(tiny, generate_code, capsys, monkeypatch)
     assert graph.runs >= 3 * 3
 
 
+@pytest.mark.slow
 def test_a_failed_compile_is_one_line(tiny, capsys, monkeypatch):
     def fail(*_):
         raise torch._dynamo.exc.TorchDynamoException("no such kernel\nand a page of advice")

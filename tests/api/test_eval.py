@@ -10,6 +10,8 @@ from tests.support import imatrix
 from tests.support.command import run
 from tests.support.models import real_tokenizer
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):

@@ -34,6 +34,7 @@ def test_mixture_of_experts(run, tmp_path):
     assert re.search(r"(?s)experts=4, gate_up_proj=q\d.*The sky is blue because.", printed)
 
 
+@pytest.mark.slow
 def test_compile_model(run, folder):
     eager, compiled = (line.split(": ", 1) for line in run("compile_model.py", folder).splitlines())
     assert (eager[0], compiled[0], eager[1]) == ("eager", "compiled", compiled[1])

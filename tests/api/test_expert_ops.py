@@ -25,6 +25,7 @@ def routed(tokens, device, dtype=torch.float32):
     return x.to(device, dtype).requires_grad_(), ids.to(device), weights.to(device).requires_grad_()
 
 
+@pytest.mark.slow
 @each_device
 @parametrize("tokens, dtype", [(1, torch.float16), (19, torch.float32)])
 def test_opcheck(device, tokens, dtype):

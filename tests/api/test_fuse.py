@@ -175,6 +175,7 @@ def test_a_llama_layer_is_four_launches_beside_rotary_cache_and_attention(device
     assert seen.names == [FOUR[0], "rotary", "rotary", "cache", "attention", *FOUR[1:]]
 
 
+@pytest.mark.slow
 @parametrize("device", DEVICES)
 @parametrize("kind", ["llama", "phi3", "granitemoe"])
 def test_a_fused_model_compiles_once_without_a_break(device, kind):

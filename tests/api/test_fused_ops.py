@@ -21,6 +21,7 @@ def float_tensors(arguments):
     return [a for a in tree_leaves(arguments) if torch.is_tensor(a) and a.is_floating_point()]
 
 
+@pytest.mark.slow
 @each_device
 @parametrize("op", [*OPS, "rms_norm", "rotary"])
 def test_opcheck(device, op):

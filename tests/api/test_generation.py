@@ -115,6 +115,7 @@ def test_a_cache_that_was_not_reset_is_refused():
         generate(model, prompts(), own, LEAN)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["llama", "granitemoe"])
 def test_transformers_loop_compiles_one_graph(kind):
     model, graphs = fused(kind), Graphs()
@@ -124,6 +125,7 @@ def test_transformers_loop_compiles_one_graph(kind):
     assert graphs.count == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["granitemoe", "gemma3_text"])
 def test_the_lean_loop_compiles_one_graph_for_every_length(kind):
     model, graphs = fused(kind), Graphs()
@@ -133,6 +135,7 @@ def test_the_lean_loop_compiles_one_graph_for_every_length(kind):
     assert graphs.count == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("capacity", [48, 45])
 def test_a_compiled_step_fills_a_cache_to_its_end(capacity):
     model, graphs = fused(), Graphs()
@@ -142,6 +145,7 @@ def test_a_compiled_step_fills_a_cache_to_its_end(capacity):
     assert (own[CACHE].get_seq_length(), graphs.count) == (capacity, 1)
 
 
+@pytest.mark.slow
 def test_a_kept_step_notices_a_change_and_does_not_keep_the_model_alive():
     model, graphs = fused(), Graphs()
     compiled = {**STATIC, **LEAN, "compile_config": graphs.config}
@@ -158,6 +162,7 @@ def test_a_kept_step_notices_a_change_and_does_not_keep_the_model_alive():
     assert reference() is None
 
 
+@pytest.mark.slow
 def test_a_hook_runs_in_every_compiled_step():
     model, graphs, seen, steps = fused(), Graphs(), {"calls": 0}, []
     model.lm_head.register_forward_hook(lambda *_: seen.update(calls=1))
@@ -174,6 +179,7 @@ def test_a_hook_runs_in_every_compiled_step():
     assert (len(steps), graphs.count) == (12, 1)
 
 
+@pytest.mark.slow
 def test_a_failed_compile_says_what_to_do():
     def backend(*_):
         raise NotImplementedError("no such kernel")

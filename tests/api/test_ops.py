@@ -19,6 +19,7 @@ each_device = parametrize("device", DEVICES)
 needs_cuda = pytest.mark.skipif("cuda" not in DEVICES, reason="needs an NVIDIA GPU")
 
 
+@pytest.mark.slow
 @each_device
 @parametrize("format, dtype, has_bias", sample(["q4_0", "bf16"], DTYPES, [False, True]))
 def test_opcheck_linear(device, format, dtype, has_bias):
@@ -28,6 +29,7 @@ def test_opcheck_linear(device, format, dtype, has_bias):
     assert_opcheck_passes(ops.linear, (x, packed, format, bias))
 
 
+@pytest.mark.slow
 @each_device
 def test_opcheck_row_ops(device):
     packed, ids = random_weight(24, 64, "q8_0").to(device), torch.tensor([[3, 1]], device=device)

@@ -173,6 +173,7 @@ def test_the_patched_model_compiles_whole(device):
         assert "metalq::dequantize" not in called
 
 
+@pytest.mark.slow
 def test_a_compiled_model_has_the_eager_ones_gradients():
     model = tiny_model(num_hidden_layers=1)
     mq.quantize_model(model, "q8_0")

@@ -11,6 +11,8 @@ import torch_metalq as mq
 from tests.support.command import main
 from tests.support.models import save_tiny_model, tiny_model
 
+pytestmark = pytest.mark.slow
+
 GREEDY = ["Hello", "--temperature", "0", "--max-new-tokens", "6", "--device", "cpu"]
 
 

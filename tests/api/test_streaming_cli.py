@@ -27,6 +27,7 @@ def test_generate_gives_the_same_answer_and_reports(capsys):
     assert "experts.down_proj" in found.err
 
 
+@pytest.mark.slow
 def test_bench_model_reports_the_hit_rate(capsys):
     assert main([*BENCH, "--expert-budget", "40kb", "--contenders", "eager", "fused"]) == 0
     assert re.search(r"hit rate +read", capsys.readouterr().out)

@@ -11,6 +11,8 @@ from tests.support.command import run
 from torch_metalq._measure import kernels, suite
 from torch_metalq._measure.kernels import MoeShape, Setup, bench_linear
 
+pytestmark = pytest.mark.slow
+
 ALL = ("bench", "all", "--device", "cpu", "--rotate-mb", "1")
 KINDS = ["read_rate", "tokens", "formats", "large", "moe", "kv_read", "kv_attention"]
 PICTURES = ["bandwidth-by-format.svg", "speedup-by-tokens.svg"]

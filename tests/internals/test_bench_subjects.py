@@ -62,6 +62,7 @@ def test_the_census_counts_work_and_not_views():
     assert cpu.peak_growth(lambda: [(x + x + x).shape for _ in range(3)]) == 2 * x.nbytes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("room", "turns"), [(340_000, ["fused", "fused", "float", "float"]), (100_000, ["fused"] * 2)]
 )

@@ -18,6 +18,7 @@ def tiny(tmp_path_factory):
     return save_tiny_model(tmp_path_factory.mktemp("modèle à moi"))
 
 
+@pytest.mark.slow
 def test_kv_bits_keeps_a_chat_in_a_packed_cache(tiny, capsys, monkeypatch):
     def chat(*flags):
         monkeypatch.setattr("sys.stdin", io.StringIO("Hi\nAnd then?"))

@@ -341,6 +341,7 @@ def test_attention_calls_rotary_as_a_global():
     torch.testing.assert_close(tuple(unturned), (q, k))
 
 
+@pytest.mark.slow
 def test_importing_compat_first_does_not_import_the_quantizers():
     """Their import brings in our quantizer, which needs the whole of compat.py."""
     code = "import sys, torch_metalq._hf.compat; print('transformers.quantizers' in sys.modules)"

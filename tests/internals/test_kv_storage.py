@@ -84,6 +84,7 @@ def test_centroids_and_the_seed_decide_the_codes():
     assert error(stored(seed=1), exact) < 0.1 < error(stored(seed=1), usual)
 
 
+@pytest.mark.slow
 @on_real_devices
 @pytest.mark.parametrize("loop", [{}, {"custom_generate": mq.lean_generate}], ids=["own", "lean"])
 def test_generate_compiles_a_padded_step_once(device, loop, monkeypatch):
