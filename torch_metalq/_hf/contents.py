@@ -4,7 +4,7 @@ import json
 import math
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,8 +14,11 @@ from safetensors import SafetensorError, safe_open
 
 from .._base.text import format_names
 from .._formats import find_format
-from .._formats.checkpoint import METHOD, check_format_version
 from .._gguf import open_gguf
+
+# How a saved folder's config.json names this library, and the layout that the folder has.
+METHOD = "metalq"
+FORMAT_VERSION = 1
 
 _SINGLE_FILE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
@@ -77,6 +80,17 @@ class Contents:
             **self._totals(self.tensors),
             "types": dict(sorted(totals.items(), key=lambda item: -item[1]["tensor_bytes"])),
         }
+
+
+def check_format_version(quantization_config: Mapping[str, Any], source: object) -> None:
+    version = quantization_config.get("format_version", FORMAT_VERSION)
+    if type(version) is not int or version < 1:
+        raise ValueError(f"{source}: format_version must be a positive integer, got {version!r}")
+    if version > FORMAT_VERSION:
+        raise ValueError(
+            f"{source} has format_version {version}, and this torch-metalq reads up to "
+            f"{FORMAT_VERSION}; upgrade torch-metalq"
+        )
 
 
 def read_contents(path: Path) -> Contents:

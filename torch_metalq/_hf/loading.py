@@ -13,11 +13,11 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from .._device import device_for
-from .._formats.checkpoint import METHOD
 from .._formats.recipes import DEFAULT_RECIPE
 from .._quantize import QuantizationReport, quantize_model
 from .._quantize.survey import packed_formats
 from .._stream import NOT_PACKED, Amount, advising_a_budget
+from .contents import METHOD
 from .quantizer import MetalQConfig
 
 # From a float model and its tokenizer.

@@ -16,7 +16,6 @@ from torch import Tensor, nn
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer  # type: ignore[attr-defined]
 
 from .._formats import find_format
-from .._formats.checkpoint import FORMAT_VERSION, METHOD, check_format_version
 from .._formats.recipes import DEFAULT_RECIPE, find_recipe
 from .._quantize import QuantizationReport
 from .._quantize.patch import AFTER_PACKING, adopt_packed, unpack_model
@@ -34,6 +33,7 @@ from .._stream import (
 from . import compat
 from .checkpoints import FloatWeights, PackedWeights, align_floats, only_renamings
 from .compat import QuantizationConfigMixin
+from .contents import FORMAT_VERSION, METHOD, check_format_version
 from .parallel import SharedExperts, refuse_if_shared
 
 _CPU = torch.device("cpu")
