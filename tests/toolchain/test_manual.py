@@ -78,3 +78,11 @@ def test_the_reference_has_every_public_name_and_format():
     reference = (ROOT / "docs" / "reference.md").read_text("utf-8")
     names = [*mq.__all__, *mq.FORMATS]
     assert [name for name in names if not re.search(rf"`{name}\b", reference)] == []
+
+
+def test_the_files_that_the_internals_page_names_exist():
+    page = prose(ROOT / "docs" / "internals.md")
+    names = re.findall(r"`((?:_\w+|csrc|shaders|tests)/[\w./]*)`", page)
+    assert names
+    paths = [ROOT / "torch_metalq" / name if name[0] == "_" else ROOT / name for name in names]
+    assert [path for path in paths if not path.exists() and path.stem != "NAME"] == []
