@@ -41,8 +41,8 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     # The other workers need the other cores. Two threads still race.
     torch.set_num_threads(2)
 
-# What uses one of these is slow: it builds the kernels for another processor.
-_SLOW_FIXTURES = {"driver", "needs_nvrtc"}
+# What uses one of these is slow: it builds for another processor, or reads a real model.
+_SLOW_FIXTURES = {"driver", "needs_nvrtc", "real_weight"}
 
 
 def pytest_addoption(parser):

@@ -1,5 +1,6 @@
 """The numeric contract of `moe` and `grouped_linear`, on every target and through every plan."""
 
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -49,6 +50,7 @@ def on_every_plan(names, *axes, every_format):
 on_both_paths = parametrize("target, tokens", [(t, n) for t in TARGETS for n in (1, 37)])
 
 
+@pytest.mark.slow
 @on_every_plan("dtype, activation", DTYPES, list(ACTIVATIONS), every_format=True)
 @settings(max_examples=4)
 @given(

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import pytest
 import torch
 from transformers.models.gpt_neox.modeling_gpt_neox import apply_rotary_pos_emb
 
@@ -45,6 +46,7 @@ def forced_plans(profile):
     ]
 
 
+@pytest.mark.slow
 @parametrize(
     "target, op, geometry, formats, dtype, norm, activation",
     [

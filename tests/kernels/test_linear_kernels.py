@@ -1,5 +1,6 @@
 """The numeric contract of `linear`, on every target and through every plan."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
@@ -219,6 +220,7 @@ def test_rows_beyond_four_gigabytes(target, tokens, format):
     assert torch.equal(last, ggml_decode(packed[64:], format))
 
 
+@pytest.mark.slow
 @parametrize("target", TARGETS)
 @parametrize("tokens", [1, 9])
 def test_a_head_of_262144_rows(target, tokens):
