@@ -69,7 +69,7 @@ class Format:
 def _row(
     name: str, ggml_type: int, size: int, size_in_bytes: int, largest: float | None, **facts: Any
 ) -> Format:
-    shader = {"_decoder": name.upper(), "_header": f"{name}.h"}
+    shader: dict[str, Any] = {"_decoder": name.upper(), "_header": f"{name}.h"}
     return Format(name, ggml_type, size, size_in_bytes, largest, **shader | facts)
 
 
