@@ -108,7 +108,9 @@ def test_each_operator_has_cases_with_sound_examples(name):
     assert cases
     for _, problem, geometry in cases:
         OPERATORS[name].example(problem, geometry).check()
-        assert_example_vouches_for(OPERATORS[name], problem, geometry)
+        # A caller's settings must not reach the self-test.
+        with torch.inference_mode(), torch.autocast("cpu"), torch.device("meta"):
+            assert_example_vouches_for(OPERATORS[name], problem, geometry)
 
 
 @parametrize("device", DEVICES)

@@ -109,7 +109,7 @@ def test_a_verdict_is_kept_for_that_chip_system_and_source(run):
     assert (
         launches(
             runtimes + "mq.backend('mps'); torch.ops._metalq_bridge.device_name = str\n"
-            "from torch_metalq._device import device_for; device_for.cache_clear()"
+            "from torch_metalq import _device; _device._devices.clear()"
         )
         == 2
     )

@@ -231,7 +231,7 @@ def test_the_command_stores_a_profile_that_a_new_backend_uses(
     assert re.search(r"\n +1 +1 of 5 +100.00 us +50.00 us +2.00x", out)
     assert re.search(r"Cases timed: 1\. Made faster: 1\..*\nCases left", out)
 
-    backend, _, _, store = device_for.__wrapped__(present_device(device)).selection
+    backend, _, _, store = device_for(present_device(device))._select()
     x, packed = torch.randn(1, 64), random_weight(2000, 64, "q4_0")
     y, plan = launched(
         backend, lambda: backend.run(Linear(x.to(device), packed.to(device), "q4_0"))

@@ -59,6 +59,7 @@ def warn_once(message: str) -> None:
 
 def fall_back(problem: str, instead: str) -> None:
     """Say that `instead` will be used because of `problem`, or raise in strict mode."""
-    if switch("TORCH_METALQ_STRICT", default=False):
+    # Any word but a no means yes, since an error about the setting would hide the problem.
+    if word("TORCH_METALQ_STRICT") not in ("", *_OFF):
         raise RuntimeError(f"{problem}\nTORCH_METALQ_STRICT is set, so {instead} is not used.")
     warn_once(f"torch-metalq is using {instead}, because {problem}")

@@ -1,6 +1,6 @@
 """One `Device` for each kind of hardware. Importing this gives every operator its kernel."""
 
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,11 +15,14 @@ from .metal import Metal
 __all__ = ["Device", "backend", "device_for", "every_device", "present_device"]
 
 _KINDS: dict[str, type[Device]] = {"cpu": Cpu, "mps": Metal, "cuda": Cuda}
+_devices: dict[torch.device, Device] = {}
 
 
-@cache
 def device_for(device: torch.device) -> Device:
-    return _KINDS.get(device.type, Device)(device)
+    # Two threads that come first at once must get the same one.
+    return _devices.get(device) or _devices.setdefault(
+        device, _KINDS.get(device.type, Device)(device)
+    )
 
 
 def every_device() -> list[str]:

@@ -108,6 +108,7 @@ class Outcome(NamedTuple):
         return f"a relative error of {self.error:.2g}, where {self.bound:g} is allowed"
 
 
+@torch.autocast("cpu", enabled=False)
 def try_example(
     operator: type[Operator],
     problem: Problem,

@@ -23,7 +23,7 @@ from .._ops.checks import FLOAT_DTYPES
 from .._ops.dense import Linear
 from .._ops.examples import CPU, Data
 from .._ops.experts import GroupedLinear
-from .._ops.operator import Operator
+from .._ops.operator import Operator, problem_of
 from .._plan.problem import Matrix, Product, ProductProblem, plan_for
 from .._plan.profiles import APPLE, APPLE_TENSOR, Profile, Tiled
 from .._plan.source import metal_source
@@ -67,9 +67,9 @@ def _tile(profile: Profile, work: str) -> Tiled:
 
 
 def _problem(work: str, dtype: torch.dtype, format: Format = _FORMAT) -> ProductProblem:
-    routing = () if work == "dense" else (_EXPERTS, 1)
-    product = Product(work, dtype, (Matrix(format, _SIZE, _SIZE),), *routing)
-    return _WORKS[work].typical(product, _TOKENS)
+    kind, routing = ("linear", ()) if work == "dense" else ("grouped", (_EXPERTS, 1))
+    product = Product(kind, dtype, (Matrix(format, _SIZE, _SIZE),), *routing)
+    return problem_of(product, _TOKENS)
 
 
 def _checked_problems(work: str, dtype: torch.dtype) -> Iterator[ProductProblem]:

@@ -328,6 +328,10 @@ class Linear(DenseOperator):
         self.parts[0].check(self.x)
         return Allocation((*self.x.shape[:-1], self.packed.shape[0]), self.x.dtype)
 
+    def reference(self) -> Tensor:
+        """A prompt's logits are large, so they are not held in float32 first."""
+        return multiply(self.x, self.parts)
+
     def prepare(self) -> Prepared:
         (problem,), operands, biases = self.prepare_parts()
         return problem, operands + biases
