@@ -8,8 +8,8 @@ A stored model is held to four things, none of which pins one kernel's rounding:
 3. each of its products, on the float64 model's inputs, is within the numeric contract;
 4. its logits are within what that contract allows this model: see `tests/support/contract.py`.
 
-A pickle of a whole model also holds transformers' classes and their attributes. Those open on
-every release of transformers that is supported, which is one reason for its upper bound.
+A pickle of a whole model also holds transformers' classes and their attributes. Those change,
+so each end of the supported range has a pickle of its own, which must run there.
 """
 
 import copy
@@ -160,12 +160,22 @@ def operators_called(model):
     return {event.name for event in profile.events()}
 
 
-@pytest.mark.parametrize("name", ["llama", "mixtral"])
-def test_a_pickle_of_a_fused_model(name, tmp_path):
-    model = torch.load(RELEASE / f"{name}_fused.pt", weights_only=False)
+@pytest.mark.parametrize(
+    ("name", "file", "written_under"),
+    [
+        ("llama", "llama_fused.pt", "5.27.1"),
+        ("mixtral", "mixtral_fused.pt", "5.27.1"),
+        ("mixtral", "mixtral_fused_5.17.pt", "5.17.0"),
+    ],
+)
+def test_a_pickle_of_a_fused_model(name, file, written_under, tmp_path):
+    transformers = pytest.importorskip("transformers", minversion=written_under)
+    model = torch.load(RELEASE / file, weights_only=False)
     _, expected = assert_same_weights(model, name)
-    assert "metalq::qkv_linear" in operators_called(model)
-    assert_computes(model, expected)
+    # transformers' later attention needs an attribute, `_kernel_funcs`, that the oldest's lacks.
+    if written_under != "5.17.0" or transformers.__version__ == written_under:
+        assert "metalq::qkv_linear" in operators_called(model)
+        assert_computes(model, expected)
     model.save_pretrained(tmp_path)
     assert_same_weights(AutoModelForCausalLM.from_pretrained(tmp_path), name)
 
