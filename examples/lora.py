@@ -31,4 +31,5 @@ for step in range(10):
 # An adapter cannot be added into quantized weights, so the model goes through float.
 model.dequantize()
 merged = model.merge_and_unload()
-print(mq.quantize_model(merged, "q4_k_m").summary())
+# Fewer bits would round most of the adapter's change away.
+print(mq.quantize_model(merged, "q8_0").summary())

@@ -94,12 +94,12 @@ def headline() -> str:
             decode_ratio(model, "compiled", "float-compiled"),
         ),
         (
-            "H100, the same, neither fused nor compiled",
+            "H100, the same with `lean_generate` alone",
             "bf16, not compiled",
             decode_ratio(model, "eager", "float"),
         ),
     ]
-    ways = {"compiled": "fused and compiled", "eager": "neither fused nor compiled"}
+    ways = {"compiled": "fused and compiled", "eager": "with `lean_generate` alone"}
     for report in read_all("cpu-model-"):
         rows, name = report["results"], Path(report["model"]).name
         lines += [

@@ -37,8 +37,9 @@ def run_without_a_compiler(cache, strict, program=PROGRAM):
     return subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
 
 
-def test_no_compiler_means_the_pytorch_decoder_and_one_warning(tmp_path):
-    result = run_without_a_compiler(str(tmp_path), strict="0")
+@pytest.mark.parametrize("off", ["0", "False"])
+def test_no_compiler_means_the_pytorch_decoder_and_one_warning(tmp_path, off):
+    result = run_without_a_compiler(str(tmp_path), strict=off)
     assert result.stdout == "reference\n", result.stderr
     assert result.stderr.count("is using the slow reference decoder") == 1
     assert "no-such-compiler" in result.stderr

@@ -22,6 +22,7 @@ from .heap import Trimmer
 from .loaders import Loader, StagedLoader, page_aligned
 
 # In calls of the expert's own layer, so that its place in the cycle of layers does not count.
+# _measure/eviction.py compares this policy with LRU, LFU and the best possible.
 _HALF_LIFE = 16
 # An array, which NumPy need not convert at each use.
 _DECAY = np.array(0.5 ** (1 / _HALF_LIFE))
