@@ -91,7 +91,7 @@ def assert_matches_twin(model, original):
             assert isinstance(module, mq.QuantMoE)
             assert relative_error(module(*as_the_model_takes(inputs)), output) <= 2e-2
         bound = CPU_BOUND if model.device.type == "cpu" else TILED_BOUNDS[torch.float32]
-        allowed = logits_bound(twin, product_bounds(model, bound), IDS)
+        allowed = min(2e-2, logits_bound(twin, product_bounds(model, bound), IDS))
         assert relative_error(model(IDS.to(model.device)).logits, expected) <= allowed
 
 
