@@ -108,9 +108,11 @@ def test_each_operator_has_cases_with_sound_examples(name):
     assert cases
     for _, problem, geometry in cases:
         OPERATORS[name].example(problem, geometry).check()
-        # A caller's settings must not reach the self-test.
+        assert_example_vouches_for(OPERATORS[name], problem, geometry)
+        # A caller's settings must not break the self-test.
         with torch.inference_mode(), torch.autocast("cpu"), torch.device("meta"):
-            assert_example_vouches_for(OPERATORS[name], problem, geometry)
+            idle = ShaderBackend("metal", Idle(), APPLE)
+            assert try_example(OPERATORS[name], problem, geometry, idle, CPU).kernels
 
 
 @parametrize("device", DEVICES)

@@ -108,7 +108,6 @@ class Outcome(NamedTuple):
         return f"a relative error of {self.error:.2g}, where {self.bound:g} is allowed"
 
 
-@torch.autocast("cpu", enabled=False)
 def try_example(
     operator: type[Operator],
     problem: Problem,
@@ -117,16 +116,14 @@ def try_example(
     device: torch.device,
 ) -> Outcome:
     """Run the operator's example for that problem, against its reference on the CPU in float64."""
-    example, watched = operator.example(problem, geometry), None
+    with torch.autocast("cpu", enabled=False):
+        example, watched = operator.example(problem, geometry), None
+        exact = example.map(lambda t: t.double() if t.is_floating_point() else t.clone())
+        expected = exact.outcome(exact.reference()).double()
     if isinstance(backend, ShaderBackend):
         watched = Watched(backend.runtime)
         backend = replace(backend, runtime=watched, geometry=geometry, choose=None)
     call = example.map(lambda tensor: tensor.to(device, copy=True))
     result = backend._run(call).cpu()
-    exact = example.map(lambda t: t.double() if t.is_floating_point() else t.clone())
-    return Outcome.of(
-        call.map(Tensor.cpu).outcome(result),
-        exact.outcome(exact.reference()).double(),
-        example.bound(geometry, on_cpu=backend.name == "cpu"),
-        watched,
-    )
+    bound = example.bound(geometry, on_cpu=backend.name == "cpu")
+    return Outcome.of(call.map(Tensor.cpu).outcome(result), expected, bound, watched)

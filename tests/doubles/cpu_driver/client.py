@@ -80,7 +80,7 @@ class Driver:
 
     def run(self, op, *arguments):
         """As a target of the cache's suite."""
-        return getattr(self, op)(*arguments)
+        return getattr(self, op.removeprefix("_"))(*arguments)
 
     def kv_append(self, cache, keys, values, keep):
         fields = (*cache_fields(cache), *rows_fields(keys), *rows_fields(values), keep)
