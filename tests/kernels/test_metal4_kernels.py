@@ -26,7 +26,7 @@ from tests.support.targets import (
     parametrize,
     sample,
 )
-from torch_metalq._device.backend import ShaderBackend
+from torch_metalq._device.backends import ShaderBackend
 from torch_metalq._device.matrix_units import why_unavailable
 from torch_metalq._plan.profiles import APPLE, APPLE_TENSOR
 

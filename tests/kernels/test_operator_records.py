@@ -11,7 +11,7 @@ import torch_metalq as mq
 from tests.support.command import main
 from tests.support.targets import DEVICES, DTYPES, ON_APPLE_GPU, TEST_ALL, parametrize
 from torch_metalq._device import device_for
-from torch_metalq._device.backend import Backend, ShaderBackend, try_example
+from torch_metalq._device.backends import Backend, ShaderBackend, try_example
 from torch_metalq._device.device import Selection
 from torch_metalq._ops.attention import AttentionProblem
 from torch_metalq._ops.cache import AppendProblem, CacheLayout, ReadProblem

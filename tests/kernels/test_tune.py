@@ -18,7 +18,7 @@ from tests.support.references import exact_linear, random_weight, relative_error
 from tests.support.targets import DEVICES
 from torch_metalq._cli import tune as command
 from torch_metalq._device import Device, device_for, present_device
-from torch_metalq._device.backend import ShaderBackend
+from torch_metalq._device.backends import ShaderBackend
 from torch_metalq._device.candidates import TOKEN_RANGES
 from torch_metalq._device.metal import Metal
 from torch_metalq._device.tuned_file import Tuned

@@ -10,7 +10,7 @@ import torch
 from tests.support.nvrtc_builds import AMPERE, CompileOnly, are_binaries
 from tests.support.targets import Poisoning, SimulatorRuntime, parametrize
 from torch_metalq import FORMATS
-from torch_metalq._device.backend import ShaderBackend, try_example
+from torch_metalq._device.backends import ShaderBackend, try_example
 from torch_metalq._device.candidates import TOKEN_RANGES, candidates_for, own_geometry
 from torch_metalq._ops.operator import TUNED, problem_of
 from torch_metalq._plan.problem import Matrix, Product, plan_for

@@ -25,7 +25,7 @@ from tests.support.targets import (
 )
 from tests.support.wave_cases import experts_served_by, hollow, in_turn, packed_of, wave_of
 from torch_metalq._device import device_for, present_device
-from torch_metalq._device.backend import ShaderBackend
+from torch_metalq._device.backends import ShaderBackend
 from torch_metalq._nn import moe as moe_module
 from torch_metalq._ops import routing, waves
 from torch_metalq._ops.waves import grouped_wave, moe_combine, moe_wave

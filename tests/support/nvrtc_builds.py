@@ -4,7 +4,7 @@ import torch
 
 from tests.support.references import random_weight
 from torch_metalq._device import nvrtc
-from torch_metalq._device.backend import ShaderBackend
+from torch_metalq._device.backends import ShaderBackend
 from torch_metalq._ops.dense import Linear
 
 HOPPER, AMPERE, TURING = (9, 0), (8, 0), (7, 5)

@@ -15,7 +15,7 @@ import torch
 from tests.doubles import simulator
 from tests.support.tools import missing
 from torch_metalq._device import device_for, present_device
-from torch_metalq._device.backend import Backend, ShaderBackend
+from torch_metalq._device.backends import Backend, ShaderBackend
 from torch_metalq._device.cuda import cuda_backend, profile_for
 from torch_metalq._device.metal_runtimes import CompileShaderRuntime
 from torch_metalq._formats import FORMATS, Format

@@ -30,7 +30,7 @@ from tests.support.targets import (
     sample,
 )
 from torch_metalq._device import nvrtc
-from torch_metalq._device.backend import ShaderBackend
+from torch_metalq._device.backends import ShaderBackend
 from torch_metalq._ops.attention import Scoring
 from torch_metalq._plan.profiles import APPLE, NVIDIA
 

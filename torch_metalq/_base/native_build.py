@@ -19,6 +19,7 @@ import filelock
 import torch
 
 from .settings import cache_dir
+from .text import note
 
 # Where setup.py puts what it builds.
 PREBUILT_DIR = Path(__file__).resolve().parent
@@ -122,7 +123,7 @@ def _build_once(library: NativeLibrary, target: Path) -> None:
 
 
 def _tell(message: str) -> None:
-    print(f"torch-metalq: {message}", file=sys.stderr, flush=True)
+    note(f"torch-metalq: {message}")
 
 
 def compile_library(library: NativeLibrary, target: Path, log: Path) -> None:

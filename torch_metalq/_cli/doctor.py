@@ -11,9 +11,9 @@ from tqdm.auto import tqdm
 
 from .. import __version__
 from .._base.settings import PREFIX, cache_dir
-from .._base.text import format_table
+from .._base.text import dtype_name, format_table
 from .._device import Device, device_for, every_device, present_device
-from .._device.backend import ShaderBackend, try_example
+from .._device.backends import ShaderBackend, try_example
 from .._formats import FORMATS, Format
 from .._ops.checks import FLOAT_DTYPES
 from .._ops.operator import OPERATORS, Case, Operator
@@ -91,7 +91,7 @@ def _check_table(
 
 
 def _check_kernels(device: Device, formats: list[str]) -> list[str]:
-    dtypes = {str(dtype).removeprefix("torch."): dtype for dtype in FLOAT_DTYPES}
+    dtypes = {dtype_name(dtype): dtype for dtype in FLOAT_DTYPES}
     failures = _check_table(
         *(device, ("format", "dtype")),
         {(f, name): (FORMATS[f], dtype) for f in formats for name, dtype in dtypes.items()},

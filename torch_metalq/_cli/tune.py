@@ -8,8 +8,9 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
+from .._base.text import dtype_name
 from .._device import Device, device_for, present_device
-from .._device.backend import ShaderBackend
+from .._device.backends import ShaderBackend
 from .._device.candidates import TokenRange
 from .._device.tuned import SETTING, ProfileStore, is_turned_off
 from .._device.tuned_file import Tuned, TunedTable, UnusableProfileError
@@ -131,7 +132,7 @@ def _run(arguments: argparse.Namespace) -> int:
         _reset(store)
 
     products = {demand.product for demands in models.values() for demand in demands}
-    shown = ", ".join(sorted({str(product.dtype).removeprefix("torch.") for product in products}))
+    shown = ", ".join(sorted({dtype_name(product.dtype) for product in products}))
     print(f"Tuning {', '.join(models)} in {shown} on {device.name}", flush=True)
     tuner = Tuner(backend, device)
     stored = _stored(store, products, device)

@@ -5,7 +5,7 @@ import torch
 from .._formats import CODEBOOK_NAMES, codebook
 from .._formats.native import load_cpu_kernels
 from .._ops.operator import Operator
-from .backend import Backend
+from .backends import Backend
 from .device import Device, Selection, processor_name
 
 

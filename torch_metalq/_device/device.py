@@ -22,7 +22,7 @@ from .._base.settings import fall_back
 from .._ops.operator import Operator
 from .._plan.problem import Problem, Product
 from .._plan.profiles import Geometry
-from .backend import Backend
+from .backends import Backend
 from .tuned import ProfileStore
 
 Run = Callable[[], object]

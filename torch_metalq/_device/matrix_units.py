@@ -18,6 +18,7 @@ import torch
 
 from .._base import disk_cache
 from .._base.settings import switch, warn_once
+from .._base.text import dtype_name
 from .._formats import FORMATS, Format
 from .._ops.checks import FLOAT_DTYPES
 from .._ops.dense import Linear
@@ -27,7 +28,7 @@ from .._ops.operator import Operator, problem_of
 from .._plan.problem import Matrix, Product, ProductProblem, plan_for
 from .._plan.profiles import APPLE, APPLE_TENSOR, Profile, Tiled
 from .._plan.source import metal_source
-from .backend import ShaderBackend, try_example
+from .backends import ShaderBackend, try_example
 from .device import Device, Run
 from .metal_runtimes import MetalRuntime, machine_key
 
@@ -116,7 +117,7 @@ class MatrixUnits:
         for work, dtype in every(_WORKS, FLOAT_DTYPES):
             verdict = self._remembered_verdict(work, dtype)
             chosen = f"{verdict.mode} is used" if verdict.mode else "not used"
-            lines.append(f"  {work}, {str(dtype).removeprefix('torch.')}: {chosen}")
+            lines.append(f"  {work}, {dtype_name(dtype)}: {chosen}")
             lines += [f"    {mode}: {finding}" for mode, finding in verdict.findings.items()]
         return "\n".join(lines)
 

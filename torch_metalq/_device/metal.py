@@ -9,7 +9,7 @@ from .._base.settings import choice, count, fall_back
 from .._ops.operator import Operator
 from .._plan.problem import Problem, Product
 from .._plan.profiles import APPLE, Geometry
-from .backend import ShaderBackend
+from .backends import ShaderBackend
 from .device import Device, Run, Selection
 from .metal_runtimes import BridgeRuntime, CompileShaderRuntime, MetalRuntime
 from .self_test import SelfTest, forget_verdicts

@@ -11,7 +11,7 @@ import torch
 from .._base.native_libraries import load_mps_bridge
 from .._plan.launch import LANES, Kernel, Launch, Plan
 from .._plan.source import metal_source
-from .backend import Runtime
+from .backends import Runtime
 from .device import processor_name
 
 

@@ -9,7 +9,7 @@ from .._plan.launch import Kernel, Plan
 from .._plan.problem import Problem, ProductProblem, geometries_for, plan_for
 from .._plan.profiles import APPLE, APPLE_TENSOR, Geometry, Tiled
 from .._plan.source import metal_source
-from .backend import ShaderBackend, try_example
+from .backends import ShaderBackend, try_example
 from .device import Device
 from .matrix_units import SECTION as UNITS_SECTION
 from .matrix_units import MatrixUnits

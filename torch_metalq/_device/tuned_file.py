@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from .._base.text import dtype_name
 from .._formats import find_format
 from .._ops.operator import TUNED
 from .._plan.problem import Matrix, Product
@@ -51,7 +52,7 @@ def geometry_fields(geometry: Geometry) -> dict[str, Any]:
 def _entry(product: Product, tokens: TokenRange, tuned: Tuned) -> dict[str, Any]:
     return {
         "kind": product.kind,
-        "dtype": str(product.dtype).removeprefix("torch."),
+        "dtype": dtype_name(product.dtype),
         "matrices": [[format.name, rows, width] for format, rows, width in product.matrices],
         "experts": product.experts,
         "top_k": product.top_k,

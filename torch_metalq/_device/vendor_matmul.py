@@ -13,7 +13,7 @@ from .._ops.operator import Operator
 from .._ops.rows import Dequantize
 from .._plan.bodies import takes_fragments, tile_element
 from .._plan.profiles import Profile
-from .backend import ShaderBackend
+from .backends import ShaderBackend
 
 _MOST_DECODED_BYTES = 128 << 20
 # Chunks that start at a multiple of this keep cuBLAS on its aligned kernels.

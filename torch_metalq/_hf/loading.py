@@ -2,7 +2,6 @@
 
 import gc
 import re
-import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,6 +11,7 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+from .._base.text import note
 from .._device import device_for
 from .._formats.recipes import DEFAULT_RECIPE
 from .._quantize import QuantizationReport, quantize_model
@@ -146,6 +146,6 @@ def load_quantized(
     else:
         collected = importance
     config = MetalQConfig(format or DEFAULT_RECIPE, importance=collected)
-    print(f"Quantising to {config.format} as the weights load", file=sys.stderr, flush=True)
+    note(f"Quantising to {config.format} as the weights load")
     model, tokenizer = source.load(device, dtype, quantization_config=config)
     return LoadedModel(model, tokenizer, model.hf_quantizer.report)

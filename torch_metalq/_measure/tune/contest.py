@@ -15,7 +15,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ..._device import device_for
-from ..._device.backend import ShaderBackend
+from ..._device.backends import ShaderBackend
 from ..._device.device import Run
 from ..._plan.launch import Launch, Plan
 from ..._plan.profiles import Geometry

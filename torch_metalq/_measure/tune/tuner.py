@@ -12,7 +12,7 @@ import torch
 
 from ..._base.text import format_bytes
 from ..._device import Device
-from ..._device.backend import Outcome, Runtime, ShaderBackend, Watched
+from ..._device.backends import Outcome, Runtime, ShaderBackend, Watched
 from ..._device.candidates import candidates_for, own_geometry
 from ..._device.tuned_file import Tuned
 from ..._ops.operator import problem_of
