@@ -2,15 +2,19 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Protocol
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._ops.operator import Operator
-from .._plan.launch import Kernel, Launch, Plan
+from .._ops.operator import OPERATORS, Operator
+from .._plan.launch import Kernel, Plan
+from .._plan.operands import WIDE_LOAD_BYTES, Rows
 from .._plan.problem import Problem, plan_for
 from .._plan.profiles import Geometry, Profile
+from .program import Call, Instruction, Launches, Program, Replayer
+from .runtime import Compiler, Launcher, Runtime
 
 
 class Backend:
@@ -29,19 +33,35 @@ class Backend:
     def _run(self, call: Operator) -> Tensor:
         return call.reference()
 
+    @property
+    def replayer(self) -> Replayer:
+        return Replayer()
 
-class Launcher(Protocol):
-    def launch(self, plan: Plan, operands: Sequence[Tensor]) -> None:
-        """Compile what is new in the plan and enqueue its launches."""
+    def _checked(self, call: Call) -> Operator | None:
+        """The call as one of our operators that have kernels, if it is one."""
+        call.check()
+        space, _, name = call.op.name().partition("::")
+        if space != "metalq" or name not in OPERATORS or OPERATORS[name].is_composite:
+            return None
+        ours = OPERATORS[name](*call.arguments)
+        call.check_results([ours.check()])
+        ours.check_for(self.entry_dtype)
+        return ours
 
+    def _resolve(self, call: Call, ours: Operator) -> Instruction | None:
+        """None leaves it a leftover."""
+        return None
 
-class Runtime(Launcher, Protocol):
-    """A way to run the shaders on a GPU."""
+    def instruction(self, call: Call) -> Instruction:
+        ours = self._checked(call)
+        resolved = None if ours is None else self._resolve(call, ours)
+        return resolved or Instruction(call, 1, False, self.replayer.lower(call))
 
-    compiles_on_any_thread: bool
+    def prepare(self, calls: Sequence[Call], likely_plan: Callable[[Problem], Plan]) -> None:
+        """Compile ahead of `instruction`, which reports whatever does not compile."""
 
-    def compile(self, launch: Launch) -> object:
-        """Raises RuntimeError, with the compiler's own message, if the GPU cannot run it."""
+    def program(self, instructions: Sequence[Instruction]) -> Program:
+        return self.replayer.program(instructions)
 
 
 # From an operator and its problem to this GPU's plan, tuned or tested; None if no kernel is sound.
@@ -60,20 +80,54 @@ class ShaderBackend(Backend):
     def entry_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return dtype
 
+    def _plan(self, call: Operator, problem: Problem) -> Plan | None:
+        if self.choose is None or self.geometry is not None:
+            return plan_for(problem, self.profile, self.geometry)
+        return self.choose(type(call), problem)
+
     def _run(self, call: Operator) -> Tensor:
         if isinstance(prepared := call.prepare(), Tensor):
             return prepared
         problem, inputs = prepared
-        if self.choose is None or self.geometry is not None:
-            plan = plan_for(problem, self.profile, self.geometry)
-        elif (chosen := self.choose(type(call), problem)) is not None:
-            plan = chosen
-        else:
+        if (plan := self._plan(call, problem)) is None:
             return call.reference()
         made = [inputs[0].new_empty(a.shape, dtype=a.dtype) for a in plan.allocations]
         if plan.launches:
             self.runtime.launch(plan, inputs + made)
         return made[0]
+
+    @cached_property
+    def replayer(self) -> Replayer:
+        runtime = self.runtime
+        return runtime.replayer if isinstance(runtime, Runtime) else Replayer(runtime.launch)
+
+    def _in_place(self, call: Operator) -> tuple[Problem, list[Tensor]] | None:
+        """What `prepare` gives, if a plan's launches on the call's own memory are all its work."""
+        if isinstance(prepared := call.prepare(), Tensor):
+            return None
+        own = {a.untyped_storage().data_ptr() for a in call.arguments if isinstance(a, Tensor)}
+        return prepared if all(t.untyped_storage().data_ptr() in own for t in prepared[1]) else None
+
+    def _resolve(self, call: Call, ours: Operator) -> Instruction | None:
+        places = [place for place in call.results if place is not None]
+        if not all(map(_is_like_new, places)) or (prepared := self._in_place(ours)) is None:
+            return None
+        problem, inputs = prepared
+        if (plan := self._plan(ours, problem)) is None:
+            return None
+        work = Launches(plan, inputs + places, plan.allocations[len(places) :])
+        lowered = self.replayer.lower(work)
+        return Instruction(call, len(plan.launches), True, lowered, work.offsets[-1])
+
+    def prepare(self, calls: Sequence[Call], likely_plan: Callable[[Problem], Plan]) -> None:
+        if isinstance(self.runtime, Runtime):
+            found = filter(None, map(self._in_place, filter(None, map(self._checked, calls))))
+            Compiler(self.runtime).compile(likely_plan(problem) for problem, _ in found)
+
+
+def _is_like_new(place: Tensor) -> bool:
+    """Whether a kernel can take it for a tensor that its plan allocated."""
+    return place.is_contiguous() and Rows(place, 1, 0).is_aligned(WIDE_LOAD_BYTES)
 
 
 @dataclass

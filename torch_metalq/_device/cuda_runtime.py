@@ -18,6 +18,7 @@ from torch import Tensor
 from .._plan.launch import Kernel, Launch, Plan
 from .._plan.operands import WIDE_LOAD_BYTES
 from .nvrtc import HOPPER_CAPABILITY, checked, compile_cubin, cuda_source
+from .program import Replayer
 
 _MOST_ARGUMENTS = 64
 # The first that can capture an early launch in a graph.
@@ -73,6 +74,7 @@ class CudaRuntime:
         self._functions: dict[Kernel, Any] = {}
         self._arguments = _Arguments()
         self._prepared = lru_cache(maxsize=4096)(self._prepare)
+        self.replayer = Replayer(self.launch)
 
     def _function(self, launch: Launch) -> Any:
         kernel = launch.kernel

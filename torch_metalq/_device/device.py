@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache
 from itertools import accumulate
@@ -23,6 +23,7 @@ from .._ops.operator import Operator
 from .._plan.problem import Problem, Product
 from .._plan.profiles import Geometry
 from .backends import Backend
+from .program import Call, Instruction, Program
 from .tuned import ProfileStore
 
 Run = Callable[[], object]
@@ -107,6 +108,19 @@ class Device:
     @property
     def backend(self) -> Backend:
         return self.selection.backend
+
+    def instruction(self, call: Call) -> Instruction:
+        """Resolve a call, without running it: into launches, where it is ours and on a GPU."""
+        return self.backend.instruction(call)
+
+    def prepare(self, calls: Sequence[Call]) -> None:
+        """Compile the kernels of these calls at once, which `instruction` would do in turn."""
+        if store := self.selection.store:
+            self.backend.prepare(calls, store.plan)
+
+    def program(self, instructions: Sequence[Instruction]) -> Program:
+        """Making it runs nothing. It serves one caller at a time."""
+        return self.backend.program(instructions)
 
     def fault(self, operator: type[Operator], problem: Problem, geometry: Geometry) -> str:
         """What a self-test finds wrong with that plan's kernels; empty if nothing."""

@@ -11,8 +11,9 @@ import torch
 from .._base.native_libraries import load_mps_bridge
 from .._plan.launch import LANES, Kernel, Launch, Plan
 from .._plan.source import metal_source
-from .backends import Runtime
 from .device import processor_name
+from .program import Replayer
+from .runtime import Runtime
 
 
 class MetalRuntime(Runtime, Protocol):
@@ -40,6 +41,7 @@ class BridgeRuntime:
         self.chip: str = self._bridge.device_name()
         self._numbers: dict[Kernel, int] = {}
         self._program = lru_cache(maxsize=4096)(self._assemble)
+        self.replayer = Replayer(self.launch)
 
     def compile(self, launch: Launch) -> int:
         kernel = launch.kernel
@@ -76,6 +78,7 @@ class CompileShaderRuntime:
     def __init__(self) -> None:
         self.chip = processor_name()
         self._compiled: dict[Kernel, tuple[Any, Any]] = {}
+        self.replayer = Replayer(self.launch)
 
     def compile(self, launch: Launch) -> Any:
         kernel = launch.kernel

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import TypeGuard
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from .._ops.dense import DenseOperator, Projection
 from .._ops.operator import Operator
 from .._ops.rows import Dequantize
 from .._plan.bodies import takes_fragments, tile_element
+from .._plan.problem import Problem
 from .._plan.profiles import Profile
 from .backends import ShaderBackend
 
@@ -55,12 +57,19 @@ def _float32_sums() -> Iterator[None]:
 
 
 class VendorMatmulBackend(ShaderBackend):
+    def _is_vendors(self, call: Operator) -> TypeGuard[DenseOperator]:
+        if not isinstance(call, DenseOperator) or self.geometry is not None or not call.x.numel():
+            return False
+        x, formats = call.x, [find_format(part.format) for part in call.parts]
+        return vendor_serves(self.profile, formats, x.dtype, x.shape[-1], x.numel() // x.shape[-1])
+
     def _run(self, call: Operator) -> Tensor:
-        if isinstance(call, DenseOperator) and self.geometry is None and call.x.numel():
-            x, formats = call.x, [find_format(part.format) for part in call.parts]
-            if vendor_serves(self.profile, formats, x.dtype, x.shape[-1], x.numel() // x.shape[-1]):
-                return call.unfused(x, self._multiply, self.run)
+        if self._is_vendors(call):
+            return call.unfused(call.x, self._multiply, self.run)
         return super()._run(call)
+
+    def _in_place(self, call: Operator) -> tuple[Problem, list[Tensor]] | None:
+        return None if self._is_vendors(call) else super()._in_place(call)
 
     def _multiply(self, x: Tensor, parts: Sequence[Projection]) -> Tensor:
         tokens, counts = x.reshape(-1, x.shape[-1]), [len(part.packed) for part in parts]

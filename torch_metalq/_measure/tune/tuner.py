@@ -1,22 +1,20 @@
 """Tunes one case after another on a GPU: compiles its candidates, checks them, and times them."""
 
-import os
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import islice
 from typing import cast
 
 import torch
 
 from ..._base.text import format_bytes
 from ..._device import Device
-from ..._device.backends import Outcome, Runtime, ShaderBackend, Watched
+from ..._device.backends import Outcome, ShaderBackend, Watched
 from ..._device.candidates import candidates_for, own_geometry
+from ..._device.runtime import Compiler, Runtime
 from ..._device.tuned_file import Tuned
 from ..._ops.operator import problem_of
-from ..._plan.launch import Kernel, Launch, Plan
+from ..._plan.launch import Plan
 from ..._plan.problem import Product, plan_for
 from ..._plan.profiles import APPLE_TENSOR, Geometry
 from .agenda import Case
@@ -27,52 +25,6 @@ from .workload import Calls, Workload
 _MEMORY_SHARE = 1 / 6
 # How many cases ahead to look for kernels to compile.
 _LOOKAHEAD = 8
-# Each compiler takes a few hundred megabytes.
-_MOST_THREADS = 16
-
-
-def _cores() -> int:
-    affinity = getattr(os, "sched_getaffinity", None)
-    return len(affinity(0)) if affinity else os.cpu_count() or 1
-
-
-class Compiler:
-    """Compiles candidates' kernels before they are timed, on every core where that is safe."""
-
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
-        self._threads = min(_cores(), _MOST_THREADS) if runtime.compiles_on_any_thread else 1
-        # The compiler's complaint about each kernel; empty if it had none.
-        self._faults: dict[Kernel, str] = {}
-
-    def _compile_one(self, launch: Launch) -> str:
-        try:
-            self._runtime.compile(launch)
-        except RuntimeError as error:
-            return str(error)
-        return ""
-
-    def _new(self, plans: Iterable[Plan], seen: set[Kernel]) -> Iterator[Launch]:
-        for plan in plans:
-            for launch in plan.launches:
-                if launch.kernel not in self._faults and launch.kernel not in seen:
-                    seen.add(launch.kernel)
-                    yield launch
-
-    def compile(self, plans: Iterable[Plan], later: Iterable[Plan]) -> None:
-        """Threads that would be idle take kernels from `later`. None runs on during a timing."""
-        seen: set[Kernel] = set()
-        launches = list(self._new(plans, seen))
-        launches += islice(self._new(later, seen), -len(launches) % self._threads)
-        pool = ThreadPoolExecutor(self._threads)
-        try:
-            faults = (pool.map if self._threads > 1 else map)(self._compile_one, launches)
-            self._faults.update(zip((launch.kernel for launch in launches), faults, strict=True))
-        finally:
-            pool.shutdown(cancel_futures=True)
-
-    def fault(self, plan: Plan) -> str:
-        return next(filter(None, (self._faults[kernel] for kernel in plan.kernels)), "")
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,142 @@
+"""A program repeats a list of operator calls on the same tensors.
+
+Each call is resolved once, into an instruction. A `Replayer` turns instructions into a program.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._plan.launch import Allocation, Plan, divide_up
+
+_SCRATCH_ALIGNMENT = 256
+
+# Runs on the current stream, and does not wait. It keeps its tensors alive.
+Program = Callable[[], None]
+
+
+def _tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, tuple | list):
+        for item in value:
+            yield from _tensors_in(item)
+
+
+class Call(NamedTuple):
+    op: torch._ops.OpOverload
+    # One for each in the schema, as a TorchDispatchMode sees them.
+    arguments: tuple[Any, ...]
+    # Where each tensor that it returns must end up; None for one that is not wanted.
+    results: tuple[Tensor | None, ...]
+
+    def tensors(self) -> list[Tensor]:
+        """Those among its arguments."""
+        return list(_tensors_in(self.arguments))
+
+    def check(self) -> None:
+        expected, given = len(self.op._schema.arguments), len(self.arguments)
+        if given != expected:
+            raise ValueError(f"{self.op.name()} takes {expected} arguments, but was given {given}")
+
+    def check_results(self, made: Sequence[Tensor | Allocation]) -> None:
+        if len(made) != len(self.results):
+            raise RuntimeError(
+                f"{self.op.name()} returns {len(made)} tensors, but has {len(self.results)} places"
+            )
+        for result, place in zip(made, self.results, strict=True):
+            if place is not None and (result.shape, result.dtype) != (place.shape, place.dtype):
+                raise RuntimeError(
+                    f"{self.op.name()} returns {result.dtype} {list(result.shape)}, but its place "
+                    f"is {place.dtype} {list(place.shape)}"
+                )
+
+    def run(self) -> None:
+        pairs = list(zip(self.op._schema.arguments, self.arguments, strict=True))
+        positional = [value for argument, value in pairs if not argument.kwarg_only]
+        named = {argument.name: value for argument, value in pairs if argument.kwarg_only}
+        made = list(_tensors_in(self.op(*positional, **named)))
+        self.check_results(made)
+        for result, place in zip(made, self.results, strict=True):
+            if place is not None:
+                place.copy_(result)
+
+
+def _bytes_of(allocation: Allocation) -> int:
+    return math.prod(allocation.shape) * allocation.dtype.itemsize
+
+
+@dataclass(frozen=True, eq=False)
+class Launches:
+    """A plan on its first operands. The others are scratch, which all of a program's share."""
+
+    plan: Plan
+    given: Sequence[Tensor]
+    scratch: Sequence[Allocation]
+
+    @cached_property
+    def offsets(self) -> list[int]:
+        """Where each piece of scratch starts, in bytes, and then where the last ends."""
+        steps = (divide_up(_bytes_of(piece), _SCRATCH_ALIGNMENT) for piece in self.scratch)
+        return [_SCRATCH_ALIGNMENT * step for step in accumulate(steps, initial=0)]
+
+    def operands(self, buffer: Tensor) -> list[Tensor]:
+        pieces = (
+            buffer[start : start + _bytes_of(piece)].view(piece.dtype).view(piece.shape)
+            for piece, start in zip(self.scratch, self.offsets, strict=False)
+        )
+        return [*self.given, *pieces]
+
+
+@dataclass(frozen=True, eq=False)
+class Instruction:
+    call: Call
+    # Of kernels; one for an operator that stays a call.
+    launches: int
+    # Whether it is launches or one of our CPU kernels, and not a leftover.
+    is_ours: bool
+    # What the backend's replayer made of it.
+    lowered: Any
+    scratch_bytes: int = 0
+
+
+def shared_scratch(instructions: Sequence[Instruction]) -> Tensor:
+    """On the device of the instruction that needs most. If none needs any, it is empty."""
+    most = max(instructions, key=lambda instruction: instruction.scratch_bytes, default=None)
+    if most is None or not most.scratch_bytes:
+        return torch.empty(0, dtype=torch.uint8, device="cpu")
+    return most.call.arguments[0].new_empty(most.scratch_bytes, dtype=torch.uint8)
+
+
+class Replayer:
+    """As it stands, this loops in Python. `launch` is a runtime's, if the backend has shaders."""
+
+    def __init__(self, launch: Callable[[Plan, Sequence[Tensor]], None] | None = None) -> None:
+        self._launch = launch
+
+    def lower(self, work: Call | Launches) -> Any:
+        """Whatever takes time belongs here, since programs are made often."""
+        return work
+
+    def program(self, instructions: Sequence[Instruction]) -> Program:
+        scratch, steps = shared_scratch(instructions), list[Program]()
+        for work in (instruction.lowered for instruction in instructions):
+            if isinstance(work, Call):
+                steps.append(work.run)
+            elif work.plan.launches:
+                assert self._launch is not None
+                steps.append(partial(self._launch, work.plan, work.operands(scratch)))
+        return partial(run_in_order, steps)
+
+
+def run_in_order(steps: Sequence[Callable[[], object]]) -> None:
+    # The calls were recorded below autocast, and have their casts among them.
+    with torch.inference_mode(), torch._C._DisableAutocast():
+        for step in steps:
+            step()
