@@ -198,6 +198,34 @@ def test_eager_attention_is_a_global_of_the_models_file():
     torch.testing.assert_close(found, expected)
 
 
+@relies_on("_upcast_and_reordered_attn")
+def test_gpt2_has_a_second_eager_attention():
+    attention = tiny_model("gpt2", reorder_and_upcast_attn=True).transformer.h[0].attn
+    # These scores overflow float16.
+    query = torch.full((1, 4, 1, 16), 200.0, dtype=torch.float16)
+    found, _ = compat.eager_attention(attention)(attention, query, query, query, None)
+    assert found.transpose(1, 2).equal(query)
+
+
+@relies_on("_global_mapping")
+def test_not_every_attention_has_a_mask_function():
+    assert compat.has_mask_function("sdpa")
+    assert not compat.has_mask_function("paged|eager")
+
+
+@relies_on("_attn_implementation")
+def test_flash_attention_loads_its_kernel_by_the_configs_name(monkeypatch):
+    from transformers.integrations import flash_attention
+
+    def kernel(*_, attn_implementation, **__):
+        return attn_implementation
+
+    monkeypatch.setattr(flash_attention, "_flash_attention_forward", kernel)
+    module = compat.under_attention_name(tiny_model().model.layers[0].self_attn, "other")
+    query = torch.ones(1, 4, 1, 16)
+    assert flash_attention.flash_attention_forward(module, query, query, query, None)[0] == "other"
+
+
 @relies_on("sdpa_mask", "causal_mask_function", "sliding_window_causal_mask_function")
 def test_masks_are_made_from_functions_of_position():
     def visible(function):

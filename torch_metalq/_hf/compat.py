@@ -15,6 +15,7 @@ itself. Whatever needs that module, or the quantizers, is therefore imported whe
 
 import inspect
 import re
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -112,9 +113,20 @@ def attention_functions() -> Any:
     return ALL_ATTENTION_FUNCTIONS
 
 
-def eager_attention(module: nn.Module) -> Any:
+def has_mask_function(name: str) -> bool:
+    return name in ALL_MASK_ATTENTION_FUNCTIONS._global_mapping
+
+
+def _upcast_attention(module: Any, query: Tensor, key: Tensor, *args: Any, **_: Any) -> Any:
+    return module._upcast_and_reordered_attn(query, key, *args)
+
+
+def eager_attention(module: Any) -> Any:
     """That table has no entry for "eager": each model's file has its own function."""
-    return inspect.unwrap(module.forward).__globals__.get("eager_attention_forward")
+    # GPT-2 takes this way only when it finds that very name in its config.
+    if getattr(module, "reorder_and_upcast_attn", False):
+        return _upcast_attention
+    return sys.modules[module.forward.__module__].eager_attention_forward
 
 
 def attention_name(config: Any) -> str:
@@ -124,6 +136,25 @@ def attention_name(config: Any) -> str:
 def set_attention_name(config: Any, name: str) -> None:
     """In this config alone, and not in those that it holds."""
     config._attn_implementation_internal = name
+
+
+def state_with_attention_name(state: dict[str, Any], name: str) -> dict[str, Any]:
+    """`state` is what a config is pickled with."""
+    return state | {"_attn_implementation_internal": name}
+
+
+class _Amended:
+    def __init__(self, original: Any, name: str, value: Any) -> None:
+        self._original = original
+        setattr(self, name, value)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._original, name)
+
+
+def under_attention_name(module: Any, name: str) -> Any:
+    """A view of an attention module, for a function that reads its own name from the config."""
+    return _Amended(module, "config", _Amended(module.config, "_attn_implementation", name))
 
 
 def own_entries(table: Any) -> dict[str, Any]:
