@@ -106,6 +106,29 @@ inline float simd_max(float value) {
   return value;
 }
 
+// Ampere reduces integers in one instruction.
+inline uint simd_sum(uint value) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_add_sync(WHOLE_WARP, value);
+#else
+  UNROLL for (int distance = 16; distance > 0; distance /= 2) {
+    value += __shfl_xor_sync(WHOLE_WARP, value, distance);
+  }
+  return value;
+#endif
+}
+
+inline uint simd_max(uint value) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_max_sync(WHOLE_WARP, value);
+#else
+  UNROLL for (int distance = 16; distance > 0; distance /= 2) {
+    value = max(value, __shfl_xor_sync(WHOLE_WARP, value, distance));
+  }
+  return value;
+#endif
+}
+
 enum class mem_flags { mem_threadgroup };
 
 inline void threadgroup_barrier(mem_flags) {

@@ -15,6 +15,7 @@ from torch_metalq._device.backends import Backend, ShaderBackend, try_example
 from torch_metalq._device.device import Selection
 from torch_metalq._ops.attention import AttentionProblem
 from torch_metalq._ops.cache import AppendProblem, CacheLayout, ReadProblem
+from torch_metalq._ops.choosing import ChooseProblem, Sampling
 from torch_metalq._ops.dense import LinearProblem, Residual
 from torch_metalq._ops.experts import GroupedProblem, MoeProblem
 from torch_metalq._ops.gates import GATES
@@ -62,6 +63,7 @@ def problems(draw):
     return {
         "_grouped_wave": WaveProblem(*routed, (down,), False, 3 * tokens),
         "_moe_wave": WaveProblem(*routed, (gate_up, down), False, 3 * tokens),
+        "_choose": ChooseProblem(dtype, tokens, m.width, 0, sampling=pick(None, Sampling())),
         "_moe_combine": CombineProblem(choices, dtype, pick(*DTYPES), m.outputs),
         "_kv_append": AppendProblem(cache, dtype, heads, heads, False),
         "_kv_attention": AttentionProblem(cache, dtype, heads, False, 1.0, pick(0, 70), 0.0),
@@ -128,7 +130,9 @@ def test_doctor_checks_each_family_format_and_dtype(device, capsys):
     assert len(rows) == len(formats) * len(DTYPES)
     assert any(line.split()[:4] == ["format", "dtype", "decode", "gather"] for line in lines)
     assert all(len(row) == 15 and row[2:4] == ["exact", "exact"] for row in rows)
-    assert "dtype cache append cache attention norm rotary" in [" ".join(x.split()) for x in lines]
+    header = next(" ".join(line.split()) for line in lines if line.startswith("dtype"))
+    for label in ("cache append", "cache attention", "greedy", "sampling", "norm", "rotary"):
+        assert label in header
     assert lines[-1] == "Every check passed."
 
 

@@ -109,6 +109,16 @@ def test_cache_kernels_compile(size, per_coordinate):
     assert are_binaries(runtime.binaries)
 
 
+@parametrize("profile, capability", [(NVIDIA, HOPPER), (APPLE, TURING)])
+def test_choosing_kernels_compile(profile, capability):
+    runtime = CompileOnly(profile, capability)
+    logits, chosen = torch.zeros(1, 9, dtype=torch.bfloat16), torch.zeros(2, 1, dtype=torch.int64)
+    for noise in (None, torch.ones(1, 9)):
+        call = call_on("cpu", "_choose", logits, chosen, None, -1, noise)
+        ShaderBackend("cuda", runtime, profile).run(call)
+    assert are_binaries(runtime.binaries)
+
+
 def test_a_compile_error_carries_the_compilers_message():
     with pytest.raises(RuntimeError, match=r'identifier "nonsense" is undefined'):
         nvrtc.compile_cubin("__global__ void f() { nonsense; }", "f", HOPPER)

@@ -99,6 +99,12 @@ class Driver:
         shape = (-(-len(rows) // READ_BLOCK), size)
         return self._request("kv_read", shape, torch.float32, 2, rows, centroids, len(rows), size)
 
+    def choose(self, logits, chosen, ends, padding, noise, sampling):
+        fields = (chosen, rows_fields(logits)[0], *logits.shape, logits.stride(0))
+        fields += (ends, 0 if ends is None else len(ends), padding, noise, *sampling)
+        self._send("choose", DTYPES.index(logits.dtype), 2, 0, *fields)
+        chosen.copy_(self._receive(chosen.shape, chosen.dtype))
+
     def _send(self, *fields):
         for field in fields:
             if isinstance(field, str | int | float):

@@ -133,6 +133,17 @@ class Request {
                     pool_);
   }
 
+  // The result is the bytes of `chosen`.
+  void choose() {
+    out_ = read_buffer();
+    const auto real = [] { return std::stod(read_word()); };
+    metalq::choose_tokens(
+        {array(), type_, read_integer(), read_integer(), read_integer(),
+         reinterpret_cast<int64_t*>(out_.data()), array<int64_t>(), read_integer(), read_integer(),
+         array<float>(), Sampling{real(), read_integer(), real(), real()}},
+        pool_);
+  }
+
   void reply() const {
     if (!out_.empty()) std::fwrite(out_.data(), out_.size(), 1, stdout);
     std::fflush(stdout);
@@ -173,6 +184,7 @@ int main() {
       {"moe", &Request::moe},
       {"rms_norm", &Request::rms_norm},
       {"rotary", &Request::rotary},
+      {"choose", &Request::choose},
       {"kv_append", &Request::kv_append},
       {"kv_attention", &Request::kv_attention},
       {"kv_read", &Request::kv_read},

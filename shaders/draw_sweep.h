@@ -1,0 +1,51 @@
+// How one threadgroup reads a row of keys quickly: it lists the blocks that can matter, and sweeps
+// only those.
+#include "draw.h"
+#include "routing.h"
+
+// Thread t looks after blocks t, t + CHOICE_THREADS and so on, with a bit of one word for each.
+constant constexpr uint MOST_BLOCKS = 32 * CHOICE_THREADS;
+
+struct Keys {
+  const device uint4* quads;
+  uint count;  // of the quads to sweep
+  bool is_listed;
+  const threadgroup ushort* blocks;
+};
+
+// The blocks whose bits are set in the threads' `wanted`. A reduction must follow each sweep of
+// them, so that no thread still reads the list when it is next written.
+inline Keys list_blocks(uint wanted,
+                        const device uint4* quads,
+                        threadgroup ushort* list,
+                        Group group) {
+  const Scan scan =
+      scan_threads<CHOICE_SIMDGROUPS>(popcount(wanted), group.shares, group.simdgroup, group.lane);
+  uint slot = scan.before;
+  for (uint block = thread_of(group); wanted != 0; block += CHOICE_THREADS, wanted >>= 1) {
+    if ((wanted & 1) != 0) list[slot++] = ushort(block);
+  }
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+  return {quads, scan.total * LANES, true, list};
+}
+
+// Calls Tally::add with this thread's share of the keys, loading LOADS quads at a time.
+template <uint LOADS, typename Tally>
+inline void sweep(Keys keys, thread Tally& tally, Group group) {
+  for (uint first = thread_of(group); first < keys.count; first += LOADS * CHOICE_THREADS) {
+    uint places[LOADS];
+    uint4 quads[LOADS];
+    UNROLL for (uint i = 0; i < LOADS; ++i) {
+      const uint quad = min(first + i * CHOICE_THREADS, keys.count - 1);
+      places[i] = keys.is_listed ? keys.blocks[quad / LANES] * LANES + group.lane : quad;
+      quads[i] = keys.quads[places[i]];
+    }
+    UNROLL for (uint i = 0; i < LOADS; ++i) {
+      if (first + i * CHOICE_THREADS < keys.count) {
+        UNROLL for (uint j = 0; j < QUAD_TOKENS; ++j) {
+          Tally::add(tally, quads[i][j], places[i] * QUAD_TOKENS + j);
+        }
+      }
+    }
+  }
+}
