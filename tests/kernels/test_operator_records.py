@@ -13,11 +13,12 @@ from tests.support.targets import DEVICES, DTYPES, ON_APPLE_GPU, TEST_ALL, param
 from torch_metalq._device import device_for
 from torch_metalq._device.backends import Backend, ShaderBackend, try_example
 from torch_metalq._device.device import Selection
-from torch_metalq._ops.attention import AttentionProblem
+from torch_metalq._ops.attention import AttentionProblem, Scoring
 from torch_metalq._ops.cache import AppendProblem, CacheLayout, ReadProblem
 from torch_metalq._ops.choosing import ChooseProblem, Sampling
 from torch_metalq._ops.dense import LinearProblem, Residual
 from torch_metalq._ops.experts import GroupedProblem, MoeProblem
+from torch_metalq._ops.float_attention import FloatAttentionProblem, Heads
 from torch_metalq._ops.gates import GATES
 from torch_metalq._ops.joint import JointProblem
 from torch_metalq._ops.norm import NormKind, NormProblem
@@ -65,6 +66,11 @@ def problems(draw):
         "_moe_wave": WaveProblem(*routed, (gate_up, down), False, 3 * tokens),
         "_choose": ChooseProblem(dtype, tokens, m.width, 0, sampling=pick(None, Sampling())),
         "_moe_combine": CombineProblem(choices, dtype, pick(*DTYPES), m.outputs),
+        "_attention": FloatAttentionProblem(
+            dtype,
+            Heads(pick(1, 64), 2, pick(1, 2, 3, 7, 16), pick(8, 80, 192, 512), pick(8, 128)),
+            *(pick(70, 9000), 9000, Scoring(1.0, pick(0, 70))),
+        ),
         "_kv_append": AppendProblem(cache, dtype, heads, heads, False),
         "_kv_attention": AttentionProblem(cache, dtype, heads, False, 1.0, pick(0, 70), 0.0),
         "_kv_read": ReadProblem(tokens, cache.size, pick(False, True)),

@@ -3,7 +3,7 @@
 A geometry is right at any shape; only speed differs. Every tile size stands in this file.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from .launch import LANES
 
@@ -71,6 +71,22 @@ class Attention:
     busy_groups: int
 
 
+@dataclass(frozen=True)
+class TokenAttention:
+    """See float_attend.metal."""
+
+    simdgroups: int
+    # The 16-bit positions that a lane loads at once, where 1, 2, 4... query heads share them.
+    depths: tuple[int, ...]
+    # A sequence of up to this many rounds is not worth a launch to merge its splits.
+    unsplit_rounds: int
+    # A longer one is split until there are about this many threadgroups.
+    busy_groups: int
+    # Fewer heads share a read, and so end sooner, if that takes no more threadgroups than this.
+    spread_groups: int = 0
+    registers: int = 128
+
+
 Geometry = MatVec | Tiled
 
 # One simdgroup, few registers, no barrier, and no format's own `dot`.
@@ -106,6 +122,7 @@ class Profile:
     expert_tiles: tuple[Tiled, ...]
 
     attention: Attention
+    token_attention: TokenAttention = field(repr=False)
 
     # For one token where `one_token` would run short of registers. See _ops/joint.py.
     crowded: MatVec | None = None
@@ -142,6 +159,7 @@ APPLE = Profile(
         Tiled(tokens=32, rows=64, depth=32, simd_tokens=16, simd_rows=32),
     ),
     attention=Attention(heads=4, simdgroups=4, chunk=256, busy_groups=256),
+    token_attention=TokenAttention(4, depths=(4, 2, 2), unsplit_rounds=8, busy_groups=256),
 )
 
 # Apple's, for each way of using Metal 4's matmul2d. The larger tile is the one that MLX ships.
@@ -187,6 +205,9 @@ NVIDIA = Profile(
         Tiled(tokens=64, rows=128, depth=64, simd_tokens=64, simd_rows=32),
     ),
     attention=Attention(heads=4, simdgroups=4, chunk=1024, busy_groups=528),
+    token_attention=TokenAttention(
+        8, depths=(8, 4, 4), unsplit_rounds=2, busy_groups=256, spread_groups=132
+    ),
     crowded=MatVec(tokens=1, rows=4, simdgroups=4),
     longest_share=4096,
     fragment_tokens=(8, 16, 32),

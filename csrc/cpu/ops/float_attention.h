@@ -1,0 +1,414 @@
+// One token's attention over a float cache. _ops/float_attention.py says what it computes.
+#pragma once
+
+#include "../kernels.h"
+
+namespace metalq {
+
+// The length fits: the cache and `keep` hold every position that the token sees.
+struct FloatAttentionArgs {
+  FloatType type;
+  int64_t key_heads;
+  int64_t capacity;
+  int64_t key_size;
+  int64_t value_size;
+  StridedRows queries;  // [batch, heads, 1] rows, and at least one
+  void* key_cache;      // [batch, key_heads, capacity, key_size]
+  void* value_cache;    // [batch, key_heads, capacity, value_size]
+  int64_t length;
+  const bool* keep;  // [batch, positions]
+  int64_t positions;
+  float scale;
+  int64_t window;      // 0 for none
+  float softcap;       // 0 for none
+  const void* sinks;   // [heads], or null
+  StridedRows keys;    // [batch, key_heads, 1] rows, with null data if the cache has the token's
+  StridedRows values;  // alike
+  const void* cos;     // `rotated` values for each sequence, `angles_stride` apart
+  const void* sin;     // alike
+  int64_t rotated;     // 0 for none
+  int64_t angles_stride;
+  Norm query_norm;  // with a null weight for none
+  Norm key_norm;    // alike
+  void* out;        // [batch, heads, value_size]
+};
+
+// These repeat _ops/float_attention.py.
+constexpr int64_t kFloatHeadStep = 8;
+constexpr int64_t kLargestFloatHead = 512;
+
+void float_attention(const FloatAttentionArgs& args, ThreadPool pool);
+
+}  // namespace metalq
+
+#ifdef METALQ_FLOAT_ATTENTION_KERNELS
+
+#include <atomic>
+#include <limits>
+
+#include "../cache/products.h"
+#include "../norm.h"
+#include "../parallel.h"
+
+namespace metalq {
+namespace {
+
+using namespace kv;
+
+constexpr FloatType kFloat = FloatType::kFloat32;
+// Positions that are scored before their values are mixed.
+constexpr int64_t kBlockPositions = 64;
+// A sequence is split until there are this many tasks, whatever the number of threads.
+constexpr int64_t kEnoughTasks = 40;
+constexpr int64_t kShortestPiece = 48;
+// Below any score, but finite, so that a piece which sees nothing has weights of zero.
+constexpr float kNoScore = -3e38f;
+constexpr float kHidden = -std::numeric_limits<float>::infinity();
+
+// The products take rows of whole steps.
+constexpr int64_t padded(int64_t size) {
+  return divide_up(size, kHeadSizeStep) * kHeadSizeStep;
+}
+
+// A query's softmax so far. Its weighted values are kept beside it.
+struct Softmax {
+  float largest = kNoScore;
+  float total = 0;
+};
+
+// A query or a key, normalised and rotated.
+void embed(const FloatAttentionArgs& args,
+           const StridedRows& rows,
+           const Norm& norm,
+           int64_t batch,
+           int64_t head,
+           float* out) {
+  const FloatType type = args.type;
+  const void* x = row_of(rows, type, batch, head, 0);
+  if (norm.weight) {
+    normalize(x, type, norm, out, kFloat, args.key_size);
+  } else {
+    convert(x, type, out, kFloat, args.key_size);
+  }
+  const int64_t half = args.rotated / 2;
+  for_each_vector(half, [&](int64_t low, int lanes) {
+    const int64_t high = low + half;
+    const auto at = [&](const void* table, int64_t i) {
+      return load_floats(element(table, type, batch * args.angles_stride + i), type, lanes);
+    };
+    const Floats first = load_floats(out + low, kFloat, lanes);
+    const Floats second = load_floats(out + high, kFloat, lanes);
+    store_floats(out + low, kFloat, first * at(args.cos, low) - second * at(args.sin, low), lanes);
+    store_floats(out + high, kFloat, second * at(args.cos, high) + first * at(args.sin, high),
+                 lanes);
+  });
+}
+
+void store_token(const FloatAttentionArgs& args, int64_t batch, int64_t head) {
+  const FloatType type = args.type;
+  const int64_t row = (batch * args.key_heads + head) * args.capacity + args.length % args.capacity;
+  float key[kLargestFloatHead];
+  embed(args, args.keys, args.key_norm, batch, head, key);
+  convert(key, kFloat, element(args.key_cache, type, row * args.key_size), type, args.key_size);
+  std::memcpy(element(args.value_cache, type, row * args.value_size),
+              row_of(args.values, type, batch, head, 0), args.value_size * size_of(type));
+}
+
+void multiply(float* values, int64_t count, float factor) {
+  for (int64_t i = 0; i < count; i += kLanes) {
+    simd::store(values + i, simd::load<Floats>(values + i) * factor);
+  }
+}
+
+// The queries that share one head of the cache, attending to some of its positions.
+class SharedQueries {
+ public:
+  // `head` counts through the whole batch. The state goes to `softmaxes` and `sums`.
+  SharedQueries(const FloatAttentionArgs& args, int64_t head, Softmax* softmaxes, float* sums)
+      : args_(args),
+        head_(head),
+        rows_(args.queries.sizes[1] / args.key_heads),
+        key_width_(padded(args.key_size)),
+        value_width_(padded(args.value_size)),
+        is_in_place_(args.type == kFloat && key_width_ == args.key_size &&
+                     value_width_ == args.value_size),
+        softmaxes_(softmaxes),
+        sums_(sums),
+        queries_(rows_ * key_width_),
+        scores_(rows_ * kBlockPositions),
+        staged_(is_in_place_ ? 0 : kBlockPositions * std::max(key_width_, value_width_) / kLanes) {
+    std::fill_n(softmaxes_, rows_, Softmax{});
+    std::fill_n(sums_, rows_ * value_width_, 0.0f);
+    for (int row = 0; row < rows_; ++row) {
+      float* query = queries_.data() + row * key_width_;
+      embed(args, args.queries, args.query_norm, head / args.key_heads,
+            head % args.key_heads * rows_ + row, query);
+      std::fill(query + args.key_size, query + key_width_, 0.0f);
+    }
+  }
+
+  // A block is adjacent slots without padding, so what padding holds is never read.
+  void attend(int64_t position, int64_t end) {
+    const bool* keep = args_.keep + head_ / args_.key_heads * args_.positions;
+    while (position < end) {
+      const int64_t slot = position % args_.capacity;
+      int64_t count = std::min({kBlockPositions, end - position, args_.capacity - slot});
+      if (const void* padding = std::memchr(keep + position, 0, count)) {
+        count = static_cast<const bool*>(padding) - (keep + position);
+      }
+      if (count) attend_to_block(head_ * args_.capacity + slot, count);
+      position += count;
+      while (position < end && !keep[position]) ++position;
+    }
+  }
+
+ private:
+  // Rows of the cache as the products read them: in place, or else widened and padded.
+  FloatLevels floats_of(const void* rows, int64_t size, int64_t count) {
+    if (is_in_place_) return {static_cast<const float*>(rows), size};
+    const int64_t width = padded(size);
+    float* staged = reinterpret_cast<float*>(staged_.data());
+    if (width == size) {
+      convert(rows, args_.type, staged, kFloat, count * size);
+    } else {
+      std::fill_n(staged, count * width, 0.0f);
+      for (int64_t row = 0; row < count; ++row) {
+        convert(element(rows, args_.type, row * size), args_.type, staged + row * width, kFloat,
+                size);
+      }
+    }
+    return {staged, width};
+  }
+
+  void attend_to_block(int64_t first, int64_t count) {
+    const FloatType type = args_.type;
+    const int64_t key_size = args_.key_size, value_size = args_.value_size;
+    const void* values = element(args_.value_cache, type, first * value_size);
+    for (int64_t i = 0; i < count; i += kLanes) {
+      const int lanes = std::min<int64_t>(kLanes, count - i);
+      const void* keys = element(args_.key_cache, type, (first + i) * key_size);
+      prefetch(values, i * value_size * size_of(type), lanes * value_size * size_of(type));
+      dot_rows(queries_.data(), rows_, floats_of(keys, key_size, lanes), lanes, key_width_,
+               scores_.data() + i, kBlockPositions);
+    }
+    for (int row = 0; row < rows_; ++row) weigh(row, count);
+    mix_rows({scores_.data(), kBlockPositions, count}, rows_, floats_of(values, value_size, count),
+             value_width_, sums_);
+  }
+
+  // Turns a row's products into weights, and fades what came before to match.
+  void weigh(int row, int64_t count) {
+    float* scores = scores_.data() + row * kBlockPositions;
+    Softmax& softmax = softmaxes_[row];
+    Floats largest_of_lanes = splat(softmax.largest);
+    for (int64_t i = 0; i < count; i += kLanes) {
+      Floats score = simd::load<Floats>(scores + i) * args_.scale;
+      if (args_.softcap != 0) score = hyperbolic_tangent(score / args_.softcap) * args_.softcap;
+      score = simd::lane_numbers() < static_cast<int32_t>(count - i) ? score : splat(kHidden);
+      largest_of_lanes = larger(largest_of_lanes, score);
+      simd::store(scores + i, score);
+    }
+    const float largest = largest_lane(largest_of_lanes);
+    if (largest > softmax.largest) {
+      const float fade = exponential(softmax.largest - largest);
+      multiply(sums_ + row * value_width_, value_width_, fade);
+      softmax = {largest, softmax.total * fade};
+    }
+    Floats totals = {};
+    for (int64_t i = 0; i < count; i += kLanes) {
+      const Floats weights = Exponential(simd::load<Floats>(scores + i) - largest).value();
+      totals += weights;
+      simd::store(scores + i, weights);
+    }
+    softmax.total += sum_of_lanes(totals);
+  }
+
+  const FloatAttentionArgs& args_;
+  const int64_t head_;
+  const int rows_;
+  const int64_t key_width_, value_width_;
+  const bool is_in_place_;
+  Softmax* const softmaxes_;  // [rows]
+  float* const sums_;         // [rows, value_width]
+  FloatScratch queries_;      // [rows, key_width]
+  FloatScratch scores_;       // [rows, kBlockPositions]
+  Scratch<Floats, 32768> staged_;
+};
+
+// Joins the pieces of one query, which are `stride` rows apart, in order.
+void write_result(const FloatAttentionArgs& args,
+                  int64_t query,
+                  const Softmax* softmaxes,
+                  const float* sums,
+                  int64_t pieces,
+                  int64_t stride) {
+  const FloatType type = args.type;
+  float sink = kHidden;
+  if (args.sinks) {
+    sink = load_floats(element(args.sinks, type, query % args.queries.sizes[1]), type, 1)[0];
+  }
+  float largest = sink;
+  for (int64_t i = 0; i < pieces; ++i) largest = std::max(largest, softmaxes[i * stride].largest);
+  float total = exponential(sink - largest), fades[kEnoughTasks];
+  for (int64_t i = 0; i < pieces; ++i) {
+    fades[i] = exponential(softmaxes[i * stride].largest - largest);
+    total += fades[i] * softmaxes[i * stride].total;
+  }
+  const float inverse = total == 0 ? 0 : 1 / total;
+  for_each_vector(args.value_size, [&](int64_t first, int lanes) {
+    Floats sum = {};
+    for (int64_t i = 0; i < pieces; ++i) {
+      const float* piece = sums + i * stride * padded(args.value_size);
+      sum = multiply_add(simd::load<Floats>(piece + first), splat(fades[i]), sum);
+    }
+    store_floats(element(args.out, type, query * args.value_size + first), type, sum * inverse,
+                 lanes);
+  });
+}
+
+}  // namespace
+
+void float_attention(const FloatAttentionArgs& args, ThreadPool pool) {
+  const int64_t heads = args.queries.sizes[0] * args.key_heads;
+  const int64_t rows = args.queries.sizes[1] / args.key_heads, width = padded(args.value_size);
+  for (int64_t head = 0; args.keys.data && head < heads; ++head) {
+    store_token(args, head / args.key_heads, head % args.key_heads);
+  }
+
+  const int64_t end = args.length + 1, seen = args.window ? std::min(args.window, end) : end;
+  const int64_t pieces =
+      std::clamp<int64_t>(seen / kShortestPiece, 1, divide_up(kEnoughTasks, heads));
+  // Whole vectors of positions, but for the last piece.
+  const auto start_of = [&](int64_t piece) {
+    return std::min(end, end - seen + padded(seen * piece / pieces));
+  };
+  Scratch<Softmax, 2048> softmaxes(heads * pieces * rows);
+  Scratch<Floats, 65536> vectors(heads * pieces * rows * width / kLanes);
+  float* sums = reinterpret_cast<float*>(vectors.data());
+  std::atomic<int64_t> finished[kEnoughTasks] = {};
+
+  const auto run = [&](int64_t task) {
+    const int64_t head = task / pieces, piece = task % pieces;
+    // Neighbouring tasks' softmaxes share a cache line, so this one's are written there once.
+    Scratch<Softmax, 512> own(rows);
+    SharedQueries(args, head, own.data(), sums + task * rows * width)
+        .attend(start_of(piece), start_of(piece + 1));
+    std::copy_n(own.data(), rows, &softmaxes[task * rows]);
+    // Whichever piece ends last joins them all.
+    if (pieces > 1 && ++finished[head] < pieces) return;
+    for (int64_t row = 0; row < rows; ++row) {
+      const int64_t first = head * pieces * rows + row;
+      write_result(args, head * rows + row, &softmaxes[first], sums + first * width, pieces, rows);
+    }
+  };
+  // Reading a vector of the cache from memory costs about as much as eight products with it.
+  const int64_t cycles = seen / pieces * (args.key_size + args.value_size) * (rows + 8) / kLanes;
+  balanced_for(pool, heads * pieces, 1, cycles, [&](int64_t begin, int64_t last) {
+    for (int64_t task = begin; task < last; ++task) run(task);
+  });
+}
+
+}  // namespace metalq
+
+#endif  // METALQ_FLOAT_ATTENTION_KERNELS
+
+#ifdef METALQ_WITH_TORCH
+
+#include "../tensors.h"
+
+namespace metalq {
+
+inline bool is_float_cache(const at::Tensor& cache, const at::Tensor& queries) {
+  return is_dense_cpu(cache) && cache.scalar_type() == queries.scalar_type() && cache.dim() == 4 &&
+         cache.is_contiguous() && cache.size(0) == queries.size(0) && cache.size(1) > 0 &&
+         cache.size(2) > 0 && cache.size(3) > 0 && cache.size(3) <= kLargestFloatHead &&
+         cache.size(3) % kFloatHeadStep == 0;
+}
+
+// queries, key_cache, value_cache, length, keep, scale, window, softcap, sinks, keys, values, cos,
+// sin, query_norm, key_norm, norm_eps, norm_one_plus
+inline at::Tensor float_attention_op(Arguments arguments) {
+  const auto tensor = [&](int i) -> const at::Tensor& { return arguments[i].toTensor(); };
+  const auto is_given = [&](int i) { return !arguments[i].isNone() && tensor(i).defined(); };
+  const at::Tensor &queries = tensor(0), &key_cache = tensor(1), &value_cache = tensor(2);
+  if (!is_float_rows(queries) || queries.dim() != 4 || queries.size(2) != 1) return {};
+  if (!is_float_cache(key_cache, queries) || !is_float_cache(value_cache, queries)) return {};
+  const int64_t batch = queries.size(0), heads = queries.size(1), key_size = queries.size(3);
+  const int64_t key_heads = key_cache.size(1), capacity = key_cache.size(2);
+  const int64_t value_size = value_cache.size(3);
+  if (key_cache.size(3) != key_size || heads == 0 || heads % key_heads != 0) return {};
+  if (value_cache.size(1) != key_heads || value_cache.size(2) != capacity) return {};
+  if (!is_array(tensor(3), at::kLong, {1}) || !is_dense_cpu(tensor(4))) return {};
+  if (tensor(4).dim() != 2 || !is_array(tensor(4), at::kBool, {batch, tensor(4).size(1)}))
+    return {};
+  const int64_t window = arguments[6].toInt(), positions = tensor(4).size(1);
+  const auto real = [&](int i) { return static_cast<float>(arguments[i].toDouble()); };
+  if (positions == 0 || window < 0 || window > capacity || real(7) < 0) return {};
+
+  if (is_given(9) != is_given(10) || is_given(11) != is_given(12)) return {};
+  std::optional<FloatRows> keys, values;
+  if (is_given(9)) {
+    if (!goes_with(tensor(9), queries, {batch, key_heads, 1, key_size})) return {};
+    if (!goes_with(tensor(10), queries, {batch, key_heads, 1, value_size})) return {};
+    keys.emplace(tensor(9));
+    values.emplace(tensor(10));
+  }
+  at::Tensor sinks, cos, sin, query_norm, key_norm;
+  int64_t rotated = 0, angle_rows = 1;
+  if (is_given(11)) {
+    if (!is_dense_cpu(tensor(11)) || tensor(11).dim() != 3) return {};
+    rotated = tensor(11).size(2);
+    if (tensor(11).size(0) != 1) angle_rows = batch;
+    if (rotated == 0 || rotated % 2 != 0 || rotated > key_size) return {};
+  }
+  const bool fits = take_operand(arguments[8], queries, {heads}, sinks) &&
+                    take_operand(arguments[11], queries, {angle_rows, 1, rotated}, cos) &&
+                    take_operand(arguments[12], queries, {angle_rows, 1, rotated}, sin) &&
+                    take_operand(arguments[13], queries, {key_size}, query_norm) &&
+                    take_operand(arguments[14], queries, {key_size}, key_norm);
+  if (!fits) return {};
+
+  at::Tensor out = at::detail::empty_cpu({batch, 1, heads, value_size}, queries.scalar_type());
+  if (batch == 0) return out;
+  const int64_t length = *static_cast<const int64_t*>(tensor(3).const_data_ptr());
+  TORCH_CHECK_INDEX(length >= 0 && length < positions && (window != 0 || length < capacity),
+                    "position ", length, " does not fit a cache of ", capacity,
+                    " slots with a window of ", window, " and a mask of ", positions, " positions");
+  const at::Tensor keep = tensor(4).contiguous();
+  const FloatRows query_rows(queries);
+  const auto norm = [&](const at::Tensor& weight) {
+    return Norm{data_or_null(weight), real(15), arguments[16].toBool()};
+  };
+  float_attention({*float_type(queries.scalar_type()),
+                   key_heads,
+                   capacity,
+                   key_size,
+                   value_size,
+                   query_rows.rows(),
+                   key_cache.mutable_data_ptr(),
+                   value_cache.mutable_data_ptr(),
+                   length,
+                   static_cast<const bool*>(keep.const_data_ptr()),
+                   positions,
+                   real(5),
+                   window,
+                   real(7),
+                   data_or_null(sinks),
+                   keys ? keys->rows() : StridedRows{},
+                   values ? values->rows() : StridedRows{},
+                   data_or_null(cos),
+                   data_or_null(sin),
+                   rotated,
+                   angle_rows > 1 ? rotated : 0,
+                   norm(query_norm),
+                   norm(key_norm),
+                   out.mutable_data_ptr()},
+                  torch_threads());
+  return out;
+}
+
+const Operator<float_attention_op> kFloatAttention("_attention");
+
+}  // namespace metalq
+
+#endif  // METALQ_WITH_TORCH

@@ -1,0 +1,297 @@
+// A threadgroup attends to one split of the sequence, for HEADS queries that share a key head. In a
+// round, each team of team_softmax.h loads DEPTH positions at once.
+//
+// Time is mostly two trips to memory: for the length and the token, and then for the cache. The
+// token's own key and value never come from the slot that another threadgroup may be writing.
+#include "team_softmax.h"
+
+// Runs lie a word apart in threadgroup memory, so that a team's lanes use different banks.
+inline uint spaced(uint column) {
+  return column + column / RUN_VALUES;
+}
+
+inline ulong offset_of_head(constant HeadStrides& strides, uint sequence, uint head) {
+  return sequence * ulong(strides.sequence) + head * ulong(strides.head);
+}
+
+// What makes one value of a head, normalised and rotated, but for the norm's scale.
+struct Turn {
+  uint column;
+  uint partner;
+  float own_factor;
+  float partner_factor;
+};
+
+// Each load is made whether or not it is wanted, so that no branch keeps it waiting for another.
+template <typename T>
+inline Turn turn_of(uint column, const device T* cosines, const device T* sines, uint turned) {
+  const bool is_turned = column < turned;
+  const bool is_low = column < turned / 2;
+  const float cosine = float(cosines[is_turned ? column : 0]);
+  const float sine = float(sines[is_turned ? column : 0]);
+  if (!is_turned) return {column, column, 1.0f, 0.0f};
+  return {column, is_low ? column + turned / 2 : column - turned / 2, cosine,
+          is_low ? -sine : sine};
+}
+
+template <typename T>
+inline Turn weighed(Turn turn, const device T* norm, bool has_norm, bool one_plus) {
+  const float own = float(norm[turn.column]) + (one_plus ? 1.0f : 0.0f);
+  const float partner = float(norm[turn.partner]) + (one_plus ? 1.0f : 0.0f);
+  turn.own_factor *= has_norm ? own : 1.0f;
+  turn.partner_factor *= has_norm ? partner : 1.0f;
+  return turn;
+}
+
+template <uint PARTS>
+inline float norm_scale(const threadgroup float* squares, constant FloatAttentionParams& params) {
+  float sum = 0.0f;
+  UNROLL for (uint part = 0; part < PARTS; ++part) { sum += squares[part]; }
+  return rsqrt(sum / float(uint(params.key_size)) + float_param(params.eps));
+}
+
+// The cached positions that one split sees. Position `first + i` is in slot `slot + i`, or wraps.
+struct Span {
+  uint first;
+  uint count;
+  uint slot;
+};
+
+// Each split has a multiple of STEP, until none are left.
+template <uint STEP>
+inline Span span_of(uint length, uint split, constant FloatAttentionParams& params) {
+  const uint window = uint(params.window);
+  const uint oldest = window != 0 && length >= window ? length + 1 - window : 0;
+  const uint cached = length - oldest + (params.has_token != 0 ? 0 : 1);
+  const uint share = divide_up(cached, uint(params.splits) * STEP) * STEP;
+  const uint before = min(split * share, cached);
+  return {oldest + before, min(share, cached - before), (oldest + before) % uint(params.capacity)};
+}
+
+template <typename T, uint TEAM, uint RUNS, uint HEADS, uint DEPTH, uint SIMDGROUPS>
+kernel void float_attend(const device T* queries [[buffer(0)]],
+                         device T* key_cache [[buffer(1)]],
+                         device T* value_cache [[buffer(2)]],
+                         const device long* lengths [[buffer(3)]],
+                         const device uchar* keep [[buffer(4)]],
+                         const device T* sinks [[buffer(5)]],
+                         const device T* keys [[buffer(6)]],
+                         const device T* values [[buffer(7)]],
+                         const device T* cosines [[buffer(8)]],
+                         const device T* sines [[buffer(9)]],
+                         const device T* query_norm [[buffer(10)]],
+                         const device T* key_norm [[buffer(11)]],
+                         device T* y [[buffer(12)]],
+                         device float* partial [[buffer(13)]],
+                         constant FloatAttentionParams& params [[buffer(14)]],
+                         uint place [[threadgroup_position_in_grid]],
+                         uint simdgroup [[simdgroup_index_in_threadgroup]],
+                         uint lane [[thread_index_in_simdgroup]]) {
+  using Softmax = TeamSoftmax<T, TEAM, RUNS, HEADS>;
+  constexpr uint THREADS = SIMDGROUPS * LANES;
+  constexpr uint TEAMS = LANES / TEAM;
+  constexpr uint WIDTH = TEAM * RUNS * RUN_VALUES;
+  constexpr uint PITCH = WIDTH + WIDTH / RUN_VALUES;
+  // The simdgroups that read the token.
+  constexpr uint PARTS = WIDTH < THREADS ? WIDTH / LANES : SIMDGROUPS;
+  // The token's rows are its queries, and then these.
+  constexpr uint KEY = HEADS;
+  constexpr uint VALUE = HEADS + 1;
+  threadgroup float token[(HEADS + 2) * PITCH];
+  threadgroup float token_squares[(HEADS + 1) * PARTS];
+  threadgroup float sums[SIMDGROUPS * HEADS * PITCH];
+  threadgroup float largests[SIMDGROUPS * HEADS];
+  threadgroup float totals[SIMDGROUPS * HEADS];
+
+  const long given_length = lengths[0];
+  const uint key_size = uint(params.key_size);
+  const uint value_size = uint(params.value_size);
+  const uint capacity = uint(params.capacity);
+  const uint group = uint(params.group);
+  const uint splits = uint(params.splits);
+  const uint tiles = divide_up(group, HEADS);
+  // Threadgroups that read the same positions are neighbours, and so run at the same time.
+  const uint first_member = place % tiles * HEADS;
+  const uint split = place / tiles % splits;
+  const uint cache_head = place / (tiles * splits);
+  const uint sequence = cache_head / uint(params.key_heads);
+  const uint key_head = cache_head % uint(params.key_heads);
+  const uint first_head = key_head * group + first_member;
+  // Spare places repeat the last head.
+  const uint last_member = min(HEADS, group - first_member) - 1;
+  const uint own_member = lane % HEADS;
+  const bool has_token = params.has_token != 0;
+  const T given_sink = sinks[params.has_sinks != 0 ? first_head + min(own_member, last_member) : 0];
+
+  // A thread takes a column of all of the token's rows.
+  if (simdgroup < PARTS) {
+    const bool one_plus = params.norm_one_plus != 0;
+    const ulong angles = sequence * ulong(params.angles_stride);
+    const device T* key = keys + offset_of_head(params.keys, sequence, key_head);
+    const device T* value = values + offset_of_head(params.values, sequence, key_head);
+    float squares[HEADS + 1];
+    UNROLL for (uint row = 0; row <= KEY; ++row) { squares[row] = 0.0f; }
+    for (uint column = simdgroup * LANES + lane; column < WIDTH; column += THREADS) {
+      const Turn turn =
+          turn_of(min(column, key_size - 1), cosines + angles, sines + angles, uint(params.turned));
+      const Turn query_turn = weighed(turn, query_norm, params.has_query_norm != 0, one_plus);
+      const Turn key_turn = weighed(turn, key_norm, params.has_key_norm != 0, one_plus);
+      float owns[HEADS + 1], partners[HEADS + 1];
+      UNROLL for (uint row = 0; row <= KEY; ++row) {
+        const uint head = first_head + min(row, last_member);
+        const device T* x =
+            row == KEY ? key : queries + offset_of_head(params.queries, sequence, head);
+        owns[row] = float(x[turn.column]);
+        partners[row] = float(x[turn.partner]);
+      }
+      token[VALUE * PITCH + spaced(column)] =
+          float(value[has_token ? min(column, value_size - 1) : 0]);
+      UNROLL for (uint row = 0; row <= KEY; ++row) {
+        const Turn own = row == KEY ? key_turn : query_turn;
+        const float turned = fma(owns[row], own.own_factor, partners[row] * own.partner_factor);
+        token[row * PITCH + spaced(column)] = column < key_size ? turned : 0.0f;
+        squares[row] += column < key_size ? owns[row] * owns[row] : 0.0f;
+      }
+    }
+    if (params.has_query_norm != 0 || params.has_key_norm != 0) {
+      UNROLL for (uint row = 0; row <= KEY; ++row) { squares[row] = simd_sum(squares[row]); }
+      if (lane == 0) {
+        UNROLL for (uint row = 0; row <= KEY; ++row) {
+          token_squares[row * PARTS + simdgroup] = squares[row];
+        }
+      }
+    }
+  }
+
+  const bool fits = given_length >= 0 && given_length < params.positions &&
+                    (params.window != 0 || given_length < params.capacity);
+  const uint length = fits ? uint(given_length) : 0;
+  const Span span = span_of<TEAMS * DEPTH>(length, split, params);
+  const uint count = fits ? span.count : 0;
+  const uint team = lane / TEAM;
+  const uint first_column = lane % TEAM * RUN_VALUES;
+  keep += sequence * ulong(params.positions);
+  key_cache += cache_head * ulong(capacity * key_size);
+  value_cache += cache_head * ulong(capacity * value_size);
+  const uchar is_token_kept = keep[length];
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+
+  Softmax state;
+  state.scale = float_param(params.scale);
+  if (params.has_query_norm != 0) {
+    state.scale *= norm_scale<PARTS>(token_squares + own_member * PARTS, params);
+  }
+  state.largest = NO_SCORE;
+  state.total = fits ? 0.0f : NAN;
+  UNROLL for (uint h = 0; h < HEADS; ++h) {
+    UNROLL for (uint r = 0; r < RUNS; ++r) {
+      const uint start = (h ^ own_member) * PITCH + spaced(first_column + r * TEAM * RUN_VALUES);
+      UNROLL for (uint i = 0; i < RUN_VALUES; ++i) {
+        state.queries[h][r * RUN_VALUES + i] = token[start + i];
+        state.sums[h][r * RUN_VALUES + i] = 0.0f;
+      }
+    }
+  }
+
+  // Lanes beyond the span or the head read its end again, and nothing comes of it.
+  const float softcap = float_param(params.softcap);
+  for (uint first = simdgroup * TEAMS * DEPTH; first < count; first += SIMDGROUPS * TEAMS * DEPTH) {
+    KeyValue<T, RUNS> positions[DEPTH];
+    uchar are_kept[DEPTH];
+    UNROLL for (uint p = 0; p < DEPTH; ++p) {
+      const uint index = min(first + p * TEAMS + team, count - 1);
+      // Of a slot that has not wrapped, the difference overflows.
+      const uint slot = min(span.slot + index, span.slot + index - capacity);
+      UNROLL for (uint r = 0; r < RUNS; ++r) {
+        const uint column = first_column + r * TEAM * RUN_VALUES;
+        const uint key_start = slot * key_size + min(column, key_size - RUN_VALUES);
+        const uint value_start = slot * value_size + min(column, value_size - RUN_VALUES);
+        positions[p].key[r] = read_run<true, T>(key_cache, key_start, 0);
+        positions[p].value[r] = read_run<true, T>(value_cache, value_start, 0);
+      }
+      are_kept[p] = keep[span.first + index];
+    }
+    UNROLL for (uint p = 0; p < DEPTH; ++p) {
+      positions[p].is_seen = are_kept[p] != 0 && first + p * TEAMS + team < count;
+    }
+    Softmax::template attend<DEPTH>(state, positions, softcap, NO_SCORE);
+  }
+
+  // The simdgroup with the fewest positions takes the token's own, and the sinks.
+  if (fits && split == splits - 1 && simdgroup == SIMDGROUPS - 1) {
+    const float key_scale =
+        params.has_key_norm != 0 ? norm_scale<PARTS>(token_squares + KEY * PARTS, params) : 1.0f;
+    const bool stores = has_token && team == 0 && first_member == 0;
+    const uint slot = length % capacity;
+    KeyValue<T, RUNS> own;
+    own.is_seen = has_token && team == 0 && is_token_kept != 0;
+    UNROLL for (uint r = 0; r < RUNS; ++r) {
+      const uint column = first_column + r * TEAM * RUN_VALUES;
+      float key[RUN_VALUES], value[RUN_VALUES];
+      UNROLL for (uint i = 0; i < RUN_VALUES; ++i) {
+        key[i] = token[KEY * PITCH + spaced(column) + i] * key_scale;
+        value[i] = token[VALUE * PITCH + spaced(column) + i];
+      }
+      own.key[r] = narrow<T>(key);
+      own.value[r] = narrow<T>(value);
+      if (stores && column < key_size) write_run<true>(key_cache, slot * key_size + column, 0, key);
+      if (stores && column < value_size) {
+        write_run<true>(value_cache, slot * value_size + column, 0, value);
+      }
+    }
+    const float sink = params.has_sinks != 0 ? float(given_sink) : -INFINITY;
+    Softmax::template attend<1>(state, &own, softcap, sink);
+    if (team == 0) state.total += exp(sink - state.largest);
+  }
+
+  Softmax::join_teams(state);
+  if (team == 0) {
+    UNROLL for (uint h = 0; h < HEADS; ++h) {
+      UNROLL for (uint r = 0; r < RUNS; ++r) {
+        const uint row = simdgroup * HEADS + (h ^ own_member);
+        const uint start = row * PITCH + spaced(first_column + r * TEAM * RUN_VALUES);
+        UNROLL for (uint i = 0; i < RUN_VALUES; ++i) {
+          sums[start + i] = state.sums[h][r * RUN_VALUES + i];
+        }
+      }
+    }
+  }
+  if (lane < HEADS) {
+    largests[simdgroup * HEADS + lane] = state.largest;
+    totals[simdgroup * HEADS + lane] = state.total;
+  }
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+
+  // Each head has its share of the threads, which join the simdgroups' sums.
+  constexpr uint SHARERS = THREADS / HEADS;
+  const uint member = (simdgroup * LANES + lane) / SHARERS;
+  const uint sharer = (simdgroup * LANES + lane) % SHARERS;
+  if (member > last_member || sharer >= value_size) return;
+  float largest = NO_SCORE;
+  UNROLL for (uint s = 0; s < SIMDGROUPS; ++s) {
+    largest = max(largest, largests[s * HEADS + member]);
+  }
+  float fades[SIMDGROUPS];
+  float total = 0.0f;
+  UNROLL for (uint s = 0; s < SIMDGROUPS; ++s) {
+    fades[s] = exp(largests[s * HEADS + member] - largest);
+    total = fma(fades[s], totals[s * HEADS + member], total);
+  }
+  const ulong row = ulong(cache_head * group + first_member + member);
+  const ulong saved = (row * splits + split) * (value_size + SPLIT_EXTRAS);
+  for (uint column = sharer; column < value_size; column += SHARERS) {
+    float sum = 0.0f;
+    UNROLL for (uint s = 0; s < SIMDGROUPS; ++s) {
+      sum = fma(fades[s], sums[(s * HEADS + member) * PITCH + spaced(column)], sum);
+    }
+    if (splits == 1) {
+      y[row * value_size + column] = static_cast<T>(sum * inverse_of_total(total));
+    } else {
+      partial[saved + column] = sum;
+    }
+  }
+  if (splits > 1 && sharer == 0) {
+    partial[saved + value_size + SPLIT_LARGEST] = largest;
+    partial[saved + value_size + SPLIT_TOTAL] = total;
+  }
+}
