@@ -81,6 +81,15 @@ struct ulong2 {
 #define INFINITY as_type<float>(0x7F800000u)
 #define NAN as_type<float>(0x7FC00000u)
 
+// CUDA's are precise unless it is asked for fast maths.
+namespace precise {
+using ::cos;
+using ::log;
+using ::pow;
+using ::sin;
+using ::tanh;
+}  // namespace precise
+
 inline uint popcount(uint bits) {
   return __popc(bits);
 }

@@ -17,6 +17,7 @@ from torch_metalq._ops.attention import AttentionProblem, Scoring
 from torch_metalq._ops.cache import AppendProblem, CacheLayout, ReadProblem
 from torch_metalq._ops.choosing import ChooseProblem, Sampling
 from torch_metalq._ops.dense import LinearProblem, Residual
+from torch_metalq._ops.elementwise import ElementwiseProblem, Operand
 from torch_metalq._ops.experts import GroupedProblem, MoeProblem
 from torch_metalq._ops.float_attention import FloatAttentionProblem, Heads
 from torch_metalq._ops.gates import GATES
@@ -60,8 +61,12 @@ def problems(draw):
     gate_up, down = (replace(part, slots=Slots(5, 1 << 30)) for part in (matrix(pick(*GATES)), m))
     routed = (choices, dtype, m.width, 1)
     table = RowsProblem(m.format, dtype, (tokens, m.width), 9, m.stride, m.wide, None)
+    dense, ids = Operand(dtype, (m.outputs, 1)), Operand(id_dtype, (1, 0))
     qkv = (linear, replace(other, rows=pick(0, 8)), other)
     return {
+        "_elementwise": ElementwiseProblem(
+            "x1 take0 1e-05 add", pick("", "sum", "max"), shape, 1, dense, (dense, ids)
+        ),
         "_grouped_wave": WaveProblem(*routed, (down,), False, 3 * tokens),
         "_moe_wave": WaveProblem(*routed, (gate_up, down), False, 3 * tokens),
         "_choose": ChooseProblem(dtype, tokens, m.width, 0, sampling=pick(None, Sampling())),

@@ -20,7 +20,7 @@ from .._plan.operands import WIDE_LOAD_BYTES
 from .nvrtc import HOPPER_CAPABILITY, checked, compile_cubin, cuda_source
 from .program import Replayer
 
-_MOST_ARGUMENTS = 64
+_MOST_ARGUMENTS = 128
 # The first that can capture an early launch in a graph.
 _EARLY_LAUNCH_DRIVER = 12030
 # Each prompt length brings new shapes, so the memory of them must be bounded.

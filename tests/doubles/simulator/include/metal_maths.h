@@ -65,4 +65,38 @@ metal_sim::Require<(METAL_SIM_IS_REAL(T) || METAL_SIM_IS_INTEGER(T)) && __is_sca
   return condition ? if_true : if_false;
 }
 
+template <typename T>
+metal_sim::Require<__is_same(T, float), T> floor(T value) {
+  return __builtin_floorf(value);
+}
+
+namespace precise {
+
+template <typename T>
+metal_sim::Require<__is_same(T, float), T> log(T value) {
+  return __builtin_logf(value);
+}
+
+template <typename T>
+metal_sim::Require<__is_same(T, float), T> sin(T value) {
+  return __builtin_sinf(value);
+}
+
+template <typename T>
+metal_sim::Require<__is_same(T, float), T> cos(T value) {
+  return __builtin_cosf(value);
+}
+
+template <typename T>
+metal_sim::Require<__is_same(T, float), T> tanh(T value) {
+  return __builtin_tanhf(value);
+}
+
+template <typename T>
+metal_sim::Require<__is_same(T, float), T> pow(T base, T exponent) {
+  return __builtin_powf(base, exponent);
+}
+
+}  // namespace precise
+
 }  // namespace metal
