@@ -1,5 +1,5 @@
 // Adds up each token's weighted results in the order of its entries, so every run gives the same
-// bits.
+// bits. With RESIDUAL, y = residual + scale * sum.
 #include "common.h"
 
 struct CombineParams {
@@ -8,27 +8,36 @@ struct CombineParams {
   long top_k;
   long experts;
   long width;
+  long scale;
 };
 
-template <typename T, typename Id, typename Weight>
+template <typename T, typename Id, typename Weight, bool RESIDUAL>
 kernel void moe_combine(const device T* results [[buffer(0)]],
                         const device Id* ids [[buffer(1)]],
                         const device Weight* weights [[buffer(2)]],
                         device T* y [[buffer(3)]],
-                        constant CombineParams& params [[buffer(4)]],
+                        const device T* residual [[buffer(4)]],
+                        constant CombineParams& params [[buffer(5)]],
                         uint index [[thread_position_in_grid]]) {
+  // A residual comes only when decoding, where each trip to memory counts and spare loads do not.
+  constexpr uint AT_ONCE = RESIDUAL ? 8 : 1;
   const uint width = uint(params.width);
   const uint top_k = uint(params.top_k);
   const uint token = index / width;
   if (token >= uint(params.tokens)) return;
   const long first_entry = (params.first_token + token) * top_k;
   const device T* column = results + ulong(token) * top_k * width + index % width;
+  const long place = params.first_token * width + index;
+  const float base = RESIDUAL ? float(residual[place]) : 0.0f;
   float sum = 0.0f;
-  for (uint j = 0; j < top_k; ++j) {
-    // A dropped entry's result may be anything. Loading it anyway keeps the loads independent.
-    const float term = float(weights[first_entry + j]) * float(column[ulong(j) * width]);
-    const long id = long(ids[first_entry + j]);
-    sum += id >= 0 && id < params.experts ? term : 0.0f;
+  for (uint first = 0; first < top_k; first += AT_ONCE) {
+    UNROLL for (uint i = 0; i < AT_ONCE; ++i) {
+      const uint j = min(first + i, top_k - 1);
+      // A dropped entry's result may be anything. Loading it anyway keeps the loads independent.
+      const float term = float(weights[first_entry + j]) * float(column[ulong(j) * width]);
+      const long id = long(ids[first_entry + j]);
+      sum += id >= 0 && id < params.experts && j == first + i ? term : 0.0f;
+    }
   }
-  y[params.first_token * width + index] = static_cast<T>(sum);
+  y[place] = static_cast<T>(RESIDUAL ? fma(float_param(params.scale), sum, base) : sum);
 }

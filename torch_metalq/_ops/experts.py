@@ -12,7 +12,14 @@ from .._plan.launch import LANES, Allocation, Plan
 from .._plan.operands import activation_rows, present, weight_rows
 from .._plan.problem import Product
 from .._plan.profiles import Geometry, Profile, Tiled
-from .checks import check_bias, check_device, check_float_dtype, check_ids, check_packed
+from .checks import (
+    check_bias,
+    check_device,
+    check_float_dtype,
+    check_ids,
+    check_like_x,
+    check_packed,
+)
 from .dense import Projection, multiply, through_transposed
 from .examples import CPU, Data, groups_for, width_of
 from .gates import TYPICAL_ACTIVATION, apply_gate, check_activation, gate_backward
@@ -57,14 +64,18 @@ class GroupedProblem(RoutedProblem):
 
 @dataclass(frozen=True)
 class MoeProblem(RoutedProblem):
-    """The operands are x, the ids, their weights, and the packed gate_up and down."""
+    """The operands are x, the ids, their weights, the packed gate_up and down, and any residual."""
 
     weight_dtype: torch.dtype
+    # What the sum is multiplied by before it joins a residual. None if there is no residual.
+    residual_scale: float | None = None
 
     def plan(self, profile: Profile, geometry: Geometry | None) -> Plan:
         geometry = geometry or self.geometries(profile)[0]
         choices, (gate_up, down) = self.choices, self.matrices
-        weights, gate_up_weight, down_weight, y, hidden, results, counts = range(2, 9)
+        weights, gate_up_weight, down_weight = range(2, 5)
+        residual, scale = (None, 1.0) if self.residual_scale is None else (5, self.residual_scale)
+        y, hidden, results, counts = range(5, 9) if residual is None else range(6, 10)
         chunks = list(self.chunks(geometry, _IDS, counts))
         launches = []
         for chunk in chunks:
@@ -79,6 +90,8 @@ class MoeProblem(RoutedProblem):
                     down.outputs,
                     range(chunk.first_token, chunk.first_token + chunk.tokens),
                     (results, _IDS, weights, y),
+                    residual,
+                    scale,
                 ),
             ]
         largest = chunks[0]
@@ -324,9 +337,11 @@ class Moe(Operator):
         return torch.cat(sums)
 
     def prepare(self) -> Prepared:
+        return self.prepare_entries() if self.expert_ids.numel() else self.x.new_zeros(self.x.shape)
+
+    def prepare_entries(self) -> tuple[MoeProblem, list[Tensor]]:
+        """There must be some."""
         x, ids, weights = self.x, self.expert_ids, self.expert_weights
-        if ids.numel() == 0:
-            return x.new_zeros(x.shape)
         gate_up, first = _matrix(self.gate_up, self.gate_up_format, self.activation)
         down, second = _matrix(self.down, self.down_format)
         rows, choices = activation_rows(x, first.wide), choices_of(ids, len(down))
@@ -380,6 +395,57 @@ class Moe(Operator):
 
 
 @dataclass(eq=False)
+class ResidualMoe(Operator):
+    """`residual + scale * moe(x)`."""
+
+    name, matrices, products = "_residual_moe", Moe.matrices, Moe.products
+    # Its products are the kernels that `doctor` checks for `moe`.
+    in_doctor = False
+
+    x: Tensor
+    expert_ids: Tensor
+    expert_weights: Tensor
+    gate_up: Tensor
+    gate_up_format: str
+    down: Tensor
+    down_format: str
+    activation: str
+    residual: Tensor
+    scale: float = 1.0
+
+    @property
+    def moe(self) -> Moe:
+        return Moe(*self.arguments[:-2])
+
+    def check(self) -> Allocation:
+        result = self.moe.check()
+        check_like_x(self.x, self.residual, "residual", result.shape)
+        return result
+
+    def reference(self) -> Tensor:
+        y = replace(self.moe, x=widened(self.x)).reference()
+        return torch.add(self.residual, y, alpha=self.scale, out=y).to(self.x.dtype)
+
+    def prepare(self) -> Prepared:
+        if self.expert_ids.numel() == 0:
+            return self.residual.clone(memory_format=torch.contiguous_format)
+        problem, operands = self.moe.prepare_entries()
+        return replace(problem, residual_scale=self.scale), [*operands, self.residual.contiguous()]
+
+    @classmethod
+    def example(cls, problem: MoeProblem, geometry: Geometry) -> Self:
+        plain = Moe.example(problem, geometry)
+        # Of the sum's size, so that neither hides an error in the other.
+        residual = plain.reference().flip(-1)
+        return cls(*(*plain.arguments, residual, 0.75))
+
+    @classmethod
+    def cases(cls, format: Format, dtype: torch.dtype, profile: Profile) -> Iterator[Case]:
+        plain = Moe.typical(Moe.typical_product(format, dtype), 1)
+        yield Case("MoE residual", replace(plain, residual_scale=1.0), profile.expert_mat_vec)
+
+
+@dataclass(eq=False)
 class _ThroughTransposed(Operator):
     """`[T, k, rows]` to `[T, k, K]`. It reads the ids on the host, so it cannot be traced."""
 
@@ -403,5 +469,6 @@ class _ThroughTransposed(Operator):
 
 
 moe = define(Moe)
+residual_moe = define(ResidualMoe)
 grouped_linear = define(GroupedLinear)
 _through_transposed = define(_ThroughTransposed)

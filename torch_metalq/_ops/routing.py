@@ -12,7 +12,7 @@ import torch
 
 from .._formats import Format
 from .._plan.bodies import fragment_tile, mat_vec_product, share_k, tiled_kernel, warpgroup_tile
-from .._plan.launch import LANES, METAL_TYPES, Allocation, Kernel, Launch, divide_up
+from .._plan.launch import LANES, METAL_TYPES, Allocation, Kernel, Launch, divide_up, float_param
 from .._plan.problem import Matrix, Product, ProductProblem
 from .._plan.profiles import PLAINEST_MAT_VEC, Geometry, MatVec, Profile, Tiled
 from .gates import GATES
@@ -250,8 +250,9 @@ def elementwise_launch(
     threads: int,
     operands: tuple[int, ...],
     params: tuple[int, ...],
+    options: tuple[bool, ...] = (),
 ) -> Launch:
-    kernel = Kernel(family, tuple(METAL_TYPES[dtype] for dtype in dtypes), _ELEMENTWISE_THREADS)
+    kernel = Kernel(family, (*(METAL_TYPES[t] for t in dtypes), *options), _ELEMENTWISE_THREADS)
     return Launch(kernel, divide_up(threads, _ELEMENTWISE_THREADS), operands, params)
 
 
@@ -261,8 +262,14 @@ def combine_launch(
     width: int,
     tokens: range,
     operands: tuple[int, int, int, int],
+    residual: int | None = None,
+    scale: float = 1.0,
 ) -> Launch:
     """`dtypes` are the results' and the weights'. The operands are as in moe_combine.metal."""
     types = (dtypes[0], choices.dtype, dtypes[1])
-    params = (len(tokens), tokens.start, choices.top_k, choices.experts, width)
-    return elementwise_launch("moe_combine", types, len(tokens) * width, operands, params)
+    params = (len(tokens), tokens.start, choices.top_k, choices.experts, width, float_param(scale))
+    buffers, options = (
+        (*operands, _FIRST if residual is None else residual),
+        (residual is not None,),
+    )
+    return elementwise_launch("moe_combine", types, len(tokens) * width, buffers, params, options)

@@ -22,6 +22,12 @@ struct GroupedArgs {
   void* out;          // [tokens, top_k, rows]
 };
 
+// Makes the result `values + scale * sum`.
+struct MoeResidual {
+  const void* values = nullptr;  // like the result, or null
+  float scale = 1;
+};
+
 struct MoeArgs {
   Choices choices;
   ExpertMatrices gate_up;
@@ -31,6 +37,7 @@ struct MoeArgs {
   const void* x;         // [tokens, hidden]
   const float* weights;  // [tokens, top_k]
   void* out;             // [tokens, hidden]
+  MoeResidual residual = {};
 };
 
 struct CombineArgs {
@@ -40,6 +47,7 @@ struct CombineArgs {
   int64_t hidden;
   FloatType type;
   void* out;  // [tokens, hidden]
+  MoeResidual residual = {};
 };
 
 // A wave leaves the rows of dropped entries alone too; otherwise they become zeros.
@@ -140,6 +148,10 @@ void combine(const CombineArgs& args, int64_t token) {
       if (!is_kept(args.choices.ids[entry], args.choices)) continue;
       sum += args.weights[entry] * load_floats(args.results + entry * hidden + i, kFloat, lanes);
     }
+    if (args.residual.values) {
+      const void* residual = element(args.residual.values, args.type, token * hidden + i);
+      sum = load_floats(residual, args.type, lanes) + args.residual.scale * sum;
+    }
     store_floats(element(args.out, args.type, token * hidden + i), args.type, sum, lanes);
   }
 }
@@ -183,8 +195,13 @@ void moe(const MoeArgs& args, ThreadPool pool) {
     chunk.weights += first * top_k;
     chunk.x = element(args.x, args.type, first * hidden);
     chunk.out = element(args.out, args.type, first * hidden);
+    if (args.residual.values) {
+      chunk.residual.values = element(args.residual.values, args.type, first * hidden);
+    }
     moe_entries(chunk, results.get(), pool);
-    moe_combine({chunk.choices, results.get(), chunk.weights, hidden, args.type, chunk.out}, pool);
+    moe_combine(
+        {chunk.choices, results.get(), chunk.weights, hidden, args.type, chunk.out, chunk.residual},
+        pool);
   }
 }
 
@@ -254,6 +271,7 @@ inline at::Tensor grouped_linear_op(Arguments arguments) {
   return out;
 }
 
+// The arguments of `_residual_moe` go on with the residual and the scale.
 inline at::Tensor moe_op(Arguments arguments) {
   const at::Tensor& x = arguments[0].toTensor();
   const at::Tensor& ids = arguments[1].toTensor();
@@ -272,14 +290,24 @@ inline at::Tensor moe_op(Arguments arguments) {
       gate_up.size(1) != 2 * width_of(down, *down_format)) {
     return {};
   }
+  const bool has_residual = arguments.size() > 8;
+  at::Tensor residual;
+  if (has_residual && !take_operand(arguments[8], x, x.sizes(), residual)) return {};
+  const float scale = has_residual ? static_cast<float>(arguments[9].toDouble()) : 1;
 
   const PackedStack first(gate_up, *gate_up_format), second(down, *down_format);
   const at::Tensor long_ids = dense_as(ids, at::kLong), rows = x.contiguous();
   const at::Tensor float_weights = dense_as(weights, at::kFloat);
   at::Tensor out = empty_rows(leading_sizes(x), hidden, x.scalar_type());
-  moe({choices_of(long_ids, experts), first.matrices(), second.matrices(), *activation, *type,
-       rows.const_data_ptr(), static_cast<const float*>(float_weights.const_data_ptr()),
-       out.mutable_data_ptr()},
+  moe({choices_of(long_ids, experts),
+       first.matrices(),
+       second.matrices(),
+       *activation,
+       *type,
+       rows.const_data_ptr(),
+       static_cast<const float*>(float_weights.const_data_ptr()),
+       out.mutable_data_ptr(),
+       {data_or_null(residual), scale}},
       torch_threads());
   return out;
 }
@@ -395,6 +423,7 @@ inline at::Tensor moe_combine_op(Arguments arguments) {
 
 const Operator<grouped_linear_op> kGroupedLinear("grouped_linear");
 const Operator<moe_op> kMoe("moe");
+const Operator<moe_op> kResidualMoe("_residual_moe");
 const Operator<grouped_wave_op> kGroupedWave("_grouped_wave");
 const Operator<moe_wave_op> kMoeWave("_moe_wave");
 const Operator<moe_combine_op> kMoeCombine("_moe_combine");
