@@ -20,14 +20,17 @@ from torch_metalq._ops.dense import LinearProblem, Residual
 from torch_metalq._ops.elementwise import ElementwiseProblem, Operand
 from torch_metalq._ops.experts import GroupedProblem, MoeProblem
 from torch_metalq._ops.float_attention import FloatAttentionProblem, Heads
+from torch_metalq._ops.float_linear import FloatLinearProblem
 from torch_metalq._ops.gates import GATES
 from torch_metalq._ops.joint import JointProblem
 from torch_metalq._ops.norm import NormKind, NormProblem
 from torch_metalq._ops.operator import OPERATORS
 from torch_metalq._ops.rotary import RotaryProblem
+from torch_metalq._ops.router import SCORINGS, RouteProblem
 from torch_metalq._ops.routing import Choices, ExpertMatrix, Slots
 from torch_metalq._ops.rows import RowsProblem
 from torch_metalq._ops.waves import CombineProblem, WaveProblem
+from torch_metalq._plan.launch import Allocation
 from torch_metalq._plan.operands import StridedRows
 from torch_metalq._plan.problem import geometries_for, plan_for
 from torch_metalq._plan.profiles import APPLE
@@ -89,6 +92,14 @@ def problems(draw):
         "embedding": replace(table, id_dtype=id_dtype),
         "grouped_linear": GroupedProblem(*routed, (m,), False),
         "moe": MoeProblem(*routed, (matrix(pick(*GATES)), m), pick(*DTYPES)),
+        "_residual_moe": MoeProblem(*routed, (matrix(pick(*GATES)), m), pick(*DTYPES), 0.5),
+        "_float_linear": FloatLinearProblem(
+            *(dtype, pick(*DTYPES), Allocation(shape, pick(*DTYPES)), tokens, pick(8, 72, m.width)),
+            *(0, pick(False, True), False, pick(None, norm)),
+        ),
+        "_route": RouteProblem(
+            dtype, pick(*DTYPES), tokens, pick(8, 1000), 4, pick(*SCORINGS), pick(False, True)
+        ),
     }
 
 

@@ -141,7 +141,8 @@ def widened(x: Tensor) -> Tensor:
 def _declaration(operator: type[Operator], field: Field[Any]) -> str:
     kind = _SCHEMA_TYPES[field.type]
     if field.name in operator.writes:
-        kind += f"({chr(ord('a') + operator.writes.index(field.name))}!)"
+        alias = chr(ord("a") + operator.writes.index(field.name))
+        kind = kind.replace("Tensor", f"Tensor({alias}!)")
     default = f"={field.default!r}" if hasattr(operator, field.name) else ""
     return f"{kind} {field.name}{default}"
 

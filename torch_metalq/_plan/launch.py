@@ -24,6 +24,11 @@ def divide_up(count: int, step: int) -> int:
     return -(-count // step)
 
 
+def power_of_two_from(count: int) -> int:
+    """The least that is at least `count`, which is positive."""
+    return 1 << (count - 1).bit_length()
+
+
 def float_param(value: float) -> int:
     """The bits of the nearest float32, as shaders/common.h reads them."""
     return ctypes.c_uint32.from_buffer(ctypes.c_float(value)).value
