@@ -40,8 +40,8 @@ inline Best no_best() {
 }
 
 inline Best better(Best a, Best b) {
-  const bool is_a = a.key > b.key || (a.key == b.key && a.token < b.token);
-  return {is_a ? a.key : b.key, is_a ? a.token : b.token};
+  const uint key = max(a.key, b.key);
+  return {key, min(a.key == key ? a.token : ~0u, b.key == key ? b.token : ~0u)};
 }
 
 inline Best simd_best(Best own) {

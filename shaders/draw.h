@@ -4,7 +4,6 @@
 
 // A lane takes a quad of adjacent tokens, and a simdgroup a block.
 constant constexpr uint QUAD_TOKENS = 4;
-constant constexpr uint BLOCK_TOKENS = LANES * QUAD_TOKENS;
 
 struct DrawParams {
   ChoiceParams choice;

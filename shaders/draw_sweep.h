@@ -1,7 +1,6 @@
 // How one threadgroup reads a row of keys quickly: it lists the blocks that can matter, and sweeps
 // only those.
 #include "draw.h"
-#include "routing.h"
 
 // Thread t looks after blocks t, t + CHOICE_THREADS and so on, with a bit of one word for each.
 constant constexpr uint MOST_BLOCKS = 32 * CHOICE_THREADS;
@@ -13,23 +12,29 @@ struct Keys {
   const threadgroup ushort* blocks;
 };
 
-// The blocks whose bits are set in the threads' `wanted`. A reduction must follow each sweep of
-// them, so that no thread still reads the list when it is next written.
+// The blocks whose bits are set in the threads' `wanted`. They replace the last list.
 inline Keys list_blocks(uint wanted,
                         const device uint4* quads,
                         threadgroup ushort* list,
                         Group group) {
-  const Scan scan =
-      scan_threads<CHOICE_SIMDGROUPS>(popcount(wanted), group.shares, group.simdgroup, group.lane);
-  uint slot = scan.before;
+  uint count = popcount(wanted);
+  uint slot = 0;
+  UNROLL for (uint distance = 1; distance < LANES; distance *= 2) {
+    const uint neighbours = simd_shuffle_xor(count, ushort(distance));
+    slot += (group.lane & distance) != 0 ? neighbours : 0u;
+    count += neighbours;
+  }
+  const uint share = share_among(group, count);
+  slot += simd_sum(group.lane < group.simdgroup ? share : 0u);
   for (uint block = thread_of(group); wanted != 0; block += CHOICE_THREADS, wanted >>= 1) {
     if ((wanted & 1) != 0) list[slot++] = ushort(block);
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);
-  return {quads, scan.total * LANES, true, list};
+  return {quads, simd_sum(share) * LANES, true, list};
 }
 
-// Calls Tally::add with this thread's share of the keys, loading LOADS quads at a time.
+// Calls Tally::add with this thread's share of the keys, and maybe some of -inf. It loads LOADS
+// quads at a time.
 template <uint LOADS, typename Tally>
 inline void sweep(Keys keys, thread Tally& tally, Group group) {
   for (uint first = thread_of(group); first < keys.count; first += LOADS * CHOICE_THREADS) {
@@ -41,10 +46,11 @@ inline void sweep(Keys keys, thread Tally& tally, Group group) {
       quads[i] = keys.quads[places[i]];
     }
     UNROLL for (uint i = 0; i < LOADS; ++i) {
-      if (first + i * CHOICE_THREADS < keys.count) {
-        UNROLL for (uint j = 0; j < QUAD_TOKENS; ++j) {
-          Tally::add(tally, quads[i][j], places[i] * QUAD_TOKENS + j);
-        }
+      // Given a branch here, a compiler would move each load into it.
+      const bool is_inside = first + i * CHOICE_THREADS < keys.count;
+      UNROLL for (uint j = 0; j < QUAD_TOKENS; ++j) {
+        const uint key = is_inside ? uint(quads[i][j]) : key_of(-INFINITY);
+        Tally::add(tally, key, places[i] * QUAD_TOKENS + j);
       }
     }
   }

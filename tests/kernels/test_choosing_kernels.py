@@ -65,7 +65,7 @@ def probabilities(logits, sampling):
 
 
 def varied_logits(vocabulary, dtype):
-    """A flat row, a peaked one, one of few values, one that favours low tokens, and a masked one."""
+    """The rows are flat, peaked, of few values, highest at low tokens, and mostly masked."""
     logits = torch.randn(5, vocabulary) * torch.tensor([0.3, 4, 1, 1, 2])[:, None]
     logits[2] = logits[2].round()
     logits[3] -= torch.arange(vocabulary).log1p()
@@ -140,7 +140,7 @@ def test_the_largest_vocabulary(target):
 @parametrize("target", TARGETS)
 @parametrize("sampling", SETTINGS[1:])
 def test_each_filter_ends_at_the_very_token_that_transformers_does(target, sampling):
-    """Each token is faster than all above it, so the last one kept wins, after the longest search."""
+    """Each token is faster than all above it, so the last one kept wins, after a long search."""
     logits = varied_logits(1500, torch.bfloat16)[[0, 2, 4]]
     places = logits.argsort(stable=True).argsort()
     unfiltered = probabilities(logits.double(), Sampling(sampling.temperature))
