@@ -3,6 +3,7 @@
 #define METALQ_WITH_TORCH
 
 #include "generated/ops.h"
+#include "../common/program.h"
 #include "tensors.h"
 
 namespace metalq {
@@ -15,6 +16,8 @@ void register_kernels() {
     cpu.impl(op, make());
     autograd.impl(op, torch::CppFunction::makeFromBoxedFunction<autograd_if_needed>());
   }
+  static torch::Library programs(torch::Library::DEF, "_metalq_cpu", std::nullopt, "", 0);
+  define_program_ops(programs);
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <c10/util/SmallVector.h>
 
 #include <string>
 
@@ -12,10 +13,29 @@ namespace metalq::mps {
 // `metal_4`.
 int64_t compile(const std::string& source, const std::string& name, int64_t threads, bool metal_4);
 
-// Encodes launches on torch's current stream, and does not wait for them. `program` holds, for
-// each:
+struct Binding {
+  void* buffer;
+  size_t offset;
+};
+
+Binding binding_of(const at::Tensor& tensor);
+
+// All that the queue needs, gathered beforehand: no ATen op or allocation may run on it.
+struct Launch {
+  void* pipeline;
+  size_t groups, threads;
+  c10::SmallVector<Binding, 8> bindings;
+  c10::IntArrayRef params;
+};
+
+using Launches = c10::SmallVector<Launch, 4>;
+
+// `text` must outlive the result. It holds, for each launch:
 //   kernel, threadgroups, n, n indices into `operands`, m, m parameters.
-void encode(c10::ArrayRef<at::Tensor> operands, c10::IntArrayRef program);
+Launches parse(c10::IntArrayRef text, c10::ArrayRef<Binding> operands);
+
+// Encodes them on torch's current stream, and does not wait for them.
+void encode(c10::ArrayRef<Launch> launches);
 
 // The stream commits after this many launches, so that the GPU starts while the host runs ahead.
 // Zero leaves that to torch.

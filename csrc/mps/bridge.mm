@@ -2,7 +2,6 @@
 #include "bridge.h"
 
 #include <ATen/mps/MPSStream.h>
-#include <c10/util/SmallVector.h>
 
 #include <atomic>
 #include <exception>
@@ -74,77 +73,64 @@ id<MTLComputePipelineState> make_pipeline(id<MTLDevice> device,
   return pipeline;
 }
 
-struct Binding {
-  id<MTLBuffer> buffer;
-  NSUInteger offset;
-};
-
-struct Launch {
-  Kernel kernel;
-  NSUInteger groups;
-  c10::IntArrayRef operands;
-  c10::IntArrayRef params;
-};
-
-// All that the queue needs, gathered beforehand: no ATen op or allocation may run on it.
 struct Work {
   at::mps::MPSStream* stream;
-  c10::SmallVector<Binding, 8> bindings;
-  c10::SmallVector<Launch, 4> launches;
+  c10::ArrayRef<Launch> launches;
   std::exception_ptr failure;
 };
 
-Binding binding_of(const at::Tensor& tensor) {
-  TORCH_CHECK(tensor.is_mps(), "a shader was given a tensor on ", tensor.device());
-  // On MPS a storage's data pointer is the buffer object, so data_ptr() is no address.
-  void* buffer = const_cast<void*>(tensor.storage().data());
-  return {static_cast<id<MTLBuffer>>(buffer),
-          static_cast<NSUInteger>(tensor.storage_offset() * tensor.element_size())};
-}
-
-c10::IntArrayRef take(c10::IntArrayRef& program, int64_t count, int64_t most) {
-  TORCH_CHECK(count >= 1 && count <= most && count <= static_cast<int64_t>(program.size()),
-              "a malformed launch program");
-  const c10::IntArrayRef taken = program.slice(0, count);
-  program = program.slice(count);
+c10::IntArrayRef take(c10::IntArrayRef& text, int64_t count, int64_t most) {
+  TORCH_CHECK(count >= 1 && count <= most && count <= static_cast<int64_t>(text.size()),
+              "a malformed list of launches");
+  const c10::IntArrayRef taken = text.slice(0, count);
+  text = text.slice(count);
   return taken;
 }
 
-Launch take_launch(c10::IntArrayRef& program, c10::ArrayRef<Binding> bindings) {
-  const c10::IntArrayRef head = take(program, 3, 3);
-  const c10::IntArrayRef operands = take(program, head[2], kMostBuffers - 1);
-  const int64_t param_count = take(program, 1, 1)[0];
-  const c10::IntArrayRef params = take(program, param_count, kMostParams);
-  TORCH_CHECK(head[1] > 0, "a launch needs at least one threadgroup");
-  for (const int64_t operand : operands) {
-    TORCH_CHECK(static_cast<size_t>(operand) < bindings.size() && bindings[operand].buffer,
-                "operand ", operand, " of a launch is missing or has no storage");
-  }
+Kernel kernel_of(int64_t number) {
   const std::lock_guard<std::mutex> lock(kernels_mutex);
-  TORCH_CHECK(static_cast<size_t>(head[0]) < kernels.size(), "no kernel has number ", head[0]);
-  return {kernels[head[0]], static_cast<NSUInteger>(head[1]), operands, params};
+  TORCH_CHECK(static_cast<size_t>(number) < kernels.size(), "no kernel has number ", number);
+  return kernels[number];
+}
+
+Launch take_launch(c10::IntArrayRef& text, c10::ArrayRef<Binding> operands) {
+  const c10::IntArrayRef head = take(text, 3, 3);
+  const c10::IntArrayRef indices = take(text, head[2], kMostBuffers - 1);
+  const int64_t param_count = take(text, 1, 1)[0];
+  const c10::IntArrayRef params = take(text, param_count, kMostParams);
+  TORCH_CHECK(head[1] > 0, "a launch needs at least one threadgroup");
+  const Kernel kernel = kernel_of(head[0]);
+  Launch launch{kernel.pipeline, static_cast<size_t>(head[1]), kernel.threads, {}, params};
+  for (const int64_t index : indices) {
+    TORCH_CHECK(static_cast<size_t>(index) < operands.size() && operands[index].buffer, "operand ",
+                index, " of a launch is missing or has no storage");
+    launch.bindings.push_back(operands[index]);
+  }
+  return launch;
+}
+
+void encode_launch(id<MTLComputeCommandEncoder> encoder, const Launch& launch) {
+  [encoder setComputePipelineState:static_cast<id<MTLComputePipelineState>>(launch.pipeline)];
+  NSUInteger slot = 0;
+  for (const auto& [buffer, offset] : launch.bindings) {
+    [encoder setBuffer:static_cast<id<MTLBuffer>>(buffer) offset:offset atIndex:slot++];
+  }
+  [encoder setBytes:launch.params.data()
+             length:launch.params.size() * sizeof(int64_t)
+            atIndex:slot];
+  [encoder dispatchThreadgroups:MTLSizeMake(launch.groups, 1, 1)
+          threadsPerThreadgroup:MTLSizeMake(launch.threads, 1, 1)];
 }
 
 void encode_launches(const Work& work) {
-  // The encoder is torch's, and may be in the middle of its work: never end or keep it.
-  id<MTLComputeCommandEncoder> encoder = work.stream->commandEncoder();
-  for (const Launch& launch : work.launches) {
-    [encoder setComputePipelineState:launch.kernel.pipeline];
-    NSUInteger slot = 0;
-    for (const int64_t operand : launch.operands) {
-      const Binding& binding = work.bindings[operand];
-      [encoder setBuffer:binding.buffer offset:binding.offset atIndex:slot++];
-    }
-    [encoder setBytes:launch.params.data()
-               length:launch.params.size() * sizeof(int64_t)
-              atIndex:slot];
-    [encoder dispatchThreadgroups:MTLSizeMake(launch.groups, 1, 1)
-            threadsPerThreadgroup:MTLSizeMake(launch.kernel.threads, 1, 1)];
-  }
   const int64_t interval = commit_interval;
-  if (interval > 0 && (uncommitted_launches += work.launches.size()) >= interval) {
-    uncommitted_launches = 0;
-    work.stream->synchronize(at::mps::SyncType::COMMIT);
+  for (const Launch& launch : work.launches) {
+    // The encoder is torch's: never end or keep it. A commit ends it, so it is asked for each time.
+    encode_launch(work.stream->commandEncoder(), launch);
+    if (interval > 0 && ++uncommitted_launches >= interval) {
+      uncommitted_launches = 0;
+      work.stream->synchronize(at::mps::SyncType::COMMIT);
+    }
   }
 }
 
@@ -189,11 +175,22 @@ int64_t compile(const std::string& source, const std::string& name, int64_t thre
   return kernel_numbers[std::move(key)] = kernels.size() - 1;
 }
 
-void encode(c10::ArrayRef<at::Tensor> operands, c10::IntArrayRef program) {
+Binding binding_of(const at::Tensor& tensor) {
+  TORCH_CHECK(tensor.is_mps(), "a shader was given a tensor on ", tensor.device());
+  // On MPS a storage's data pointer is the buffer object, so data_ptr() is no address.
+  return {const_cast<void*>(tensor.storage().data()),
+          static_cast<size_t>(tensor.storage_offset() * tensor.element_size())};
+}
+
+Launches parse(c10::IntArrayRef text, c10::ArrayRef<Binding> operands) {
+  Launches launches;
+  while (!text.empty()) launches.push_back(take_launch(text, operands));
+  return launches;
+}
+
+void encode(c10::ArrayRef<Launch> launches) {
   // The current stream belongs to the calling thread, so it is asked for here and every time.
-  Work work{at::mps::getCurrentMPSStream(), {}, {}, nullptr};
-  for (const at::Tensor& operand : operands) work.bindings.push_back(binding_of(operand));
-  while (!program.empty()) work.launches.push_back(take_launch(program, work.bindings));
+  Work work{at::mps::getCurrentMPSStream(), launches, nullptr};
   dispatch_sync_f(work.stream->queue(), &work, run_on_queue);
   if (work.failure) std::rethrow_exception(work.failure);
 }

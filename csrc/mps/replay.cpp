@@ -18,6 +18,7 @@
 
 #include "../common/dispatch.h"
 #include "bridge.h"
+#include "program.h"
 
 namespace metalq::mps {
 namespace {
@@ -31,7 +32,7 @@ using Tensors = c10::SmallVector<at::Tensor, 8>;
 
 struct Replay {
   std::vector<std::pair<std::vector<int64_t>, at::ScalarType>> allocations;
-  std::vector<int64_t> program;
+  std::vector<int64_t> text;
 };
 
 std::mutex replays_mutex;
@@ -45,6 +46,12 @@ struct Recording {
 };
 
 thread_local Recording* recording = nullptr;
+
+void encode_on(c10::ArrayRef<at::Tensor> operands, c10::IntArrayRef text) {
+  c10::SmallVector<Binding, 8> bindings;
+  for (const at::Tensor& operand : operands) bindings.push_back(binding_of(operand));
+  encode(parse(text, bindings));
+}
 
 void append(std::string& signature, c10::IntArrayRef numbers) {
   signature.append(reinterpret_cast<const char*>(numbers.data()), numbers.size() * sizeof(int64_t));
@@ -100,7 +107,7 @@ void replay_or_plan(const c10::OperatorHandle& op, c10::Stack* stack) {
     for (const auto& [shape, dtype] : replay->allocations) {
       operands.push_back(at::empty(shape, operands[0].options().dtype(dtype)));
     }
-    encode(operands, replay->program);
+    encode_on(operands, replay->text);
     torch::jit::drop(*stack, count);
     stack->emplace_back(std::move(operands[result]));
     return;
@@ -121,8 +128,8 @@ void replay_or_plan(const c10::OperatorHandle& op, c10::Stack* stack) {
 // The first `input_count` operands are the op's tensors, or copies of them; the rest are new.
 void launch(const std::vector<at::Tensor>& operands,
             int64_t input_count,
-            const std::vector<int64_t>& program) {
-  encode(operands, program);
+            const std::vector<int64_t>& text) {
+  encode_on(operands, text);
   const size_t inputs = input_count;
   if (!recording || inputs != recording->inputs.size() || inputs >= operands.size()) return;
   for (size_t i = 0; i < inputs; ++i) {
@@ -130,7 +137,7 @@ void launch(const std::vector<at::Tensor>& operands,
   }
   ++recording->launches;
   recording->result = operands[inputs];
-  recording->replay.program = program;
+  recording->replay.text = text;
   for (size_t i = inputs; i < operands.size(); ++i) {
     recording->replay.allocations.emplace_back(operands[i].sizes().vec(),
                                                operands[i].scalar_type());
@@ -168,11 +175,13 @@ TORCH_LIBRARY(_metalq_bridge, library) {
     library.def(schema, torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, function));
   };
   define("compile(str source, str name, int threads, bool metal_4=False) -> int", &compile);
-  define("launch(Tensor[] operands, int input_count, int[] program) -> ()", &launch);
+  define("launch(Tensor[] operands, int input_count, int[] text) -> ()", &launch);
   define("serve(str space) -> ()", &serve);
   define("forget_replays() -> ()", &forget_replays);
   define("set_commit_interval(int launches) -> ()", &set_commit_interval);
   define("device_name() -> str", &device_name);
+  define_program_ops(library);
+  define_launch_ops(library);
 }
 
 }  // namespace metalq::mps

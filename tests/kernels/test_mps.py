@@ -133,6 +133,7 @@ def test_launches_never_wait_and_the_stream_commits_as_it_goes():
 
     arguments = on_mps(*call_of("moe", 19)[0])
     ops.moe(*arguments)
+    torch.ops._metalq_bridge.set_commit_interval(32)
     before = counters()
     for _ in range(14):
         ops.moe(*arguments)

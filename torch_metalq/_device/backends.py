@@ -13,7 +13,7 @@ from .._plan.launch import Kernel, Plan
 from .._plan.operands import WIDE_LOAD_BYTES, Rows
 from .._plan.problem import Problem, plan_for
 from .._plan.profiles import Geometry, Profile
-from .program import Call, Instruction, Launches, Program, Replayer
+from .program import Call, Instruction, Launches, Program, Replayer, scratch_for
 from .runtime import Compiler, Launcher, Runtime
 
 
@@ -60,8 +60,11 @@ class Backend:
     def prepare(self, calls: Sequence[Call], likely_plan: Callable[[Problem], Plan]) -> None:
         """Compile ahead of `instruction`, which reports whatever does not compile."""
 
-    def program(self, instructions: Sequence[Instruction]) -> Program:
-        return self.replayer.program(instructions)
+    def program(
+        self, instructions: Sequence[Instruction], scratch: Tensor | None = None
+    ) -> Program:
+        """Programs that never run at once may share one `scratch_for` their instructions."""
+        return self.replayer.program(instructions, scratch_for(instructions, scratch))
 
 
 # From an operator and its problem to this GPU's plan, tuned or tested; None if no kernel is sound.

@@ -7,7 +7,7 @@ from .._formats.native import load_cpu_kernels
 from .._ops.operator import Operator
 from .backends import Backend
 from .device import Device, Selection, processor_name
-from .program import Call, Instruction
+from .program import Call, Instruction, NativeReplayer, Replayer
 
 
 class _CpuBackend(Backend):
@@ -18,6 +18,10 @@ class _CpuBackend(Backend):
     def _run(self, call: Operator) -> torch.Tensor:
         y: torch.Tensor = getattr(torch.ops.metalq, call.name)(*call.arguments)
         return y
+
+    @property
+    def replayer(self) -> Replayer:
+        return NativeReplayer(torch.ops._metalq_cpu)
 
     def _resolve(self, call: Call, ours: Operator) -> Instruction:
         return Instruction(call, 1, True, self.replayer.lower(call))

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from .._plan.launch import Kernel, Launch, Plan
 from .._plan.operands import WIDE_LOAD_BYTES
+from .cuda_graphs import GraphReplayer
 from .nvrtc import HOPPER_CAPABILITY, checked, compile_cubin, cuda_source
 from .program import Replayer
 
@@ -74,7 +75,9 @@ class CudaRuntime:
         self._functions: dict[Kernel, Any] = {}
         self._arguments = _Arguments()
         self._prepared = lru_cache(maxsize=4096)(self._prepare)
-        self.replayer = Replayer(self.launch)
+        self.replayer: Replayer = GraphReplayer(
+            driver, self._context, index, self.compile, self._enqueue
+        )
 
     def _function(self, launch: Launch) -> Any:
         kernel = launch.kernel
@@ -110,16 +113,18 @@ class CudaRuntime:
             for launch in plan.launches
         ]
 
+    def _enqueue(self, plan: Plan, addresses: Sequence[int], stream: int) -> None:
+        driver, arguments = self._driver, self._arguments
+        for launch, config, function in self._prepared(plan, stream):
+            values = [*map(addresses.__getitem__, launch.operands), *launch.params]
+            struct.pack_into(f"{len(values)}q", arguments.values, 0, *values)
+            checked(driver.cuLaunchKernelEx(config, function, arguments.address, 0))
+
     def launch(self, plan: Plan, operands: Sequence[Tensor]) -> None:
         note_launch(self.launch, plan, operands)
-        driver, arguments = self._driver, self._arguments
         stream = torch._C._cuda_getCurrentRawStream(self._index)
-        addresses = [operand.data_ptr() for operand in operands]
         with self._context:
-            for launch, config, function in self._prepared(plan, stream):
-                values = [*map(addresses.__getitem__, launch.operands), *launch.params]
-                struct.pack_into(f"{len(values)}q", arguments.values, 0, *values)
-                checked(driver.cuLaunchKernelEx(config, function, arguments.address, 0))
+            self._enqueue(plan, [operand.data_ptr() for operand in operands], stream)
 
 
 class _Launched(NamedTuple):

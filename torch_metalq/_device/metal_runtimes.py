@@ -2,8 +2,10 @@
 
 import os
 import platform
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
+from itertools import groupby
+from operator import attrgetter
 from typing import Any, Protocol
 
 import torch
@@ -12,7 +14,7 @@ from .._base.native_libraries import load_mps_bridge
 from .._plan.launch import LANES, Kernel, Launch, Plan
 from .._plan.source import metal_source
 from .device import processor_name
-from .program import Replayer
+from .program import Call, Instruction, Launches, NativeReplayer, Program, Replayer
 from .runtime import Runtime
 
 
@@ -25,6 +27,26 @@ def machine_key(runtime: MetalRuntime) -> tuple[object, ...]:
     """All but the source that a verdict on a kernel depends on."""
     system = (platform.platform(), platform.version(), str(torch.__version__))
     return runtime.chip, (runtime.route, os.environ.get("PYTORCH_MPS_FAST_MATH")), system
+
+
+class _BridgeReplayer(NativeReplayer):
+    """csrc/mps/program.h."""
+
+    def __init__(self, bridge: Any, text_of: Callable[[Plan], list[int]]) -> None:
+        super().__init__(bridge)
+        self._text_of = text_of
+
+    def lower(self, work: Call | Launches) -> Any:
+        if isinstance(work, Call):
+            return super().lower(work)
+        return self._ops.planned_call(work.given, work.offsets[:-1], self._text_of(work.plan))
+
+    def program(self, instructions: Sequence[Instruction], scratch: torch.Tensor | None) -> Program:
+        parts = []
+        for are_launches, run in groupby(instructions, attrgetter("is_ours")):
+            lowered = [instruction.lowered for instruction in run]
+            parts += [self._ops.launch_run(lowered, scratch)] if are_launches else lowered
+        return self._joined(parts)
 
 
 class BridgeRuntime:
@@ -40,8 +62,8 @@ class BridgeRuntime:
         self._bridge.serve("metalq")
         self.chip: str = self._bridge.device_name()
         self._numbers: dict[Kernel, int] = {}
-        self._program = lru_cache(maxsize=4096)(self._assemble)
-        self.replayer = Replayer(self.launch)
+        self._text = lru_cache(maxsize=4096)(self._assemble)
+        self.replayer: Replayer = _BridgeReplayer(self._bridge, self._text)
 
     def compile(self, launch: Launch) -> int:
         kernel = launch.kernel
@@ -53,7 +75,7 @@ class BridgeRuntime:
         return self._numbers[kernel]
 
     def _assemble(self, plan: Plan) -> list[int]:
-        """The plan as bridge.h describes a program."""
+        """The plan as bridge.h describes it, for `parse`."""
         return [
             number
             for launch in plan.launches
@@ -65,7 +87,7 @@ class BridgeRuntime:
         ]
 
     def launch(self, plan: Plan, operands: Sequence[torch.Tensor]) -> None:
-        self._bridge.launch(operands, len(operands) - len(plan.allocations), self._program(plan))
+        self._bridge.launch(operands, len(operands) - len(plan.allocations), self._text(plan))
 
 
 class CompileShaderRuntime:

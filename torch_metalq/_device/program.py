@@ -5,9 +5,11 @@ Each call is resolved once, into an instruction. A `Replayer` turns instructions
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import accumulate
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +18,13 @@ from torch import Tensor
 from .._plan.launch import Allocation, Plan, divide_up
 
 _SCRATCH_ALIGNMENT = 256
+# In the order of c10::MemoryFormat.
+_MEMORY_FORMATS = (
+    torch.contiguous_format,
+    torch.preserve_format,
+    torch.channels_last,
+    torch.channels_last_3d,
+)
 
 # Runs on the current stream, and does not wait. It keeps its tensors alive.
 Program = Callable[[], None]
@@ -86,7 +95,9 @@ class Launches:
         steps = (divide_up(_bytes_of(piece), _SCRATCH_ALIGNMENT) for piece in self.scratch)
         return [_SCRATCH_ALIGNMENT * step for step in accumulate(steps, initial=0)]
 
-    def operands(self, buffer: Tensor) -> list[Tensor]:
+    def operands(self, buffer: Tensor | None) -> list[Tensor]:
+        if buffer is None:
+            buffer = self.given[0].new_empty(0, dtype=torch.uint8)
         pieces = (
             buffer[start : start + _bytes_of(piece)].view(piece.dtype).view(piece.shape)
             for piece, start in zip(self.scratch, self.offsets, strict=False)
@@ -106,12 +117,12 @@ class Instruction:
     scratch_bytes: int = 0
 
 
-def shared_scratch(instructions: Sequence[Instruction]) -> Tensor:
-    """On the device of the instruction that needs most. If none needs any, it is empty."""
-    most = max(instructions, key=lambda instruction: instruction.scratch_bytes, default=None)
-    if most is None or not most.scratch_bytes:
-        return torch.empty(0, dtype=torch.uint8, device="cpu")
-    return most.call.arguments[0].new_empty(most.scratch_bytes, dtype=torch.uint8)
+def scratch_for(instructions: Sequence[Instruction], spare: Tensor | None = None) -> Tensor | None:
+    """Bytes that serve them all, if any needs some. They are `spare`, if that is large enough."""
+    most = max(instructions, key=attrgetter("scratch_bytes"), default=None)
+    if most is None or most.scratch_bytes <= (0 if spare is None else len(spare)):
+        return spare
+    return most.call.tensors()[0].new_empty(most.scratch_bytes, dtype=torch.uint8)
 
 
 class Replayer:
@@ -124,8 +135,8 @@ class Replayer:
         """Whatever takes time belongs here, since programs are made often."""
         return work
 
-    def program(self, instructions: Sequence[Instruction]) -> Program:
-        scratch, steps = shared_scratch(instructions), list[Program]()
+    def program(self, instructions: Sequence[Instruction], scratch: Tensor | None) -> Program:
+        steps = list[Program]()
         for work in (instruction.lowered for instruction in instructions):
             if isinstance(work, Call):
                 steps.append(work.run)
@@ -136,7 +147,34 @@ class Replayer:
 
 
 def run_in_order(steps: Sequence[Callable[[], object]]) -> None:
-    # The calls were recorded below autocast, and have their casts among them.
-    with torch.inference_mode(), torch._C._DisableAutocast():
+    with torch.inference_mode(), ExitStack() as stack:
+        # The calls were recorded below autocast, and have their casts among them.
+        for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps")):
+            stack.enter_context(torch.autocast(kind, enabled=False))
         for step in steps:
             step()
+
+
+def _for_native_code(value: Any) -> Any:
+    """torch converts a tuple whatever it holds, but for a memory format."""
+    if isinstance(value, tuple | list):
+        return tuple(map(_for_native_code, value))
+    return _MEMORY_FORMATS.index(value) if isinstance(value, torch.memory_format) else value
+
+
+class NativeReplayer(Replayer):
+    """The loop of csrc/common/program.h. `ops` is the namespace in which a library has put it."""
+
+    def __init__(self, ops: Any) -> None:
+        self._ops = ops
+
+    def lower(self, work: Call | Launches) -> Any:
+        assert isinstance(work, Call)
+        name, _, overload = work.op.name().partition(".")
+        return self._ops.call(name, overload, *_for_native_code((work.arguments, work.results)))
+
+    def _joined(self, parts: list[Any]) -> Program:
+        return partial(self._ops.run.default, self._ops.program(parts))
+
+    def program(self, instructions: Sequence[Instruction], scratch: Tensor | None) -> Program:
+        return self._joined([instruction.lowered for instruction in instructions])
