@@ -6,6 +6,7 @@ from collections import Counter
 from dataclasses import replace
 from itertools import cycle, pairwise
 from random import Random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -126,20 +127,21 @@ def test_a_workloads_expected_result_is_the_reference_decoders(kind, monkeypatch
     assert len({turn[-1].data_ptr() for turn in calls.turns}) == 3
 
 
-def test_a_timed_run_is_one_plan_whose_calls_each_read_other_weights(monkeypatch):
+def test_a_timed_run_is_a_program_whose_calls_each_read_other_weights(monkeypatch):
     monkeypatch.setattr(workload, "_MOST_COPIES", 3)
     monkeypatch.setattr(Device, "seconds", lambda _, run: run() or 1e-9)
     monkeypatch.setattr(contest, "_MOST_CALLS", 5)
-    calls, runtime = (
-        workload.Workload(linear(64), torch.device("cpu")).calls(20),
-        contest._Recorder(),
-    )
+    calls, launched = workload.Workload(linear(64), torch.device("cpu")).calls(20), []
+    runtime = SimpleNamespace(launch=lambda *launch: launched.append(launch))
     timer = contest.Clock(ShaderBackend("metal", runtime, APPLE), calls, APPLE.one_token)
-    assert timer.seconds(replace(APPLE.tiles[0], splits=2)) == 1e-9 / 5
-    plan, operands = runtime.launched[-1]
-    assert [launch.kernel.family for launch in plan.launches] == ["qmm", "merge_splits"] * 5
-    read = [operands[launch.operands[1]].data_ptr() for launch in plan.launches[::2]]
-    assert read == [calls.turns[i % 3][0].data_ptr() for i in range(5)]
+    scratch = set()
+    for splits in (3, 2):
+        assert timer.seconds(replace(APPLE.tiles[0], splits=splits)) == 1e-9 / 5
+        for i, (plan, operands) in enumerate(launched[-5:]):
+            assert [launch.kernel.family for launch in plan.launches] == ["qmm", "merge_splits"]
+            assert operands[plan.launches[0].operands[1]] is calls.turns[i % 3][0]
+            scratch.add(operands[-1].data_ptr())
+    assert len(scratch) == 1
 
 
 USUAL, FAST, FASTER = (MatVec(1, rows, 2) for rows in (4, 2, 8))

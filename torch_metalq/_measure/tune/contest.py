@@ -7,17 +7,17 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
-from functools import partial
+from dataclasses import dataclass, replace
 from itertools import cycle, islice
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from ..._device import device_for
 from ..._device.backends import ShaderBackend
 from ..._device.device import Run
-from ..._plan.launch import Launch, Plan
+from ..._device.program import Call, scratch_for
 from ..._plan.profiles import Geometry
 from .workload import Calls
 
@@ -36,24 +36,16 @@ _SLOW_SECONDS, _SLOW_FINALISTS, _SLOW_HEATS, _SLOW_ROUNDS = 0.02, 2, 1, 4
 _WARM_UP_SECONDS = 0.04
 
 
-@dataclass
-class _Recorder:
-    """A runtime that launches nothing."""
-
-    launched: list[tuple[Plan, Sequence[Tensor]]] = field(default_factory=list)
-
-    def launch(self, plan: Plan, operands: Sequence[Tensor]) -> None:
-        self.launched.append((plan, operands))
-
-
 class Clock:
     """For one product at one count of tokens. Every geometry makes as many calls as `usual`."""
 
     def __init__(self, backend: ShaderBackend, calls: Calls, usual: Geometry) -> None:
         self._backend, self._calls = backend, calls
         self._device = device_for(calls.expected.device)
-        # Geometries share their results and scratch, which would otherwise add up.
-        self._made: dict[object, Tensor] = {}
+        # Geometries share their result and scratch, which would otherwise add up.
+        result = calls.call(calls.turns[0]).check()
+        self._result = calls.expected.new_empty(result.shape, dtype=result.dtype)
+        self._scratch: Tensor | None = None
         self._count = 1
         while True:
             self._runs = {usual: self._run_of(usual)}
@@ -62,43 +54,18 @@ class Clock:
                 break
             self._count = min(_MOST_CALLS, math.ceil(self._count * _RUN_SECONDS / seconds))
 
-    def _as_one_plan(self, plan: Plan, used: Sequence[Tensor], turns: list[list[Tensor]]) -> Run:
-        inputs = len(used) - len(plan.allocations)
-        made = [
-            self._made.setdefault((i, allocation), tensor)
-            for i, (allocation, tensor) in enumerate(
-                zip(plan.allocations, used[inputs:], strict=True)
-            )
-        ]
-        operands, launches = [*used[:inputs], *made], list[Launch]()
-        numbers = [[id(tensor) for tensor in used].index(id(first)) for first in turns[0]]
-        for turn in turns:
-            moved = {number: len(operands) + i for i, number in enumerate(numbers)}
-            operands += turn
-            launches += (
-                replace(launch, operands=tuple(moved.get(n, n) for n in launch.operands))
-                for launch in plan.launches
-            )
-        return partial(self._backend.runtime.launch, Plan((), tuple(launches)), operands)
-
     def _run_of(self, geometry: Geometry) -> Run:
-        calls, backend = self._calls, replace(self._backend, geometry=geometry)
-        turns = list(islice(cycle(calls.turns), self._count))
-        recorder = _Recorder()
-        result = replace(backend, runtime=recorder).run(calls.call(turns[0]))
-
-        def one_by_one() -> None:
-            for turn in turns:
-                backend.run(calls.call(turn))
-
-        run: Run = one_by_one
-        if len(recorder.launched) == 1:
-            plan, used = recorder.launched[0]
-            # Otherwise the call does more than its plan says.
-            if {id(result), *map(id, turns[0])} <= set(map(id, used)):
-                run = self._as_one_plan(plan, used, turns)
-        # The tensors must outlive this, and `_made` and `_calls` do.
-        run = self._device.replayable(run)
+        backend = replace(self._backend, geometry=geometry)
+        instructions = [
+            backend.instruction(
+                Call(getattr(torch.ops.metalq, call.name).default, call.arguments, (self._result,))
+            )
+            for call in map(self._calls.call, self._calls.turns[: self._count])
+        ]
+        assert all(each.is_ours for each in instructions), "a leftover would ignore the geometry"
+        self._scratch = scratch_for(instructions, self._scratch)
+        run = backend.program(list(islice(cycle(instructions), self._count)), self._scratch)
+        # A first run is slower.
         run()
         return run
 
