@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import torch_metalq as mq
 from tests.support.kv_models import (
@@ -94,6 +95,22 @@ def test_a_large_offset_in_a_few_key_channels_costs_no_accuracy(device):
         return error(found[:, 16:], model(ids).logits[:, 16:])
 
     assert distance(300) < 1.25 * distance(0) < 0.2
+
+
+@on_real_devices
+def test_a_row_that_begins_after_the_first_chunk_is_centred_too(device):
+    model = make("qwen2", device, rope_parameters={"rope_type": "default", "rope_theta": 1e9})
+    for layer in model.model.layers:
+        layer.self_attn.k_proj.bias.view(2, 16)[:, [7, 14, 15]] = 300
+    ids = tokens(2, 64, device)
+    mask = torch.ones_like(ids)
+    mask[1, :32] = 0
+    expected = feed(model, None, ids, [64], mask)[:, 48:]
+    found = feed(model, mq.QuantKVCache(model, 4, 8), ids, [16] * 4, mask)[:, 48:]
+    assert error(found[1], expected[1]) < 2 * error(found[0], expected[0]) < 0.4
+    mask[1, 31] = 1
+    with pytest.warns(RuntimeWarning, match="began with a single token"):
+        feed(model, mq.QuantKVCache(model, 4, 8), ids, [32] * 2, mask)
 
 
 @on_real_devices
@@ -204,31 +221,31 @@ def test_a_fixed_size_compiles_whole_and_once(device):
         assert error(torch.cat(steps, 1), expected) < 1e-3
         assert cache.get_seq_length() == 74
     assert counter.frame_count == 1
-    assert model.config._attn_implementation == "sdpa"
     # On a GPU it is a device-side assertion, which would end the process.
     if device == "cpu":
         with pytest.raises((RuntimeError, IndexError), match=r"is full|does not hold"):
             step(ids[:, :1].clone(), **{CACHE: cache})
 
 
-def test_an_overflow_is_refused_before_any_work():
+def test_an_overflow_is_refused_and_harms_nothing():
     model, ids = make("mistral"), tokens(1, 8)
     cache = mq.QuantKVCache(model, max_cache_len=12)
     with pytest.raises(ValueError, match="holds 12 tokens, but this call may need 13"):
         generate(model, ids, cache, 6)
-    assert not cache.is_initialized
+    cache.reset()
     feed(model, cache, ids, [8])
     with pytest.raises(ValueError, match="may need 13"):
         generate(model, ids[:, :2], cache, 4, attention_mask=torch.ones(1, 10, dtype=torch.long))
+    cache.crop(8)
     with pytest.raises(ValueError, match="may need 16"):
         feed(model, cache, ids, [8])
     assert cache.get_seq_length() == 8
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2"])
-def test_the_model_is_left_as_it_was(kind):
+def test_an_interrupt_harms_neither_the_model_nor_the_cache(kind):
     model, ids = make(kind), tokens(1, 10)
-    before, name = model(ids).logits, model.config._attn_implementation
+    before = model(ids).logits
     cache = mq.QuantKVCache(model)
     feed(model, cache, ids, [8])
 
@@ -238,7 +255,6 @@ def test_the_model_is_left_as_it_was(kind):
     hook = model.model.layers[1].register_forward_pre_hook(interrupt)
     with hook, pytest.raises(KeyboardInterrupt):
         feed(model, cache, ids, [1], start=8)
-    assert model.config._attn_implementation == name
     assert model(ids).logits.equal(before)
     assert b"metalq" not in pickle.dumps(model)
     with pytest.raises(ValueError, match=r"interrupted call left 9 tokens.*8 in its last"):
@@ -247,12 +263,102 @@ def test_the_model_is_left_as_it_was(kind):
     feed(model, cache, ids, [2], start=8)
 
     # As if interrupted between the cache and the function that it leads to.
-    for cut_short in (lambda: cache.get_mask_sizes(1, 0), lambda: cache.update(ids, ids, 0)):
+    new = torch.ones(1, 2, 1, 16)
+    for cut_short in (lambda: cache.get_mask_sizes(10, 0), lambda: cache.update(new, new, 0)):
         for mask in (None, torch.full((10, 10), -torch.inf).triu(1)[None, None]):
             expected = model(ids, attention_mask=mask).logits
             cut_short()
             assert model(ids, attention_mask=mask).logits.equal(expected)
-            assert model.config._attn_implementation == name
+        cache.crop(8)
+        cut_short()
+        assert error(feed(model, cache, ids, [2], start=8), before[:, 8:]) < 0.2
+
+
+@pytest.mark.parametrize("held", [0, 6])
+@pytest.mark.parametrize("layer", [0, 1])
+def test_an_interrupt_in_a_kernel_leaves_no_token_half_stored(held, layer):
+    class Interrupting(TorchDispatchMode):
+        appends = 0
+
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            self.appends += "kv_append" in func.name()
+            if self.appends > layer:
+                raise KeyboardInterrupt
+            return func(*args, **kwargs or {})
+
+    model, ids = make(), tokens(1, 10)
+    cache = mq.QuantKVCache(model, 8, 8)
+    if held:
+        feed(model, cache, ids, [held])
+    with pytest.raises(KeyboardInterrupt), Interrupting():
+        feed(model, cache, ids, [2], start=held)
+    if layer:
+        with pytest.raises(ValueError, match=f"interrupted call left {held + 2} tokens"):
+            feed(model, cache, ids, [2], start=held)
+        cache.crop(-2 if held == 0 else held)
+    found = feed(model, cache, ids, [10 - held], start=held)
+    assert error(found, model(ids).logits[:, held:]) < CLOSE
+
+
+def test_the_implementation_may_change_between_calls():
+    model, ids = make(), tokens(1, 10)
+    cache = mq.QuantKVCache(model, 8, 8)
+    feed(model, cache, ids, [8])
+    model.set_attn_implementation("eager")
+    found = feed(model, cache, ids, [1, 1], start=8)
+    output = model(ids, output_attentions=True)
+    assert error(found, output.logits[:, 8:]) < CLOSE
+    assert output.attentions[0].shape == (1, 4, 10, 10)
+
+
+def test_a_model_and_its_cache_are_copied_together():
+    model, ids = make(), tokens(1, 10)
+    cache = mq.QuantKVCache(model, 8, 8)
+    feed(model, cache, ids, [8])
+    found = feed(*copy.deepcopy((model, cache)), ids, [2], start=8)
+    assert found.equal(feed(model, cache, ids, [2], start=8))
+
+
+@pytest.mark.parametrize("use", ["on the way", "on the side", "alone"])
+def test_a_model_that_computes_on_cached_values_is_refused(use):
+    class Meddling(torch.nn.Module):
+        def __init__(self, usual):
+            super().__init__()
+            self.usual = usual
+
+        def forward(self, hidden_states, attention_mask, **arguments):
+            usual, cache = self.usual, arguments[CACHE]
+            query = hidden_states.unflatten(-1, (4, 16)).transpose(1, 2)
+            keys, values = cache.update(query[:, :2], query[:, 2:], usual.layer_idx)
+            if use == "alone":
+                return hidden_states + values.mean(), None
+            attend = transformers.AttentionInterface()[usual.config._attn_implementation]
+            keys = 2 * keys if use == "on the way" else keys
+            output = attend(usual, query, keys, values, attention_mask)[0].flatten(2)
+            return output + values.sum() if use == "on the side" else output, None
+
+    model = make()
+    for layer in model.model.layers:
+        layer.self_attn = Meddling(layer.self_attn)
+    with pytest.raises(ValueError, match="outside its attention function"):
+        model(tokens(1, 4), **{CACHE: mq.QuantKVCache(model)})
+
+
+def test_a_long_prompt_gets_no_square_mask():
+    class Measuring(TorchDispatchMode):
+        largest = 0
+
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **kwargs or {})
+            if isinstance(result, torch.Tensor):
+                self.largest = max(self.largest, result.numel())
+            return result
+
+    model, ids = make("mistral", num_hidden_layers=1), tokens(1, 4096)
+    mask = (torch.arange(4096) > 2)[None]
+    with Measuring() as measured:
+        model.model(ids, attention_mask=mask, **{CACHE: mq.QuantKVCache(model)})
+    assert 0 < measured.largest <= 4096**2 // 4
 
 
 def test_threads_share_a_model_with_and_without_the_cache(monkeypatch):
@@ -274,7 +380,6 @@ def test_threads_share_a_model_with_and_without_the_cache(monkeypatch):
     with ThreadPoolExecutor(3) as pool:
         found = list(pool.map(run, [True, True, False]))
     assert all(error(a, b) < 1e-5 for a, b in zip(found, expected, strict=True))
-    assert model.config._attn_implementation == "sdpa"
 
 
 def test_a_vision_model_is_served_unless_an_image_attends_both_ways():
@@ -300,6 +405,7 @@ def test_a_vision_model_is_served_unless_an_image_attends_both_ways():
         ("llama4_text", {}, "layers of type chunked_attention"),
         ("llama", {"num_kv_shared_layers": 1}, "share keys and values"),
         ("bloom", {}, "attention interface"),
+        ("xlstm", {}, "attention interface|recurrent layers"),
         ("llama", {"head_dim": 24}, "multiple of 16, up to 256; got 24"),
     ],
 )
@@ -352,16 +458,16 @@ def test_a_call_that_cannot_be_served_is_refused_and_harms_nothing(inputs, messa
     feed(model, cache, ids, [6])
     with pytest.raises(ValueError, match=message):
         model(**{"input_ids": ids[:, 6:], CACHE: cache} | inputs)
-    assert model.config._attn_implementation == "sdpa"
     assert error(feed(model, cache, ids, [4], start=6), model(ids).logits[:, 6:]) < CLOSE
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2"])
 def test_a_cache_belongs_to_its_own_live_model(kind):
     model = make(kind)
-    cache, name = mq.QuantKVCache(model), model.config._attn_implementation
-    with pytest.raises(ValueError, match="made for another model"):
-        make(kind)(tokens(1, 4), **{CACHE: cache})
-    assert model.config._attn_implementation == name
+    cache, other = mq.QuantKVCache(model), make(kind)
+    for _ in ("with its usual attention", "with a cache of its own"):
+        with pytest.raises(ValueError, match="made for another model"):
+            other(tokens(1, 4), **{CACHE: cache})
+        mq.QuantKVCache(other)
     with pytest.raises(TypeError, match="cannot be pickled"):
         pickle.dumps(cache)

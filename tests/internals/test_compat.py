@@ -155,7 +155,7 @@ def test_merges_follow_from_a_vocabulary():
 
 @relies_on(
     *("ALL_ATTENTION_FUNCTIONS", "ALL_MASK_ATTENTION_FUNCTIONS", "sdpa_attention_forward"),
-    *("_attn_implementation_internal", "_local_mapping"),
+    "_attn_implementation_internal",
 )
 def test_a_model_looks_up_attention_and_masks_by_the_configs_name():
     model, calls = tiny_model(), []
@@ -165,18 +165,12 @@ def test_a_model_looks_up_attention_and_masks_by_the_configs_name():
     def noting(function):
         return lambda *args, **kwargs: (calls.append(function), function(*args, **kwargs))[1]
 
-    transformers.AttentionMaskInterface.register("noted", None)
+    transformers.AttentionInterface.register("noted", noting(compat.sdpa_attention_forward))
+    transformers.AttentionMaskInterface.register("noted", noting(compat.sdpa_mask))
+    assert "noted" in compat.attention_functions()
+    assert "noted" in compat.ALL_MASK_ATTENTION_FUNCTIONS
     compat.set_attention_name(model.config, "noted")
-    tables = (compat.attention_functions(), compat.ALL_MASK_ATTENTION_FUNCTIONS)
-    functions, before = (compat.sdpa_attention_forward, compat.sdpa_mask), []
-    try:
-        for table, function in zip(tables, functions, strict=True):
-            before.append((table, compat.own_entries(table)))
-            compat.set_own_entries(table, {"noted": noting(function)})
-        assert torch.equal(model(IDS).logits, expected)
-    finally:
-        for table, entries in before:
-            compat.set_own_entries(table, entries)
+    assert torch.equal(model(IDS).logits, expected)
     assert calls == [compat.sdpa_mask, *[compat.sdpa_attention_forward] * 2]
 
 
@@ -310,25 +304,14 @@ def test_decoding_enters_whatever_transformers_own_loop_does():
         assert model(IDS).logits.isfinite().all()
 
 
-@relies_on("_is_user_defined", "max_cache_length")
-def test_generate_marks_a_callers_cache_and_knows_its_length():
-    class Listening(compat.ToldFinalLength, transformers.DynamicCache):
-        def _expect(self, length):
-            lengths.append(length)
-
+@relies_on("_is_user_defined")
+def test_generate_marks_a_callers_cache():
     def is_callers(_, arguments):
         return compat.is_callers_cache(arguments[cache_argument()])
 
-    model, lengths = tiny_model(), []
+    model = tiny_model()
     assert not inside_generate(model, is_callers)
     assert inside_generate(model, is_callers, **{cache_argument(): transformers.DynamicCache()})
-    model.generate(IDS, max_length=7, **{cache_argument(): Listening()})
-    # Two tokens are taken to be in the cache already.
-    settings = {"attention_mask": torch.ones(1, 6, dtype=torch.long), "max_new_tokens": 3}
-    model.generate(
-        IDS, custom_generate=lambda *_, **__: 0, **settings, **{cache_argument(): Listening()}
-    )
-    assert lengths == [6, 8]
 
 
 @relies_on("use_experts_implementation", "_apply_gate", "_default_apply_gate")

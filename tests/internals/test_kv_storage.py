@@ -17,7 +17,7 @@ from tests.support.kv_models import (
 )
 from tests.support.models import CACHE
 from torch_metalq._formats.kv_tables import gaussian_centroids
-from torch_metalq._hf.cache import attention, layer
+from torch_metalq._hf.cache import layer
 from torch_metalq._ops.attention import Scoring
 
 
@@ -47,6 +47,7 @@ def test_the_cache_is_smaller_than_float16_with_its_spare_slots(device, key_bits
     model = make(device=device, head_dim=128, max_position_embeddings=1 << 14, **sizes)
     float16 = 2 * 128 * 2
     cache = mq.QuantKVCache(model, key_bits)
+    cache._expect(1002)
     generate(model, tokens(1, 1000, device), cache, 3)
     assert float16 * cache.get_seq_length() >= saving * cache.nbytes
     # With no end in sight, it has just taken its largest share of spare slots.
@@ -54,6 +55,13 @@ def test_the_cache_is_smaller_than_float16_with_its_spare_slots(device, key_bits
     model.model(tokens(1, 8192, device), **{CACHE: cache})
     held = sum(t.untyped_storage().nbytes() for t in cache.layers[0].packed[:3])
     assert held <= cache.nbytes <= float16 * 8192 / saving
+
+
+def test_a_length_that_would_not_fit_is_refused_before_any_work():
+    cache = mq.QuantKVCache(make("mistral"), max_cache_len=12)
+    cache._expect(12)
+    with pytest.raises(ValueError, match="holds 12 tokens, but this call may need 13"):
+        cache._expect(13)
 
 
 def test_growth_is_rare_and_changes_nothing():
@@ -87,9 +95,7 @@ def test_centroids_and_the_seed_decide_the_codes():
 @pytest.mark.slow
 @on_real_devices
 @pytest.mark.parametrize("loop", [{}, {"custom_generate": mq.lean_generate}], ids=["own", "lean"])
-def test_generate_compiles_a_padded_step_once(device, loop, monkeypatch):
-    if not loop:
-        monkeypatch.setattr(attention, "_TRACE_MISSES_NAME", True)
+def test_generate_compiles_a_padded_step_once(device, loop):
     torch.compiler.reset()
     model, ids = make("mistral", device, num_hidden_layers=1), tokens(2, 9, device)
     mask = torch.ones_like(ids)
@@ -105,4 +111,3 @@ def test_generate_compiles_a_padded_step_once(device, loop, monkeypatch):
     found = generate(model, ids, cache, **settings, **loop)
     assert error(found[1], expected[1]) < 1e-3
     assert counter.frame_count == 1
-    assert not any(table._local_mapping for table in attention._TABLES)

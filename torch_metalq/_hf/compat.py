@@ -16,7 +16,6 @@ itself. Whatever needs that module, or the quantizers, is therefore imported whe
 import inspect
 import re
 import sys
-from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -157,18 +156,13 @@ def under_attention_name(module: Any, name: str) -> Any:
     return _Amended(module, "config", _Amended(module.config, "_attn_implementation", name))
 
 
-def own_entries(table: Any) -> dict[str, Any]:
-    """Those of a table of attention or mask functions that come before the registered ones."""
-    entries: dict[str, Any] = table._local_mapping
-    return entries
-
-
-def set_own_entries(table: Any, entries: dict[str, Any]) -> None:
-    table._local_mapping = entries
-
-
 def uses_attention_interface(model: Any) -> bool:
-    return bool(model.is_backend_compatible() or model._can_set_attn_implementation())
+    if model.is_backend_compatible():
+        return True
+    # That method also says yes of a model with no attention at all.
+    files = {sys.modules.get(type(module).__module__) for module in model.modules()}
+    looks_up = any(hasattr(file, "ALL_ATTENTION_FUNCTIONS") for file in files)
+    return looks_up and bool(model._can_set_attn_implementation())
 
 
 def is_marked_recurrent(model: Any) -> bool:
@@ -229,26 +223,3 @@ def prepares_steps_as_usual(model: Any) -> bool:
 def is_callers_cache(cache: Any) -> bool:
     """Whether it was passed to `generate`, and not made there."""
     return bool(getattr(cache, "_is_user_defined", False))
-
-
-class ToldFinalLength(ABC):
-    """A cache whose `_expect` is called with the length at which each `generate` will stop."""
-
-    @abstractmethod
-    def _expect(self, length: int) -> None: ...
-
-    @property
-    def _is_user_defined(self) -> bool:
-        return True
-
-    @_is_user_defined.setter
-    def _is_user_defined(self, _: bool) -> None:
-        """`generate` sets this before any work. It tells a cache nothing else of its plans."""
-        frame: Any = inspect.currentframe()
-        # The variables with which it would have sized a cache of its own.
-        names = frame.f_back.f_locals
-        length, config = names.get("max_cache_length", 0), names.get("generation_config")
-        prompt = prompt_length(config, names.get("model_kwargs", {}), 0)
-        if prompt and (new := getattr(config, "max_new_tokens", None)):
-            length = max(length, prompt + new - 1)
-        self._expect(int(length))

@@ -1,5 +1,7 @@
 """The cache that a user passes to a model, and which models it can serve."""
 
+import copy
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,8 +10,9 @@ from transformers import Cache
 
 from ..._formats.kv_tables import check_head_size
 from .. import compat
-from .attention import OWN_OFFSET, Detour, Pending, register_detour, usual_name
+from .calls import Calls
 from .layer import PackedLayer, Settings, Tables, cropped_length
+from .stepping import Stepping, check_filled
 
 _LAYER_TYPES = ("full_attention", "sliding_attention")
 
@@ -71,13 +74,16 @@ def _head_sizes(model: Any, config: Any) -> set[int]:
     return sizes
 
 
-class QuantKVCache(compat.ToldFinalLength, Cache):
+class QuantKVCache(Cache):
     """Holds a model's keys and values in 4 or 8 bits. Attention reads the codes directly.
 
     Pass it to `model.generate` or to the model, as you would any cache. It grows as needed, unless
     `max_cache_len` fixes its size, and then it can be compiled. `centroids`, of shape `[16]` or
     `[16, head_dim]`, replace the levels of a 4-bit code, and `seed` chooses the rotation. The first
     prompt attends to itself in float, unless `exact_prompt` is false.
+
+    The model's attention implementation is renamed, as from "sdpa" to "metalq:sdpa". With any other
+    cache it computes as before.
     """
 
     layers: list[Any]
@@ -105,8 +111,7 @@ class QuantKVCache(compat.ToldFinalLength, Cache):
         tables = Tables(_head_sizes(model, config), centroids, seed)
         layers = [PackedLayer(self._settings, tables, w) for w in _windows(config)]
         super().__init__(layers=[*layers])
-        self._detour = Detour(config)
-        register_detour(usual_name(config))
+        self._calls = Calls(config, self.layers)
 
     def __repr__(self) -> str:
         return (
@@ -125,13 +130,26 @@ class QuantKVCache(compat.ToldFinalLength, Cache):
             layer.check_room(length)
             layer.final_length = length
 
+    def _stepping(self, length: Tensor) -> Stepping:
+        """For steps that are recorded. `length` is int64 `[1]`, and the caller's to advance."""
+        self._check_whole()
+        return Stepping(self.layers, self._calls.config, length)
+
+    def _miniature(self, positions: int) -> "QuantKVCache":
+        """A cache of the same kind that holds so many made-up positions, to record a step on."""
+        check_filled(self.layers)
+        twin, generator = copy.copy(self), torch.Generator().manual_seed(0)
+        twin._settings = replace(self._settings, most_tokens=None)
+        twin.layers = [layer.miniature(positions, generator) for layer in self.layers]
+        twin._calls = Calls(self._calls.config, twin.layers)
+        return twin
+
     def update(
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
-    ) -> tuple[Any, Any]:
-        layer, detour = self.layers[layer_idx], self._detour
-        pending = Pending(key_states, layer, detour), Pending(value_states, layer, detour)
-        detour.begin()
-        return pending
+    ) -> tuple[Tensor, Tensor]:
+        """Gives NaN, in the shape of the new keys. Only the attention function reads the codes."""
+        given = self._calls.receive(layer_idx, key_states, value_states)
+        return given, given
 
     def get_query_offset(self, layer_idx: int = 0) -> Any:
         return self.layers[layer_idx or 0].offset()
@@ -139,15 +157,17 @@ class QuantKVCache(compat.ToldFinalLength, Cache):
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
         if not torch.compiler.is_compiling():
             self._check_whole()
-            # The model's implementation may have been changed since.
-            register_detour(usual_name(self._detour.config))
-        end, _ = self.layers[layer_idx or 0].get_mask_sizes(query_length)
-        self._detour.begin()
-        return end - OWN_OFFSET, OWN_OFFSET
+        sizes: tuple[int, int] = self.layers[layer_idx or 0].get_mask_sizes(query_length)
+        self._calls.expect_mask()
+        return sizes
 
     def _check_whole(self) -> None:
-        first, last = self.layers[0].count, self.layers[-1].count
-        if first != last and None not in (first, last):
+        ends = self.layers[0], self.layers[-1]
+        # After a compiled step, which is never left half done, this would wait for the device.
+        if all(layer.count is None for layer in ends):
+            return
+        first, last = (layer.get_seq_length() for layer in ends)
+        if first != last:
             raise ValueError(
                 f"an interrupted call left {first} tokens in the cache's first layer and {last} "
                 "in its last; crop() it to the smaller number, or reset() it"

@@ -1,8 +1,9 @@
 """One layer's packed keys and values: how they are stored, grow, and are attended to."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+import warnings
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -31,6 +32,10 @@ _LEAST_TOKENS = 2
 # Each channel's power is raised by this share of the average channel's. Rotary embeddings move
 # power between channels as the text goes on, and a short prompt says little about either.
 _FLOOR, _FLOOR_TOKENS = 0.1, 16
+_LONE_TOKEN = (
+    "a padded row began with a single token, which is too few for QuantKVCache to centre its keys "
+    "on, so they are stored less exactly; pass a longer first prompt, or another prefill_chunk_size"
+)
 
 # For the first prompt: the scores that are held at once, and the queries in a chunk.
 _MOST_SCORES = 1 << 24
@@ -182,10 +187,13 @@ class PackedLayer(CacheLayerMixin):
         self._settings, self._tables, self.window = settings, tables, window
         self.is_sliding, self.is_compileable = window > 0, settings.most_tokens is not None
         self.packed: Any = None
+        self._nan: Any = None
         # Where the present `generate` will stop, if that is known. Growth goes no further.
         self.final_length = 0
         self._is_empty = True
-        # The length, on the host. None after a compiled step, which cannot count here.
+        # Whether padding may have left a row with too few tokens for its keys' statistics.
+        self._has_short_rows = False
+        # The length, on the host. None if only the device knows it, as after a compiled step.
         self.count: int | None = 0
         # Positions before this are known to have been overwritten in the ring.
         self._oldest = 0
@@ -194,10 +202,49 @@ class PackedLayer(CacheLayerMixin):
     def nbytes(self) -> int:
         return sum(getattr(self.packed, name).nbytes for name in _BY_ROW) if self.packed else 0
 
-    def _capacity_for(self, tokens: int) -> int:
+    @property
+    def is_empty(self) -> bool:
+        return self._is_empty
+
+    @property
+    def capacity(self) -> int:
+        slots: int = self.packed.scales.shape[2]
+        return slots
+
+    @property
+    def wraps(self) -> bool:
+        """Whether it is a ring at its full size, which never needs to grow again."""
+        return self.window > 0 and self.capacity == self.window + RING_SLACK
+
+    @property
+    def kind(self) -> Hashable:
+        """All that the operators of a step depend on, but the capacity."""
+        packed, settings = self.packed, self._settings
+        shapes = packed.key_mean.shape, packed.centroids.shape
+        return settings.key_bits, settings.value_bits, self.window, self.device, *shapes
+
+    def nan_like(self, keys: Tensor) -> Tensor:
+        """For the model, in place of float keys and values, so that computing on them shows."""
+        nan: Tensor = self._nan.expand(keys.shape)
+        return nan
+
+    def miniature(self, positions: int, generator: torch.Generator) -> "PackedLayer":
+        """A small layer of the same kind, holding random keys around this one's mean."""
+        twin = PackedLayer(replace(self._settings, most_tokens=None), self._tables, self.window)
+        mean, gain = self.packed.key_mean, self.packed.key_gain
+        shape = 2, *mean.shape[:2], positions, mean.shape[2]
+        keys, values = torch.randn(shape, generator=generator, device="cpu").to(self.device)
+        keys, values = (x.to(self._nan.dtype) for x in (keys + mean[:, :, None], values))
+        twin.make_room(keys, values)
+        twin.packed.key_mean.copy_(mean)
+        twin.packed.key_gain.copy_(gain)
+        twin._advance(twin.write(keys, values, None), positions)
+        return twin
+
+    def _capacity_for(self, tokens: int, least_growth: int = _LEAST_GROWTH) -> int:
         capacity = self._settings.most_tokens
         if capacity is None:
-            capacity = tokens + max(_LEAST_GROWTH, tokens // _GROWTH_DIVISOR)
+            capacity = tokens + max(least_growth, tokens // _GROWTH_DIVISOR)
             if tokens <= self.final_length:
                 capacity = min(capacity, self.final_length)
         return min(capacity, self.window + RING_SLACK) if self.window else capacity
@@ -229,11 +276,12 @@ class PackedLayer(CacheLayerMixin):
                 torch.zeros(batch, heads, size, dtype=torch.float32, device=device),
                 torch.ones(batch, heads, size, dtype=torch.float32, device=device),
             )
+            self._nan = key_states.new_full((), torch.nan)
         self._adopt(packed)
 
-    def _grow(self, held: int, needed: int) -> None:
-        capacity = self._capacity_for(needed)
-        if capacity <= self.packed.scales.shape[2]:
+    def grow(self, needed: int, least_growth: int = _LEAST_GROWTH) -> None:
+        held = self.capacity
+        if needed <= held or (capacity := self._capacity_for(needed, least_growth)) <= held:
             return
         # A ring wraps only at its full size, so every position is still in its own slot.
         larger = {}
@@ -241,10 +289,10 @@ class PackedLayer(CacheLayerMixin):
             for name in _BY_SLOT:
                 old = getattr(self.packed, name)
                 larger[name] = old.new_empty(*old.shape[:2], capacity, old.shape[3])
-                larger[name][:, :, :held] = old[:, :, :held]
+                larger[name][:, :, :held] = old
         self._adopt(self.packed._replace(**larger))
 
-    def _make_room(self, keys: Tensor, values: Tensor) -> None:
+    def make_room(self, keys: Tensor, values: Tensor) -> None:
         batch, heads, tokens, _ = keys.shape
         fits = self.is_initialized and self.packed.key_mean.shape[:2] == (batch, heads)
         if not (fits and self.device == keys.device):
@@ -262,11 +310,9 @@ class PackedLayer(CacheLayerMixin):
                 torch._assert_async(fits, "the QuantKVCache is full")
             self.count = None
             return
-        held = self.get_seq_length()
-        self.check_room(held + tokens)
-        if held + tokens > self.packed.scales.shape[2]:
-            self._grow(held, held + tokens)
-        self.count = held + tokens
+        needed = self.get_seq_length() + tokens
+        self.check_room(needed)
+        self.grow(needed)
 
     def check_room(self, tokens: int) -> None:
         most = self._settings.most_tokens
@@ -276,15 +322,63 @@ class PackedLayer(CacheLayerMixin):
                 "raise max_cache_len, or lower max_new_tokens"
             )
 
-    def _append(self, keys: Tensor, values: Tensor, keep: Tensor | None) -> None:
-        packed = self.packed
-        length = kv_append(*packed, keys, values, keep)
-        if self.is_compileable:
-            packed.length.copy_(length)
-        else:
-            self.packed = packed._replace(length=length)
+    def note_written(self, end: int) -> None:
+        """Positions before `end` have taken their slots, whether or not they come to count."""
+        self._oldest = max(self._oldest, end - self.capacity)
 
-    def attend(
+    def write(self, keys: Tensor, values: Tensor, keep: Tensor | None) -> Tensor:
+        """Encodes `[batch, heads, tokens, D]` past the end. They count after `attend_written`."""
+        if self.count is not None and self.window:
+            self.note_written(self.count + keys.shape[2])
+        if keys.requires_grad or values.requires_grad:
+            keys, values = keys.detach(), values.detach()
+        length: Tensor = kv_append(*self.packed, keys, values, keep)
+        return length
+
+    def _advance(self, length: Tensor, tokens: int) -> None:
+        # An interrupt in here leaves the count to the device.
+        count, self.count, self._is_empty = self.count, None, False
+        if self.is_compileable:
+            self.packed.length.copy_(length)
+        else:
+            self.packed = self.packed._replace(length=length)
+        if count is not None:
+            self.count = count + tokens
+
+    def can_write_alone(self, tokens: int) -> bool:
+        """Whether new keys can be stored before their queries are known."""
+        if self._is_empty:
+            return False
+        return tokens == 1 or not (self._has_short_rows or (self.wraps and tokens > RING_SLACK))
+
+    def attend_written(
+        self, length: Tensor, queries: Tensor, sinks: Tensor | None, scoring: Scoring
+    ) -> Tensor:
+        """`length` is what `write` gave. The result is `[batch, tokens, heads, D]`."""
+        out: Tensor = kv_attention(*self.packed._replace(length=length), queries, sinks, *scoring)
+        self._advance(length, queries.shape[2])
+        return out
+
+    def _fit_keys(self, queries: Tensor, keys: Tensor, keep: Tensor | None) -> None:
+        """Sets the mean and gain of each row that has stored nothing but padding so far."""
+        packed, held = self.packed, None
+        if self._is_empty:
+            self._has_short_rows = keep is not None
+        elif not self._has_short_rows:
+            return
+        else:
+            is_used = torch.arange(self.capacity, device=self.device) < packed.length
+            held = (is_used & (packed.scales[..., 0] >= 0)).sum(-1, keepdim=True)
+            if not torch.compiler.is_compiling():
+                counts = held[:, 0, 0].tolist()
+                self._has_short_rows = 0 in counts
+                if 1 in counts:
+                    warnings.warn(_LONE_TOKEN, RuntimeWarning, stacklevel=1)
+        fitted = _key_statistics(queries.detach(), keys.detach(), keep)
+        for stored, new in zip((packed.key_mean, packed.key_gain), fitted, strict=True):
+            stored.copy_(new if held is None else new.where(held == 0, stored))
+
+    def write_and_attend(
         self,
         queries: Tensor,
         keys: Tensor,
@@ -293,38 +387,28 @@ class PackedLayer(CacheLayerMixin):
         sinks: Tensor | None,
         scoring: Scoring,
     ) -> Tensor:
-        """Appends `[batch, heads, tokens, D]`, and gives `[batch, tokens, heads, D]`."""
-        self._make_room(keys, values)
+        """For a prompt, whose queries decide how its keys are stored, or go in pieces with them."""
         exact = None
         if self._is_empty and self._settings.exact_prompt:
             exact = attend_to_prompt(queries, keys, values, keep, sinks, scoring)
-        if keys.requires_grad or values.requires_grad:
-            keys, values = keys.detach(), values.detach()
-        if self._is_empty:
-            mean, gain = _key_statistics(queries.detach(), keys, keep)
-            self.packed.key_mean.copy_(mean)
-            self.packed.key_gain.copy_(gain)
-            self._is_empty = False
-
-        tokens, step = keys.shape[2], self.packed.scales.shape[2]
-        if exact is None and step == self.window + RING_SLACK and self.window:
-            # More would overwrite what the first of them attend to.
-            step = RING_SLACK
-        if exact is None and tokens <= step:
-            self._append(keys, values, keep)
-            out: Tensor = kv_attention(*self.packed, queries, sinks, *scoring)
-            return out
+        self._fit_keys(queries, keys, keep)
+        # More would overwrite what the first of them attend to.
+        step = RING_SLACK if exact is None and self.wraps else self.capacity
         parts = []
-        for first in range(0, tokens, step):
+        for first in range(0, keys.shape[2], step):
             part = slice(first, first + step)
-            kept = None if keep is None else keep[:, part]
-            self._append(keys[:, :, part], values[:, :, part], kept)
+            piece = keys[:, :, part]
+            length = self.write(piece, values[:, :, part], None if keep is None else keep[:, part])
             if exact is None:
-                parts.append(kv_attention(*self.packed, queries[:, :, part], sinks, *scoring))
-        return torch.cat(parts, 1) if exact is None else exact
+                parts.append(self.attend_written(length, queries[:, :, part], sinks, scoring))
+            else:
+                self._advance(length, piece.shape[2])
+        if exact is not None:
+            return exact
+        return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Any:
-        raise ValueError("a QuantKVCache's layers are filled by the model's attention alone")
+        raise ValueError("a QuantKVCache's layers are filled through the cache, by its model")
 
     def offset(self) -> Any:
         """The length, without waiting for the device."""
@@ -342,7 +426,8 @@ class PackedLayer(CacheLayerMixin):
         return self.count
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        return self._settings.most_tokens or self.get_seq_length() + query_length, 0
+        """No float keys, and so none from the end on."""
+        return 0, self._settings.most_tokens or self.get_seq_length() + query_length
 
     def get_max_length(self) -> int:
         return self._settings.most_tokens or -1
@@ -350,7 +435,7 @@ class PackedLayer(CacheLayerMixin):
     def check_rewind(self, length: int) -> None:
         if not self.window or self._is_empty:
             return
-        self._oldest = max(self._oldest, self.get_seq_length() - self.packed.scales.shape[2])
+        self.note_written(self.get_seq_length())
         if length and max(0, length + 1 - self.window) < self._oldest:
             raise ValueError(
                 f"cannot crop to {length} tokens: a sliding layer keeps only {RING_SLACK} beyond "

@@ -1,0 +1,120 @@
+"""Follows a model's call from the cache's methods to the registered mask and attention functions.
+
+Each layer hands its new keys to `update`, and then its queries to the attention function. The keys
+are encoded at the first if that can be done, but they count only once the second has accepted the
+call. So a call that is refused or interrupted leaves the layer as it was.
+"""
+
+from collections.abc import Sequence
+from copy import deepcopy
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from .. import attention
+from ..attention import NO_FLOAT_KEYS, Settings
+from . import masks
+
+
+class _Arrival:
+    """A layer's new keys and values, until its attention function is called."""
+
+    def __init__(self, index: int, keys: Tensor, values: Tensor, given: Tensor) -> None:
+        self.index, self.keys, self.values = index, keys, values
+        # What the model got in their place.
+        self.given = given
+        # The length with them, if they are already encoded.
+        self.length: Tensor | None = None
+
+
+def _check_untouched(values: Tensor) -> None:
+    """In the last layer, where any earlier one's use of what it was given has spread."""
+    if not torch.compiler.is_compiling() and values[:, :, -1:].isnan().all():
+        raise ValueError(
+            f"the last layer's values are NaN. If they are not with a float cache: {NO_FLOAT_KEYS}"
+        )
+
+
+class Calls:
+    def __init__(self, config: Any, layers: Sequence[Any]) -> None:
+        attention.adopt_attention(config)
+        self.config, self._layers = config, layers
+        self._masks = {layer.window: masks.CallMask() for layer in layers}
+        self._arrival: _Arrival | None = None
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Calls":
+        # A copy of a cache serves the same model, unless that has just been copied too.
+        return Calls(memo.get(id(self.config), self.config), deepcopy(self._layers, memo))
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a QuantKVCache belongs to a live model, so it cannot be pickled")
+
+    def expect_mask(self) -> None:
+        if not torch.compiler.is_compiling():
+            # The model's implementation may have been changed since.
+            attention.adopt_attention(self.config)
+        attention.announce(self)
+
+    def _reduce_mask(self, settings: Settings) -> tuple[tuple[int, ...], Tensor, Tensor | None]:
+        """The windows that give this mask, the mask for the model, and the tokens to keep."""
+        mask = masks.without_columns(
+            settings["batch_size"], settings["q_length"], settings["device"]
+        )
+        return masks.windows_of(settings), mask, masks.kept_tokens(settings)
+
+    def make_mask(self, settings: Settings) -> Tensor:
+        if settings["config"] is not self.config:
+            raise ValueError(NO_FLOAT_KEYS)
+        windows, mask, keep = self._reduce_mask(settings)
+        for window in windows:
+            if window in self._masks:
+                self._masks[window].mask, self._masks[window].keep = mask, keep
+        return mask
+
+    def receive(self, index: int, keys: Tensor, values: Tensor) -> Tensor:
+        """Gives what the model is to pass to its attention function as both keys and values."""
+        # What the model last asked of this cache never led to our mask or attention function.
+        if attention.take_announced() is self or (index > 0 and self._arrival is not None):
+            raise ValueError(NO_FLOAT_KEYS)
+        layer = self._layers[index]
+        if index == len(self._layers) - 1 and layer.is_empty:
+            _check_untouched(values)
+        # Under autocast, rotary embeddings leave queries and keys wider than the values.
+        keys = keys if keys.dtype == values.dtype else keys.to(values.dtype)
+        layer.make_room(keys, values)
+        arrival = _Arrival(index, keys, values, layer.nan_like(keys))
+        made = self._masks[layer.window]
+        if made.is_for(keys) and layer.can_write_alone(keys.shape[2]):
+            arrival.length = layer.write(keys, values, made.keep_on(keys.device))
+        self._arrival = arrival
+        attention.announce(self)
+        return arrival.given
+
+    def attend(
+        self, module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, settings: Settings
+    ) -> Tensor | None:
+        arrival = self._arrival
+        # Either an interrupt left the announcement behind, or the model has changed what it got.
+        if arrival is None or key is not arrival.given or value is not arrival.given:
+            return None
+        self._arrival = None
+        layer = self._layers[arrival.index]
+        made = self._masks[layer.window]
+        if feature := attention.unserved_feature(module, settings):
+            raise ValueError(f"QuantKVCache does not support {feature}")
+        made.check(mask)
+        dtype, sinks = arrival.values.dtype, settings.get("s_aux")
+        query = query if query.dtype == dtype else query.to(dtype)
+        sinks = None if sinks is None else sinks.to(dtype)
+        scoring = attention.scoring_of(query, settings, layer.window)
+        output: Tensor
+        if arrival.length is None:
+            new = arrival.keys, arrival.values, made.keep_on(query.device)
+            output = layer.write_and_attend(query, *new, sinks, scoring)
+        else:
+            output = layer.attend_written(arrival.length, query, sinks, scoring)
+        if arrival.index == len(self._layers) - 1:
+            for each in self._masks.values():
+                each.mask = each.keep = None
+        return output
