@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import torch_metalq as mq
 from tests.support.gguf_fixtures import fixture
-from tests.support.models import decoded_twin, fill_repeatably, tiny_model
+from tests.support.models import CACHE, decoded_twin, fill_repeatably, tiny_model
 from tests.support.references import CPU_BOUND, TILED_BOUNDS, relative_error
 from tests.support.targets import DEVICES, parametrize, quick_compiler_for
 
@@ -42,6 +42,18 @@ MODELS = {
 }
 OTHER_MODELS = {
     "granite": ({"residual_multiplier": 0.3}, EVERYTHING),
+    "mistral": ({"sliding_window": 4}, EVERYTHING),
+    "mixtral": (EXPERTS, ATTENTION),
+    "qwen2_moe": (EXPERTS | {"moe_intermediate_size": 32}, ATTENTION),
+    "olmoe": (EXPERTS, ATTENTION),
+    "gemma2": (
+        {"attn_logit_softcapping": 0.5, "attn_implementation": "eager"},
+        ("norm + qkv", "rotary", "norm + gate + up"),
+    ),
+    "hunyuan_v1_dense": ({}, EVERYTHING),
+    # Its second layer has no rotary embedding.
+    "smollm3": ({"no_rope_layer_interval": 2}, (EVERYTHING[0], *EVERYTHING[2:])),
+    "ministral3": ({}, EVERYTHING[3:]),
     "olmo2": ({}, ("qkv", "rotary", "gate + up")),
     "glm4": ({}, ("norm + qkv", "norm + gate + up")),
     "gpt_oss": (EXPERTS, ("norm + qkv", "output + residual")),
@@ -171,8 +183,68 @@ def test_a_llama_layer_is_four_launches_beside_rotary_cache_and_attention(device
     x = torch.randn(1, 1, 64).to(device)
     angles = model.model.rotary_emb(x, torch.ones(1, 1).to(device))
     with torch.no_grad(), Dispatched() as seen:
-        model.model.layers[0](x, position_embeddings=angles, past_key_values=Cache())
+        model.model.layers[0](x, position_embeddings=angles, **{CACHE: Cache()})
     assert seen.names == [FOUR[0], "rotary", "rotary", "cache", "attention", *FOUR[1:]]
+
+
+@parametrize("kind", ["llama", "mistral", "qwen3", "gemma2", "gemma3_text", "phi3", "gpt_oss"])
+def test_the_configured_attention_gets_the_caches_own_tensors_and_the_models_keywords(kind):
+    class Cache(transformers.DynamicCache):
+        def update(self, *args, **kwargs):
+            self.returned = super().update(*args, **kwargs)
+            return self.returned
+
+    def noting(module, query, key, value, mask, **keywords):
+        assert type(module) is type(unfused.model.layers[0].self_attn)
+        assert key is cache.returned[0]
+        assert value is cache.returned[1]
+        seen.append({k: v.tolist() if torch.is_tensor(v) else v for k, v in keywords.items()})
+        return query.transpose(1, 2), None
+
+    transformers.AttentionInterface.register("noting", noting)
+    fused, unfused = fused_and_not(kind)
+    seen = []
+    for model in (unfused, fused):
+        model.config._attn_implementation, cache = "noting", Cache(config=model.config)
+        with torch.no_grad(), Dispatched() as dispatched:
+            model(IDS, **{CACHE: cache}, a_callers_keyword=7)
+    assert dispatched.names.count("qkv_linear") == 2
+    assert seen[2:] == seen[:2]
+    assert seen[3]["a_callers_keyword"] == 7
+
+
+def test_a_layer_takes_the_cache_by_its_older_name_too():
+    x, outputs = torch.randn(1, 3, 64), []
+    for model in fused_and_not():
+        angles = model.model.rotary_emb(x, torch.arange(3)[None])
+        cache = transformers.DynamicCache(config=model.config)
+        with torch.no_grad():
+            y = model.model.layers[0](x, position_embeddings=angles, past_key_values=cache)
+        outputs.append(y)
+        assert cache.get_seq_length() == 3
+    assert_agree(*outputs)
+
+
+@parametrize(
+    "kind, name, value, stays_fused",
+    [
+        ("llama", "scaling", 2.0, True),
+        ("gemma2", "attn_logit_softcapping", 20.0, True),
+        ("gpt_oss", "sinks", nn.Parameter(torch.full((4,), 9.0)), True),
+        # These send the model's own method down another branch.
+        ("olmoe", "config.clip_qkv", 0.1, False),
+        ("smollm3", "use_rope", 0, False),
+    ],
+)
+def test_a_setting_of_attention_that_is_changed_later_is_obeyed(kind, name, value, stays_fused):
+    fused, unfused = models = fused_and_not(kind, num_hidden_layers=1)
+    before = logits(unfused)
+    for attention in (model.model.layers[0].self_attn for model in models):
+        owner, _, attribute = name.rpartition(".")
+        setattr(attention.config if owner else attention, attribute, value)
+    assert relative_error(logits(unfused), before) > 1e-2
+    assert_agree(logits(fused), logits(unfused))
+    assert operators(fused)["qkv_linear"] == stays_fused
 
 
 @pytest.mark.slow
@@ -355,8 +427,9 @@ def test_training_with_checkpoints_gives_the_same_gradients(device, kind):
     assert checkpointed.names.count("qkv_linear") == plain.names.count("qkv_linear") + 2
 
 
-def test_an_active_dropout_is_not_skipped():
-    fused, unfused = fused_and_not("phi3", resid_pdrop=0.5)
+@parametrize("dropout", ["resid_pdrop", "attention_dropout"])
+def test_an_active_dropout_is_not_skipped(dropout):
+    fused, unfused = fused_and_not("phi3", **{dropout: 0.5})
     assert operators(fused)["residual_linear"] == 4
     assert_agree(gradients(fused.train()), gradients(unfused.train()))
 
@@ -431,6 +504,13 @@ def test_a_copy_is_fused_and_stands_alone(device, trip):
         parameter.data.zero_()
     assert torch.equal(logits(twin), expected)
     assert operators(twin) == counts
+
+
+def test_fusing_readies_a_model_that_was_packed_without_transformers_knowing():
+    _, model = fused_and_not()
+    del model.hf_quantizer
+    mq.fuse(model)
+    assert type(model.dequantize().lm_head) is nn.Linear
 
 
 def test_saved_files_are_the_unfused_models(tmp_path):

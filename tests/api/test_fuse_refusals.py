@@ -5,14 +5,20 @@ residual dwarfs. So a comparison of their outputs would miss most of these.
 """
 
 import copy
+import inspect
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 from transformers.models.llama import modeling_llama as llama
+from transformers.models.llama.modeling_llama import (
+    ALL_ATTENTION_FUNCTIONS,
+    apply_rotary_pos_emb,
+    eager_attention_forward,
+)
 
 import torch_metalq as mq
-from tests.support.models import fill_repeatably, tiny_model
+from tests.support.models import CACHE, fill_repeatably, tiny_model
 from tests.support.references import relative_error
 from tests.support.targets import parametrize
 
@@ -55,21 +61,61 @@ MLPS = {
 }
 
 
-def attention_like(before=lambda x: x, query=lambda q, x: q, after=lambda y, x: y):
-    def forward(self, hidden_states, position_embeddings=None, **kwargs):
+def attention_like(
+    before=lambda x: x,
+    query=lambda m, q, x: q,
+    mask=lambda mask: mask,
+    keywords=lambda m: {"scaling": m.scaling},
+    cached=lambda k: k,
+    eager=None,
+    after=lambda y, x: y,
+):
+    def forward(self, hidden_states, position_embeddings, attention_mask, **kwargs):
         x, shape = before(hidden_states), (*hidden_states.shape[:-1], -1, self.head_dim)
-        parts = query(self.q_proj(x), x), self.k_proj(x), self.v_proj(x)
+        parts = query(self, self.q_proj(x), x), self.k_proj(x), self.v_proj(x)
         q, k, v = (part.view(shape).transpose(1, 2) for part in parts)
-        y = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
-        return after(self.o_proj(y.transpose(1, 2).flatten(2)), x), None
+        q, k = apply_rotary_pos_emb(q, k, *position_embeddings)
+        if (cache := kwargs.pop(CACHE, None)) is not None:
+            k, v = cache.update(k, v, self.layer_idx)
+            k = cached(k)
+        name = self.config._attn_implementation
+        attend = ALL_ATTENTION_FUNCTIONS.get_interface(name, eager or eager_attention_forward)
+        dropout = self.attention_dropout * self.training
+        y, weights = attend(
+            self, q, k, v, mask(attention_mask), dropout=dropout, **keywords(self), **kwargs
+        )
+        return after(self.o_proj(y.flatten(2)), x), weights
 
+    forward.__signature__ = inspect.signature(llama.LlamaAttention.forward)
     return forward
+
+
+def attends_by_itself(self, hidden_states, **kwargs):
+    parts = (linear(hidden_states) for linear in (self.q_proj, self.k_proj, self.v_proj))
+    q, k, v = (part.unflatten(-1, (-1, self.head_dim)).transpose(1, 2) for part in parts)
+    y = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+    return self.o_proj(y.transpose(1, 2).flatten(2)), None
+
+
+def doubled_if(condition):
+    return attention_like(query=lambda m, q, x: 2 * q if condition(m, q) else q)
 
 
 ATTENTIONS = {
     "scaled_input": attention_like(before=lambda x: x * 1.001),
-    "reads_its_input": attention_like(query=lambda q, x: q + x),
-    "clips_in_place": attention_like(query=lambda q, x: q.clamp_(-8, 8)),
+    "reads_its_input": attention_like(query=lambda m, q, x: q + x),
+    "clips_in_place": attention_like(query=lambda m, q, x: q.clamp_(-8, 8)),
+    "drops_the_mask": attention_like(mask=lambda mask: None),
+    "own_scaling": attention_like(keywords=lambda m: {"scaling": m.scaling / 2}),
+    "constant_scaling": attention_like(keywords=lambda m: {"scaling": 0.25}),
+    "bidirectional": attention_like(keywords=lambda m: {"scaling": m.scaling, "is_causal": False}),
+    "alters_cached_keys": attention_like(cached=lambda k: k * 1.001),
+    "own_eager_attention": attention_like(eager=lambda m, q, *_, **__: (q.transpose(1, 2), None)),
+    "singles_out_a_step": doubled_if(lambda m, q: q.shape[1] == 1),
+    "singles_out_training": doubled_if(lambda m, q: m.training),
+    "singles_out_bfloat16": doubled_if(lambda m, q: q.dtype == torch.bfloat16),
+    "singles_out_sdpa": doubled_if(lambda m, q: m.config._attn_implementation == "sdpa"),
+    "attends_by_itself": attends_by_itself,
     "scaled_output": attention_like(after=lambda y, x: y * 1.001),
     "gated_output": attention_like(after=lambda y, x: y * x.sigmoid()),
 }

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from .._ops.dense import residual_linear
-from .attention import AttentionPlan, attend, can_bypass, confirm_attention
+from .attention import AttentionPlan, attend, can_bypass, project, record_weights
+from .attention_trial import confirm_attention
 from .fused_module import (
     Bystanders,
     FusedModule,
@@ -70,8 +71,10 @@ class FusedLayer(FusedModule):
         branch = pattern.attention
         body = children[branch.body]
         before, after = children.get(branch.before), children.get(branch.after)
-        if plan.attention is not None and can_bypass(plan.attention, body):
-            heads = attend(plan.attention, body, x, before, kwargs)
+        if plan.attention is not None and can_bypass(plan.attention, body, kwargs):
+            projected = project(plan.attention.inputs, body._modules, x, before)
+            heads, weights = attend(plan.attention, body, projected, kwargs)
+            record_weights(body, weights)
             x = _project_and_add(x, heads, body._modules["o_proj"], after, scale)
         else:
             y = body(hidden_states=x if before is None else before(x), **kwargs)

@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from .._nn.packed_module import PackedModule, change_class
+from .._quantize.patch import AFTER_PACKING
 from .fused_module import FusedModule, unfused_class
 from .layer import FusedLayer, confirm_layer, looks_like_layer
 from .mlp import FusedMlp, confirm_mlp, looks_like_mlp
@@ -78,4 +79,7 @@ def fuse(model: nn.Module) -> FusionReport:
     if not any(isinstance(module, PackedModule) for module in model.modules()):
         return FusionReport({}, {"": "it has no packed layers; call quantize_model first"})
     reasons = {module: _fuse_module(module) for module in model.modules()}
+    # A model from a pickle may have been packed by a release that did less for it.
+    for notify in AFTER_PACKING:
+        notify(model)
     return describe(model, {module: reason for module, reason in reasons.items() if reason})

@@ -11,6 +11,7 @@ from .mlp import FusedMlp
 from .norm import FusedNorm
 from .patterns import Branch
 from .report import FusionReport
+from .rotary import Rotation
 
 
 class _Survey:
@@ -47,17 +48,23 @@ class _Survey:
         is_fused = not branch.after and self._are_packed(layer._modules[branch.body], (name,))
         return [f"{step} + residual"] if is_fused else []
 
+    def _rotary(self, attention: nn.Module, rotation: Rotation | None) -> list[str]:
+        if rotation is None:
+            return []
+        reason = None if rotation.confirmed else "its rotary embedding is of another kind"
+        return ["rotary"] if self._passes(attention, reason) else []
+
     def _layer_steps(self, layer: Any) -> list[str]:
         plan: LayerPlan = layer._plan
         if not self._can_skip(layer, plan.bystanders):
             return []
         steps, branch = [], plan.pattern.attention
         body = layer._modules[branch.body]
-        if plan.attention is None or not can_bypass(plan.attention, body):
+        if plan.attention is None or not can_bypass(plan.attention, body, {}):
             self._passes(body, plan.why_no_attention or why_called(body))
         else:
             steps += self._into(layer, branch, plan.attention.inputs, "qkv")
-            steps += ["rotary"] if self._passes(body, plan.attention.why_no_rotary) else []
+            steps += self._rotary(body, plan.attention.rotation)
             steps += self._out_of(layer, branch, "o_proj", "output")
         branch = plan.pattern.feed_forward
         body = layer._modules[branch.body]

@@ -11,6 +11,7 @@ from torch import nn
 
 from .fused_module import Bystanders
 from .probes import (
+    Opaque,
     Probe,
     UnconfirmedError,
     activations,
@@ -79,13 +80,6 @@ class Arguments:
     dropped: tuple[str, ...]
 
 
-class _Opaque:
-    """An argument that can only be passed on."""
-
-    def __bool__(self) -> bool:
-        raise UnconfirmedError("it acts on arguments that are meant for attention")
-
-
 def _candidates(layer: nn.Module) -> Iterator[Pattern]:
     children = {name for name, child in layer._modules.items() if child is not None}
     # The largest first, so that the reason for a refusal is the closest pattern's.
@@ -149,7 +143,7 @@ def _confirm(layer: Any, pattern: Pattern) -> Arguments:
     is_usual = [p.kind for p in rest[len(named) :]] == [Parameter.VAR_KEYWORD]
     require(first.name == "hidden_states" and is_usual, changed)
 
-    given = {name: _Opaque() for name in (*(p.name for p in named), "any_other_keyword")}
+    given = {name: Opaque() for name in (*(p.name for p in named), "any_other_keyword")}
     passed = _trial(layer, pattern, given)
     require(all(value is given.get(name, given) for name, value in passed.items()), changed)
     require("any_other_keyword" in passed, changed)

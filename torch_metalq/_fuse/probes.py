@@ -4,7 +4,7 @@ The method runs on a twin of its module, on the CPU, whose children give made-up
 weights, their rounding and the device can neither hide a difference nor cause one.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
@@ -81,7 +81,9 @@ def _hollow(module: nn.Module, training: bool) -> Any:
     return hollow
 
 
-def twin(module: nn.Module, training: bool, probes: dict[str, "Probe"] | None = None) -> Any:
+def twin(
+    module: nn.Module, training: bool, probes: Mapping[str, Callable[..., Any]] | None = None
+) -> Any:
     """A copy with random float32 parameters, in which `probes` answer for the named children."""
     made = _hollow(module, training)
     for seed, (name, value) in enumerate(module._parameters.items()):
@@ -95,6 +97,13 @@ def twin(module: nn.Module, training: bool, probes: dict[str, "Probe"] | None = 
         else:
             made._modules[name] = None if child is None else twin(child, training)
     return made
+
+
+class Opaque:
+    """An argument that can only be passed on."""
+
+    def __bool__(self) -> bool:
+        raise UnconfirmedError("it acts on arguments that are meant for attention")
 
 
 class Probe:
