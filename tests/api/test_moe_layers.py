@@ -1,6 +1,7 @@
 """QuantMoE, alone and in place of a transformers model's experts."""
 
 import copy
+import functools
 import pickle
 
 import pytest
@@ -144,11 +145,41 @@ def test_experts_are_packed_whole_or_left_with_a_reason():
     first, second = reasons(moe_model("mixtral", intermediate_size=40))
     assert (first, "width, 40," in second) == (partner, True)
 
-    model = moe_model("mixtral")
-    base = type(experts_of(model)[0])
-    own = type("Own", (base,), {"forward": lambda *args: 2 * base.forward(*args)})
-    experts_of(model)[0].__class__ = own
-    assert all("(Own)" in reason for reason in reasons(model))
+
+def with_own_forward(kind, forward):
+    """Why each matrix of experts stays in float, once `forward` wraps their class's method."""
+    model = moe_model(kind, num_hidden_layers=1)
+    [experts] = experts_of(model)
+    base = type(experts)
+
+    # As a decorator would leave it, with the name and signature of the method that it wraps.
+    @functools.wraps(base.forward)
+    def wrapper(self, *args):
+        return forward(base.forward, self, *args)
+
+    experts.__class__ = type("Own", (base,), {"forward": wrapper})
+    report = mq.quantize_model(model, "q8_0")
+    return [layer.skipped for layer in report.layers if ".experts." in layer.name]
+
+
+@parametrize("kind", ["mixtral", "llama4_text"])
+@parametrize(
+    "forward",
+    [
+        lambda usual, m, *args: 2 * usual(m, *args),
+        lambda usual, m, x, *args: usual(m, x.relu(), *args),
+        lambda usual, m, *args: usual(m, *args) / 2 if m.training else usual(m, *args),
+    ],
+)
+def test_experts_that_compute_something_else_stay_in_float(kind, forward):
+    first, second = with_own_forward(kind, forward)
+    assert "(Own)" in first
+    assert "(Own)" in second
+
+
+@parametrize("kind", ["mixtral", "llama4_text"])
+def test_experts_are_known_by_what_they_do_under_any_name(kind):
+    assert with_own_forward(kind, lambda usual, *args: usual(*args)) == [None, None]
 
 
 def test_a_bad_expert_weight_leaves_the_model_as_it_was():

@@ -30,8 +30,13 @@ IDS = torch.tensor([[3, 14, 15, 9]])
 
 # What the packages below _hf use, since they cannot import compat.py.
 ELSEWHERE = {
-    "_nn/": {"_apply_gate", "_default_apply_gate", "_apply_post_expert_norm"},
-    "_fuse/": {"_attn_implementation_internal"},
+    "_nn/": {
+        "_experts_implementation",
+        "_apply_gate",
+        "_default_apply_gate",
+        "_apply_post_expert_norm",
+    },
+    "_fuse/": {"_attn_implementation"},
 }
 EXPORTING = ("transformers", "transformers.generation", "transformers.quantizers")
 
@@ -314,10 +319,12 @@ def test_generate_marks_a_callers_cache():
     assert inside_generate(model, is_callers, **{cache_argument(): transformers.DynamicCache()})
 
 
-@relies_on("use_experts_implementation", "_apply_gate", "_default_apply_gate")
-def test_experts_are_known_by_their_decorator_and_their_gate():
+@relies_on("ExpertsInterface", "_experts_implementation", "_apply_gate", "_default_apply_gate")
+def test_experts_leave_all_to_a_registered_implementation_and_have_a_gate():
     experts = moe_model().model.layers[0].mlp.experts
-    assert type(experts).forward.__code__.co_qualname.startswith("use_experts_implementation.")
+    compat.register_experts("echo", lambda *arguments: arguments)
+    experts.config._experts_implementation = "echo"
+    assert experts(1, 2, 3) == (experts, 1, 2, 3)
     assert experts._apply_gate.__name__ == "_default_apply_gate"
     gate, up = (both := torch.randn(3, 8)).chunk(2, dim=-1)
     assert torch.equal(experts._apply_gate(both), experts.act_fn(gate) * up)
@@ -343,13 +350,22 @@ def test_asking_for_hidden_states_leaves_hooks_of_one_name():
     assert {hook.__name__ for hook in hooks} == {"output_capturing_hook"}
 
 
-@relies_on("apply_rotary_pos_emb")
-def test_attention_calls_rotary_as_a_global():
-    forward = inspect.unwrap(type(tiny_model().model.layers[0].self_attn).forward)
-    assert "apply_rotary_pos_emb" in forward.__code__.co_names
-    (q, k), cos = torch.randn(2, 1, 2, 3, 4), torch.ones(1, 3, 4)
-    unturned = forward.__globals__["apply_rotary_pos_emb"](q, k, cos, 0 * cos)
-    torch.testing.assert_close(tuple(unturned), (q, k))
+@relies_on("apply_rotary_pos_emb", "_attn_implementation")
+def test_attention_takes_its_functions_from_its_own_file(monkeypatch):
+    model, calls = tiny_model(num_hidden_layers=1), []
+    source = sys.modules[type(model.model.layers[0].self_attn).forward.__module__]
+
+    def noting(name, function):
+        return lambda *args, **kwargs: (calls.append(name), function(*args, **kwargs))[1]
+
+    names = ["apply_rotary_pos_emb", "eager_attention_forward"]
+    for name in names:
+        monkeypatch.setattr(source, name, noting(name, getattr(source, name)))
+    model.set_attn_implementation("eager")
+    model(IDS)
+    assert calls == names
+    assert model.config._attn_implementation == "eager"
+    assert source.ALL_ATTENTION_FUNCTIONS is compat.attention_functions()
 
 
 @pytest.mark.slow

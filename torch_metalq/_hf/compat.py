@@ -5,9 +5,10 @@ That is whatever starts with an underscore, the locals and globals of its functi
 tests/internals/test_compat.py has a test for each, and checks that no other file uses one.
 
 The packages below `_hf` cannot import this, so these few stay where they are, and are tested too:
-- `_nn/moe.py`: `use_experts_implementation`, `_apply_gate`, `_default_apply_gate` and
+- `_nn/moe.py`: `_experts_implementation`, `_apply_gate`, `_default_apply_gate` and
   `_apply_post_expert_norm`;
-- `_fuse`: `_attn_implementation_internal`, `output_capturing_hook` and `apply_rotary_pos_emb`.
+- `_fuse`: `_attn_implementation`, `output_capturing_hook`, and three names in a model's own file:
+  `ALL_ATTENTION_FUNCTIONS`, `eager_attention_forward` and `apply_rotary_pos_emb`.
 
 The quantizer, and so this file, is imported while `transformers.modeling_utils` is importing
 itself. Whatever needs that module, or the quantizers, is therefore imported where it is used.
@@ -92,6 +93,12 @@ def initialise(model: Any, module: nn.Module) -> None:
     """Fill one module's tensors as a new model's would be."""
     with torch.no_grad():
         model._init_weights(module)
+
+
+def register_experts(name: str, implementation: Any) -> None:
+    from transformers.integrations.moe import ExpertsInterface
+
+    ExpertsInterface.register(name, implementation)
 
 
 def grouped_mm_experts(config: Any) -> nn.Module:

@@ -17,6 +17,7 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 
 from .._formats import find_format
 from .._formats.recipes import DEFAULT_RECIPE, find_recipe
+from .._nn.moe import TRIAL_IMPLEMENTATION, trial_experts
 from .._quantize import QuantizationReport
 from .._quantize.patch import AFTER_PACKING, adopt_packed, unpack_model
 from .._quantize.survey import packed_formats
@@ -263,4 +264,5 @@ def attach_quantizer(model: nn.Module) -> None:
 register_quantization_config(METHOD)(MetalQConfig)
 register_quantizer(METHOD)(MetalQQuantizer)
 compat.carry_loading_attributes(MetalQConfig)
+compat.register_experts(TRIAL_IMPLEMENTATION, trial_experts)
 AFTER_PACKING.append(attach_quantizer)

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
-from types import MappingProxyType
+from inspect import signature
+from types import MappingProxyType, SimpleNamespace
 from typing import Any, Self
 
 import torch
@@ -22,6 +23,9 @@ from .packed_module import PackedModule
 
 # Bounds the temporaries of a layer that is not fused.
 _MOST_CHUNK_VALUES = 1 << 25
+
+# The name under which `trial_experts` is registered as an implementation of transformers' experts.
+TRIAL_IMPLEMENTATION = "metalq_trial"
 
 # From x and the ids to a row for each entry.
 _Entries = Callable[[Tensor, Tensor], Tensor]
@@ -209,8 +213,10 @@ class _EveryTokenMoE(QuantMoE):
         return gated
 
 
-def takes_every_token(float_class: type) -> bool:
-    return float_class.__name__ == "Llama4TextExperts"
+@cache
+def takes_every_token(float_class: Any) -> bool:
+    """Whether these experts are told nothing of the router's choice."""
+    return list(signature(float_class.forward).parameters) == ["self", "hidden_states"]
 
 
 @cache
@@ -263,21 +269,63 @@ def _name_of(activation: Any) -> str | None:
     return next(matches, None)
 
 
+def trial_experts(_: nn.Module, *arguments: Any) -> tuple[Any, ...]:
+    return arguments
+
+
+def _try_forward(module: nn.Module, changes: dict[str, Any], *arguments: Any) -> Any:
+    """What the class's forward method gives on a copy with other attributes. None if it fails."""
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module), **changes)
+    try:
+        return type(module).forward(twin, *arguments)
+    except Exception:
+        return None
+
+
 def _follows_the_interface(module: nn.Module) -> bool:
-    """A subclass with a forward method of its own has the flags too, but may do anything."""
-    code = getattr(type(module).forward, "__code__", None)
-    return code is not None and code.co_qualname.startswith("use_experts_implementation.")
+    """Whether it leaves all to the configured implementation, which works from its flags alone.
+
+    A subclass with a forward method of its own has the flags too, but may do anything.
+    """
+    config = SimpleNamespace(_experts_implementation=TRIAL_IMPLEMENTATION)
+    # These can only be passed on.
+    arguments = (object(), object(), object())
+    for training in (False, True):
+        answer = _try_forward(module, {"config": config, "training": training}, *arguments)
+        if not isinstance(answer, tuple) or answer != arguments:
+            return False
+    return True
+
+
+def _gates_every_token(module: Any) -> bool:
+    """Whether it computes what `_EveryTokenMoE` does, tried with two narrow experts."""
+    # A further parameter may do nothing only for now.
+    if len(module._parameters) != 2:
+        return False
+    width = getattr(module, "hidden_size", 8)
+    generator = torch.Generator().manual_seed(0)
+    x, gate_up, down = (
+        torch.randn(shape, generator=generator, dtype=torch.float64, device="cpu")
+        for shape in ((2, 3, width), (2, width, 8), (2, 4, width))
+    )
+    gate, up = (x @ gate_up).chunk(2, dim=-1)
+    expected = ((gate.sin() * up) @ down).flatten(0, 1)
+    changes = {"gate_up_proj": gate_up, "down_proj": down, "act_fn": torch.sin, "num_experts": 2}
+    y = _try_forward(module, {**changes, "training": True}, x.flatten(0, 1))
+    is_alike = isinstance(y, Tensor) and (y.shape, y.dtype) == (expected.shape, expected.dtype)
+    return is_alike and bool(y.allclose(expected))
 
 
 def float_experts(module: nn.Module) -> FloatExperts | None:
     """None for any other module. It is told without importing transformers."""
-    if takes_every_token(type(module)):
-        has_gate = is_transposed = True
-    elif _follows_the_interface(module):
-        has_gate, is_transposed = bool(module.has_gate), bool(module.is_transposed)
-    else:
-        return None
+    has_gate = getattr(module, "has_gate", True)
     names = ("gate_up_proj" if has_gate else "up_proj", "down_proj")
-    if any(getattr(module._parameters.get(name), "ndim", None) != 3 for name in names):
+    is_stacked = all(getattr(module._parameters.get(name), "ndim", None) == 3 for name in names)
+    if not is_stacked or isinstance(module, PackedModule):
         return None
-    return FloatExperts(module, names, is_transposed)
+    if takes_every_token(type(module)):
+        return FloatExperts(module, names, True) if _gates_every_token(module) else None
+    if hasattr(module, "is_transposed") and _follows_the_interface(module):
+        return FloatExperts(module, names, bool(module.is_transposed))
+    return None

@@ -1,9 +1,9 @@
 """Finds a model's matrices, the names that share each, and what keeps one from being packed."""
 
-import re
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from itertools import islice
 
 import torch
 from torch import nn
@@ -15,9 +15,6 @@ from .._ops.checks import FLOAT_DTYPES
 from .._ops.experts import MOST_EXPERTS
 
 ROUTER_OBSTACLE = "a router, where a small error would change the choice of experts"
-
-_ROUTER_CLASS = re.compile(r"Router|Gating|Mo[Ee]Gate")
-_ROUTER_NAME = re.compile(r"(^|_)(gate|router)$")
 
 
 @dataclass(frozen=True)
@@ -142,12 +139,45 @@ def packed_formats(model: nn.Module) -> dict[str, str]:
     }
 
 
-def is_router(model: nn.Module, use: Use) -> bool:
-    parent_name, _, name = use.module_name.rpartition(".")
-    parent = model.get_submodule(parent_name)
-    if any(_ROUTER_CLASS.search(type(module).__name__) for module in (use.module, parent)):
+def _count_experts(module: nn.Module) -> int | None:
+    if count := getattr(module, "num_experts", None):
+        return int(count)
+    if isinstance(module, nn.ModuleList | nn.ModuleDict):
+        return len(module)
+    return next((len(p) for p in module.parameters(recurse=False) if p.dim() == 3), None)
+
+
+def _holds_experts(name: str, module: nn.Module) -> bool:
+    has_stack = any(p.dim() == 3 for p in module.parameters(recurse=False))
+    return name == "experts" or (has_stack and hasattr(module, "num_experts"))
+
+
+def _routes(block: nn.Module, part: nn.Module) -> bool:
+    """Whether a child of `block` sits beside experts, and chooses among them or scores them."""
+    chooses = hasattr(part, "top_k")
+    matrices = list(islice((p for p in part.parameters() if p.dim() > 1), 2))
+    if not chooses and len(matrices) != 1:
+        return False
+    experts = [child for name, child in block.named_children() if _holds_experts(name, child)]
+    if not experts or part in experts:
+        return False
+    if chooses:
         return True
-    return hasattr(parent, "experts") and _ROUTER_NAME.search(name) is not None
+    scores, width = len(matrices[0]), matrices[0].shape[-1]
+    counts = {_count_experts(each) for each in experts}
+    # A single score weighs a shared expert.
+    return scores == 1 or scores in counts or (counts == {None} and scores < width)
+
+
+def is_router(model: nn.Module, use: Use) -> bool:
+    """Whether the matrix is a router's, at any depth within it."""
+    block = model
+    for name in filter(None, use.module_name.split(".")):
+        part = block.get_submodule(name)
+        if _routes(block, part):
+            return True
+        block = part
+    return False
 
 
 def _is_token_table(model: nn.Module, matrix: Matrix) -> bool:
