@@ -11,7 +11,7 @@ inline uint spaced(uint column) {
 }
 
 inline ulong offset_of_head(constant HeadStrides& strides, uint sequence, uint head) {
-  return sequence * ulong(strides.sequence) + head * ulong(strides.head);
+  return sequence * ulong(uint(strides.sequence)) + head * ulong(uint(strides.head));
 }
 
 // What makes one value of a head, normalised and rotated, but for the norm's scale.
@@ -29,9 +29,8 @@ inline Turn turn_of(uint column, const device T* cosines, const device T* sines,
   const bool is_low = column < turned / 2;
   const float cosine = float(cosines[is_turned ? column : 0]);
   const float sine = float(sines[is_turned ? column : 0]);
-  if (!is_turned) return {column, column, 1.0f, 0.0f};
-  return {column, is_low ? column + turned / 2 : column - turned / 2, cosine,
-          is_low ? -sine : sine};
+  const uint partner = is_low ? column + turned / 2 : column - turned / 2;
+  return {column, partner, is_turned ? cosine : 1.0f, is_turned ? (is_low ? -sine : sine) : 0.0f};
 }
 
 template <typename T>
@@ -47,7 +46,12 @@ template <uint PARTS>
 inline float norm_scale(const threadgroup float* squares, constant FloatAttentionParams& params) {
   float sum = 0.0f;
   UNROLL for (uint part = 0; part < PARTS; ++part) { sum += squares[part]; }
-  return rsqrt(sum / float(uint(params.key_size)) + float_param(params.eps));
+  return rsqrt(fma(sum, float_param(params.inverse_key_size), float_param(params.eps)));
+}
+
+inline uint slot_of(uint position, constant FloatAttentionParams& params) {
+  const uint capacity = uint(params.capacity);
+  return position < capacity ? position : position % capacity;
 }
 
 // The cached positions that one split sees. Position `first + i` is in slot `slot + i`, or wraps.
@@ -63,9 +67,51 @@ inline Span span_of(uint length, uint split, constant FloatAttentionParams& para
   const uint window = uint(params.window);
   const uint oldest = window != 0 && length >= window ? length + 1 - window : 0;
   const uint cached = length - oldest + (params.has_token != 0 ? 0 : 1);
-  const uint share = divide_up(cached, uint(params.splits) * STEP) * STEP;
+  const uint steps = divide_up(cached, STEP);
+  const uint share = quotient(steps + uint(params.splits.value) - 1, params.splits) * STEP;
   const uint before = min(split * share, cached);
-  return {oldest + before, min(share, cached - before), (oldest + before) % uint(params.capacity)};
+  return {oldest + before, min(share, cached - before), slot_of(oldest + before, params)};
+}
+
+// One head of the cache, and its sequence's row of `keep`.
+template <typename T>
+struct CacheHead {
+  device T* keys;
+  device T* values;
+  const device uchar* keep;
+};
+
+// Counted in bytes, a slot's address is one multiply-add from the lane's own start.
+template <typename T>
+inline Run<T> run_of_slot(const device T* head, uint slot, uint column, uint size) {
+  const device uchar* start =
+      reinterpret_cast<const device uchar*>(head + min(column, size - RUN_VALUES));
+  const ulong offset = slot * ulong(size * uint(sizeof(T)));
+  return read_run<true>(reinterpret_cast<const device T*>(start + offset), 0, size);
+}
+
+// A team's positions of a round: `first`, and others as far apart as there are teams. Lanes beyond
+// the span or the head read its end again, and nothing comes of it.
+template <uint TEAM, uint DEPTH, typename T, uint RUNS>
+inline void load_round(thread KeyValue<T, RUNS>* positions,
+                       CacheHead<T> cache,
+                       Span span,
+                       uint first,
+                       uint first_column,
+                       constant FloatAttentionParams& params) {
+  const uint key_size = uint(params.key_size);
+  const uint value_size = uint(params.value_size);
+  UNROLL for (uint p = 0; p < DEPTH; ++p) {
+    const uint index = min(first + p * (LANES / TEAM), span.count - 1);
+    // Of a slot that has not wrapped, the difference overflows.
+    const uint slot = min(span.slot + index, span.slot + index - uint(params.capacity));
+    UNROLL for (uint r = 0; r < RUNS; ++r) {
+      const uint column = first_column + r * TEAM * RUN_VALUES;
+      positions[p].key[r] = run_of_slot<T>(cache.keys, slot, column, key_size);
+      positions[p].value[r] = run_of_slot<T>(cache.values, slot, column, value_size);
+    }
+    positions[p].is_seen = cache.keep[span.first + index];
+  }
 }
 
 template <typename T, uint TEAM, uint RUNS, uint HEADS, uint DEPTH, uint SIMDGROUPS>
@@ -90,9 +136,11 @@ kernel void float_attend(const device T* queries [[buffer(0)]],
   using Softmax = TeamSoftmax<T, TEAM, RUNS, HEADS>;
   constexpr uint THREADS = SIMDGROUPS * LANES;
   constexpr uint TEAMS = LANES / TEAM;
+  constexpr uint ROUND = SIMDGROUPS * TEAMS * DEPTH;
   constexpr uint WIDTH = TEAM * RUNS * RUN_VALUES;
-  constexpr uint PITCH = WIDTH + WIDTH / RUN_VALUES;
-  // The simdgroups that read the token.
+  constexpr uint TEAM_PITCH = TEAM * (RUN_VALUES + 1);
+  constexpr uint PITCH = RUNS * TEAM_PITCH;
+  // The simdgroups that read the token. They are the last, which have the fewest positions.
   constexpr uint PARTS = WIDTH < THREADS ? WIDTH / LANES : SIMDGROUPS;
   // The token's rows are its queries, and then these.
   constexpr uint KEY = HEADS;
@@ -108,30 +156,37 @@ kernel void float_attend(const device T* queries [[buffer(0)]],
   const uint value_size = uint(params.value_size);
   const uint capacity = uint(params.capacity);
   const uint group = uint(params.group);
-  const uint splits = uint(params.splits);
-  const uint tiles = divide_up(group, HEADS);
+  const uint splits = uint(params.splits.value);
   // Threadgroups that read the same positions are neighbours, and so run at the same time.
-  const uint first_member = place % tiles * HEADS;
-  const uint split = place / tiles % splits;
-  const uint cache_head = place / (tiles * splits);
-  const uint sequence = cache_head / uint(params.key_heads);
-  const uint key_head = cache_head % uint(params.key_heads);
+  const uint cache_split = quotient(place, params.tiles);
+  const uint first_member = (place - cache_split * uint(params.tiles.value)) * HEADS;
+  const uint cache_head = quotient(cache_split, params.splits);
+  const uint split = cache_split - cache_head * splits;
+  const uint sequence = quotient(cache_head, params.key_heads);
+  const uint key_head = cache_head - sequence * uint(params.key_heads.value);
   const uint first_head = key_head * group + first_member;
   // Spare places repeat the last head.
   const uint last_member = min(HEADS, group - first_member) - 1;
   const uint own_member = lane % HEADS;
   const bool has_token = params.has_token != 0;
+  const uint team = lane / TEAM;
+  const uint first_column = lane % TEAM * RUN_VALUES;
+  const CacheHead<T> cache = {key_cache + cache_head * ulong(capacity * key_size),
+                              value_cache + cache_head * ulong(capacity * value_size),
+                              keep + sequence * ulong(uint(params.positions))};
+
   const T given_sink = sinks[params.has_sinks != 0 ? first_head + min(own_member, last_member) : 0];
 
   // A thread takes a column of all of the token's rows.
-  if (simdgroup < PARTS) {
+  const uint part = SIMDGROUPS - 1 - simdgroup;
+  float squares[HEADS + 1];
+  UNROLL for (uint row = 0; row <= KEY; ++row) { squares[row] = 0.0f; }
+  if (part < PARTS) {
     const bool one_plus = params.norm_one_plus != 0;
-    const ulong angles = sequence * ulong(params.angles_stride);
+    const ulong angles = sequence * ulong(uint(params.angles_stride));
     const device T* key = keys + offset_of_head(params.keys, sequence, key_head);
     const device T* value = values + offset_of_head(params.values, sequence, key_head);
-    float squares[HEADS + 1];
-    UNROLL for (uint row = 0; row <= KEY; ++row) { squares[row] = 0.0f; }
-    for (uint column = simdgroup * LANES + lane; column < WIDTH; column += THREADS) {
+    for (uint column = part * LANES + lane; column < WIDTH; column += THREADS) {
       const Turn turn =
           turn_of(min(column, key_size - 1), cosines + angles, sines + angles, uint(params.turned));
       const Turn query_turn = weighed(turn, query_norm, params.has_query_norm != 0, one_plus);
@@ -144,40 +199,42 @@ kernel void float_attend(const device T* queries [[buffer(0)]],
         owns[row] = float(x[turn.column]);
         partners[row] = float(x[turn.partner]);
       }
-      token[VALUE * PITCH + spaced(column)] =
-          float(value[has_token ? min(column, value_size - 1) : 0]);
+      threadgroup float* rows = token + spaced(column);
+      rows[VALUE * PITCH] = float(value[has_token ? min(column, value_size - 1) : 0]);
       UNROLL for (uint row = 0; row <= KEY; ++row) {
         const Turn own = row == KEY ? key_turn : query_turn;
         const float turned = fma(owns[row], own.own_factor, partners[row] * own.partner_factor);
-        token[row * PITCH + spaced(column)] = column < key_size ? turned : 0.0f;
+        rows[row * PITCH] = column < key_size ? turned : 0.0f;
         squares[row] += column < key_size ? owns[row] * owns[row] : 0.0f;
-      }
-    }
-    if (params.has_query_norm != 0 || params.has_key_norm != 0) {
-      UNROLL for (uint row = 0; row <= KEY; ++row) { squares[row] = simd_sum(squares[row]); }
-      if (lane == 0) {
-        UNROLL for (uint row = 0; row <= KEY; ++row) {
-          token_squares[row * PARTS + simdgroup] = squares[row];
-        }
       }
     }
   }
 
+  // The rest of the token's preparation waits for nothing, so it runs during these loads.
   const bool fits = given_length >= 0 && given_length < params.positions &&
                     (params.window != 0 || given_length < params.capacity);
   const uint length = fits ? uint(given_length) : 0;
   const Span span = span_of<TEAMS * DEPTH>(length, split, params);
   const uint count = fits ? span.count : 0;
-  const uint team = lane / TEAM;
-  const uint first_column = lane % TEAM * RUN_VALUES;
-  keep += sequence * ulong(params.positions);
-  key_cache += cache_head * ulong(capacity * key_size);
-  value_cache += cache_head * ulong(capacity * value_size);
-  const uchar is_token_kept = keep[length];
+  uint first = simdgroup * TEAMS * DEPTH;
+  KeyValue<T, RUNS> positions[DEPTH];
+  if (first < count)
+    load_round<TEAM, DEPTH>(positions, cache, span, first + team, first_column, params);
+  const uchar is_token_kept = cache.keep[length];
+
+  if (part < PARTS && (params.has_query_norm != 0 || params.has_key_norm != 0)) {
+    UNROLL for (uint row = 0; row <= KEY; ++row) { squares[row] = simd_sum(squares[row]); }
+    if (lane == 0) {
+      UNROLL for (uint row = 0; row <= KEY; ++row) {
+        token_squares[row * PARTS + part] = squares[row];
+      }
+    }
+  }
   threadgroup_barrier(mem_flags::mem_threadgroup);
 
+  const threadgroup float* own_runs = token + spaced(first_column);
   Softmax state;
-  state.scale = float_param(params.scale);
+  state.scale = float_param(params.scale) * LOG2_E;
   if (params.has_query_norm != 0) {
     state.scale *= norm_scale<PARTS>(token_squares + own_member * PARTS, params);
   }
@@ -185,36 +242,23 @@ kernel void float_attend(const device T* queries [[buffer(0)]],
   state.total = fits ? 0.0f : NAN;
   UNROLL for (uint h = 0; h < HEADS; ++h) {
     UNROLL for (uint r = 0; r < RUNS; ++r) {
-      const uint start = (h ^ own_member) * PITCH + spaced(first_column + r * TEAM * RUN_VALUES);
+      const threadgroup float* query = own_runs + (h ^ own_member) * PITCH + r * TEAM_PITCH;
       UNROLL for (uint i = 0; i < RUN_VALUES; ++i) {
-        state.queries[h][r * RUN_VALUES + i] = token[start + i];
+        state.queries[h][r * RUN_VALUES + i] = query[i];
         state.sums[h][r * RUN_VALUES + i] = 0.0f;
       }
     }
   }
 
-  // Lanes beyond the span or the head read its end again, and nothing comes of it.
-  const float softcap = float_param(params.softcap);
-  for (uint first = simdgroup * TEAMS * DEPTH; first < count; first += SIMDGROUPS * TEAMS * DEPTH) {
-    KeyValue<T, RUNS> positions[DEPTH];
-    uchar are_kept[DEPTH];
+  const float softcap = float_param(params.softcap) * LOG2_E;
+  while (first < count) {
     UNROLL for (uint p = 0; p < DEPTH; ++p) {
-      const uint index = min(first + p * TEAMS + team, count - 1);
-      // Of a slot that has not wrapped, the difference overflows.
-      const uint slot = min(span.slot + index, span.slot + index - capacity);
-      UNROLL for (uint r = 0; r < RUNS; ++r) {
-        const uint column = first_column + r * TEAM * RUN_VALUES;
-        const uint key_start = slot * key_size + min(column, key_size - RUN_VALUES);
-        const uint value_start = slot * value_size + min(column, value_size - RUN_VALUES);
-        positions[p].key[r] = read_run<true, T>(key_cache, key_start, 0);
-        positions[p].value[r] = read_run<true, T>(value_cache, value_start, 0);
-      }
-      are_kept[p] = keep[span.first + index];
-    }
-    UNROLL for (uint p = 0; p < DEPTH; ++p) {
-      positions[p].is_seen = are_kept[p] != 0 && first + p * TEAMS + team < count;
+      if (first + team + p * TEAMS >= count) positions[p].is_seen = 0;
     }
     Softmax::template attend<DEPTH>(state, positions, softcap, NO_SCORE);
+    first += ROUND;
+    if (first >= count) break;
+    load_round<TEAM, DEPTH>(positions, cache, span, first + team, first_column, params);
   }
 
   // The simdgroup with the fewest positions takes the token's own, and the sinks.
@@ -222,26 +266,27 @@ kernel void float_attend(const device T* queries [[buffer(0)]],
     const float key_scale =
         params.has_key_norm != 0 ? norm_scale<PARTS>(token_squares + KEY * PARTS, params) : 1.0f;
     const bool stores = has_token && team == 0 && first_member == 0;
-    const uint slot = length % capacity;
+    const uint slot = slot_of(length, params);
     KeyValue<T, RUNS> own;
-    own.is_seen = has_token && team == 0 && is_token_kept != 0;
+    own.is_seen = has_token && team == 0 ? is_token_kept : 0;
     UNROLL for (uint r = 0; r < RUNS; ++r) {
       const uint column = first_column + r * TEAM * RUN_VALUES;
       float key[RUN_VALUES], value[RUN_VALUES];
       UNROLL for (uint i = 0; i < RUN_VALUES; ++i) {
-        key[i] = token[KEY * PITCH + spaced(column) + i] * key_scale;
-        value[i] = token[VALUE * PITCH + spaced(column) + i];
+        key[i] = own_runs[KEY * PITCH + r * TEAM_PITCH + i] * key_scale;
+        value[i] = own_runs[VALUE * PITCH + r * TEAM_PITCH + i];
       }
       own.key[r] = narrow<T>(key);
       own.value[r] = narrow<T>(value);
-      if (stores && column < key_size) write_run<true>(key_cache, slot * key_size + column, 0, key);
+      if (stores && column < key_size)
+        write_run<true>(cache.keys, slot * key_size + column, 0, key);
       if (stores && column < value_size) {
-        write_run<true>(value_cache, slot * value_size + column, 0, value);
+        write_run<true>(cache.values, slot * value_size + column, 0, value);
       }
     }
-    const float sink = params.has_sinks != 0 ? float(given_sink) : -INFINITY;
+    const float sink = params.has_sinks != 0 ? float(given_sink) * LOG2_E : -INFINITY;
     Softmax::template attend<1>(state, &own, softcap, sink);
-    if (team == 0) state.total += exp(sink - state.largest);
+    if (team == 0) state.total += exp2(sink - state.largest);
   }
 
   Softmax::join_teams(state);
@@ -249,10 +294,8 @@ kernel void float_attend(const device T* queries [[buffer(0)]],
     UNROLL for (uint h = 0; h < HEADS; ++h) {
       UNROLL for (uint r = 0; r < RUNS; ++r) {
         const uint row = simdgroup * HEADS + (h ^ own_member);
-        const uint start = row * PITCH + spaced(first_column + r * TEAM * RUN_VALUES);
-        UNROLL for (uint i = 0; i < RUN_VALUES; ++i) {
-          sums[start + i] = state.sums[h][r * RUN_VALUES + i];
-        }
+        threadgroup float* run = sums + row * PITCH + spaced(first_column) + r * TEAM_PITCH;
+        UNROLL for (uint i = 0; i < RUN_VALUES; ++i) { run[i] = state.sums[h][r * RUN_VALUES + i]; }
       }
     }
   }
@@ -269,20 +312,22 @@ kernel void float_attend(const device T* queries [[buffer(0)]],
   if (member > last_member || sharer >= value_size) return;
   float largest = NO_SCORE;
   UNROLL for (uint s = 0; s < SIMDGROUPS; ++s) {
-    largest = max(largest, largests[s * HEADS + member]);
+    largest = max(largest, (largests + member)[s * HEADS]);
   }
   float fades[SIMDGROUPS];
   float total = 0.0f;
   UNROLL for (uint s = 0; s < SIMDGROUPS; ++s) {
-    fades[s] = exp(largests[s * HEADS + member] - largest);
-    total = fma(fades[s], totals[s * HEADS + member], total);
+    fades[s] = exp2((largests + member)[s * HEADS] - largest);
+    total = fma(fades[s], (totals + member)[s * HEADS], total);
   }
   const ulong row = ulong(cache_head * group + first_member + member);
   const ulong saved = (row * splits + split) * (value_size + SPLIT_EXTRAS);
-  for (uint column = sharer; column < value_size; column += SHARERS) {
+  for (uint start = 0; start < WIDTH && start + sharer < value_size; start += SHARERS) {
+    const uint column = start + sharer;
+    const threadgroup float* parts = sums + member * PITCH + spaced(column);
     float sum = 0.0f;
     UNROLL for (uint s = 0; s < SIMDGROUPS; ++s) {
-      sum = fma(fades[s], sums[(s * HEADS + member) * PITCH + spaced(column)], sum);
+      sum = fma(fades[s], parts[s * HEADS * PITCH], sum);
     }
     if (splits == 1) {
       y[row * value_size + column] = static_cast<T>(sum * inverse_of_total(total));

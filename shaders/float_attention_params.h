@@ -2,22 +2,35 @@
 // there are several, float_merge joins them.
 #include "common.h"
 
-// In values.
+// A division takes dozens of instructions, which every load would wait for.
+struct Divisor {
+  long value;
+  long inverse;  // 2^32 / value, rounded up
+};
+
+// Never too small, and exact while `count` times the divisor is below 2^32.
+inline uint quotient(uint count, constant Divisor& divisor) {
+  return uint(count * ulong(divisor.inverse) >> 32);
+}
+
+// In values, and below 2^32.
 struct HeadStrides {
   long sequence;
   long head;
 };
 
 struct FloatAttentionParams {
-  long batch;
-  long key_heads;
+  Divisor key_heads;
+  Divisor tiles;  // the threadgroups among which a key head's queries are divided
+  Divisor splits;
+  Divisor value_runs;
+  long rows;   // the queries of the whole batch
   long group;  // the query heads to each key head
   long key_size;
   long value_size;
   long capacity;
   long positions;  // in a row of `keep`
   long window;
-  long splits;
   HeadStrides queries;
   HeadStrides keys;
   HeadStrides values;
@@ -26,6 +39,7 @@ struct FloatAttentionParams {
   long scale;
   long softcap;
   long eps;
+  long inverse_key_size;
   long norm_one_plus;
   long has_sinks;
   long has_token;
@@ -33,6 +47,8 @@ struct FloatAttentionParams {
   long has_key_norm;
 };
 
+// Scores are kept multiplied by this, since a GPU's own exponential has the base 2.
+constant constexpr float LOG2_E = 1.44269504f;
 // After a split's weighted values come its largest score, the sum of its weights, and padding.
 enum : uint { SPLIT_LARGEST, SPLIT_TOTAL, SPLIT_EXTRAS = RUN_VALUES };
 // Below any score, but finite, so that a split which sees nothing has weights of zero.

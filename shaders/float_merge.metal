@@ -11,11 +11,11 @@ kernel void float_merge(const device float* partial [[buffer(0)]],
                         uint simdgroup [[simdgroup_index_in_threadgroup]],
                         uint lane [[thread_index_in_simdgroup]]) {
   const uint size = uint(params.value_size);
-  const uint splits = uint(params.splits);
+  const uint splits = uint(params.splits.value);
   const uint run = tile * SIMDGROUPS + simdgroup;
-  const uint row = run / (size / RUN_VALUES);
-  const uint column = run % (size / RUN_VALUES) * RUN_VALUES;
-  if (row >= uint(params.batch) * uint(params.key_heads) * uint(params.group)) return;
+  const uint row = quotient(run, params.value_runs);
+  const uint column = run * RUN_VALUES - row * size;
+  if (row >= uint(params.rows)) return;
 
   float largest = NO_SCORE;
   float total = 0.0f;
@@ -28,8 +28,8 @@ kernel void float_merge(const device float* partial [[buffer(0)]],
     const float own_largest = saved[size + SPLIT_LARGEST];
     const float own_total = saved[size + SPLIT_TOTAL];
     const float raised = max(largest, own_largest);
-    const float fade = exp(largest - raised);
-    const float weight = exp(own_largest - raised);
+    const float fade = exp2(largest - raised);
+    const float weight = exp2(own_largest - raised);
     largest = raised;
     total = fma(weight, own_total, total * fade);
     UNROLL for (uint i = 0; i < RUN_VALUES; ++i) {
@@ -37,7 +37,7 @@ kernel void float_merge(const device float* partial [[buffer(0)]],
     }
   }
 
-  const float fade = exp(largest - simd_max(largest));
+  const float fade = exp2(largest - simd_max(largest));
   total = simd_sum(total * fade);
   UNROLL for (uint i = 0; i < RUN_VALUES; ++i) { sums[i] = simd_sum(sums[i] * fade); }
   const float inverse = inverse_of_total(total);

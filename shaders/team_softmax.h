@@ -10,11 +10,11 @@
 // A fast tanh gives NaN for large arguments. The quotient loses digits near zero, where a series
 // takes over.
 inline float soft_capped(float score, float cap) {
-  const float x = score / cap;
+  const float x = score * (1.0f / cap);
   const float square = x * x;
   const float series =
       fma(square, fma(square, fma(square, -17.0f / 315, 2.0f / 15), -1.0f / 3), 1.0f);
-  return square < 0.04f ? score * series : cap * (1.0f - 2.0f / (1.0f + exp(2.0f * x)));
+  return square < 0.04f ? score * series : cap * (1.0f - 2.0f / (1.0f + exp2(2.0f * LOG2_E * x)));
 }
 
 // A lane's part of a position.
@@ -22,7 +22,7 @@ template <typename T, uint RUNS>
 struct KeyValue {
   Run<T> key[RUNS];
   Run<T> value[RUNS];
-  bool is_seen;
+  uint is_seen;
 };
 
 template <typename T, uint TEAM, uint RUNS, uint HEADS>
@@ -67,7 +67,7 @@ struct TeamSoftmax {
   // Makes room for a score, which every team must agree on.
   static void raise(thread TeamSoftmax& state, float score) {
     const float largest = max(state.largest, score);
-    const float fade = exp(state.largest - largest);
+    const float fade = exp2(state.largest - largest);
     state.largest = largest;
     state.total *= fade;
     UNROLL for (uint h = 0; h < HEADS; ++h) {
@@ -79,7 +79,7 @@ struct TeamSoftmax {
   static void mix(thread TeamSoftmax& state,
                   const thread KeyValue<T, RUNS>& position,
                   float score) {
-    const float weight = exp(score - state.largest);
+    const float weight = exp2(score - state.largest);
     state.total += weight;
     float weights[HEADS];
     UNROLL for (uint h = 0; h < HEADS; ++h) { weights[h] = of_place(weight, h); }
@@ -87,7 +87,8 @@ struct TeamSoftmax {
       // A weight of zero would not hide a NaN.
       Run<T> run;
       UNROLL for (uint i = 0; i < 2 * sizeof(T); ++i) {
-        run.words[i / 4][i % 4] = position.is_seen ? position.value[r].words[i / 4][i % 4] : 0u;
+        run.words[i / 4][i % 4] =
+            position.is_seen != 0 ? position.value[r].words[i / 4][i % 4] : 0u;
       }
       float values[RUN_VALUES];
       widen(run, values);
@@ -113,7 +114,7 @@ struct TeamSoftmax {
     }
     float largest = least;
     UNROLL for (uint p = 0; p < COUNT; ++p) {
-      if (!positions[p].is_seen) scores[p] = -INFINITY;
+      if (positions[p].is_seen == 0) scores[p] = -INFINITY;
       largest = max(largest, scores[p]);
     }
     UNROLL for (uint distance = TEAM; distance < LANES; distance *= 2) {

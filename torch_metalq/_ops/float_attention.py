@@ -34,7 +34,7 @@ _LARGEST_HEAD = 512
 _LEAST_TEAM = 8
 # The sums that a threadgroup's memory has room for.
 _MOST_SUMS = 4096
-# The shader counts positions, and the values of one head of the cache, in 32 bits.
+# The shader counts positions, strides and the values of one head of the cache in 32 bits.
 _LARGEST_COUNT = 2**31 - 1
 _MERGE_SIMDGROUPS = 4
 # As in float_attention_params.h.
@@ -126,10 +126,14 @@ class FloatAttentionProblem(Problem):
         if rows == 0:
             return Plan((out,), ())
         cut, tiles, splits = self._division(sizes)
+        runs = heads.value_size // RUN_VALUES
+        divisors = (heads.key_heads, divide_up(heads.group, cut.heads), splits, runs)
+        reals = (scoring.scale, scoring.softcap, self.norm.eps, 1 / heads.key_size)
         params = (
-            *(*heads, self.capacity, self.positions, scoring.window, splits, *self.strides),
-            *(self.turned, self.angles_stride),
-            *map(float_param, (scoring.scale, scoring.softcap, self.norm.eps)),
+            *(part for divisor in divisors for part in (divisor, divide_up(2**32, divisor))),
+            *(rows, heads.group, heads.key_size, heads.value_size, self.capacity, self.positions),
+            *(scoring.window, *self.strides, self.turned, self.angles_stride),
+            *map(float_param, reals),
             int(self.norm.one_plus),
             *(int(name in self.given) for name in ("sinks", "keys", "query_norm", "key_norm")),
         )
@@ -146,7 +150,7 @@ class FloatAttentionProblem(Problem):
             return Plan((out,), (attend,))
         merge = Launch(
             Kernel("float_merge", (metal_type, _MERGE_SIMDGROUPS), _MERGE_SIMDGROUPS * LANES),
-            divide_up(rows * heads.value_size // RUN_VALUES, _MERGE_SIMDGROUPS),
+            divide_up(rows * runs, _MERGE_SIMDGROUPS),
             (partial, y),
             params,
         )
@@ -207,6 +211,9 @@ class FloatAttention(Operator):
             )
         if not 0 < key_heads <= heads or heads % key_heads:
             raise ValueError(f"{heads} query heads cannot share {key_heads} key heads")
+        # See `quotient` in float_attention_params.h.
+        if batch * heads * heads > _LARGEST_COUNT:
+            raise ValueError(f"a batch of {batch} with {heads} heads is too large")
         if not 0 < capacity <= (most := _LARGEST_COUNT // max(size, value_size)):
             raise ValueError(f"the cache must have from 1 to {most} slots, got {capacity}")
         if not (self.key_cache.is_contiguous() and self.value_cache.is_contiguous()):
@@ -294,7 +301,11 @@ class FloatAttention(Operator):
         caches = (self.key_cache, self.value_cache)
         if not all(Rows(cache, 1, 0).is_aligned(WIDE_LOAD_BYTES) for cache in caches):
             raise ValueError(f"the caches must start at a multiple of {WIDE_LOAD_BYTES} bytes")
-        vectors = [strided_rows(x) for x in (self.queries, self.keys, self.values) if x is not None]
+        vectors = [
+            strided_rows(x if max(x.stride()) <= _LARGEST_COUNT else x.contiguous())
+            for x in (self.queries, self.keys, self.values)
+            if x is not None
+        ]
         queries, *token = (x for x, _ in vectors)
         strides = [stride for _, rows in vectors for stride in rows.strides[:2]]
         (_, heads, _, size), (batch, key_heads, capacity, value_size) = (

@@ -159,7 +159,7 @@ APPLE = Profile(
         Tiled(tokens=32, rows=64, depth=32, simd_tokens=16, simd_rows=32),
     ),
     attention=Attention(heads=4, simdgroups=4, chunk=256, busy_groups=256),
-    token_attention=TokenAttention(4, depths=(4, 2, 2), unsplit_rounds=8, busy_groups=256),
+    token_attention=TokenAttention(4, depths=(4, 4), unsplit_rounds=4, busy_groups=256),
 )
 
 # Apple's, for each way of using Metal 4's matmul2d. The larger tile is the one that MLX ships.
