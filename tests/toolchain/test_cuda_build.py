@@ -8,6 +8,7 @@ import torch
 import torch_metalq as mq
 from tests.support.cache_cases import empty_cache
 from tests.support.expert_cases import random_experts, random_routing
+from tests.support.float_attention_cases import Shape, random_call
 from tests.support.fused_cases import OPS, random_case
 from tests.support.nvrtc_builds import (
     AMPERE,
@@ -116,6 +117,15 @@ def test_choosing_kernels_compile(profile, capability):
     for noise in (None, torch.ones(1, 9)):
         call = call_on("cpu", "_choose", logits, chosen, None, -1, noise)
         ShaderBackend("cuda", runtime, profile).run(call)
+    assert are_binaries(runtime.binaries)
+
+
+@parametrize("profile, capability", [(NVIDIA, HOPPER), (APPLE, TURING)])
+def test_float_attention_compiles(profile, capability):
+    runtime = CompileOnly(profile, capability)
+    call = random_call(Shape(8, 2, 128, 128), torch.bfloat16, 5, capacity=8192)
+    ShaderBackend("cuda", runtime, profile).run(call)
+    assert len(runtime.binaries) == 2
     assert are_binaries(runtime.binaries)
 
 

@@ -127,6 +127,22 @@ class Request {
                          pool_);
   }
 
+  // The caches' bytes follow the result's.
+  void float_attention() {
+    const size_t key_cache = buffers_.size() + 3;
+    const auto real = [] { return std::stof(read_word()); };
+    metalq::float_attention(
+        {type_,          read_integer(), read_integer(), read_integer(), read_integer(),
+         rows(),         array(),        array(),        read_integer(), array<bool>(),
+         read_integer(), real(),         read_integer(), real(),         array(),
+         rows(),         rows(),         array(),        array(),        read_integer(),
+         read_integer(), norm(),         norm(),         out_.data()},
+        pool_);
+    for (size_t i = key_cache; i < key_cache + 2; ++i) {
+      out_.insert(out_.end(), buffers_[i].begin(), buffers_[i].end());
+    }
+  }
+
   void kv_read() {
     metalq::kv_read({array(), array<float>(), read_integer(), read_integer(),
                      reinterpret_cast<float*>(out_.data())},
@@ -187,6 +203,7 @@ int main() {
       {"choose", &Request::choose},
       {"kv_append", &Request::kv_append},
       {"kv_attention", &Request::kv_attention},
+      {"float_attention", &Request::float_attention},
       {"kv_read", &Request::kv_read},
   };
   read_codebooks();

@@ -39,6 +39,11 @@ metal_sim::Require<METAL_SIM_IS(T, float), T> exp(T value) {
 }
 
 template <typename T>
+metal_sim::Require<METAL_SIM_IS(T, float), T> exp2(T value) {
+  return __builtin_exp2f(value);
+}
+
+template <typename T>
 metal_sim::Require<METAL_SIM_IS(T, float), T> sqrt(T value) {
   return __builtin_sqrtf(value);
 }
