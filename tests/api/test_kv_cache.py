@@ -344,6 +344,13 @@ def test_a_model_that_computes_on_cached_values_is_refused(use):
         model(tokens(1, 4), **{CACHE: mq.QuantKVCache(model)})
 
 
+@pytest.mark.parametrize("kind", ["doge", "diffllama", "jetmoe"])
+def test_such_families_get_a_clear_error(kind):
+    model = make(kind)
+    with pytest.raises(ValueError, match="QuantKVCache"):
+        model(tokens(1, 4), **{CACHE: mq.QuantKVCache(model)})
+
+
 def test_a_long_prompt_gets_no_square_mask():
     class Measuring(TorchDispatchMode):
         largest = 0

@@ -38,11 +38,6 @@ _UNSERVED = {
     **dict.fromkeys(("position_bias", "alibi"), "a bias on the attention scores"),
 }
 
-NO_FLOAT_KEYS = (
-    "a QuantKVCache holds no float keys or values to compute on: either this model does that "
-    "outside its attention function, or the cache was made for another model"
-)
-
 # A mask function is tried at positions up to this, and its window is found in three rounds.
 _BRANCHES = 1 << 10
 _FAR = _BRANCHES**3
@@ -62,7 +57,7 @@ class FloatCache(Attending, Protocol):
 
 
 class KeylessCache(Attending, Protocol):
-    """One that has no float keys to give the model, and so asks for masks of no columns."""
+    """One that has no float keys to give the model, and so asks for masks over no keys."""
 
     def make_mask(self, settings: Settings) -> Tensor: ...
 
@@ -119,8 +114,6 @@ def _attend(
             output = cache.attend(module, query, key, value, mask, settings)
             if output is not None:
                 return output, None
-    if isinstance(mask, Tensor) and mask.shape[-1] == 0 and key.shape[2] > 0:
-        raise ValueError(NO_FLOAT_KEYS)
     if usual == "eager":
         return compat.eager_attention(module)(module, query, key, value, *args, **settings)
     if usual not in _IGNORE_THE_NAME:
@@ -130,7 +123,7 @@ def _attend(
 
 def _mask(usual: str, **settings: Any) -> Any:
     announced, served = take_announced(), _callers().served
-    # An interrupt may have left the announcement behind, from a call before this one.
+    # Any other call has keys. There, an interrupt has left the announcement behind.
     if announced is not None and settings["kv_length"] == 0:
         return announced.make_mask(settings)
     mask = _MASKS[usual](**settings) if compat.has_mask_function(usual) else None

@@ -13,8 +13,13 @@ import torch
 from torch import Tensor
 
 from .. import attention
-from ..attention import NO_FLOAT_KEYS, Settings
+from ..attention import Settings
 from . import masks
+
+_NO_FLOAT_KEYS = (
+    "a QuantKVCache holds no float keys or values to compute on: either this model does that "
+    "outside its attention function, or the cache was made for another model"
+)
 
 
 class _Arrival:
@@ -32,7 +37,7 @@ def _check_untouched(values: Tensor) -> None:
     """In the last layer, where any earlier one's use of what it was given has spread."""
     if not torch.compiler.is_compiling() and values[:, :, -1:].isnan().all():
         raise ValueError(
-            f"the last layer's values are NaN. If they are not with a float cache: {NO_FLOAT_KEYS}"
+            f"the last layer's values are NaN. If they are not with a float cache: {_NO_FLOAT_KEYS}"
         )
 
 
@@ -58,14 +63,14 @@ class Calls:
 
     def _reduce_mask(self, settings: Settings) -> tuple[tuple[int, ...], Tensor, Tensor | None]:
         """The windows that give this mask, the mask for the model, and the tokens to keep."""
-        mask = masks.without_columns(
+        mask = masks.hiding_nothing(
             settings["batch_size"], settings["q_length"], settings["device"]
         )
         return masks.windows_of(settings), mask, masks.kept_tokens(settings)
 
     def make_mask(self, settings: Settings) -> Tensor:
         if settings["config"] is not self.config:
-            raise ValueError(NO_FLOAT_KEYS)
+            raise ValueError(_NO_FLOAT_KEYS)
         windows, mask, keep = self._reduce_mask(settings)
         for window in windows:
             if window in self._masks:
@@ -76,7 +81,7 @@ class Calls:
         """Gives what the model is to pass to its attention function as both keys and values."""
         # What the model last asked of this cache never led to our mask or attention function.
         if attention.take_announced() is self or (index > 0 and self._arrival is not None):
-            raise ValueError(NO_FLOAT_KEYS)
+            raise ValueError(_NO_FLOAT_KEYS)
         layer = self._layers[index]
         if index == len(self._layers) - 1 and layer.is_empty:
             _check_untouched(values)
@@ -95,12 +100,16 @@ class Calls:
         self, module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, settings: Settings
     ) -> Tensor | None:
         arrival = self._arrival
-        # Either an interrupt left the announcement behind, or the model has changed what it got.
-        if arrival is None or key is not arrival.given or value is not arrival.given:
+        if arrival is None:
             return None
-        self._arrival = None
         layer = self._layers[arrival.index]
         made = self._masks[layer.window]
+        if key is not arrival.given or value is not arrival.given:
+            if mask is not None and mask is made.mask:
+                raise ValueError(_NO_FLOAT_KEYS)
+            # An interrupt left the announcement behind, or else the next layer will refuse.
+            return None
+        self._arrival = None
         if feature := attention.unserved_feature(module, settings):
             raise ValueError(f"QuantKVCache does not support {feature}")
         made.check(mask)

@@ -80,9 +80,9 @@ def kept_tokens(settings: dict[str, Any]) -> Tensor | None:
     return keep.contiguous()
 
 
-def without_columns(batch: int, tokens: int, device: Any) -> Tensor:
-    """The mask over the cache's float keys, of which there are none."""
-    return torch.empty(batch, 1, tokens, 0, dtype=torch.bool, device=device)
+def hiding_nothing(batch: int, tokens: int, device: Any) -> Tensor:
+    """For the model, which has no float keys to hide. Its one column broadcasts to any number."""
+    return torch.ones(batch, 1, tokens, 1, dtype=torch.bool, device=device)
 
 
 class CallMask:
@@ -101,7 +101,7 @@ class CallMask:
 
     def check(self, given: Any) -> None:
         """`given` is what the model passed to such a layer."""
-        if not isinstance(given, Tensor) or given.shape[-1] > 0:
+        if not isinstance(given, Tensor) or given.shape[-1] != 1 or given.dtype != torch.bool:
             refuse_mask("a custom or 4D attention mask")
         # A model that is spread over devices gives each a copy.
         if self.mask is None or (given is not self.mask and given.device == self.mask.device):

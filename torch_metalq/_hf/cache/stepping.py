@@ -83,7 +83,7 @@ class _SteppingLayer(CacheLayerMixin):
 class _SteppingCalls(Calls):
     def __init__(self, config: Any, layers: Sequence[_SteppingLayer], device: torch.device) -> None:
         super().__init__(config, layers)
-        self._unused = masks.without_columns(layers[0].batch_size, 1, device)
+        self._unused = masks.hiding_nothing(layers[0].batch_size, 1, device)
         self._made = {window: self._unused.clone() for window in self._masks}
 
     def _reduce_mask(self, settings: Settings) -> tuple[tuple[int, ...], Tensor, None]:
