@@ -1,4 +1,4 @@
-// What the two products on Metal 4's matmul2d share. docs/metal4.md has the rules they keep to.
+// What the two products on Metal 4's matmul2d share. docs/internals.md has their rules.
 #include <MetalPerformancePrimitives/MetalPerformancePrimitives.h>
 #include <metal_tensor>
 

@@ -135,6 +135,12 @@ def test_the_version_follows_the_shaders(name, monkeypatch):
     assert tuning.kernels_digest.__wrapped__() != before
 
 
+def test_the_version_ignores_the_shaders_that_are_not_tuned(monkeypatch):
+    before, read = tuning.kernels_digest(), Path.read_bytes
+    monkeypatch.setattr(Path, "read_bytes", lambda p: read(p) + b" " * (p.stem == "rotary"))
+    assert tuning.kernels_digest.__wrapped__() == before
+
+
 @pytest.mark.parametrize(
     ("module", "name", "value"),
     [(dense, "_LEAST_SPLIT_VALUES", 4096), (tuning, "APPLE", replace(APPLE, few_rows=255))],

@@ -10,12 +10,13 @@ import torch
 from filelock import FileLock
 
 from .._base.files import replacing_file
-from .._base.settings import cache_dir, source_dir, switch, warn_once
+from .._base.settings import cache_dir, switch, warn_once
 from .._formats import FORMATS
 from .._ops.operator import TUNED, problem_of
 from .._plan.launch import Plan
 from .._plan.problem import Problem, Product, ProductProblem, plan_for
 from .._plan.profiles import APPLE, APPLE_TENSOR, HOPPER, Geometry, Profile
+from .._plan.source import files_behind
 from .candidates import TOKEN_RANGES, own_geometry
 from .tuned_file import Tuned, TunedTable, UnusableProfileError, format_profile, parse_profile
 
@@ -30,15 +31,16 @@ def is_turned_off() -> bool:
 
 @cache
 def kernels_digest() -> str:
-    """Of the shaders, the tile sizes and some plans, since a change may change the winners."""
-    shaders, digest = source_dir("shaders"), hashlib.sha256()
-    for path in sorted([*shaders.rglob("[!.]*.h"), *shaders.rglob("[!.]*.metal")]):
-        digest.update(path.read_bytes())
-    digest.update(repr((APPLE_TENSOR, APPLE, HOPPER)).encode())
+    """Of the products' shaders, tile sizes and plans, since a change may change the winners."""
+    digest, families = hashlib.sha256(repr((APPLE_TENSOR, APPLE, HOPPER)).encode()), set[str]()
     for kind, format, size in every(sorted(TUNED), ("q4_k", "bf16"), (512, 8192)):
         product = TUNED[kind].typical_product(FORMATS[format], torch.bfloat16, size)
         for tokens, profile in every((1, 4, 32, 512), (APPLE, HOPPER)):
-            digest.update(str(problem_of(product, tokens).plan(profile, None)).encode())
+            plan = problem_of(product, tokens).plan(profile, None)
+            digest.update(str(plan).encode())
+            families.update(kernel.family for kernel in plan.kernels)
+    for path in files_behind(families):
+        digest.update(path.read_bytes())
     found = digest.hexdigest()[:16]
     return _EARLIER_DIGESTS.get(found, found)
 

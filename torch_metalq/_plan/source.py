@@ -1,7 +1,7 @@
 """A kernel's source as one string, since a run-time compiler sees no files."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache
 from pathlib import Path
 from types import MappingProxyType
@@ -64,6 +64,21 @@ def inline_includes(
 
     headers = (f"formats/{header}" for header in kernel.headers)
     return "".join(map(expand, ("common.h", *headers, *kernel.includes, f"{kernel.family}.metal")))
+
+
+def files_behind(families: Iterable[str]) -> list[Path]:
+    """Every file that those kernels may read, with any format and on any kind of GPU."""
+    shaders = source_dir("shaders")
+    # A plan names these itself, or reaches them through `target/`.
+    folders = ("formats", "metal4", "nvidia", "portable")
+    waiting = [path for folder in folders for path in (shaders / folder).glob("[!.]*.h")]
+    waiting += [shaders / f"{family}.metal" for family in families]
+    found: set[Path] = set()
+    while waiting:
+        if (path := waiting.pop()) not in found and path.is_file():
+            found.add(path)
+            waiting += [shaders / name[1:-1] for name in _INCLUDE.findall(_read(path))]
+    return sorted(found)
 
 
 def metal_source(kernel: Kernel) -> str:
