@@ -151,7 +151,14 @@ def test_the_tokens_key_counts_as_the_cache_rounds_it(target):
 
 def calls_that_do_not_fit(capacity):
     call = random_call(SMALL, F32, 3, capacity, keep=torch.ones(1, 700, dtype=torch.bool))
-    for length, window in [(capacity, 0), (700, capacity), (-1, 0), (-1, 4), (2**32 + 3, 4)]:
+    for length, window in [
+        (capacity, 0),
+        (capacity, capacity + 1),
+        (700, capacity),
+        (-1, 0),
+        (-1, 4),
+        (2**32 + 3, 4),
+    ]:
         yield replace(call, length=torch.tensor([length]), window=window)
 
 
@@ -231,7 +238,6 @@ def test_arguments_that_do_not_fit_are_named():
         ("length must have shape", {"length": call.length[:0]}),
         ("keep must have shape", {"keep": call.keep[:1]}),
         ("keep must be torch.bool", {"keep": call.keep.long()}),
-        ("window must be", {"window": 9}),
         ("window must be", {"window": -1}),
         ("softcap must not", {"softcap": -1.0}),
         ("sinks must have shape", {"sinks": call.sinks[:2]}),

@@ -199,6 +199,11 @@ class FloatAttention(Operator):
             )
         check_layout(tensor, name, dtype or self.queries.dtype, *shapes)
 
+    @property
+    def _ring_window(self) -> int:
+        """A cache that has yet to grow to its window does not wrap, and so hides nothing."""
+        return self.window if self.window <= self.key_cache.shape[2] else 0
+
     def _check_cache(self) -> None:
         batch, heads, _, size = self.queries.shape
         (_, key_heads, capacity, _), value_size = self.key_cache.shape, self.value_cache.shape[3]
@@ -218,8 +223,8 @@ class FloatAttention(Operator):
             raise ValueError(f"the cache must have from 1 to {most} slots, got {capacity}")
         if not (self.key_cache.is_contiguous() and self.value_cache.is_contiguous()):
             raise ValueError("the caches are written in place, so they must be contiguous")
-        if not 0 <= self.window <= capacity:
-            raise ValueError(f"window must be from 0 to the {capacity} slots, got {self.window}")
+        if self.window < 0:
+            raise ValueError(f"window must be 0 or more, got {self.window}")
 
     def check(self) -> Allocation:
         queries, keep, cos = self.queries, self.keep, self.cos
@@ -269,7 +274,7 @@ class FloatAttention(Operator):
         shape, positions = (batch, 1, self.queries.shape[1], value_size), self.keep.shape[1]
         if batch == 0:
             return self.queries.new_empty(shape)
-        length, window = int(self.length), self.window
+        length, window = int(self.length), self._ring_window
         if not 0 <= length < positions or (not window and length >= capacity):
             raise IndexError(
                 f"position {length} does not fit a cache of {capacity} slots with a window of "
@@ -318,7 +323,7 @@ class FloatAttention(Operator):
             Heads(batch, key_heads, heads // key_heads, size, value_size),
             capacity,
             self.keep.shape[1],
-            Scoring(self.scale, self.window, self.softcap),
+            Scoring(self.scale, self._ring_window, self.softcap),
             tuple(name for name in _OPTIONAL if getattr(self, name) is not None),
             (*strides, 0, 0, 0, 0)[:6],
             turned,

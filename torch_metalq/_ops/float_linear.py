@@ -75,9 +75,6 @@ class FloatLinearProblem(Problem):
             tokens, rows, sharers = 1 if self.tokens <= _TILE else _TILE, 1, runs
         else:
             tokens, rows = 1 if self.tokens == 1 else _TILE, _TILE
-            if tokens > 1 and self.norm:
-                # A whole tile and a norm would spill on an Apple GPU.
-                rows //= 2
             sharers = max(min(runs, LANES), runs // _SHARE_RUNS)
         sharers = min(sharers, _MOST_THREADS)
         # As many runs in flight as an Apple GPU has registers for.

@@ -341,9 +341,10 @@ inline at::Tensor float_attention_op(Arguments arguments) {
   if (!is_array(tensor(3), at::kLong, {1}) || !is_dense_cpu(tensor(4))) return {};
   if (tensor(4).dim() != 2 || !is_array(tensor(4), at::kBool, {batch, tensor(4).size(1)}))
     return {};
-  const int64_t window = arguments[6].toInt(), positions = tensor(4).size(1);
+  const int64_t window = arguments[6].toInt() > capacity ? 0 : arguments[6].toInt();
+  const int64_t positions = tensor(4).size(1);
   const auto real = [&](int i) { return static_cast<float>(arguments[i].toDouble()); };
-  if (positions == 0 || window < 0 || window > capacity || real(7) < 0) return {};
+  if (positions == 0 || window < 0 || real(7) < 0) return {};
 
   if (is_given(9) != is_given(10) || is_given(11) != is_given(12)) return {};
   std::optional<FloatRows> keys, values;
