@@ -1,0 +1,31 @@
+"""Dataflow rules that turn what really ran into our own operators, in as few launches as they can.
+
+Each replaces the last node of a pattern, and leaves the others to disappear unless something else
+reads them. Whatever no rule knows stays a call of its own operator.
+"""
+
+from ..graph import Graph
+from . import attention, norms, pointwise, products, routers
+
+# A rule that looks for a pattern of formulas must come before they are merged.
+_RULES = (
+    pointwise.drop_copies,
+    norms.find_norms,
+    attention.find_rotations,
+    pointwise.share_repeats,
+    attention.fold_into_attention,
+    routers.find_routers,
+    products.find_float_products,
+    products.join_gates,
+    products.join_siblings,
+    products.add_residuals,
+    norms.fold_into_products,
+    pointwise.lower_concatenations,
+    pointwise.lower_reductions,
+    pointwise.merge_formulas,
+)
+
+
+def apply_rules(graph: Graph) -> None:
+    for rule in _RULES:
+        rule(graph)

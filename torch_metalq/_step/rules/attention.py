@@ -1,0 +1,140 @@
+"""Rotary embeddings become one launch, and then go inside attention with the q and k norms."""
+
+from typing import Any
+
+from ..._ops.elementwise import elementwise
+from ..._ops.float_attention import float_attention
+from ..._ops.norm import rms_norm
+from ..._ops.rotary import rotary
+from ..formulas import Expression, cast, formula
+from ..graph import Graph
+from ..tape import Node, Ref
+from .upstream import Upstream, aten, plain_formulas
+
+# x, the cosines and the sines, each in the shape of the result.
+_Rotation = tuple[Ref, Ref, Ref]
+
+
+def _halves(x: Ref) -> tuple[Ref, Ref]:
+    half = x.shape[-1] // 2
+    return x.narrow(-1, 0, half), x.narrow(-1, half, x.shape[-1] - half)
+
+
+def _adjoined(first: Ref, second: Ref) -> Ref | None:
+    """The view whose rows are `first`'s and then `second`'s, if there is one."""
+    widths = first.shape[-1], second.shape[-1]
+    both = first.strided((*first.shape[:-1], sum(widths)), (*first.strides[:-1], 1))
+    is_same = (both.narrow(-1, 0, widths[0]), both.narrow(-1, *widths)) == (first, second)
+    return both if is_same else None
+
+
+def _factors(up: Upstream, expression: Expression) -> list[tuple[Any, ...]]:
+    pairs = up.either_way(expression, "mul")
+    return [pair for pair in pairs if all(isinstance(factor, Ref) for factor in pair)]
+
+
+def _rotated_whole(up: Upstream, expression: Expression) -> _Rotation | None:
+    """`x * cos + cat(-second, first) * sin`."""
+    for straight, crossed in up.either_way(expression, "add"):
+        for swapped, sin in _factors(up, crossed):
+            if len(pieces := up.pieces(swapped)) != 2:
+                continue
+            for x, cos in _factors(up, straight):
+                first, second = _halves(x)
+                if pieces[1] == first and up.operands(pieces[0], "neg") == (second,):
+                    return x, cos, sin
+    return None
+
+
+def _rotated_by_halves(up: Upstream, pieces: list[Ref]) -> _Rotation | None:
+    """`cat(first * cos - second * sin, second * cos + first * sin)`, with angles half as wide."""
+    low, high = up.operands(pieces[0], "sub"), up.operands(pieces[1], "add")
+    if not low or not high:
+        return None
+    terms = {frozenset(up.operands(term, "mul")) for term in high}
+    for first, cos in _factors(up, low[0]):
+        for second, sin in _factors(up, low[1]):
+            is_same = terms == {frozenset((second, cos)), frozenset((first, sin))}
+            if is_same and (x := _adjoined(first, second)):
+                return x, cos, sin
+    return None
+
+
+def _angles(graph: Graph, before: Node, angles: Ref, width: int) -> Ref:
+    """`[batch, heads, 1, R or R / 2]` as the operator's `[batch or 1, 1, R]`."""
+    sequences, own = angles.shape[0] if angles.strides[0] else 1, angles.shape[-1]
+    spread = angles.strided(
+        (sequences, width // own, own), (angles.strides[0], 0, angles.strides[-1])
+    )
+    if spread.is_dense:
+        return spread
+    copy = graph.temporary(spread.dtype, spread.shape)
+    graph.insert(formula(copy, cast(spread, spread.dtype)), before)
+    return copy.viewed((sequences, 1, width))
+
+
+def _replace_by_rotary(graph: Graph, node: Node, rotation: _Rotation) -> None:
+    out = node.result
+    if len(out.shape) != 4 or 1 not in out.shape[1:3] or not out.is_dense:
+        return
+    # With one token, it does not matter whether the heads or the tokens come first.
+    order = [0, 1, 2, 3] if out.shape[2] == 1 else [0, 2, 1, 3]
+    x, cos, sin = (ref.permute(order) for ref in rotation)
+    width = x.shape[-1]
+    is_shared = cos.strides[1] == sin.strides[1] == 0 and cos.strides[0] == sin.strides[0]
+    is_alike = x.dtype == cos.dtype == sin.dtype == out.dtype
+    if is_shared and is_alike and width % 2 == 0 and x.strides[-1] == 1:
+        cos, sin = (_angles(graph, node, angles, width) for angles in (cos, sin))
+        graph.replace(node, Node.call(rotary, out.permute(order), x=x, cos=cos, sin=sin))
+
+
+def _widen_rotary(graph: Graph, node: Node, pieces: list[Ref]) -> None:
+    """`cat(rotary(x[..., :R]), x[..., R:])`."""
+    turned = Upstream(graph, node).node(pieces[0], rotary)
+    if turned is None or pieces[0] != turned.result or not node.result.is_dense:
+        return
+    if x := _adjoined(turned.args["x"], pieces[1]):
+        graph.replace(node, Node.call(rotary, node.result, **turned.args | {"x": x}))
+
+
+def find_rotations(graph: Graph) -> None:
+    for node, expression in plain_formulas(graph.backwards(elementwise)):
+        if rotation := _rotated_whole(Upstream(graph, node), expression):
+            _replace_by_rotary(graph, node, rotation)
+    for node in graph.forwards(aten.cat.default):
+        up = Upstream(graph, node)
+        if len(pieces := up.pieces(node.result)) != 2:
+            continue
+        if rotation := _rotated_by_halves(up, pieces):
+            _replace_by_rotary(graph, node, rotation)
+        else:
+            _widen_rotary(graph, node, pieces)
+
+
+def _undone(
+    up: Upstream, vectors: list[Ref], op: Any, shared: tuple[str, ...]
+) -> tuple[list[Ref], list[Node]] | None:
+    """The vectors as they were before `op`, if each went through it with the same `shared`."""
+    nodes = [node for ref in vectors if (node := up.node(ref, op))]
+    if len(nodes) < len(vectors) or len({tuple(n.args[s] for s in shared) for n in nodes}) > 1:
+        return None
+    if op is rotary and [node.result for node in nodes] != vectors:
+        return None
+    before = [x for x in map(up.row_input, vectors, nodes) if x]
+    return (before, nodes) if len(before) == len(vectors) else None
+
+
+def fold_into_attention(graph: Graph) -> None:
+    for node in graph.forwards(float_attention):
+        up, args = Upstream(graph, node), dict(node.args)
+        names = ["queries", "keys"] if args["keys"] else ["queries"]
+        vectors = [args[name] for name in names]
+        if found := _undone(up, vectors, rotary, ("cos", "sin")):
+            vectors, (first, *_) = found
+            args |= {"cos": first.args["cos"], "sin": first.args["sin"]}
+        if found := _undone(up, vectors, rms_norm, ("eps", "one_plus")):
+            vectors, norms = found
+            args |= zip(("query_norm", "key_norm"), (n.args["weight"] for n in norms), strict=False)
+            args |= {f"norm_{name}": norms[0].args[name] for name in ("eps", "one_plus")}
+        args |= zip(names, vectors, strict=True)
+        graph.replace(node, Node.call(float_attention, node.result, **args))
