@@ -1,4 +1,4 @@
-"""Fuse a quantized model, and generate with one compiled step.
+"""Generate with the recorded step, and then with one that torch.compile makes.
 
 python examples/compile_model.py [MODEL]
 """
@@ -6,7 +6,7 @@ python examples/compile_model.py [MODEL]
 import sys
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, CompileConfig
 
 import torch_metalq as mq
 
@@ -17,9 +17,8 @@ model.to(torch.accelerator.current_accelerator(check_available=True) or "cpu")
 mq.fuse(model)
 
 inputs = tokenizer("The capital of France is", return_tensors="pt").to(model.device)
-# A static cache is what asks for compiling. Later calls reuse the step.
-for label, cache in (("eager", "dynamic"), ("compiled", "static")):
-    ids = model.generate(
-        **inputs, max_new_tokens=8, cache_implementation=cache, custom_generate=mq.lean_generate
-    )
+# Only a compile_config asks for compiling. Later calls reuse the step.
+compiling = {"cache_implementation": "static", "compile_config": CompileConfig()}
+for label, settings in (("recorded", {}), ("compiled", compiling)):
+    ids = model.generate(**inputs, max_new_tokens=8, custom_generate=mq.lean_generate, **settings)
     print(f"{label}: {tokenizer.decode(ids[0])!r}")

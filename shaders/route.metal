@@ -70,13 +70,17 @@ kernel void route(const device T* logits [[buffer(0)]],
   maxima[lane] = own_largest;
   simdgroup_barrier(mem_flags::mem_threadgroup);
 
-  uint as_large = 0;
+  uint largest_key = NO_KEY, as_large = 0;
   UNROLL for (uint other = 0; other < LANES; ++other) {
+    largest_key = max(largest_key, maxima[other]);
     as_large += maxima[other] >= own_largest ? 1 : 0;
   }
-  const float largest = logit_of(simd_max(own_largest));
+  const float largest = logit_of(largest_key);
   // If fewer than k lanes hold a logit, every logit contends.
-  const uint floor_key = max(simd_max(as_large >= top_k ? own_largest : NO_KEY), NO_KEY + 1);
+  uint floor_key = max(as_large >= top_k ? own_largest : NO_KEY, NO_KEY + 1);
+  UNROLL for (uint distance = 1; distance < LANES; distance *= 2) {
+    floor_key = max(floor_key, simd_shuffle_xor(floor_key, ushort(distance)));
+  }
 
   // The contenders are listed in the order of their ids.
   uint count = 0, place = 0;

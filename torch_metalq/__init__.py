@@ -14,7 +14,7 @@ from ._stream import StreamingReport, streaming_report
 
 if TYPE_CHECKING:
     from ._hf.cache import QuantKVCache
-    from ._hf.generation import lean_generate
+    from ._hf.generation import GenerationReport, explain, lean_generate
     from ._hf.gguf import load_gguf, load_gguf_tokenizer, save_gguf
     from ._hf.quantizer import MetalQConfig
 
@@ -24,6 +24,7 @@ __all__ = [
     "FORMATS",
     "Format",
     "FusionReport",
+    "GenerationReport",
     "LayerReport",
     "MetalQConfig",
     "QuantEmbedding",
@@ -35,6 +36,7 @@ __all__ = [
     "backend",
     "calibrate",
     "dequantize",
+    "explain",
     "from_ggml",
     "fuse",
     "lean_generate",
@@ -63,7 +65,7 @@ for _class in (
 _ON_DEMAND = {
     "MetalQConfig": "._hf.quantizer",
     "QuantKVCache": "._hf.cache",
-    "lean_generate": "._hf.generation",
+    **dict.fromkeys(("GenerationReport", "explain", "lean_generate"), "._hf.generation"),
     **dict.fromkeys(("load_gguf", "load_gguf_tokenizer", "save_gguf"), "._hf.gguf"),
 }
 

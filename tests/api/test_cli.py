@@ -10,7 +10,6 @@ import pytest
 import torch
 
 from tests.support.command import run
-from tests.support.compiling import watch_inductor
 from tests.support.models import SMOLLM2, save_tiny_model
 
 
@@ -59,7 +58,10 @@ def test_dtype_and_report(tiny, capsys):
     assert "decode:  not measured" in err
 
 
-def test_generate_fuses_unless_told_not_to(tiny, capsys):
+def test_generate_fuses_unless_told_not_to(tiny, capsys, monkeypatch):
+    # A recorded step is fused in either case.
+    monkeypatch.setenv("TORCH_METALQ_RECORD", "0")
+
     def answer(*flags):
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
             status, out, _ = run(capsys, "generate", tiny, "Hi", "--max-new-tokens", "4", *flags)
@@ -70,34 +72,20 @@ def test_generate_fuses_unless_told_not_to(tiny, capsys):
     assert answer("--no-fuse") == (0, out, False)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("generate_code", [False, True], ids=["traced", "inductor"])
-def test_a_compiled_chat_compiles_once(tiny, generate_code, capsys, monkeypatch):
+def test_a_chat_replays_its_steps_with_or_without_the_compile_flag(tiny, capsys, monkeypatch):
     def chat(*flags):
         monkeypatch.setattr("sys.stdin", io.StringIO("Hi\nAnd then?\n/clear\nWhy?"))
         status, out, err = run(capsys, "generate", tiny, "--max-new-tokens", "4", *flags)
         assert status == 0, err
-        return out, re.findall(r"\((\d+) tokens\)", err)
+        return (out, re.findall(r"\((\d+) tokens\)", err)), err
 
-    graphs = watch_inductor(monkeypatch, generate_code)
-    eager = chat()
-    assert graphs == []
-    assert chat("--compile") == eager
-    (graph,) = graphs
-    assert any("metalq.gated_linear" in operator for operator in graph.operators)
-    # Each answer's first token comes with its prefill.
-    assert graph.runs >= 3 * 3
-
-
-@pytest.mark.slow
-def test_a_failed_compile_is_one_line(tiny, capsys, monkeypatch):
-    def fail(*_):
-        raise torch._dynamo.exc.TorchDynamoException("no such kernel\nand a page of advice")
-
-    monkeypatch.setattr(torch, "compile", lambda *_, **__: fail)
-    status, out, err = run(capsys, "generate", tiny, "Hi", "--compile")
-    assert (status, out) == (1, "")
-    assert re.search(r"torch.compile failed .*: no such kernel; leave out --compile\n$", err)
+    monkeypatch.setattr(torch, "compile", None)
+    replayed, err = chat("--report")
+    assert re.search(r"recorded +yes\nlaunches a token +\d+\nleftovers +none", err)
+    assert chat("--compile")[0] == replayed
+    monkeypatch.setenv("TORCH_METALQ_RECORD", "0")
+    eager, err = chat()
+    assert (eager, "not recorded, because TORCH_METALQ_RECORD is 0" in err) == (replayed, True)
 
 
 def test_a_chat_outlives_a_message_that_is_too_long(tiny, capsys, monkeypatch):

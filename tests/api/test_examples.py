@@ -37,7 +37,7 @@ def test_mixture_of_experts(run, tmp_path):
 @pytest.mark.slow
 def test_compile_model(run, folder):
     eager, compiled = (line.split(": ", 1) for line in run("compile_model.py", folder).splitlines())
-    assert (eager[0], compiled[0], eager[1]) == ("eager", "compiled", compiled[1])
+    assert (eager[0], compiled[0], eager[1]) == ("recorded", "compiled", compiled[1])
 
 
 def test_lora(run, folder):

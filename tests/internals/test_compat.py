@@ -19,6 +19,7 @@ from torch import nn
 from transformers.quantizers import AutoHfQuantizer
 
 import torch_metalq as mq
+from tests.support.generating import Recorder
 from tests.support.models import tiny_model
 from torch_metalq._hf import compat
 from torch_metalq._hf.generation import cache_argument
@@ -295,9 +296,63 @@ def test_a_step_follows_the_prefill():
     torch.testing.assert_close(logits[:, -1], model(IDS).logits[:, -1])
     assert arguments[cache_argument()].get_seq_length() == 4
     assert arguments["position_ids"][0, -1] == 4
-    assert compat.prepares_steps_as_usual(model)
-    own = type("Own", (type(model),), {"_update_model_kwargs_for_generation": None})
-    assert not compat.prepares_steps_as_usual(own(model.config))
+    assert not compat.has_foreign_preparation(model)
+    own = type("Own", (type(model),), {"_update_model_kwargs_for_generation": lambda *_: None})
+    assert compat.has_foreign_preparation(own(model.config))
+    assert compat.next_arguments(model, compat.ModelOutput(), arguments)["position_ids"][0, -1] == 5
+
+
+@relies_on("_sample", "_prepare_cache_for_generation", "_valid_auto_compile_criteria")
+def test_a_subclass_takes_the_loop_and_is_told_the_length_first():
+    seen = []
+
+    class Own(compat.OwnLoop, transformers.LlamaForCausalLM):
+        def _before_any_loop(self, mode, cache, final_length):
+            seen.append((mode.value, cache, final_length))
+
+        def _own_loop(self, ids, processors, criteria, config, synced_gpus, streamer, arguments):
+            seen.append((streamer, self._valid_auto_compile_criteria(arguments, config)))
+
+    model, streamer = Own(tiny_model(eos_token_id=None).config), Recorder()
+    cache = transformers.StaticCache(model.config, 9)
+    ids = model.generate(IDS, max_new_tokens=3, streamer=streamer, **{cache_argument(): cache})
+    assert (seen, ids.shape) == ([("greedy_search", cache, 6), (streamer, False)], (1, 7))
+    assert compat.has_usual_loop(transformers.LlamaForCausalLM)
+    assert not compat.has_usual_loop(Own)
+    assert "self._valid_auto_compile_criteria(" in inspect.getsource(type(tiny_model())._sample)
+
+
+@relies_on("_can_compile_fullgraph")
+def test_a_model_says_whether_it_takes_a_static_cache():
+    assert compat.supports_static_cache(transformers.LlamaForCausalLM)
+    assert not compat.supports_static_cache(transformers.GPTNeoForCausalLM)
+
+
+@relies_on("cache_utils", "ModelOutput")
+def test_the_layers_of_its_caches_hold_what_we_take_over():
+    model = tiny_model("lfm2", layer_types=["conv", "full_attention"])
+    cache = model(IDS, use_cache=True)[cache_argument()]
+    assert compat.why_cache_is_unknown(cache) is None
+    held = {name for name, v in vars(cache.layers[0]).items() if "tensor(" in repr(v)}
+    assert "conv_states" in held
+    assert held <= set(compat.RECURRENT_FIELDS)
+    config = tiny_model("mistral", sliding_window=3).config
+    static = transformers.StaticCache(config, 9).layers[0]
+    for layer in (compat.dynamic_layer(3), static, transformers.StaticLayer(9)):
+        layer.update(*torch.ones(2, 1, 2, 2, 16))
+        compat.set_length(layer, 5)
+        assert layer.get_seq_length() == 5
+    cache.stashed = 1
+    assert compat.why_cache_is_unknown(cache) == "it keeps stashed on its cache"
+
+
+def test_only_phi_3s_family_drops_its_cache():
+    phi = tiny_model("phi3", pad_token_id=0, original_max_position_embeddings=4)
+    assert compat.length_that_drops_the_cache(phi) == 4
+    assert compat.length_that_drops_the_cache(tiny_model()) is None
+    held = {cache_argument(): phi(IDS, use_cache=True)[cache_argument()]}
+    inputs = phi.prepare_inputs_for_generation(IDS.repeat(1, 2)[:, :5], **held)
+    assert inputs.get(cache_argument()) is None
 
 
 @relies_on("_optimize_model_for_decode")

@@ -4,10 +4,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.doubles.cpu_driver import on_every_target
 from tests.support.nvrtc_builds import HOPPER, TURING, CompileOnly, are_binaries
 from tests.support.references import MAT_VEC_BOUNDS, relative_error
-from tests.support.targets import DEVICES, DTYPES, TARGETS, call_on, parametrize
+from tests.support.targets import CPU_TARGETS, DEVICES, DTYPES, TARGETS, call_on, parametrize
 from torch_metalq._device.backends import ShaderBackend
 from torch_metalq._ops.float_linear import FloatLinear, float_linear
 from torch_metalq._plan.problem import plan_for
@@ -15,8 +14,6 @@ from torch_metalq._plan.profiles import APPLE, NVIDIA
 
 F32, F16, BF16 = DTYPES
 EPS = 0.25
-
-driver = on_every_target
 
 # Tokens, N, K; the dtypes of x, the weight and the result; and whether a norm adds one, if any.
 CASES = {
@@ -69,18 +66,12 @@ def test_each_shape_of_work(target, name):
     assert_is_right(target, *random_arguments(*CASES[name]))
 
 
+@parametrize("target", CPU_TARGETS)
 @parametrize("weight_dtype", DTYPES)
-def test_ragged_sizes_on_every_instruction_set(driver, weight_dtype):
-    for shape in [(7, 300, 1000), *((n % 9 + 1, n * 3 % 37, n) for n in range(1, 36))]:
-        x, weight, _, bias, gain, *_ = random_arguments(*shape, F32, weight_dtype, F32, False)
-        y = driver.float_linear(x, weight, bias, (gain, EPS, 0), threads=3)
-        normed = F.rms_norm(x.double(), gain.shape, gain.double(), EPS)
-        assert (
-            relative_error(y, F.linear(normed, weight.double(), bias.double()))
-            <= MAT_VEC_BOUNDS[F32]
-        )
-        # A token's bits depend on neither its batch nor the threads.
-        assert torch.equal(driver.float_linear(x[:1], weight, bias, (gain, EPS, 0)), y[:1])
+def test_every_remainder_of_tokens_rows_and_width(target, weight_dtype):
+    for size in range(1, 36):
+        shape = (size % 9 + 1, size * 3 % 37, size)
+        assert_is_right(target, *random_arguments(*shape, F32, weight_dtype, F32, None))
 
 
 @parametrize("target", TARGETS)
@@ -120,6 +111,11 @@ def test_an_infinite_weight_stays_infinite_and_in_its_own_row(target, name):
     y = target.run("_float_linear", x, weight, *rest)
     assert y[:, 2].isinf().all()
     assert (~y.isfinite()).sum() == len(x)
+
+
+def test_on_the_cpu_a_tokens_bits_do_not_depend_on_its_batch():
+    x, *rest, _ = random_arguments(7, 300, 1000, BF16, BF16, F32, False)
+    assert torch.equal(float_linear(x, *rest), torch.stack([float_linear(t, *rest) for t in x]))
 
 
 @pytest.mark.parametrize(

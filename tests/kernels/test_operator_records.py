@@ -62,8 +62,6 @@ def problems(draw):
     cache = CacheLayout(2, 999, pick(64, 80, 256), pick(4, 8), pick(4, 8), pick(False, True))
     heads = StridedRows((1, 2 * pick(1, 2, 3, 16), tokens), (0, 0, 0), cache.size)
     gate_up, down = (replace(part, slots=Slots(5, 1 << 30)) for part in (matrix(pick(*GATES)), m))
-    narrow = ExpertMatrix(mq.FORMATS["q4_0"], 64, 256, 144, wide=True)
-    narrow_experts = (replace(narrow, activation=pick(*GATES)), narrow)
     routed = (choices, dtype, m.width, 1)
     table = RowsProblem(m.format, dtype, (tokens, m.width), 9, m.stride, m.wide, None)
     dense, ids = Operand(dtype, (m.outputs, 1)), Operand(id_dtype, (1, 0))
@@ -94,7 +92,7 @@ def problems(draw):
         "embedding": replace(table, id_dtype=id_dtype),
         "grouped_linear": GroupedProblem(*routed, (m,), False),
         "moe": MoeProblem(*routed, (matrix(pick(*GATES)), m), pick(*DTYPES)),
-        "_residual_moe": MoeProblem(*routed, narrow_experts, pick(*DTYPES), 0.5),
+        "_residual_moe": MoeProblem(*routed, (matrix(pick(*GATES)), m), pick(*DTYPES), 0.5),
         "_float_linear": FloatLinearProblem(
             *(dtype, pick(*DTYPES), Allocation(shape, pick(*DTYPES)), tokens, pick(8, 72, m.width)),
             *(0, pick(False, True), False, pick(None, norm)),

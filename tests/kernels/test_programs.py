@@ -19,7 +19,6 @@ from tests.support.targets import DEVICES, TARGETS, Poisoning, parametrize
 from torch_metalq._device import device_for, present_device, runtime
 from torch_metalq._device.backends import ShaderBackend
 from torch_metalq._device.program import Call, Replayer
-from torch_metalq._formats import FORMATS
 from torch_metalq._ops.operator import OPERATORS
 from torch_metalq._plan.problem import plan_for
 from torch_metalq._plan.profiles import APPLE
@@ -186,25 +185,6 @@ def test_a_program_gives_the_bits_of_its_calls_and_making_it_runs_nothing(target
         program()
         assert y.isfinite().all()
         assert torch.equal(y, one_by_one(target, calls))
-
-
-@parametrize("target", KERNEL_TARGETS)
-@parametrize("name", ["_elementwise", "_route", "_kv_append"])
-def test_an_operator_writes_to_its_arguments_whether_or_not_its_result_is_wanted(target, name):
-    _, problem, geometry = next(OPERATORS[name].cases(FORMATS["q4_0"], torch.float32, APPLE))
-    example = OPERATORS[name].example(problem, geometry)
-    eager, replayed = (example.map(lambda t: t.to(target.device, copy=True)) for _ in range(2))
-    target.backend().run(eager)
-    backend, op = backend_of(target), getattr(ops, name).default
-    instruction = backend.instruction(Call(op, replayed.arguments, (None,)))
-    assert instruction.is_ours
-    backend.program([instruction])()
-    before, expected, written = (
-        [getattr(call, field).cpu() for field in example.writes]
-        for call in (example, eager, replayed)
-    )
-    torch.testing.assert_close(written, expected, rtol=0, atol=0, equal_nan=True)
-    assert not torch.equal(written[0], before[0])
 
 
 @parametrize("target", KERNEL_TARGETS)

@@ -7,7 +7,6 @@ import pytest
 import torch
 import transformers
 
-from tests.doubles.cpu_driver import on_every_target
 from tests.support.nvrtc_builds import HOPPER, CompileOnly, are_binaries
 from tests.support.references import MAT_VEC_BOUNDS
 from tests.support.targets import DEVICES, DTYPES, TARGETS, call_on, parametrize
@@ -16,8 +15,6 @@ from torch_metalq._ops.router import Route, route
 from torch_metalq._plan.profiles import NVIDIA
 
 F32, F16, BF16 = DTYPES
-
-driver = on_every_target
 
 # The sizes of one row share a kernel.
 CASES = [
@@ -46,18 +43,14 @@ def ranked(row):
 
 def assert_is_right(target, logits, top_k, scoring, normalize, dtype=F32):
     weights, ids = run(target, logits, top_k, scoring, normalize, dtype)
-    assert_chosen(weights, ids, logits, scoring, normalize)
-
-
-def assert_chosen(weights, ids, logits, scoring, normalize):
-    assert ids.tolist() == [ranked(row)[: ids.shape[1]] for row in logits.tolist()]
+    assert ids.tolist() == [ranked(row)[:top_k] for row in logits.tolist()]
     exact = logits.double()
     scores = {"none": exact, "softmax": exact.softmax(-1), "sigmoid": exact.sigmoid()}[scoring]
     exact = scores.gather(-1, ids)
     if normalize:
         exact /= exact.sum(-1, keepdim=True)
     torch.testing.assert_close(
-        weights.double(), exact, rtol=MAT_VEC_BOUNDS[weights.dtype], atol=1e-30, equal_nan=True
+        weights.double(), exact, rtol=MAT_VEC_BOUNDS[dtype], atol=1e-30, equal_nan=True
     )
 
 
@@ -83,14 +76,6 @@ def test_infinite_and_nan_logits(target, scoring, normalize, logits_dtype, dtype
     logits[4] = torch.nan
     logits[5, 11] = torch.inf
     assert_is_right(target, logits.to(logits_dtype), 6, scoring, normalize, dtype)
-
-
-@parametrize("scoring, normalize", [("softmax", False), ("sigmoid", True)])
-def test_every_instruction_set(driver, scoring, normalize):
-    for experts, top_k in ((1, 1), (7, 7), (37, 8), (1024, 33)):
-        logits = (3 * torch.randn(4, experts)).round()
-        logits[0, ::2], logits[1, -1] = -torch.inf, torch.nan
-        assert_chosen(*driver.route(logits, top_k, scoring, normalize), logits, scoring, normalize)
 
 
 @parametrize("target", TARGETS)

@@ -205,7 +205,7 @@ def _add_contest(parser: Any, required: bool) -> None:
     )
     parser.add_argument("--layers", type=options.positive_int, help="give --shape this many")
     parser.add_argument("--format", type=options.recipe_name, nargs="+", help=options.RECIPE_HELP)
-    help = f"of {', '.join(CONTENDERS)} (default: all that are installed)"
+    help = f"of {', '.join(CONTENDERS)} (default: all that are installed, but the compiled ones)"
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, metavar="NAME", help=help)
     for name, default in Workload()._asdict().items():
         options.add_count(parser, name, default, _WORKLOAD_HELP[name])

@@ -34,13 +34,15 @@ def add_parser(commands: Any) -> None:
     options.add_dtype(parser)
     options.add_expert_budget(parser)
     parser.add_argument("--system", help="a system prompt")
-    parser.add_argument("--report", action="store_true", help="print what became of each layer")
+    parser.add_argument(
+        "--report", action="store_true", help="print what became of each layer and of the step"
+    )
     options.add_count(parser, "max_new_tokens", 256)
-    parser.add_argument("--no-fuse", action="store_true", help="run each layer's parts one by one")
+    parser.add_argument("--no-fuse", action="store_true", help="run a prompt's layers part by part")
     parser.add_argument(
         "--compile",
         action="store_true",
-        help="decode faster with torch.compile, which first takes a minute or two",
+        help="has no effect, since every step is replayed from a recording",
     )
     parser.add_argument(
         "--kv-bits",
@@ -126,7 +128,7 @@ def _run(arguments: argparse.Namespace) -> None:
     source = options.read_importance(arguments)
     note(f"Loading {arguments.model}")
     from .._hf.conversation import Conversation, Sampling
-    from .._hf.generation import CompilationError
+    from .._hf.generation import explain
     from .._hf.loading import activation_dtype, load_quantized
 
     activations = activation_dtype(device, arguments.dtype)
@@ -146,12 +148,7 @@ def _run(arguments: argparse.Namespace) -> None:
             note(f"\n{fusion}")
     sampling = Sampling(**{f.name: getattr(arguments, f.name) for f in fields(Sampling)})
     conversation = Conversation(
-        loaded.model,
-        loaded.tokenizer,
-        sampling,
-        arguments.system,
-        arguments.compile,
-        arguments.kv_bits,
+        loaded.model, loaded.tokenizer, sampling, arguments.system, arguments.kv_bits
     )
     if not conversation.has_template:
         note("This model has no chat template, so it will continue your text.")
@@ -163,12 +160,12 @@ def _run(arguments: argparse.Namespace) -> None:
     ]
     if arguments.kv_bits:
         facts.append("cache:   {}-bit keys, {}-bit values".format(*arguments.kv_bits))
-    if arguments.compile:
-        note("Compiling; later runs of this model reuse most of the work")
-    try:
-        conversation.warm_up(arguments.prompt)
-    except CompilationError as error:
-        raise RuntimeError(f"{error.problem}; leave out --compile") from error
+    conversation.warm_up(arguments.prompt)
+    step = explain(loaded.model)
+    if arguments.report:
+        note(f"\n{step}")
+    elif not step.recorded:
+        facts.append(f"step:    not recorded, because {step.reason}")
     if arguments.seed is not None:
         torch.manual_seed(arguments.seed)
     # The warm-up's reads are no part of an answer.

@@ -23,6 +23,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import cache_utils
 from transformers.cache_utils import CacheLayerMixin
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import (
@@ -32,11 +33,13 @@ from transformers.masking_utils import (
     sliding_window_causal_mask_function,
 )
 from transformers.tokenization_utils_base import generate_merges
+from transformers.utils import ModelOutput
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 __all__ = [
     "ALL_MASK_ATTENTION_FUNCTIONS",
     "CacheLayerMixin",
+    "ModelOutput",
     "QuantizationConfigMixin",
     "causal_mask_function",
     "generate_merges",
@@ -219,12 +222,115 @@ def next_arguments(model: Any, outputs: Any, arguments: dict[str, Any]) -> dict[
     return updated
 
 
-def prepares_steps_as_usual(model: Any) -> bool:
-    """Whether it keeps both of the methods with which `generate` makes a step's arguments."""
+def has_foreign_preparation(model: Any) -> bool:
+    """Whether code from outside transformers makes each step's arguments."""
+    methods = (model.prepare_inputs_for_generation, model._update_model_kwargs_for_generation)
+    return not all(getattr(m, "__module__", "").startswith("transformers.") for m in methods)
+
+
+def length_that_drops_the_cache(model: Any) -> int | None:
+    """Phi-3's family starts afresh where its rotary embedding changes to the long kind."""
     from transformers import GenerationMixin
 
-    methods = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
-    return all(getattr(type(model), name) is getattr(GenerationMixin, name) for name in methods)
+    usual = GenerationMixin.prepare_inputs_for_generation
+    is_usual = type(model).prepare_inputs_for_generation is usual
+    return None if is_usual else getattr(model.config, "original_max_position_embeddings", None)
+
+
+def supports_static_cache(model: Any) -> bool:
+    return bool(model._can_compile_fullgraph)
+
+
+def only_captures_outputs(hook: Any) -> bool:
+    """The first `output_hidden_states` or `output_attentions` leaves such hooks on for good."""
+    return getattr(hook, "__name__", None) == "output_capturing_hook"
+
+
+def has_usual_loop(model_class: type) -> bool:
+    from transformers import GenerationMixin
+
+    return getattr(model_class, "_sample", None) is GenerationMixin._sample
+
+
+class OwnLoop:
+    """Comes before a model's class, and takes the methods through which `generate` decodes."""
+
+    def _before_any_loop(self, mode: Any, cache: Any, final_length: int) -> None:
+        raise NotImplementedError
+
+    def _own_loop(self, *arguments: Any) -> Any:
+        """The result of greedy search or sampling; or None, to leave them to transformers."""
+        raise NotImplementedError
+
+    def _prepare_cache_for_generation(
+        self, config: Any, arguments: Any, mode: Any, batch: int, final_length: int
+    ) -> Any:
+        prompt = prompt_length(config, arguments, 0)
+        # A caller may pass only the new tokens, which is all that `final_length` counts.
+        whole = prompt + config.max_new_tokens - 1 if config.max_new_tokens else 0
+        cache = arguments.get("cache", arguments.get("past_key_values"))
+        self._before_any_loop(mode, cache, max(final_length, whole))
+        usual = super()._prepare_cache_for_generation  # type: ignore[misc]
+        return usual(config, arguments, mode, batch, final_length)
+
+    def _valid_auto_compile_criteria(self, arguments: Any, config: Any) -> bool:
+        """transformers would enter inductor by itself, for any cache of a fixed size."""
+        usual = super()._valid_auto_compile_criteria  # type: ignore[misc]
+        return config.compile_config is not None and usual(arguments, config)
+
+    def _sample(
+        self,
+        input_ids: Tensor,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        synced_gpus: bool = False,
+        streamer: Any = None,
+        **model_kwargs: Any,
+    ) -> Any:
+        given = (input_ids, logits_processor, stopping_criteria, generation_config)
+        result = self._own_loop(*given, synced_gpus, streamer, model_kwargs)
+        usual = super()._sample  # type: ignore[misc]
+        return usual(*given, synced_gpus, streamer, **model_kwargs) if result is None else result
+
+
+# Caches
+
+# What a recurrent layer holds, each a tensor or a dict of them.
+RECURRENT_FIELDS = ("conv_states", "recurrent_states", "cumulative_length_linear")
+_KNOWN_LAYERS = re.compile(
+    r"(Dynamic|Static)(SlidingWindow)?Layer|LinearAttention(And\w+Attention)?Layer|DummyLayer"
+)
+
+
+def why_cache_is_unknown(cache: Any) -> str | None:
+    """None for one that holds plain keys, values and recurrent states, and nothing else."""
+    for part in (cache, *cache.layers):
+        kind = type(part)
+        is_known = part is cache or _KNOWN_LAYERS.fullmatch(kind.__name__)
+        if not is_known or kind.__module__ != cache_utils.__name__:
+            return f"its cache {'is' if part is cache else 'has'} a {kind.__name__}"
+        if getattr(part, "record_past", False):
+            return "its cache records its past"
+    if type(cache) not in (cache_utils.Cache, cache_utils.DynamicCache, cache_utils.StaticCache):
+        return f"its cache is a {type(cache).__name__}"
+    if cache.offloading:
+        return "its cache is offloaded"
+    extras = vars(cache).keys() - vars(cache_utils.DynamicCache()).keys() - {"_is_user_defined"}
+    return f"it keeps {min(extras)} on its cache" if extras else None
+
+
+def dynamic_layer(window: int) -> Any:
+    return cache_utils.DynamicSlidingWindowLayer(window) if window else cache_utils.DynamicLayer()
+
+
+def set_length(layer: Any, length: int) -> None:
+    """Of an attention layer, wherever it is more than the number of its keys."""
+    for name in {"cumulative_length", "cumulative_length_int"} & vars(layer).keys():
+        if isinstance(count := getattr(layer, name), Tensor):
+            count.fill_(length)
+        else:
+            setattr(layer, name, length)
 
 
 def is_callers_cache(cache: Any) -> bool:

@@ -10,10 +10,7 @@ from transformers import TextStreamer
 
 from .._device import device_for
 from .cache import QuantKVCache
-from .generation import cache_argument, lean_generate, replayable_cache, replayable_capacity
-
-# A CUDA graph is warmed up in one step, and recorded in the next.
-_COMPILING_TOKENS = 4
+from .generation import cache_argument
 
 
 @dataclass(frozen=True)
@@ -76,14 +73,10 @@ class Conversation:
         tokenizer: Any,
         sampling: Sampling,
         system: str | None,
-        compiles: bool = False,
         kv_bits: tuple[int, int] | None = None,
     ) -> None:
         self._model, self._tokenizer, self._sampling = model, tokenizer, sampling
-        self._compiles, self._kv_bits = compiles, kv_bits
-        self._makes_caches = compiles or kv_bits is not None
-        # Kept from turn to turn, because a CUDA graph records its addresses.
-        self._static_cache: Any = None
+        self._kv_bits = kv_bits
         self.has_template = tokenizer.chat_template is not None
         if system is not None and not self.has_template:
             raise ValueError("this model has no chat template, so it cannot take a system prompt")
@@ -97,31 +90,16 @@ class Conversation:
         self._cached_ids: list[int] = []
 
     def warm_up(self, prompt: str | None) -> None:
-        """Compile kernels now, so that a reply's times do not include it."""
+        """Compile kernels and record the step now, so that a reply's times do not include that."""
         self.clear()
         length = len(self._encode(prompt or "Hello"))
         # The CPU's kernels do not depend on the token count, and its prefill is slow.
         for count in {1, length if device_for(self._model.device).is_gpu else 1}:
-            new_tokens = _COMPILING_TOKENS if self._compiles else 2
-            cache = self._empty_cache(length + max(new_tokens, self._room(length)))
-            self._generate([1] * count, new_tokens, min_new_tokens=new_tokens, **cache)
+            self._generate([1] * count, 2, min_new_tokens=2, **self._empty_cache())
 
-    def _empty_cache(self, tokens: int) -> dict[str, Any]:
-        model, bits = self._model, self._kv_bits
-        if not self._compiles:
-            return {cache_argument(): QuantKVCache(model, *bits)} if bits else {}
-        if self._has_space(tokens):
-            self._static_cache.reset()
-        elif bits:
-            capacity = replayable_capacity(model.config, tokens)
-            self._static_cache = QuantKVCache(model, *bits, max_cache_len=capacity)
-        else:
-            self._static_cache = replayable_cache(model.config, tokens)
-        return {cache_argument(): self._static_cache}
-
-    def _has_space(self, tokens: int) -> bool:
-        cache = self._static_cache
-        return not self._compiles or (cache is not None and tokens <= cache.get_max_length())
+    def _empty_cache(self) -> dict[str, Any]:
+        bits = self._kv_bits
+        return {cache_argument(): QuantKVCache(self._model, *bits)} if bits else {}
 
     def _encode(self, prompt: str) -> list[int]:
         if self.has_template:
@@ -151,18 +129,15 @@ class Conversation:
         config = self._model.generation_config
         if config.pad_token_id is None:
             arguments["pad_token_id"] = self._tokenizer.eos_token_id
-        if self._makes_caches and config.cache_implementation is not None:
+        if self._kv_bits and config.cache_implementation is not None:
             arguments["cache_implementation"] = None
-        # Inference mode saves time in eager operators, and the compiler is better tried without.
-        with torch.no_grad() if self._compiles else torch.inference_mode():
+        with torch.inference_mode():
             batch = torch.tensor([ids], device=self._model.device)
             return self._model.generate(
                 batch,
                 **arguments | {"max_new_tokens": max_new_tokens},
                 attention_mask=torch.ones_like(batch),
-                disable_compile=not self._compiles,
                 return_dict_in_generate=True,
-                custom_generate=lean_generate,
             )
 
     def reply(self, prompt: str, write: Callable[[str], None]) -> Reply:
@@ -172,8 +147,7 @@ class Conversation:
         known = len(self._cached_ids)
         room = self._room(len(ids))
         reuse = 0 < known < len(ids) and ids[:known] == self._cached_ids
-        reuse = reuse and self._has_space(len(ids) + room)
-        cache = self._cache if reuse else self._empty_cache(len(ids) + room)
+        cache = self._cache if reuse else self._empty_cache()
         self._cache, self._cached_ids = {}, []
 
         streamer = _TimingStreamer(self._tokenizer, write)
@@ -188,7 +162,7 @@ class Conversation:
             self._messages.append({"role": "user", "content": prompt})
             self._messages.append({"role": "assistant", "content": text})
             # A cache that the generation config names is sized for one call.
-            if self._makes_caches or self._model.generation_config.cache_implementation is None:
+            if self._kv_bits or self._model.generation_config.cache_implementation is None:
                 self._cache = {k: v for k, v in output.items() if k in ("cache", "past_key_values")}
                 self._cached_ids = sequence[:-1] if self._cache else []
         start, first, last = streamer.arrivals[0], streamer.arrivals[1], streamer.arrivals[-1]

@@ -115,6 +115,13 @@ class MetalQConfig(QuantizationConfigMixin):
         """Named in pickles, so it must stay."""
         return MetalQQuantizer(self)
 
+    @classmethod
+    def _blank(cls, model_class: type) -> Any:
+        """Named in the pickles of packed models, so it must stay."""
+        from .generation.model import generating_class
+
+        return object.__new__(generating_class(model_class, MetalQConfig._blank))
+
 
 # A pickle names a class by its module, and must not name a private one that may move.
 MetalQConfig.__module__ = "torch_metalq"
@@ -231,7 +238,10 @@ class MetalQQuantizer(HfQuantizer):
         refuse_if_streamed(model, "dequantising")
         refuse_if_shared(model, "dequantising")
         unpack_model(model, dtype)
+        from .generation.model import give_usual_loop
+
         for part in _transformers_models(model):
+            give_usual_loop(part)
             self.remove_quantization_config(part)  # type: ignore[no-untyped-call]
             compat.save_as_usual(part)
         return model if dtype is None else model.to(dtype)
@@ -254,8 +264,12 @@ def _transformers_models(model: nn.Module) -> list[Any]:
 
 
 def attach_quantizer(model: nn.Module) -> None:
-    """Let each transformers model in `model` that has packed layers save and dequantise them."""
+    """Give each transformers model in `model` our loop, and a way to save its packed layers."""
+    # Not at the top: this file is imported while transformers is still importing its models' base.
+    from .generation.model import give_own_loop
+
     for part in _transformers_models(model):
+        give_own_loop(part, MetalQConfig._blank)
         if getattr(part, "hf_quantizer", None) is None and (formats := packed_formats(part)):
             commonest = Counter(formats.values()).most_common(1)[0][0]
             part.hf_quantizer = MetalQQuantizer(MetalQConfig(commonest))

@@ -1,11 +1,14 @@
 """What can generate in the model benchmark: transformers, llama.cpp and mlx-lm."""
 
+import os
 from abc import ABC, abstractmethod
+from contextlib import ExitStack
 from functools import cache, cached_property, partial
 from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -16,7 +19,8 @@ from .._base.text import dtype_name
 from .._device import Device, device_for
 from .._device.device import Run, quiet_profile
 from .._fuse import fuse
-from .._hf.generation import cache_argument, lean_generate, replayable_cache
+from .._hf.generation import cache_argument, explain, lean_generate
+from .._hf.generation.caches import compiling_arguments
 from .._hf.gguf import save_gguf
 from .._quantize.survey import parameter_bytes
 from .._stream import find_store, streaming_report
@@ -24,6 +28,7 @@ from .subject import Subject, bytes_per_token, sharing_weights
 from .tables import Row
 
 _COUNTED_STEPS = 2
+_SAMPLING = {"do_sample": True, "temperature": 0.7, "top_k": 40, "top_p": 0.9, "min_p": 0.05}
 # Besides views, these compute nothing.
 _BOOKKEEPING = ("aten::empty", "aten::new_empty", "aten::resize_", "aten::_unsafe_view")
 # MLX's default. Each group has a 16-bit scale and offset.
@@ -37,7 +42,7 @@ class Engine(ABC):
 
     @abstractmethod
     def generate(self, prompt: list[int], count: int, on_token: Run = lambda: None) -> None:
-        """Greedily, from an empty cache. `on_token` is called as each reaches the host."""
+        """From an empty cache. `on_token` is called as each reaches the host."""
 
     def footprint(self, prompt: list[int], count: int) -> Row:
         """What it shows of its launches and memory. This may slow it, so it follows all timing."""
@@ -59,19 +64,19 @@ class Engines:
         return self._subject.in_float()
 
     def make(self, contender: str) -> Engine:
-        static_tokens = self._tokens if contender.endswith("compiled") else None
+        tokens = self._tokens
         if contender.startswith("float"):
             label = dtype_name(self._subject.dtype)
-            return TorchEngine(sharing_weights(self._float), label, static_tokens)
+            return TorchEngine(sharing_weights(self._float), label, contender, tokens)
         model, tokenizer, label = self._packed
         if contender == "llama.cpp":
-            return LlamaCppEngine(model, tokenizer, label, self._tokens)
+            return LlamaCppEngine(model, tokenizer, label, tokens)
         if contender == "mlx":
             return MlxEngine(model, self._subject.outline())
         model = sharing_weights(model)
-        if contender != "eager":
+        if contender in ("fused", "compiled"):
             fuse(model)
-        return TorchEngine(model, label, static_tokens)
+        return TorchEngine(model, label, contender, tokens)
 
 
 @cache
@@ -113,33 +118,40 @@ class _Streamer:
 
 
 class TorchEngine(Engine):
-    """A transformers model, packed or not, in `lean_generate`."""
+    """A transformers model, packed or not, generating in the way that `contender` names."""
 
-    def __init__(self, model: Any, weights: str, static_tokens: int | None) -> None:
-        """With `static_tokens` it is compiled, over a static cache that holds as many."""
+    def __init__(self, model: Any, weights: str, contender: str, tokens: int) -> None:
         self.weights, self.bytes_per_token = weights, bytes_per_token(model)
         self._model, self._store = model, find_store(model)
-        # Greedy, with an end token that is looked for as usual and never comes.
+        # With an end token that is looked for as usual and never comes.
         unreachable = model.config.get_text_config().vocab_size
         model.generation_config = type(model.generation_config)(
             eos_token_id=unreachable, pad_token_id=0
         )
-        self._cache = replayable_cache(model.config, static_tokens) if static_tokens else None
+        self._is_plain, self._cache = contender in ("plain", "sampled"), None
+        self._settings: dict[str, Any] = dict(_SAMPLING) if contender == "sampled" else {}
+        if not self._is_plain:
+            self._settings["custom_generate"] = lean_generate
+        if contender.endswith("compiled"):
+            self._cache, compile_config = compiling_arguments(model, tokens)
+            self._settings |= {cache_argument(): self._cache, "compile_config": compile_config}
         self._compiled_kernels = 0
 
     def generate(self, prompt: list[int], count: int, on_token: Run = lambda: None) -> None:
         kernels_before = metrics.generated_kernel_count
-        with torch.inference_mode() if self._cache is None else torch.no_grad():
+        with ExitStack() as stack:
             if self._cache is not None:
                 self._cache.reset()
+            elif not self._is_plain:
+                stack.enter_context(torch.inference_mode())
+                stack.enter_context(patch.dict(os.environ, TORCH_METALQ_RECORD="0"))
             ids = torch.tensor([prompt], device=self._model.device)
             self._model.generate(
                 ids,
                 attention_mask=torch.ones_like(ids),
                 max_new_tokens=count,
                 streamer=_Streamer(on_token),
-                custom_generate=lean_generate,
-                **({} if self._cache is None else {cache_argument(): self._cache}),
+                **self._settings,
             )
         self._compiled_kernels = (
             metrics.generated_kernel_count - kernels_before or self._compiled_kernels
@@ -161,6 +173,8 @@ class TorchEngine(Engine):
         if self._store:
             report = streaming_report(self._model)
             found.update(hit_rate=report.hit_rate, bytes_read=report.bytes_read)
+        if (step := explain(self._model)).recorded:
+            return found | {"launches_per_token": step.launches}
         # The difference leaves the prefill out.
         few, more = (
             count_launches(partial(self.generate, prompt[:2], 1 + steps), device)

@@ -24,10 +24,12 @@ from .timing import medians, seconds_each, token_rates
 if TYPE_CHECKING:
     from .engines import Engine
 
-_OURS, _FLOATS = ("eager", "fused", "compiled"), ("float", "float-compiled")
+_OURS, _FLOATS = ("plain", "sampled", "eager", "fused", "compiled"), ("float", "float-compiled")
 # Each one's module, and the package that has it.
 _OTHERS = {"llama.cpp": ("llama_cpp", "llama-cpp-python"), "mlx": ("mlx_lm", "mlx-lm")}
 CONTENDERS = (*_OURS, *_FLOATS, *_OTHERS)
+# Those that go through inductor take minutes to start.
+USUAL_CONTENDERS = tuple(name for name in CONTENDERS if not name.endswith("compiled"))
 
 # A CUDA graph is warmed up in one step, recorded in the next, and replayed from the third.
 _WARM_UP_TOKENS = 5
@@ -58,9 +60,9 @@ def _absence(contender: str, subject: Subject) -> str | None:
 
 
 def present_contenders(asked: Sequence[str] | None, subject: Subject) -> list[str]:
-    """By default, all that can take part."""
+    """By default, all the usual ones that can take part."""
     present = []
-    for name in dict.fromkeys(asked or CONTENDERS):
+    for name in dict.fromkeys(asked or USUAL_CONTENDERS):
         if (reason := _absence(name, subject)) is None:
             present.append(name)
         elif asked:

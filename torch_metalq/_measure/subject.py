@@ -35,12 +35,22 @@ def _granite(experts: int, top_k: int) -> dict[str, Any]:
     }
 
 
+_QWEN3_MOE = {
+    "head_dim": 128,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+    "tie_word_embeddings": False,
+}
+
 # Their configs, as far as they bear on speed.
 SHAPES = {
     "llama-3-8b": _shape("llama", 32, 4096, 14336, 32, 8, 128256, tie_word_embeddings=False),
     "llama-3.2-1b": _shape("llama", 16, 2048, 8192, 32, 8, 128256),
     "smollm2-135m": _shape("llama", 30, 576, 1536, 9, 3, 49152),
     "granite-3.1-1b-a400m": _shape("granitemoe", 24, 1024, 512, 16, 8, 49155, **_granite(32, 8)),
+    "qwen3-30b-a3b": _shape("qwen3_moe", 48, 2048, 6144, 32, 4, 151936, **_QWEN3_MOE),
     "tiny": _shape("llama", 2, 64, 96, 4, 2, 320),
     "tiny-moe": _shape("granitemoe", 2, 64, 32, 4, 2, 320, **_granite(4, 2)),
 }

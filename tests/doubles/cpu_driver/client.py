@@ -7,7 +7,6 @@ import torch
 
 from torch_metalq._formats import CODEBOOK_NAMES, codebook
 from torch_metalq._ops.cache import READ_BLOCK
-from torch_metalq._ops.router import SCORINGS
 
 from .cases import DTYPES, NO_NORM, raw_bytes
 
@@ -55,16 +54,6 @@ class Driver:
             fields += [weight.format, *matrix_fields(weight.packed, x.shape[1], row_gap), bias]
         rows = sum(len(weight.packed) for weight, _ in parts) // (2 if gate else 1)
         return self._request("linear", (len(x), rows), x.dtype, threads, *fields)
-
-    def float_linear(self, x, weight, bias=None, norm=NO_NORM, threads=1):
-        fields = (*rows_fields(x), weight, bias, DTYPES.index(weight.dtype), *weight.shape, *norm)
-        return self._request("float_linear", (len(x), len(weight)), x.dtype, threads, *fields)
-
-    def route(self, logits, top_k, scoring, normalize):
-        shape = (len(logits), top_k)
-        fields = (logits, *logits.shape, top_k, list(SCORINGS).index(scoring), int(normalize))
-        weights = self._request("route", shape, logits.dtype, 2, *fields)
-        return weights, self._receive(shape, torch.int64)
 
     def dequantize(self, weight, dtype, ids=None, threads=1, row_gap=0):
         count, width = len(weight.packed if ids is None else ids), weight.values.shape[1]

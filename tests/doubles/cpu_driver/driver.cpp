@@ -92,31 +92,6 @@ class Request {
     metalq::linear(args, pool_);
   }
 
-  void float_linear() {
-    metalq::float_linear({rows(), type_, array(), array(), static_cast<FloatType>(read_integer()),
-                          read_integer(), read_integer(), norm(), nullptr, type_, out_.data()},
-                         pool_);
-  }
-
-  // The result is the bytes of the weights, and then of the ids.
-  void route() {
-    RouteArgs args{array(),
-                   type_,
-                   read_integer(),
-                   read_integer(),
-                   read_integer(),
-                   static_cast<RouterScoring>(read_integer()),
-                   read_integer() != 0,
-                   nullptr,
-                   type_,
-                   out_.data()};
-    std::vector<int64_t> ids(args.tokens * args.top_k);
-    args.ids = ids.data();
-    metalq::route(args, pool_);
-    const auto* bytes = reinterpret_cast<const uint8_t*>(ids.data());
-    out_.insert(out_.end(), bytes, bytes + ids.size() * sizeof(int64_t));
-  }
-
   void dequantize() {
     const FormatKernels* format = read_format();
     format->dequantize({matrix(), array<int64_t>(), read_integer(), type_, out_.data()}, pool_);
@@ -223,8 +198,6 @@ int main() {
       {"linear", &Request::linear},
       {"dequantize", &Request::dequantize},
       {"moe", &Request::moe},
-      {"float_linear", &Request::float_linear},
-      {"route", &Request::route},
       {"rms_norm", &Request::rms_norm},
       {"rotary", &Request::rotary},
       {"choose", &Request::choose},

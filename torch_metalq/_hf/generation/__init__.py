@@ -1,13 +1,7 @@
-"""A decoding loop that does little besides running the model."""
+"""Greedy search and sampling on a recorded step, which is what a packed model's `generate` runs."""
 
-from .caches import cache_argument, replayable_cache, replayable_capacity
-from .compilation import CompilationError
+from .caches import cache_argument
 from .loop import lean_generate
+from .report import GenerationReport, explain
 
-__all__ = [
-    "CompilationError",
-    "cache_argument",
-    "lean_generate",
-    "replayable_cache",
-    "replayable_capacity",
-]
+__all__ = ["GenerationReport", "cache_argument", "explain", "lean_generate"]

@@ -1,14 +1,13 @@
-"""What the loop needs to know about a cache, and the static one that it keeps for a model."""
+"""What the loop needs to know about a cache before it starts."""
 
 import inspect
 from collections.abc import Mapping
 from functools import cache
 from typing import Any
-from weakref import WeakKeyDictionary
 
-import torch
 from transformers import (
     Cache,
+    CompileConfig,
     DynamicCache,
     GenerationMixin,
     StaticCache,
@@ -16,10 +15,9 @@ from transformers import (
     StaticSlidingWindowLayer,
 )
 
-_LEAST_CAPACITY = 1024
+from ..compat import CacheLayerMixin
 
-# By model: what the cache was made for, and the cache.
-_kept: WeakKeyDictionary[Any, tuple[object, Any]] = WeakKeyDictionary()
+_LEAST_COMPILED_CAPACITY = 1024
 
 
 @cache
@@ -29,29 +27,48 @@ def cache_argument() -> str:
     return "cache" if "cache" in known else "past_key_values"
 
 
+def cache_name(arguments: Mapping[str, Any]) -> str:
+    """Older releases have another name for that of a model with no attention."""
+    return "cache_params" if arguments.get("cache_params") is not None else cache_argument()
+
+
 def find_cache(arguments: Mapping[str, Any]) -> Any:
-    found = arguments.get(cache_argument())
+    found = arguments.get(cache_name(arguments))
     return found if isinstance(found, Cache) else None
+
+
+def held_tokens(cache: Any, default: int) -> int:
+    """A recurrent layer may not count, so `default` serves a cache that has no other kind."""
+    lengths = (int(x.get_seq_length()) for x in cache.layers if isinstance(x, CacheLayerMixin))
+    return next(filter(None, lengths), default)
 
 
 def is_fixed_size(cache: Any) -> bool:
     return cache is not None and cache.is_compileable and type(cache) is not DynamicCache
 
 
-def is_plain_static(cache: Any) -> bool:
-    """Whether every layer holds position `i` at index `i` of a float tensor."""
-    return is_fixed_size(cache) and all(type(layer) is StaticLayer for layer in cache.layers)
+def check_room(cache: Any, cached_tokens: int, prompt_length: int) -> None:
+    # Writing past the end would be a device-side assertion on a GPU, which ends the process.
+    for layer in cache.layers:
+        capacity = -1 if getattr(layer, "is_sliding", True) else layer.get_max_length()
+        if 0 <= capacity < cached_tokens:
+            raise ValueError(
+                f"the cache holds {capacity} tokens, but this call may need {cached_tokens}; "
+                "make a larger one, or lower max_new_tokens"
+            )
+    is_plain = cache.layers and all(type(layer) is StaticLayer for layer in cache.layers)
+    if is_plain and (held := int(cache.get_seq_length())) >= prompt_length:
+        raise ValueError(
+            f"the cache already holds {held} tokens, and the prompt has only {prompt_length}; "
+            "pass the whole conversation, or reset() the cache"
+        )
 
 
-def replayable_capacity(config: Any, tokens: int) -> int:
-    """`tokens` or more. Sizes are few, because each one is compiled for."""
-    capacity = max(_LEAST_CAPACITY, 1 << (tokens - 1).bit_length())
+def cache_to_compile_for(config: Any, tokens: int) -> Any:
+    """A static one for `tokens` or more. Its sizes are few, because each is compiled for."""
+    capacity = max(_LEAST_COMPILED_CAPACITY, 1 << (tokens - 1).bit_length())
     context = getattr(config.get_text_config(), "max_position_embeddings", None) or capacity
-    return max(tokens, min(capacity, context))
-
-
-def replayable_cache(config: Any, tokens: int) -> Any:
-    capacity = replayable_capacity(config, tokens)
+    capacity = max(tokens, min(capacity, context))
     cache = StaticCache(config=config, max_cache_len=capacity)
     # A sliding layer counts in Python, so no two of its steps are alike. The mask slides anyway.
     cache.layers = [
@@ -61,37 +78,6 @@ def replayable_cache(config: Any, tokens: int) -> Any:
     return cache
 
 
-def take_kept_cache(model: Any, batch: int, tokens: int) -> tuple[object, Any]:
-    """An empty cache, if possible at the addresses that the model's CUDA graph recorded."""
-    purpose = (batch, model.device, model.dtype, torch.is_inference_mode_enabled())
-    kept_for, cache = _kept.pop(model, (None, None))
-    if kept_for != purpose or cache.get_max_length() < tokens:
-        return purpose, replayable_cache(model.config, tokens)
-    cache.reset()
-    return purpose, cache
-
-
-def keep_cache(model: Any, taken: tuple[object, Any]) -> None:
-    _kept[model] = taken
-
-
-def can_forget_a_token(cache: Any) -> bool:
-    return cache is not None and all(
-        type(layer) is StaticLayer
-        # Layers that drop or merge old states cannot go back unless they were told to record.
-        or (
-            getattr(layer, "is_croppable", False)
-            and not getattr(layer, "is_sliding", False)
-            and not hasattr(layer, "record_past")
-        )
-        for layer in cache.layers
-    )
-
-
-def forget_a_token(cache: Any) -> None:
-    for layer in cache.layers:
-        if type(layer) is StaticLayer:
-            # Older releases cannot crop this.
-            layer.cumulative_length.sub_(1)
-        else:
-            layer.crop(-1)
+def compiling_arguments(model: Any, tokens: int) -> tuple[Any, Any]:
+    """The cache and the `compile_config` with which `lean_generate` runs through inductor."""
+    return cache_to_compile_for(model.config, tokens), CompileConfig()

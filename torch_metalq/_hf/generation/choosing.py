@@ -1,64 +1,122 @@
-"""Chooses each next token exactly as transformers' own loop does."""
+"""Chooses each next token as transformers' own loop does, with no wait for the GPU."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import (
+    EosTokenCriteria,
+    MaxLengthCriteria,
+    MinPLogitsWarper,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
 
+from ..._ops.checks import FLOAT_DTYPES
+from ..._ops.choosing import choose
 from .. import compat
 
+# In the order in which the kernel applies them, with the attribute that it takes from each.
+_WARPERS = {
+    TemperatureLogitsWarper: ("temperature", 1.0),
+    TopKLogitsWarper: ("top_k", 0),
+    TopPLogitsWarper: ("top_p", 1.0),
+    MinPLogitsWarper: ("min_p", 0.0),
+}
+_LEAST_ROOM = 1024
 
-def _likeliest(scores: Tensor) -> Tensor:
-    if scores.is_cpu and scores.dtype == torch.float32:
-        # NumPy's is vectorised, and torch's is not.
-        return torch.from_numpy(scores.numpy().argmax(-1))
-    return scores.argmax(-1)
 
-
-def _sampled(probabilities: Tensor) -> Tensor:
-    if probabilities.is_mps:
-        # multinomial's own method. Before torch 2.13, its checks wait for the GPU.
-        return (probabilities / torch.empty_like(probabilities).exponential_()).argmax(-1)
-    return torch.multinomial(probabilities, 1).squeeze(1)
+def _split_warpers(processors: list[Any]) -> tuple[list[Any], list[float]]:
+    """The processors that have to be called, and the kernel's settings for those after them."""
+    called, settings = list(processors), []
+    for kind, (name, neutral) in reversed(_WARPERS.items()):
+        last = called[-1] if called else None
+        is_usual = (
+            type(last) is kind
+            and getattr(last, "min_tokens_to_keep", 1) == 1
+            and getattr(last, "filter_value", -torch.inf) == -torch.inf
+        )
+        settings.append(getattr(called.pop(), name) if is_usual else neutral)
+    return called, settings[::-1]
 
 
 class Chooser:
     def __init__(self, prompt: Tensor, processors: Any, criteria: Any, config: Any) -> None:
-        self._processors, self._criteria, self._config = processors, criteria, config
-        batch, self._length = prompt.shape
+        (batch, self.length), device = prompt.shape, prompt.device
         # Both a length in the config and one among the criteria end up here.
-        self._most = max(criteria.max_length or config.max_length, self._length + 1)
-        self._buffer = prompt.new_empty(batch, self._most, dtype=torch.long)
-        self._buffer[:, : self._length] = prompt
-        self.sequences = self._buffer[:, : self._length]
-        self.finished = torch.zeros(batch, dtype=torch.bool, device=prompt.device)
-        # A lone sequence is never continued past its end.
-        pads = batch > 1 and any(hasattr(criterion, "eos_token_id") for criterion in criteria)
-        self._padding = compat.padding_token(config).to(prompt.device) if pads else None
+        self._most = max(criteria.max_length or config.max_length, self.length + 1)
+        self._buffer = prompt.long()
+        # Each sequence's latest token, and whether it has ended.
+        self.chosen = torch.zeros(2, batch, dtype=torch.int64, device=device)
         records = config.return_dict_in_generate
         self.scores: tuple[Tensor, ...] | None = () if records and config.output_scores else None
         self.logits: tuple[Tensor, ...] | None = () if records and config.output_logits else None
 
+        self._samples, self._noise = config.do_sample, None
+        called, self._settings = list(processors), []
+        if self._samples and self.scores is None:
+            called, self._settings = _split_warpers(called)
+        self._processors = type(processors)(called)
+
+        ends = [c.eos_token_id.flatten() for c in criteria if type(c) is EosTokenCriteria]
+        ends = [tokens.to(device, torch.int64) for tokens in ends if tokens.numel()]
+        self._ends = torch.cat(ends) if ends else None
+        self._limits = [c for c in criteria if type(c) is MaxLengthCriteria]
+        self._criteria = [
+            c for c in criteria if type(c) not in (EosTokenCriteria, MaxLengthCriteria)
+        ]
+        # A lone sequence is never continued past its end.
+        pads = batch > 1 and any(hasattr(criterion, "eos_token_id") for criterion in criteria)
+        self._padding = int(compat.padding_token(config)) if pads else -1
+
     @property
     def room(self) -> int:
-        return self._most - self._length
+        return self._most - self.length
 
-    def choose(self, logits: Tensor) -> Tensor:
-        """Extends the sequences, and gives their new tokens. Nothing here waits for the GPU."""
-        # A copy, because the next replay of a CUDA graph overwrites its results.
-        logits = logits[:, -1].to(self._buffer.device, torch.float32, copy=True)
-        scores = self._processors(self.sequences, logits) if self._processors else logits
+    @property
+    def sequences(self) -> Tensor:
+        return self._buffer[:, : self.length].contiguous()
+
+    def _processed(self, logits: Tensor) -> Tensor:
+        device = self.chosen.device
+        is_seen = self._processors or self.scores is not None or self.logits is not None
+        if not is_seen and logits.dtype in FLOAT_DTYPES:
+            return logits.to(device)
+        # A copy, because the next step overwrites its logits.
+        logits = logits.to(device, torch.float32, copy=True)
+        scores: Tensor = self._processors(self.sequences, logits) if self._processors else logits
         if self.scores is not None:
             self.scores += (scores,)
         if self.logits is not None:
             self.logits += (logits,)
-        tokens = _sampled(scores.softmax(-1)) if self._config.do_sample else _likeliest(scores)
-        if self._padding is not None:
-            tokens = torch.where(self.finished, self._padding, tokens)
+        return scores if scores.dtype in FLOAT_DTYPES else scores.float()
 
-        self._buffer[:, self._length] = tokens
-        self._length += 1
-        self.sequences = self._buffer[:, : self._length]
+    def _append(self) -> None:
+        if self.length == self._buffer.shape[1]:
+            # A limit may be far beyond what is ever reached.
+            more = min(self.room, max(_LEAST_ROOM, self.length))
+            spare = self._buffer.new_empty(len(self._buffer), more)
+            self._buffer = torch.cat([self._buffer, spare], dim=1)
+        self._buffer[:, self.length] = self.chosen[0]
+        self.length += 1
+
+    def choose(self, logits: Tensor) -> None:
+        """From `[batch, vocabulary]` into `chosen`, and on to the sequences."""
+        scores = self._processed(logits)
+        if self._samples:
+            if self._noise is None or self._noise.shape != scores.shape:
+                self._noise = scores.new_empty(scores.shape, dtype=torch.float32)
+            # As torch.multinomial draws, so that a seed gives the same tokens.
+            self._noise.exponential_()
+        choose(scores, self.chosen, self._ends, self._padding, self._noise, *self._settings)
+        self._append()
         for criterion in self._criteria:
-            self.finished |= criterion(self.sequences, self.scores)
-        return tokens
+            self.chosen[1] |= criterion(self.sequences, self.scores)
+
+    def finish(self) -> Tensor:
+        sequences = self.sequences.clone()
+        for limit in self._limits:
+            # It warns of a reply that went past the model's context.
+            limit(sequences, self.scores)
+        return sequences

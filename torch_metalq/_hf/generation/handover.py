@@ -7,33 +7,42 @@ from torch import Tensor
 
 
 class Handover:
-    def __init__(self, batch: int, device: torch.device) -> None:
-        pinned = device.type == "cuda"
-        self._tokens = torch.empty(batch, dtype=torch.long, device="cpu", pin_memory=pinned)
-        self._finished = torch.empty(batch, dtype=torch.bool, device="cpu", pin_memory=pinned)
-        self._device = device
+    def __init__(self, chosen: Tensor) -> None:
+        """`chosen` holds the tokens, and then whether each sequence has ended."""
+        device = chosen.device
+        self._chosen, self._device = chosen, device
+        self._on_host = torch.empty_like(chosen, device="cpu", pin_memory=device.type == "cuda")
         self._arrival = torch.Event(device) if device.type in ("cuda", "mps") else None
 
     @property
     def is_asynchronous(self) -> bool:
         return self._arrival is not None
 
-    def send(self, tokens: Tensor, finished: Tensor) -> None:
-        self._tokens.copy_(tokens, non_blocking=self.is_asynchronous)
-        self._finished.copy_(finished, non_blocking=self.is_asynchronous)
+    def _mark(self) -> None:
         if self._arrival is not None:
             self._arrival.record(torch.accelerator.current_stream(self._device))
+
+    def send(self) -> None:
+        self._on_host.copy_(self._chosen, non_blocking=self.is_asynchronous)
+        self._mark()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, error: object, *_: object) -> None:
-        # Before torch 2.13, a pending copy from MPS does not keep its target alive.
-        if error is not None and self._device.type == "mps":
-            torch.mps.synchronize()
+    def __exit__(self, *_: object) -> None:
+        # A step that ran ahead still uses its arena, which may next serve another stream. And
+        # before torch 2.13, a pending copy from MPS does not keep its target alive.
+        if self._arrival is not None:
+            self._mark()
+            self._arrival.synchronize()
 
-    def receive(self) -> tuple[Tensor, bool]:
+    def receive(self) -> tuple[list[int], bool]:
         """The tokens, and whether every sequence has ended."""
         if self._arrival is not None:
             self._arrival.synchronize()
-        return self._tokens.clone(), all(self._finished.tolist())
+        tokens, ended = self._on_host.tolist()
+        if min(tokens) < 0:
+            raise RuntimeError(
+                "cannot sample a token: the logits hold NaN or infinity, or rule out every token"
+            )
+        return tokens, all(ended)

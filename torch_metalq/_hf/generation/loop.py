@@ -1,87 +1,122 @@
-"""The loop that `generate` runs when it is given `custom_generate=lean_generate`."""
+"""The decoding loop for greedy search and sampling, and the two ways into it."""
 
-from contextlib import ExitStack
-from functools import partial
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._dynamo.exc import TorchDynamoException
+from transformers import DynamicCache
 from transformers.generation import GenerateDecoderOnlyOutput, GenerationMode  # type: ignore[attr-defined]
 
+from ..._step.recorder import UnrecordableError
 from .. import compat
+from ..cache import QuantKVCache
 from . import caches
-from .attention import static_attention
 from .choosing import Chooser
-from .compilation import explaining_failure
-from .frames import with_room_for_frames
 from .handover import Handover
-from .steps import DirectStep, PreparedStep, takes_only_tokens
+from .recordings import Recordings, recordings_for
+from .report import note_eager
+from .steps import Needs, Steps
 
-# Without these, a streamer would get the prompt, and then wait for ever.
+# `generate` hands these to its own loops alone. A streamer would get the prompt, and wait for ever.
 _WITHHELD = ("streamer", "assistant_model", "synced_gpus")
+_OURS = ("transformers", "torch_metalq")
 
 
-def _check_supported(model: Any, config: Any, withheld: dict[str, Any]) -> None:
-    mode = config.get_generation_mode(withheld["assistant_model"])
-    refused = {
-        mode.value.replace("_", " "): mode
-        not in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE),
+def unsupported_feature(model: Any, config: Any, synced_gpus: bool) -> str | None:
+    """What only transformers' own loop can do."""
+    features = {
         "encoder-decoder models": model.config.is_encoder_decoder,
         "output_attentions": config.output_attentions,
         "output_hidden_states": config.output_hidden_states,
-        "synced_gpus": withheld["synced_gpus"],
+        "synced_gpus": synced_gpus,
     }
-    for feature, is_asked in refused.items():
-        if is_asked:
-            raise ValueError(
-                f"lean_generate does not support {feature}; leave out custom_generate to use "
-                "transformers' own loop"
-            )
+    return next((feature for feature, is_asked in features.items() if is_asked), None)
 
 
-def _check_cache(cache: Any, cached_tokens: int, prompt_length: int) -> None:
-    if cache is None:
-        return
-    # Writing past the end would be a device-side assertion on a GPU, which ends the process.
-    for layer in cache.layers:
-        capacity = -1 if getattr(layer, "is_sliding", True) else layer.get_max_length()
-        if 0 <= capacity < cached_tokens:
-            raise ValueError(
-                f"the cache holds {capacity} tokens, but this call may need {cached_tokens}; "
-                "make a larger one, or lower max_new_tokens"
-            )
-    if caches.is_plain_static(cache) and (held := int(cache.get_seq_length())) >= prompt_length:
-        raise ValueError(
-            f"the cache already holds {held} tokens, and the prompt has only {prompt_length}; "
-            "pass the whole conversation, or reset() the cache"
-        )
+def _may_change_the_model(callback: Any) -> bool:
+    is_known = type(callback).__module__.partition(".")[0] in _OURS
+    # One of transformers' own that wraps a function of the caller's.
+    return not is_known or type(callback).__name__ == "PrefixConstrainedLogitsProcessor"
 
 
-def _decode(
-    step: Any, chooser: Chooser, handover: Handover, logits: Tensor, streamer: Any, is_wanted: bool
-) -> None:
-    """`is_wanted` says that the caller will see the cache afterwards."""
-    # The GPU starts on the next step while the host learns whether it is needed.
-    can_run_ahead = handover.is_asynchronous and (
-        not is_wanted or (isinstance(step, DirectStep) and caches.can_forget_a_token(step.cache))
+def _decode(steps: Steps, chooser: Chooser, logits: Tensor, streamer: Any) -> None:
+    with closing(steps), Handover(chooser.chosen) as handover:
+        while True:
+            chooser.choose(logits)
+            handover.send()
+            if handover.is_asynchronous and chooser.room > 0:
+                steps.run_ahead()
+            tokens, has_ended = handover.receive()
+            if streamer is not None:
+                streamer.put(torch.tensor(tokens, device="cpu"))
+            if has_ended or chooser.room == 0:
+                return
+            logits = steps.next()
+
+
+def run_loop(
+    model: Any,
+    input_ids: Tensor,
+    processors: Any,
+    criteria: Any,
+    config: Any,
+    streamer: Any,
+    arguments: dict[str, Any],
+    recordings: Recordings | None,
+    forward: Callable[..., Any],
+) -> Any:
+    """`forward` takes the steps that are not replayed."""
+    chooser, cache = Chooser(input_ids, processors, criteria, config), caches.find_cache(arguments)
+    callbacks = (*processors, *criteria, *filter(None, [streamer]))
+    needs = Needs(
+        compat.prompt_length(config, arguments, input_ids.shape[1]) + chooser.room - 1,
+        returns_cache=bool(config.return_dict_in_generate or compat.is_callers_cache(cache)),
+        calls_back=any(map(_may_change_the_model, callbacks)),
     )
-    is_first = True
-    while True:
-        handover.send(chooser.choose(logits), chooser.finished)
-        # The first step may compile, and the first token should not wait for that.
-        runs_ahead = can_run_ahead and chooser.room > 0 and not is_first
-        if runs_ahead:
-            logits = step(chooser.sequences)
-        tokens, has_ended = handover.receive()
-        if streamer is not None:
-            streamer.put(tokens)
-        if has_ended or chooser.room == 0:
-            if runs_ahead and is_wanted:
-                caches.forget_a_token(step.cache)
-            return
-        if not runs_ahead:
-            logits = step(chooser.sequences)
-        is_first = False
+    if recordings is not None:
+        note_eager(model, "it ended at its first token, which comes with the prompt")
+        if (
+            cache is not None
+            and config.cache_implementation == "static"
+            and not needs.returns_cache
+        ):
+            # Steps are replayed in any case, and a prompt is quicker on a cache of its own size.
+            arguments[caches.cache_name(arguments)] = DynamicCache(config=model.config)
+    del cache
+
+    outputs = compat.prefill(model, input_ids, config, arguments)
+    logits = outputs.logits[:, -1].clone()
+    arguments = compat.next_arguments(model, outputs, arguments)
+    del outputs
+    steps = Steps(model, forward, arguments, chooser, recordings, needs)
+    # That changes the config, which would put every recording out of date.
+    with compat.decoding(model) if recordings is None else nullcontext():
+        _decode(steps, chooser, logits, streamer)
+
+    if streamer is not None:
+        streamer.end()
+    sequences = chooser.finish()
+    if not config.return_dict_in_generate:
+        return sequences
+    results = {"scores": chooser.scores, "logits": chooser.logits}
+    results[caches.cache_argument()] = steps.cache
+    return GenerateDecoderOnlyOutput(sequences=sequences, **results)  # type: ignore[arg-type]
+
+
+@contextmanager
+def _explaining_failure(device: torch.device) -> Iterator[None]:
+    try:
+        yield
+    except TorchDynamoException as error:
+        cause = getattr(error, "inner_exception", error)
+        reason = str(cause).strip().partition("\n")[0] or type(cause).__name__
+        raise RuntimeError(
+            f"torch.compile failed on this model's step on {device.type}: {reason}\n"
+            "Pass disable_compile=True to generate without it."
+        ) from error
 
 
 def lean_generate(
@@ -94,54 +129,42 @@ def lean_generate(
 ) -> Any:
     """Greedy search and sampling, as `model.generate(..., custom_generate=lean_generate)`.
 
-    With a static cache, on any device, the step is compiled once and kept with the model, and on
-    NVIDIA it replays as a CUDA graph. `disable_compile` and `compile_config` apply as usual.
+    A packed model's plain `generate` runs the same loop, so this is needed only for other models.
+    With a static cache and a `compile_config`, the step is compiled on any device.
     """
     config, arguments = generation_config, model_kwargs
     if (withheld := compat.withheld_arguments(_WITHHELD)) is None:
         raise TypeError("use this as model.generate(..., custom_generate=lean_generate)")
-    _check_supported(model, config, withheld)
-    chooser = Chooser(input_ids, logits_processor, stopping_criteria, config)
-    batch, steps = len(input_ids), chooser.room - 1
+    mode = config.get_generation_mode(withheld["assistant_model"])
+    is_plain = mode in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE)
+    feature = unsupported_feature(model, config, withheld["synced_gpus"])
+    if feature or not is_plain:
+        feature = feature if is_plain else mode.value.replace("_", " ")
+        raise ValueError(
+            f"lean_generate does not support {feature}; leave out custom_generate to use "
+            "transformers' own loop"
+        )
+
+    cache, forward = caches.find_cache(arguments), model
     length = compat.prompt_length(config, arguments, input_ids.shape[1])
-    is_direct = takes_only_tokens(model, arguments)
-    cache, name = caches.find_cache(arguments), caches.cache_argument()
-    is_wanted = bool(config.return_dict_in_generate or compat.is_callers_cache(cache))
-
-    with ExitStack() as stack:
-        if cache is not None and config.cache_implementation == "static":
+    most = stopping_criteria.max_length or config.max_length
+    final_length = length + max(most - input_ids.shape[1], 1) - 1
+    if config.compile_config and not config.disable_compile and caches.is_fixed_size(cache):
+        forward = model.get_compiled_call(config.compile_config)
+        if config.cache_implementation == "static":
             # The one that `generate` made fits this call alone, and has no memory yet.
-            tokens = max(length + steps, getattr(config, "max_cache_len", None) or 0)
-            if is_wanted:
-                cache = caches.replayable_cache(model.config, tokens)
-            else:
-                _, cache = taken = caches.take_kept_cache(model, batch, tokens)
-                stack.callback(caches.keep_cache, model, taken)
-            arguments[name] = cache
-        _check_cache(cache, length + steps, length)
-        stack.enter_context(explaining_failure(model.device))
-        trims = is_direct and stack.enter_context(static_attention(model, cache))
-        if trims and arguments.get("attention_mask") is None:
-            arguments["attention_mask"] = input_ids.new_ones(batch, length)
-
-        outputs = compat.prefill(model, input_ids, config, arguments)
-        stack.enter_context(compat.decoding(model))
-        step = (
-            DirectStep(model, arguments, config, batch, steps, trims)
-            if is_direct
-            else PreparedStep(model, arguments, config, outputs)
-        )
-        handover = stack.enter_context(Handover(batch, input_ids.device))
-        with_room_for_frames(
-            partial(
-                _decode, step, chooser, handover, outputs.logits, withheld["streamer"], is_wanted
-            )
-        )
-
-    if withheld["streamer"] is not None:
-        withheld["streamer"].end()
-    sequences = chooser.sequences.clone(memory_format=torch.contiguous_format)
-    if not config.return_dict_in_generate:
-        return sequences
-    results: dict[str, Any] = {"scores": chooser.scores, "logits": chooser.logits, name: step.cache}
-    return GenerateDecoderOnlyOutput(sequences=sequences, **results)  # type: ignore[arg-type]
+            tokens = max(final_length, getattr(config, "max_cache_len", None) or 0)
+            cache = caches.cache_to_compile_for(model.config, tokens)
+            arguments[caches.cache_name(arguments)] = cache
+    if isinstance(cache, QuantKVCache):
+        cache._expect(final_length)
+    elif cache is not None:
+        caches.check_room(cache, final_length, length)
+    try:
+        recordings = recordings_for(model, config)
+    except UnrecordableError as reason:
+        recordings = None
+        note_eager(model, str(reason))
+    with _explaining_failure(model.device):
+        settings = (logits_processor, stopping_criteria, config, withheld["streamer"])
+        return run_loop(model, input_ids, *settings, arguments, recordings, forward)

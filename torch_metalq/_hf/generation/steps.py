@@ -1,154 +1,223 @@
-"""From the sequences so far to the logits of their next tokens, once the prompt is in the cache."""
+"""From each chosen token to the logits of the next: by a replay where it can be, else eagerly."""
 
-import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
+from ..._plan.launch import divide_up
+from ..._step.recorder import UnrecordableError
+from ..._step.step import Replay, Step
 from .. import compat
-from .attention import BLOCK
-from .caches import cache_argument, find_cache, is_fixed_size
-from .compilation import compiled_for
-from .replay import has_hooks, record
+from ..cache import QuantKVCache
+from .caches import cache_name, find_cache, held_tokens
+from .choosing import Chooser
+from .float_cache import ForeignAttentionError
+from .recordings import Recordings, has_global_hooks
+from .report import GenerationReport, note_eager, note_report
+from .state import Inputs, State
+from .trial import Trial
 
-_GPU_MASK_STEP = 256
-_CONSTANTS = ("use_cache", "logits_to_keep")
-
-
-def takes_only_tokens(model: Any, arguments: dict[str, Any]) -> bool:
-    """Whether a step needs nothing but a token, its position, the mask and the cache."""
-    given = {name for name, value in arguments.items() if value is not None}
-    return (
-        compat.prepares_steps_as_usual(model)
-        and given <= {*_CONSTANTS, "attention_mask", "position_ids", cache_argument()}
-        and "position_ids" in given
-        and arguments["position_ids"].dim() == 2
-        and find_cache(arguments) is not None
-        and arguments["use_cache"]
-        and not model.is_remote_code()
-    )
+_PER_TOKEN = ("input_ids", "position_ids", "attention_mask")
+# `generate` leaves these among the model's arguments, where they mean nothing.
+_STRAYS = ("tokenizer", "assistant_tokenizer")
+# Growing copies the cache and binds the step again, so it is rare; but spare slots cost memory.
+_GROWTH_STEP, _GROWTH_DIVISOR = 256, 8
 
 
-def _forward(model: Any, inputs: dict[str, Any]) -> Any:
-    return model(**inputs, return_dict=True)
+class Needs(NamedTuple):
+    """What a call asks of its steps."""
+
+    # The most positions that the cache will come to hold.
+    final_length: int
+    # Whether the caller will see the cache afterwards.
+    returns_cache: bool
+    # Whether code of the caller's runs between steps, which might change the model.
+    calls_back: bool
 
 
-def _forward_by_blocks(model: Any, inputs: dict[str, Any]) -> Any:
-    """The mask comes as `[batch, blocks, BLOCK]`, so the compiler knows that its length divides."""
-    mask = inputs["attention_mask"].flatten(1)
-    return model(**{**inputs, "attention_mask": mask}, return_dict=True)
+def _next_capacity(final_length: int, needed: int) -> int:
+    spare = max(_GROWTH_STEP, needed // _GROWTH_DIVISOR)
+    return max(needed, min(final_length, divide_up(needed + spare, _GROWTH_STEP) * _GROWTH_STEP))
 
 
-def _blocks_for(positions: int) -> int:
-    # A single block would be compiled for separately.
-    return max(2, math.ceil(positions / BLOCK))
+def _next_power(needed: int) -> int:
+    """For the model's own attention, whose step is recorded anew for each capacity."""
+    return max(_GROWTH_STEP, 1 << (needed - 1).bit_length())
 
 
-def _logits(forward: Any, model: Any, inputs: dict[str, Any]) -> Tensor:
-    logits: Tensor = forward(model, inputs).logits
-    return logits
-
-
-class DirectStep:
-    """Calls the model on buffers that are made once."""
-
+class Steps:
     def __init__(
         self,
         model: Any,
+        forward: Callable[..., Any],
         arguments: dict[str, Any],
-        config: Any,
-        batch: int,
-        steps: int,
-        trims: bool,
+        chooser: Chooser,
+        recordings: Recordings | None,
+        needs: Needs,
     ) -> None:
-        """`trims` says that attention stops where the mask does, short of a static cache's end."""
-        self._model, self.cache = model, find_cache(arguments)
-        self._compiles = is_fixed_size(self.cache) and not config.disable_compile
-        device, given = model.device, arguments.get("attention_mask")
-        # A graph on a GPU is recorded for one shape. Causality hides the positions to come.
-        self._by_blocks = self._compiles and trims and device.type == "cpu"
-        self._mask_grows = self._by_blocks or not self._compiles
-        self._forward = _forward_by_blocks if self._by_blocks else _forward
-        if self._compiles:
-            self._forward = compiled_for(model, self._forward, config.compile_config)
-        self._can_replay = self._by_blocks and not has_hooks(model)
-        self._replay: Callable[[], Tensor] | None = None
-
-        self._length = int(self.cache.get_seq_length()) if given is None else given.shape[1]
-        self._shown = 0
-        # SDPA on a GPU may prepare a graph for each length.
-        self._mask_step = _GPU_MASK_STEP if trims and device.type != "cpu" else 1
-        self._mask = None
-        if trims or (given is not None and not given.all()):
-            width = max(self._length + steps, self.cache.get_max_length())
-            width = _blocks_for(width) * BLOCK if self._by_blocks else width
-            self._mask = torch.ones(batch, width, dtype=torch.bool, device=device)
-            if given is not None:
-                self._mask[:, : self._length] = given
-
-        self._tokens = torch.zeros(batch, 1, dtype=torch.long, device=device)
-        self._positions = torch.zeros_like(self._tokens).copy_(arguments["position_ids"][:, -1:])
-        self._inputs = {name: arguments[name] for name in _CONSTANTS if name in arguments} | {
-            "input_ids": self._tokens,
-            "position_ids": self._positions,
-            "attention_mask": self._mask,
-            cache_argument(): self.cache,
-        }
-
-    def _show_more(self, whole: Tensor) -> None:
-        if self._by_blocks:
-            self._shown = _blocks_for(self._length) * BLOCK
-            # Dense and no view, or its strides and its base would be compiled in.
-            mask = whole[:, : self._shown].view(len(whole), -1, BLOCK)
-            mask = mask.clone(memory_format=torch.contiguous_format)
-            torch._dynamo.maybe_mark_dynamic(mask, 1)
-        else:
-            self._shown = math.ceil(self._length / self._mask_step) * self._mask_step
-            mask = whole[:, : self._shown]
-        self._inputs["attention_mask"] = mask
-
-    def __call__(self, sequences: Tensor) -> Tensor:
-        self._tokens.copy_(sequences[:, -1:])
-        self._positions.add_(1)
-        self._length += 1
-        if self._mask is not None and self._mask_grows and self._length > self._shown:
-            self._show_more(self._mask)
-            if self._can_replay:
-                step = partial(_logits, self._forward, self._model, self._inputs)
-                logits, self._replay = record(step, self._tokens)
-                return logits
-        if self._replay is not None:
-            return self._replay()
-        if self._compiles:
-            torch.compiler.cudagraph_mark_step_begin()
-        return _logits(self._forward, self._model, self._inputs)
-
-
-class PreparedStep:
-    """Lets the model prepare each step's inputs, for one that has its own way to."""
-
-    def __init__(self, model: Any, arguments: dict[str, Any], config: Any, outputs: Any) -> None:
-        self._model = model
-        self._arguments = compat.next_arguments(model, outputs, arguments)
-        compiles = is_fixed_size(self.cache) and not config.disable_compile
-        self._forward = (
-            compiled_for(model, _forward, config.compile_config) if compiles else _forward
-        )
+        """`arguments` are those for the step after the prompt. With no `recordings` it is eager."""
+        self._model, self._forward, self._arguments = model, forward, arguments
+        self._chooser, self._recordings, self._needs = chooser, recordings, needs
+        # While steps are replayed, these three are set.
+        self._state: State | None = None
+        self._step: Step | None = None
+        self._replay: Replay | None = None
+        self._tokens = chooser.chosen
+        self._own_attention = True
+        # The cache's length and the sequences', when replays began.
+        self._first_held = self._first_length = 0
+        self._is_ahead = False
+        self._forgetting_at = compat.length_that_drops_the_cache(model)
 
     @property
     def cache(self) -> Any:
-        return self._arguments.get(cache_argument(), self._arguments.get("cache_params"))
+        return self._arguments.get(cache_name(self._arguments))
 
-    def __call__(self, sequences: Tensor) -> Tensor:
-        model, arguments = self._model, self._arguments
-        count = 1 if arguments["use_cache"] else None
-        inputs = model.prepare_inputs_for_generation(
-            sequences, next_sequence_length=count, **arguments
+    def _prepared(self) -> dict[str, Any]:
+        count = 1 if self._arguments["use_cache"] else None
+        prepared: dict[str, Any] = self._model.prepare_inputs_for_generation(
+            self._chooser.sequences, next_sequence_length=count, **self._arguments
         )
-        outputs = self._forward(model, inputs)
-        self._arguments = compat.next_arguments(model, outputs, arguments)
-        logits: Tensor = outputs.logits
+        return prepared
+
+    def _inputs(self, cache: Any) -> Inputs:
+        given = {name: v for name, v in self._prepared().items() if name not in _STRAYS}
+        name = cache_name(self._arguments)
+        if given.pop(name, None) is not cache:
+            raise UnrecordableError("it does not take the cache that generate() made")
+        ids, positions, mask = (given.pop(name, None) for name in _PER_TOKEN)
+        for key, value in given.items():
+            if not isinstance(value, bool | int | float | str | None):
+                raise UnrecordableError(f"each step is given {key}")
+        if ids is None or ids.shape != (self._tokens.shape[1], 1):
+            raise UnrecordableError("a step takes more than one token of each sequence")
+        # With a static cache, the prepared mask is already the one that attention reads.
+        mask = None if mask is None else self._arguments.get("attention_mask")
+        held = held_tokens(cache, self._chooser.length - 1)
+        if mask is not None and mask.shape != (len(ids), held + 1):
+            raise UnrecordableError("its attention mask does not have one entry for each token")
+        if self._tokens.device != ids.device:
+            self._tokens = self._tokens.to(ids.device)
+        mask = None if mask is None else mask.to(ids.device)
+        lengths = (held, self._needs.final_length)
+        return Inputs(self._tokens, cache, *lengths, positions, mask, name, tuple(given.items()))
+
+    def _begin(self, recordings: Recordings, inputs: Inputs, may_record: bool) -> None:
+        own, fixed = self._own_attention, None
+        capacity_for = partial(_next_capacity, self._needs.final_length) if own else _next_power
+        state = State(inputs, own, capacity_for)
+        if not own:
+            if not compat.supports_static_cache(self._model):
+                raise UnrecordableError("its attention is its own, and needs a cache that grows")
+            fixed = state.next_capacity
+        make = Trial(self._model, inputs, fixed).run if may_record else None
+        if step := recordings.find((state.kind, fixed), state.counts, make):
+            self._first_held, self._first_length = state.held, self._chooser.length
+            self._state, self._step = state, step
+            self._bind(state, step)
+
+    def _bind(self, state: State, step: Step) -> None:
+        if self._replay is not None:
+            step.release(self._replay)
+            self._replay = None
+        state.reserve()
+        replay = self._replay = step.bind(state.tensors())
+        note_report(self._model, GenerationReport(True, replay.launches, replay.leftovers))
+
+    def _enter(self, may_record: bool) -> None:
+        """Take the cache over for replays, or else say why not."""
+        if self._recordings is None or self._chooser.length - 1 == self._forgetting_at:
+            return
+        try:
+            if (cache := find_cache(self._arguments)) is None:
+                raise UnrecordableError("it keeps its state in something other than a Cache")
+            inputs = self._inputs(cache)
+            try:
+                self._begin(self._recordings, inputs, may_record)
+            except ForeignAttentionError:
+                if isinstance(cache, QuantKVCache):
+                    raise
+                self._own_attention = False
+                self._begin(self._recordings, inputs, may_record)
+        except UnrecordableError as reason:
+            self._stay_eager(str(reason))
+
+    def _stay_eager(self, reason: str) -> None:
+        self._recordings = None
+        note_eager(self._model, reason)
+
+    def _leave(self, goes_on: bool) -> None:
+        """Hand the cache back, without any step that ran ahead."""
+        state, step, replay = self._state, self._step, self._replay
+        if state is None or step is None:
+            return
+        held = state.held
+        if state.can_go_back:
+            held = min(held, self._first_held + self._chooser.length - self._first_length)
+        if goes_on or self._needs.returns_cache:
+            state.finish(held)
+        self._state, self._step, self._replay, self._is_ahead = None, None, None, False
+        if replay is not None:
+            step.release(replay)
+        for _ in range(held - self._first_held if goes_on else 0):
+            self._arguments = compat.next_arguments(
+                self._model, compat.ModelOutput(), self._arguments
+            )
+
+    def close(self) -> None:
+        self._leave(goes_on=False)
+
+    def _still_holds(self, state: State, step: Step) -> bool:
+        """Whether the recording is right for the next step."""
+        return (
+            self._chooser.length - 1 != self._forgetting_at
+            and (self._own_attention or state.held < state.capacity)
+            and (step.guards is None or step.guards.hold(state.counts()))
+        )
+
+    def _run(self, state: State, replay: Replay) -> Tensor:
+        if self._tokens is not self._chooser.chosen:
+            self._tokens.copy_(self._chooser.chosen)
+        replay.run()
+        state.held += 1
+        return replay.output
+
+    def run_ahead(self) -> None:
+        """Start the next step before it is known to be wanted, if that is quick and safe."""
+        if self._state is None:
+            self._enter(may_record=False)
+        state, step, replay = self._state, self._step, self._replay
+        if state is None or step is None or replay is None or state.held == state.capacity:
+            return
+        may_be_undone = self._needs.returns_cache or self._needs.calls_back
+        if (state.can_go_back or not may_be_undone) and self._still_holds(state, step):
+            self._run(state, replay)
+            self._is_ahead = True
+
+    def _has_changed(self) -> bool:
+        watch = self._recordings and self._recordings.watch
+        return watch is not None and (has_global_hooks() or not watch.is_unchanged(self._model))
+
+    def next(self) -> Tensor:
+        """`[batch, vocabulary]`, which lasts until the next step."""
+        if self._needs.calls_back and self._has_changed():
+            self._leave(goes_on=True)
+            self._stay_eager("the model was changed during the call")
+        if self._is_ahead and self._replay is not None:
+            self._is_ahead = False
+            return self._replay.output
+        if self._state and self._step and not self._still_holds(self._state, self._step):
+            self._leave(goes_on=True)
+        if self._state is None:
+            self._enter(may_record=True)
+        if self._state and self._step and self._state.held == self._state.capacity:
+            self._bind(self._state, self._step)
+        if self._state and self._replay:
+            return self._run(self._state, self._replay)
+
+        outputs = self._forward(**self._prepared(), return_dict=True)
+        self._arguments = compat.next_arguments(self._model, outputs, self._arguments)
+        logits: Tensor = outputs.logits[:, -1]
         return logits

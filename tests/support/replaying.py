@@ -1,0 +1,62 @@
+"""Compares what `generate` replays with one uncached pass of the model's own code."""
+
+import torch
+
+import torch_metalq as mq
+from tests.support.models import MOE_KINDS, MOE_SIZES, fill_repeatably, tiny_model
+
+WINDOW = 5
+_MIXED = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
+_LONG_ROPE = {
+    **{"rope_type": "longrope", "rope_theta": 100.0, "original_max_position_embeddings": 4096},
+    **{"short_factor": [1.0] * 6, "long_factor": [4.0] * 6, "partial_rotary_factor": 0.75},
+}
+_GRANITE = {
+    **{"residual_multiplier": 0.5, "embedding_multiplier": 2.0},
+    **{"attention_multiplier": 0.2, "logits_scaling": 2.0},
+}
+# Every model type that a GGUF file can hold, with whatever sets its step apart.
+GGUF_KINDS = {
+    "llama": {},
+    "mistral": {"sliding_window": WINDOW},
+    "qwen2": {},
+    "qwen3": {},
+    "gemma3_text": _MIXED | {"final_logit_softcapping": 3.0},
+    "phi3": {"pad_token_id": 0, "rope_parameters": _LONG_ROPE, "max_position_embeddings": 8192},
+    "granite": _GRANITE,
+    "granitemoe": _GRANITE | MOE_SIZES | MOE_KINDS["granitemoe"],
+    "qwen2_moe": MOE_SIZES
+    | {"num_experts": 4, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 32},
+    **{k: MOE_SIZES | MOE_KINDS[k] for k in ("mixtral", "qwen3_moe", "olmoe")},
+    "gpt_oss": MOE_SIZES | MOE_KINDS["gpt_oss"] | _MIXED,
+}
+
+
+def packed_model(kind="llama", format="bf16", **settings):
+    """In float32 on bf16 weights a product is exact to 1e-5, so that any fault stands out."""
+    settings = GGUF_KINDS.get(kind, {}) | {"tie_word_embeddings": False} | settings
+    model = fill_repeatably(tiny_model(kind, **settings | {"eos_token_id": None}))
+    mq.quantize_model(model, format)
+    model.generation_config.pad_token_id = 0
+    return model
+
+
+def errors_by_step(model, inputs, output):
+    """Of `generate`'s logits, for each sequence and step."""
+    ids, given = output.sequences[:, :-1], inputs["attention_mask"]
+    mask = torch.cat([given, given.new_ones(len(ids), ids.shape[1] - given.shape[1])], dim=1)
+    positions = (mask.cumsum(1) - 1).clamp(min=0)
+    with torch.no_grad():
+        logits = model(ids, attention_mask=mask, position_ids=positions, use_cache=False).logits
+    found = torch.stack(output.logits, dim=1).cpu()
+    exact = logits[:, -found.shape[1] :].float().cpu()
+    return (found - exact).norm(dim=-1) / exact.norm(dim=-1)
+
+
+def check_replays(model, inputs, bound=2e-4, **settings):
+    """Generates, demands a replay with the right logits at every step, and gives the output."""
+    asked = {"output_logits": True, "return_dict_in_generate": True}
+    output = model.generate(**inputs | asked | settings)
+    assert mq.explain(model).recorded, mq.explain(model).reason
+    assert errors_by_step(model, inputs, output).max() <= bound
+    return output

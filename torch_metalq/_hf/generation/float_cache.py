@@ -1,0 +1,293 @@
+"""Takes over one of transformers' caches for the recorded steps, and hands it back afterwards.
+
+Meanwhile keys and values lie in tensors that are written in place, and the length is on the device.
+"""
+
+import copy
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache, DynamicLayer, StaticLayer
+
+from ..._ops.checks import FLOAT_DTYPES
+from ..._ops.float_attention import float_attention, serves_heads
+from ..._step.recorder import UnrecordableError
+from .. import compat
+from ..attention import Settings, plain_window, scoring_of, unserved_feature
+
+
+class ForeignAttentionError(UnrecordableError):
+    """The model's own attention has to run, so it needs every position in a slot of its own."""
+
+
+def _is_filled(layer: Any) -> bool:
+    keys = getattr(layer, "keys", None)
+    return keys is not None and keys.dim() == 4
+
+
+def _window_of(layer: Any, final_length: int) -> int:
+    """How many positions it keeps, or 0 for all."""
+    if not layer.is_sliding:
+        return 0
+    if not isinstance(layer, StaticLayer):
+        return int(layer.sliding_window)
+    # One that is smaller than its window knows only its own size.
+    return layer.max_cache_len if layer.max_cache_len < final_length else 0
+
+
+def _recurrent_tensors(layer: Any) -> Iterator[Tensor]:
+    """transformers already writes these in place."""
+    for name in compat.RECURRENT_FIELDS:
+        value = getattr(layer, name, None)
+        values = value.values() if isinstance(value, dict) else [value]
+        yield from (tensor for tensor in values if isinstance(tensor, Tensor))
+
+
+class _Stored:
+    """One layer's keys and values. Position p is in slot `p % capacity`."""
+
+    def __init__(self, layer: Any, own_attention: bool, final_length: int) -> None:
+        self.layer, self.window = layer, _window_of(layer, final_length)
+        self._is_static = isinstance(layer, StaticLayer)
+        self._own_attention = own_attention
+        self.most = layer.get_max_length() if self._is_static and not self.window else None
+        # The keys and the values, once they have left the layer.
+        self.pair: list[Tensor] = []
+        if self.most and own_attention and layer.keys.is_contiguous():
+            self.pair = [layer.keys, layer.values]
+
+    def _moved(self, old: Tensor, first: int, held: int, capacity: int) -> Tensor:
+        """`old` holds positions from `first` on, in order."""
+        # The model's own attention multiplies even what is masked, so that must not be NaN.
+        make = old.new_empty if self._own_attention else old.new_zeros
+        new = make(*old.shape[:2], capacity, old.shape[3])
+        start = max(first, held - capacity)
+        while start < held:
+            slot = start % capacity
+            count = min(held - start, capacity - slot)
+            new[:, :, slot : slot + count] = old[:, :, start - first : start - first + count]
+            start += count
+        return new
+
+    def reserve(self, held: int, capacity: int) -> None:
+        if self._own_attention and self.window:
+            capacity = min(capacity, self.window)
+        if self.pair:
+            # A ring wraps only at its full size, so until then positions are in order.
+            if capacity > self.pair[0].shape[2]:
+                self.pair = [self._moved(old, 0, held, capacity) for old in self.pair]
+            return
+        layer = self.layer
+        first = max(0, held - layer.keys.shape[2])
+        self.pair = [self._moved(old, first, held, capacity) for old in (layer.keys, layer.values)]
+        if not self._is_static:
+            # Its memory is given up, but its shape stays for `kind`.
+            layer.keys, layer.values = (old[:, :, :0].clone() for old in (layer.keys, layer.values))
+
+    @staticmethod
+    def _latest(stored: Tensor, held: int, count: int) -> Tensor:
+        slot, capacity = (held - count) % stored.shape[2], stored.shape[2]
+        if slot + count <= capacity:
+            return stored[:, :, slot : slot + count]
+        return torch.cat([stored[:, :, slot:], stored[:, :, : slot + count - capacity]], dim=2)
+
+    def hand_back(self, held: int) -> None:
+        if not self.pair:
+            return
+        layer = self.layer
+        if not self._is_static:
+            count = min(held, self.window - 1) if self.window else held
+            layer.keys, layer.values = (self._latest(new, held, count) for new in self.pair)
+        elif layer.keys is not self.pair[0]:
+            count = min(held, layer.keys.shape[2])
+            for own, new in zip((layer.keys, layer.values), self.pair, strict=True):
+                own[:, :, :count] = self._latest(new, held, count)
+        compat.set_length(layer, held)
+
+
+class _InPlace:
+    """Comes before a layer's own class while a step is recorded."""
+
+    is_compileable = True
+    _stepping: "FloatStepping"
+    _stored: _Stored
+
+    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, ...]:
+        return self._stepping.update(self._stored, keys, values)
+
+    def get_seq_length(self) -> Tensor:
+        return self._stepping.length[0]
+
+    def get_mask_sizes(self, *_: Any) -> tuple[int, int]:
+        return self._stepping.capacity, 0
+
+
+@cache
+def _in_place_class(layer_class: Any) -> Any:
+    return type(layer_class.__name__, (_InPlace, layer_class), {})
+
+
+class FloatStepping:
+    """The same interface as a QuantKVCache's `_stepping`.
+
+    With `own_attention`, our kernel must serve every layer: it then writes the cache too, and a
+    sliding layer is a ring. Otherwise the model sees what a static cache would show it.
+    """
+
+    def __init__(
+        self,
+        cache: Any,
+        length: Tensor,
+        held: int,
+        final_length: int,
+        own_attention: bool,
+        capacity_for: Callable[[int], int],
+    ) -> None:
+        if reason := compat.why_cache_is_unknown(cache):
+            raise UnrecordableError(reason)
+        self._original, self.length, self._capacity_for = cache, length, capacity_for
+        self.capacity, self._own_attention = 0, own_attention
+        self._stored = {
+            index: _Stored(layer, own_attention, final_length)
+            for index, layer in enumerate(cache.layers)
+            if _is_filled(layer)
+        }
+        if any(int(stored.layer.get_seq_length()) != held for stored in self._stored.values()):
+            raise UnrecordableError("its cache's layers do not hold one key for each token")
+        self._most = min((s.most for s in self._stored.values() if s.most), default=None)
+        # Which positions are not padding.
+        self.keep: Tensor | None = None
+        self._unwritten: dict[_Stored, tuple[Tensor, Tensor]] = {}
+        self._windows: list[tuple[Any, int | None]] = []
+
+    def _recurrent(self) -> list[Tensor]:
+        return [tensor for layer in self._original.layers for tensor in _recurrent_tensors(layer)]
+
+    @property
+    def can_go_back(self) -> bool:
+        return not self._recurrent()
+
+    @property
+    def kind(self) -> object:
+        floats = [
+            (index, s.window, s.layer.keys, s.layer.values) for index, s in self._stored.items()
+        ]
+        return (
+            *(
+                (i, w, k.dtype, v.dtype, k.shape[:2], k.shape[3], v.shape[3])
+                for i, w, k, v in floats
+            ),
+            *((tensor.dtype, tensor.shape, tensor.stride()) for tensor in self._recurrent()),
+        )
+
+    def tensors(self) -> list[Tensor]:
+        return [*(t for stored in self._stored.values() for t in stored.pair), *self._recurrent()]
+
+    def capacity_for(self, positions: int) -> int:
+        return self._most or self._capacity_for(positions)
+
+    def reserve(self, positions: int) -> int:
+        if self._most is not None and positions > self._most:
+            raise ValueError(
+                f"the cache holds {self._most} tokens, and is full; "
+                "make a larger one, or lower max_new_tokens"
+            )
+        if positions > self.capacity:
+            capacity = self.capacity_for(positions)
+            for stored in self._stored.values():
+                stored.reserve(positions - 1, capacity)
+            self.capacity = capacity
+        return self.capacity
+
+    def finish(self, positions: int) -> None:
+        for stored in self._stored.values():
+            stored.hand_back(positions)
+
+    # The rest serves the model's code, while it is recorded.
+
+    @property
+    def cache(self) -> Any:
+        made = copy.copy(self._original)
+        made.layers = list(made.layers)
+        for index, stored in self._stored.items():
+            layer = made.layers[index] = object.__new__(_in_place_class(type(stored.layer)))
+            vars(layer).update(vars(stored.layer), _stepping=self, _stored=stored)
+        return made
+
+    def update(self, stored: _Stored, keys: Tensor, values: Tensor) -> tuple[Tensor, ...]:
+        if keys.shape[2] != 1 or stored in self._unwritten:
+            raise UnrecordableError("it caches more than one key for a token")
+        if self._own_attention:
+            self._unwritten[stored] = keys, values
+        else:
+            for whole, new in zip(stored.pair, (keys, values), strict=True):
+                whole.index_copy_(2, self.length, new)
+        return tuple(stored.pair)
+
+    def note_mask(self, mask: Any, settings: Settings) -> None:
+        self._windows.append((mask, plain_window(settings)))
+
+    def _window(self, stored: _Stored, mask: Any) -> int | None:
+        """None unless the mask is one of those noted, and means what the kernel can do."""
+        windows = {window for noted, window in self._windows if noted is mask}
+        window = windows.pop() if len(windows) == 1 else None
+        if window is None or (stored.window and not 0 < window <= stored.window):
+            return None
+        return window
+
+    def attend(
+        self, module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, settings: Settings
+    ) -> Tensor | None:
+        pairs = self._stored.values()
+        stored = next((s for s in pairs if s.pair[0] is key and s.pair[1] is value), None)
+        window = stored and self._window(stored, mask)
+        if (
+            stored is None
+            or window is None
+            or unserved_feature(module, settings)
+            or query.shape[2] != 1
+            or not query.dtype == key.dtype == value.dtype
+            or query.dtype not in FLOAT_DTYPES
+            or not (serves_heads(key.shape[3]) and serves_heads(value.shape[3]))
+        ):
+            if self._own_attention:
+                raise ForeignAttentionError("its attention is of a kind that our kernel lacks")
+            return None
+        sinks = settings.get("s_aux")
+        output: Tensor = float_attention(
+            *(query, key, value, self.length, self.keep, *scoring_of(query, settings, window)),
+            None if sinks is None else sinks.to(query.dtype),
+            *self._unwritten.pop(stored, ()),
+        )
+        return output
+
+    def check_step(self) -> None:
+        if self._unwritten:
+            raise ForeignAttentionError("it does not use transformers' attention interface")
+
+
+def float_miniature(cache: Any, positions: int, final_length: int) -> Any:
+    """An independent dynamic cache like this one, which holds that many of its latest keys."""
+    small = DynamicCache()
+    small.layer_class_to_replicate = None
+    for layer in cache.layers:
+        if not _is_filled(layer):
+            small.layers.append(copy.deepcopy(layer))
+            continue
+        window = _window_of(layer, final_length)
+        held = min(int(layer.get_seq_length()), layer.keys.shape[2])
+        count = min(positions, window - 1) if window else positions
+        # Those at the end are never padding.
+        latest = torch.arange(held - count, held, device=layer.keys.device).clamp(min=0)
+        pair = [vectors.index_select(2, latest) for vectors in (layer.keys, layer.values)]
+        if isinstance(layer, DynamicLayer):
+            made = copy.deepcopy(layer, {id(layer.keys): pair[0], id(layer.values): pair[1]})
+        else:
+            made = compat.dynamic_layer(window)
+            made.update(*pair)
+        compat.set_length(made, positions)
+        small.layers.append(made)
+    return small

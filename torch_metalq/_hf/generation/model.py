@@ -1,0 +1,77 @@
+"""Gives a packed model our decoding loop, by a change to a subclass of the same name."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any, ClassVar
+
+from torch import Tensor
+from transformers.generation import GenerationMode  # type: ignore[attr-defined]
+
+from ..._nn.packed_module import change_class
+from ..._step.recorder import UnrecordableError
+from .. import compat
+from ..cache import QuantKVCache
+from .loop import run_loop, unsupported_feature
+from .recordings import forget_recordings, recordings_for
+from .report import note_eager
+
+
+class _Generating(compat.OwnLoop):
+    _usual_class: ClassVar[type]
+    # What a pickle calls, with that class, for an empty model of this one.
+    _unpickled: ClassVar[Callable[[type], Any]]
+
+    def _before_any_loop(self: Any, mode: GenerationMode, cache: Any, final_length: int) -> None:
+        note_eager(self, f"{mode.value.replace('_', ' ')} runs in transformers' own loop")
+        if isinstance(cache, QuantKVCache):
+            cache._expect(final_length)
+
+    def _own_loop(
+        self: Any,
+        input_ids: Tensor,
+        processors: Any,
+        criteria: Any,
+        config: Any,
+        synced_gpus: bool,
+        streamer: Any,
+        arguments: dict[str, Any],
+    ) -> Any:
+        try:
+            feature = unsupported_feature(self, config, synced_gpus)
+            if feature or config.is_assistant:
+                raise UnrecordableError(f"only transformers' own loop serves {feature or 'drafts'}")
+            recordings = recordings_for(self, config)
+        except UnrecordableError as reason:
+            note_eager(self, str(reason))
+            return None
+        settings = (processors, criteria, config, streamer)
+        return run_loop(self, input_ids, *settings, arguments, recordings, forward=self)
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        forget_recordings(self)
+        return super()._apply(*args, **kwargs)  # type: ignore[misc]
+
+    def __reduce_ex__(self: Any, protocol: Any) -> Any:
+        # Pickle cannot import a class that was made at run time.
+        return type(self)._unpickled, (self._usual_class,), self.__getstate__()
+
+
+@cache
+def generating_class(usual: Any, unpickled: Callable[[type], Any]) -> type:
+    # transformers looks a model up by its class's name and module, and its config's class too.
+    names = ("__module__", "__qualname__", "__doc__", "config_class")
+    fields = {name: getattr(usual, name) for name in names}
+    fields |= {"_usual_class": usual, "_unpickled": unpickled}
+    return type(usual.__name__, (_Generating, usual), fields)
+
+
+def give_own_loop(model: Any, unpickled: Callable[[type], Any]) -> None:
+    forget_recordings(model)
+    if not isinstance(model, _Generating) and compat.has_usual_loop(type(model)):
+        change_class(model, generating_class(type(model), unpickled))
+
+
+def give_usual_loop(model: Any) -> None:
+    forget_recordings(model)
+    if usual := vars(type(model)).get("_usual_class"):
+        change_class(model, usual)

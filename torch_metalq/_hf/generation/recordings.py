@@ -1,0 +1,123 @@
+"""Which calls may replay a recorded step, and the recordings that are kept for each model."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import nn
+
+from ..._base.settings import switch, word
+from ..._step.recorder import UnrecordableError
+from ..._step.step import Step
+from ..._step.watch import Watch
+from .. import compat
+from .trial import config_of
+
+_SETTING = "TORCH_METALQ_RECORD"
+_REMOTE_TOO = "all"
+# One for each batch size and kind of cache that a caller alternates between.
+_MOST_KEPT = 8
+
+
+def _why_module_is_called(module: nn.Module) -> str | None:
+    state = vars(module)
+    hooks = (*state["_forward_pre_hooks"].values(), *state["_forward_hooks"].values())
+    if not all(map(compat.only_captures_outputs, hooks)):
+        return "has a hook"
+    # Removing accelerate's hooks leaves the module's own method behind as an attribute.
+    if (
+        "forward" in state
+        and getattr(state["forward"], "__func__", None) is not type(module).forward
+    ):
+        return "has had its forward method replaced"
+    return "is compiled" if state.get("_compiled_call_impl") else None
+
+
+def _why_model_is_eager(model: Any) -> str | None:
+    for name, module in model.named_modules():
+        if reason := _why_module_is_called(module):
+            return f"{name or 'the model'} {reason}"
+        if any(type(p) is not nn.Parameter for p in module._parameters.values() if p is not None):
+            return f"{name or 'the model'} has a parameter that is not a plain tensor"
+    return None
+
+
+def has_global_hooks() -> bool:
+    return bool(nn.modules.module._has_any_global_hook())
+
+
+class Recordings:
+    """Those of one model, for as long as it does not change."""
+
+    def __init__(self, model: Any) -> None:
+        self.obstacle = _why_model_is_eager(model)
+        self.watch = None if self.obstacle else Watch(model, config_of)
+        self._lock = threading.Lock()
+        # By kind of state: a step for each branch that guards tell apart, or why there is none.
+        self._kept: dict[object, list[Step] | UnrecordableError] = {}
+
+    def find(
+        self, kind: object, counts: Callable[[], list[int]], make: Callable[[], Step] | None
+    ) -> Step | None:
+        """One whose guards hold. Without `make`, None if that would take a recording."""
+        with self._lock:
+            steps = self._kept[kind] = self._kept.pop(kind, [])
+            while len(self._kept) > _MOST_KEPT:
+                del self._kept[next(iter(self._kept))]
+            if isinstance(steps, UnrecordableError):
+                raise type(steps)(*steps.args)
+            for step in steps:
+                if step.guards is None or step.guards.hold(counts()):
+                    return step
+            if make is None:
+                return None
+            try:
+                step = make()
+                if step.guards is not None and not step.guards.hold(counts()):
+                    raise UnrecordableError("it reads the cache's length on the host")
+            except UnrecordableError as error:
+                if not steps:
+                    # Anew, since its traceback leads to the model.
+                    self._kept[kind] = type(error)(*error.args)
+                raise
+            steps[:] = [step, *steps[:1]]
+            return step
+
+
+_by_model: WeakKeyDictionary[Any, Recordings] = WeakKeyDictionary()
+
+
+def forget_recordings(model: Any) -> None:
+    """They hold its weights."""
+    _by_model.pop(model, None)
+
+
+def _why_call_is_eager(model: Any, config: Any) -> str | None:
+    setting = word(_SETTING)
+    if setting != _REMOTE_TOO and not switch(_SETTING, default=True):
+        return f"{_SETTING} is 0"
+    reasons = {
+        f"its code is remote, and {_SETTING} is not {_REMOTE_TOO}": (
+            setting != _REMOTE_TOO and model.is_remote_code()
+        ),
+        "it has its own way to prepare each step": compat.has_foreign_preparation(model),
+        "a compile_config was given": config.compile_config and not config.disable_compile,
+        "use_cache is false": not config.use_cache,
+        "autocast is on": torch.is_autocast_enabled(model.device.type),
+        "there is a hook on every module": has_global_hooks(),
+    }
+    return next((reason for reason, applies in reasons.items() if applies), None)
+
+
+def recordings_for(model: Any, config: Any) -> Recordings:
+    """Raises UnrecordableError if this call has to be eager, whatever its inputs."""
+    if reason := _why_call_is_eager(model, config):
+        raise UnrecordableError(reason)
+    kept = _by_model.get(model)
+    if kept is None or kept.watch is None or not kept.watch.is_unchanged(model):
+        kept = _by_model[model] = Recordings(model)
+    if kept.obstacle:
+        raise UnrecordableError(kept.obstacle)
+    return kept

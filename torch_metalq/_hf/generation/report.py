@@ -1,0 +1,55 @@
+"""What a model's last `generate` did."""
+
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
+
+from torch import nn
+
+from ..._base.text import format_table
+from ..._nn.packed_module import PackedModule
+
+
+@dataclass(frozen=True, repr=False)
+class GenerationReport:
+    # Whether its last token came from a replay of the recorded step.
+    recorded: bool
+    # The model's kernel launches and operator calls for each token; 0 if it was not recorded.
+    launches: int = 0
+    # The operators of other libraries that remain in the step, by name.
+    leftovers: tuple[str, ...] = ()
+    # Why it was not recorded.
+    reason: str | None = None
+
+    def __repr__(self) -> str:
+        rows = [("recorded", "no"), ("reason", str(self.reason))]
+        if self.recorded:
+            rows = [("recorded", "yes"), ("launches a token", str(self.launches))]
+            rows.append(("leftovers", ", ".join(self.leftovers) or "none"))
+        return format_table(rows, "<<")
+
+
+# A pickle names a class by its module, and must not name a private one that may move.
+GenerationReport.__module__ = "torch_metalq"
+
+_last: WeakKeyDictionary[nn.Module, GenerationReport] = WeakKeyDictionary()
+
+
+def note_report(model: nn.Module, report: GenerationReport) -> None:
+    _last[model] = report
+
+
+def note_eager(model: nn.Module, reason: str) -> None:
+    _last[model] = GenerationReport(False, reason=reason)
+
+
+def explain(model: nn.Module) -> GenerationReport:
+    """Whether the model's last `generate` replayed a recorded step, at what cost, or why not."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}")
+    # A wrapper, such as PEFT's, holds the model that generates.
+    for module in model.modules():
+        if module in _last:
+            return _last[module]
+    if any(isinstance(module, PackedModule) for module in model.modules()):
+        return GenerationReport(False, reason="it has not generated through torch-metalq yet")
+    return GenerationReport(False, reason="it has no packed layers")

@@ -1,0 +1,120 @@
+"""Records a model's step on a miniature of the caller's cache, and checks the recording.
+
+Nothing that the caller holds is touched, so a model that cannot be recorded just goes on eagerly.
+"""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._base.settings import fall_back
+from ..._step.comparing import first_difference
+from ..._step.recorder import UnrecordableError, record
+from ..._step.step import Step
+from ..._step.tape import Tape
+from ..._step.watch import Watch
+from .. import compat
+from ..attention import own_attention
+from ..cache import QuantKVCache
+from .float_cache import ForeignAttentionError, float_miniature
+from .state import Inputs, State
+
+_HELD = 3
+# Far above rounding, and far below what a wrong operator or a stale tensor gives.
+_MOST_ERROR = 0.1
+# A router may send a token elsewhere over a near tie, but not each of several tokens.
+_TOKENS_TRIED = 3
+
+
+def config_of(module: Any) -> Any:
+    return vars(module).get("config")
+
+
+class Trial:
+    def __init__(self, model: Any, inputs: Inputs, capacity: int | None) -> None:
+        """With a `capacity`, the model's own attention may run, and only that one is served."""
+        self._model, self._inputs, self._capacity = model, inputs, capacity
+
+    def _small_inputs(self, later: int = 0, token: int = 0) -> Inputs:
+        """The first position of the first row is padding, if the model takes a mask."""
+        inputs, held = self._inputs, _HELD + later
+        cache, chosen, mask = inputs.cache, inputs.chosen.clamp(min=0), None
+        if token:
+            chosen.fill_(token)
+        if isinstance(cache, QuantKVCache):
+            cache = cache._miniature(held)
+        else:
+            cache = float_miniature(cache, held, inputs.final_length)
+        if inputs.mask is not None:
+            mask = inputs.mask.new_ones(len(inputs.mask), held + 1)
+            mask[0, 0] = isinstance(cache, QuantKVCache)
+        positions = None if inputs.positions is None else inputs.positions + later
+        return inputs._replace(
+            chosen=chosen, cache=cache, held=held, positions=positions, mask=mask
+        )
+
+    def _state(self, inputs: Inputs) -> State:
+        # Two steps get different capacities, so that a dependence on it shows.
+        capacity_for: Callable[[int], int] = lambda needed: self._capacity or 64 * needed  # noqa: E731
+        state = State(inputs, self._capacity is None, capacity_for)
+        state.reserve()
+        return state
+
+    def _record(self, later: int) -> Tape:
+        state = self._state(self._small_inputs(later))
+        tensors = state.tensors()
+        tape = record(lambda: state.step(self._model), tensors, known=tensors[0])
+        if any(a is not b for a, b in zip(tensors, state.tensors(), strict=True)):
+            raise UnrecordableError("it replaces its cache's tensors, and does not write to them")
+        return tape
+
+    def _record_twice(self) -> Tape:
+        model = self._model
+        with ExitStack() as stack:
+            if compat.uses_attention_interface(model):
+                stack.enter_context(own_attention(model.config.get_text_config(decoder=True)))
+            stack.callback(Watch(model, config_of).restore)
+            # The first may set up what it then keeps.
+            first, settled = self._record(0), Watch(model, config_of)
+            second = self._record(1)
+            if name := settled.restore():
+                raise UnrecordableError(f"it changes its own attributes at each step ({name})")
+        if place := first_difference(first, second):
+            error = ForeignAttentionError if self._capacity is None else UnrecordableError
+            raise error(f"two of its steps differ, first at {place}")
+        return first
+
+    def _error(self, step: Step, token: int) -> float:
+        expected: Tensor = self._model(**self._small_inputs(0, token).arguments()).logits[:, -1]
+        replay = step.bind(self._state(self._small_inputs(0, token)).tensors())
+        replay.run()
+        found, expected = replay.output.cpu().float(), expected.cpu().float()
+        step.release(replay)
+        # A model may rule tokens out, and one that gives NaN is not ours to judge.
+        is_same = (found == expected) | (found.isnan() & expected.isnan())
+        difference = (found - expected).masked_fill(is_same, 0).norm(dim=-1)
+        size = expected.nan_to_num(0, 0, 0).norm(dim=-1).clamp(min=torch.finfo().tiny)
+        return float((difference / size).median())
+
+    def run(self) -> Step:
+        """Raises UnrecordableError."""
+        try:
+            tape = self._record_twice()
+        except (UnrecordableError, MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            # The model's code assumes something that a cache written in place does not give it.
+            kind = ForeignAttentionError if self._capacity is None else UnrecordableError
+            detail = str(error).partition("\n")[0]
+            raise kind(f"it raised {type(error).__name__} on a fixed cache: {detail}") from error
+        step, errors = Step(tape), []
+        for token in range(_TOKENS_TRIED):
+            errors.append(self._error(step, token))
+            if errors[-1] <= _MOST_ERROR:
+                return step
+        problem = f"a replay of its step gave logits with a relative error of {min(errors):.2g}"
+        fall_back(f"{problem}. Please report this.", "eager decoding")
+        raise UnrecordableError(problem)
