@@ -79,7 +79,7 @@ int64_t holds(T a, T b) {
 // Passes a NaN on.
 template <class T, template <class> class Relation>
 T extreme(T a, T b) {
-  return Relation<T>()(a, b) | (a != a) ? a : b;
+  return Relation<T>()(a, b) || a != a ? a : b;
 }
 
 template <class T>

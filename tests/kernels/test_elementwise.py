@@ -115,7 +115,8 @@ def test_gelus(target):
 @parametrize("group", [*EXACT, ROUNDING])
 def test_exact_words_on_floats(target, group):
     for word, found, expected in each_word(target, group, floats(), torch.float32):
-        assert found.isclose(expected, rtol=0, atol=0, equal_nan=True).all(), word
+        # An Apple GPU may flush a subnormal product.
+        assert found.isclose(expected, rtol=0, atol=2.0**-126, equal_nan=True).all(), word
 
 
 @parametrize("target", TARGETS)
@@ -283,14 +284,10 @@ def kernel_of(*arguments):
 
 
 def test_a_kernel_depends_on_the_form_and_the_dtypes_alone():
-    half, long = [torch.float16], "x0" + " sigmoid" * 46
+    half, long = [torch.float16], "x0 {}" + " sigmoid" * 46
     assert kernel_of("x0 2.0 mul", half) == kernel_of("x0 -inf mul", half)
     assert kernel_of("x0 2.0 mul", half).instance.endswith("Mul<Load<0, half>, Real<0>>>")
-    names = {
-        kernel_of(f"{long} {word}".replace("x0", f"x0 {first}", 1).strip(), [dtype]).name
-        for first, word in (("sin", ""), ("cos", ""))
-        for dtype in DTYPES
-    }
+    names = {kernel_of(long.format(w), [dtype]).name for w in ("sin", "cos") for dtype in DTYPES}
     assert len(names) == 2 * len(DTYPES)
     assert max(map(len, names)) < 100
 

@@ -177,6 +177,8 @@ class Block {
     }
   }
 
+  bool is_dense_in(const Operand& x) const { return run_count_ == 1 && x.strides[0] == 1; }
+
   // Calls body(the run's memory, its first element in the block, its length).
   template <class T, class Body>
   void for_each_run(const Operand& operand, int64_t turn, Body body) const {
@@ -238,8 +240,39 @@ void scatter(const Operand& out, const Block& block, const Value* values) {
   });
 }
 
-FloatType narrow_type(ElementType type) {
-  return type == ElementType::kFloat16 ? FloatType::kFloat16 : FloatType::kBFloat16;
+// With the types known, the loop has no branch.
+template <FloatType kFrom, FloatType kTo>
+METALQ_INLINE void convert_run(const void* source, void* target, int count) {
+  for_each_vector(count, [&](int64_t i, int lanes) {
+    const Floats values = load_floats(element(source, kFrom, i), kFrom, lanes);
+    store_floats(element(target, kTo, i), kTo, values, lanes);
+  });
+}
+
+template <FloatType kType>
+void load_narrow(
+    const Operand& x, const Block& block, int64_t turn, const int64_t* rows, float* values) {
+  if (!rows && block.is_dense_in(x)) {
+    return block.for_each_run<const uint16_t>(x, turn, [&](const void* source, int, int length) {
+      convert_run<kType, FloatType::kFloat32>(source, values, length);
+    });
+  }
+  constexpr uint16_t kNanInEither = 0x7FFF;
+  uint16_t narrow[kBlockValues];
+  gather<uint16_t, uint16_t>(x, block, turn, rows, kNanInEither, narrow);
+  convert_run<kType, FloatType::kFloat32>(narrow, values, block.count);
+}
+
+template <FloatType kType>
+void store_narrow(const Operand& out, const Block& block, const float* values) {
+  if (block.is_dense_in(out)) {
+    return block.for_each_run<uint16_t>(out, 0, [&](void* target, int, int length) {
+      convert_run<FloatType::kFloat32, kType>(values, target, length);
+    });
+  }
+  uint16_t narrow[kBlockValues];
+  convert_run<FloatType::kFloat32, kType>(values, narrow, block.count);
+  scatter<uint16_t>(out, block, narrow);
 }
 
 void load(const Operand& x, const Block& block, int64_t turn, const int64_t* rows, Slot& slot) {
@@ -252,11 +285,10 @@ void load(const Operand& x, const Block& block, int64_t turn, const int64_t* row
       return gather<int32_t, int64_t>(x, block, turn, rows, 0, slot.integers);
     case ElementType::kBool:
       return gather<uint8_t, int64_t>(x, block, turn, rows, 0, slot.integers);
-    default:
-      constexpr uint16_t kNanInEither = 0x7FFF;
-      uint16_t narrow[kBlockValues];
-      gather<uint16_t, uint16_t>(x, block, turn, rows, kNanInEither, narrow);
-      convert(narrow, narrow_type(x.type), slot.floats, FloatType::kFloat32, block.count);
+    case ElementType::kFloat16:
+      return load_narrow<FloatType::kFloat16>(x, block, turn, rows, slot.floats);
+    case ElementType::kBFloat16:
+      return load_narrow<FloatType::kBFloat16>(x, block, turn, rows, slot.floats);
   }
 }
 
@@ -270,10 +302,10 @@ void store(const Operand& out, const Block& block, const Slot& slot) {
       return scatter<int32_t>(out, block, slot.integers);
     case ElementType::kBool:
       return scatter<uint8_t>(out, block, slot.integers);
-    default:
-      uint16_t narrow[kBlockValues];
-      convert(slot.floats, FloatType::kFloat32, narrow, narrow_type(out.type), block.count);
-      scatter<uint16_t>(out, block, narrow);
+    case ElementType::kFloat16:
+      return store_narrow<FloatType::kFloat16>(out, block, slot.floats);
+    case ElementType::kBFloat16:
+      return store_narrow<FloatType::kBFloat16>(out, block, slot.floats);
   }
 }
 
