@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.support.nvrtc_builds import HOPPER, TURING, CompileOnly, are_binaries
-from tests.support.targets import CPU_TARGETS, DEVICES, TARGETS, call_on, parametrize
+from tests.support.targets import CPU_TARGETS, DEVICES, TARGETS, TEST_ALL, call_on, parametrize
 from torch_metalq._device.backends import Backend, ShaderBackend, try_example
 from torch_metalq._ops.elementwise import ARITY, DTYPES, MOST_WORDS, Elementwise, elementwise
 from torch_metalq._plan.profiles import APPLE
@@ -254,7 +254,7 @@ REFUSALS = [
     ("one or more rows", X, "0 take0", "", torch.ones(0, 3)),
     ("at most 4 dimensions", torch.ones(1, 1, 1, 1, 1), "1", ""),
     ("must not overlap", X[:1].expand(3), "1", ""),
-    ("x0 must be one of float32", X, "x0", "", X.double()),
+    ("x0 must be one of float32", X, "x0", "", X.short()),
     ("out must be one of float32", X.byte(), "1", ""),
 ]
 
@@ -313,9 +313,14 @@ def passes(problem, backend, device=CPU):
 
 def test_the_examples_of_random_expressions_pass_a_right_kernel():
     random = Random(0)
-    for _ in range(300):
+    for _ in range(1000 if TEST_ALL else 100):
         problem = random_problem(random)
         assert passes(problem, NATIVE.backend()), problem
+
+
+def test_an_example_is_fair_to_a_sum_that_is_exact_in_only_one_order():
+    for expression in ("x0 x5 min", "x1 x2 mul"):
+        assert passes(problem_of(expression, DTYPES, reduction="sum"), NATIVE.backend())
 
 
 AWKWARD = [

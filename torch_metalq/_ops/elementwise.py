@@ -25,6 +25,7 @@ from .expression import (
     MOST_WORDS,
     Node,
     cast,
+    compute,
     evaluate,
     literal_of,
     parse,
@@ -148,9 +149,9 @@ class ElementwiseProblem(Problem):
 
 def _with_tame_literals(expression: str) -> str:
     """The same form, with numbers on the scale of the example's inputs."""
-    tame = {int: cycle((2, 1, 3)), float: cycle((2.0, 0.75, 1.25, 3.0, 0.5))}
+    tame = {int: cycle(("2", "1", "3")), float: cycle(("2.0", "0.75", "1.25", "3.0", "0.5"))}
     return " ".join(
-        word if (literal := literal_of(word)) is None else repr(next(tame[type(literal)]))
+        word if (literal := literal_of(word)) is None else next(tame[type(literal)])
         for word in expression.split(" ")
     )
 
@@ -244,8 +245,9 @@ class Elementwise(Operator):
         """In float32 whatever the arguments, since a value's range is part of the language."""
         value = evaluate(self.tree, self.inputs, self.out.device)
         if self.reduction:
-            terms = value.expand(*self.out.shape, *self._terms)
-            value = terms.sum(-1) if self.reduction == "sum" else terms.amax(-1)
+            # In the kernels' order, for which alone `outcome` knows the error.
+            terms = value.expand(*self.out.shape, *self._terms).unbind(-1)
+            value = reduce(partial(compute, _REDUCTIONS[self.reduction]), terms)
         self.out.copy_(cast(value, self.out.dtype))
         return self.out.new_empty(0)
 
