@@ -88,8 +88,8 @@ class FloatLinearProblem(Problem):
         team, norm = self.team, self.norm
         teams = divide_up(_FEWEST_THREADS, team.sharers)
         types = (METAL_TYPES[dtype] for dtype in (self.x_dtype, self.weight_dtype, self.out.dtype))
-        arguments = (norm.type_name if norm else "NoNorm", *types, self.wide, *team, teams)
-        kernel = Kernel("float_linear", arguments, teams * team.sharers)
+        names = (norm.type_name if norm else "NoNorm", *types)
+        kernel = Kernel("float_linear", (*names, self.wide, *team, teams), teams * team.sharers)
         groups = divide_up(self.tokens, team.tokens) * divide_up(self.rows, teams * team.rows)
 
         # Every buffer must be bound, so another stands in for one that is missing.
