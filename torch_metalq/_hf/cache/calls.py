@@ -117,10 +117,9 @@ class Calls:
         query = query if query.dtype == dtype else query.to(dtype)
         sinks = None if sinks is None else sinks.to(dtype)
         scoring = attention.scoring_of(query, settings, layer.window)
-        output: Tensor
         if arrival.length is None:
             new = arrival.keys, arrival.values, made.keep_on(query.device)
-            output = layer.write_and_attend(query, *new, sinks, scoring)
+            output: Tensor = layer.write_and_attend(query, *new, sinks, scoring)
         else:
             output = layer.attend_written(arrival.length, query, sinks, scoring)
         if arrival.index == len(self._layers) - 1:
