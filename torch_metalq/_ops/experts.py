@@ -437,7 +437,7 @@ class ResidualMoe(Operator):
         plain = Moe.example(problem, geometry)
         # Of the sum's size, so that neither hides an error in the other.
         residual = plain.reference().flip(-1)
-        return cls(*(*plain.arguments, residual, 0.75))
+        return cls(**vars(plain), residual=residual, scale=0.75)
 
     @classmethod
     def cases(cls, format: Format, dtype: torch.dtype, profile: Profile) -> Iterator[Case]:
