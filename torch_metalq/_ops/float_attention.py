@@ -25,7 +25,7 @@ from .._plan.profiles import APPLE, Geometry, Profile, TokenAttention
 from .attention import Scoring
 from .checks import check_float_dtype, check_layout
 from .examples import CPU, Data
-from .norm import DEFAULT_EPS, EXAMPLE_EPS, NormKind, RmsNorm
+from .norm import DEFAULT_EPS, EXAMPLE_EPS, TYPICAL_NORM, NormKind, RmsNorm
 from .operator import Case, Operator, Prepared, define, widened
 from .rotary import Rotary
 
@@ -90,7 +90,7 @@ class FloatAttentionProblem(Problem):
     strides: tuple[int, ...] = (0,) * 6
     turned: int = 0
     angles_stride: int = 0
-    norm: NormKind = NormKind(DEFAULT_EPS, one_plus=False)  # noqa: RUF009 (it is a tuple)
+    norm: NormKind = TYPICAL_NORM
 
     def _cuts(self, sizes: TokenAttention) -> Iterator[_Cut]:
         """By rising heads that share a read."""
@@ -239,10 +239,8 @@ class FloatAttention(Operator):
                 f"{list(self.key_cache.shape)} and {list(self.value_cache.shape)}"
             )
         self._check_cache()
-        (batch, heads, _, size), (_, key_heads, _, value_size) = (
-            queries.shape,
-            self.value_cache.shape,
-        )
+        batch, heads, _, size = queries.shape
+        _, key_heads, _, value_size = self.value_cache.shape
         self._expect("length", (1,), dtype=torch.int64)
         if keep.dim() != 2 or not 0 < keep.shape[1] <= _LARGEST_COUNT:
             raise ValueError(f"keep must have shape [batch, positions], got {list(keep.shape)}")
@@ -281,10 +279,9 @@ class FloatAttention(Operator):
                 f"{window} and a mask of {positions} positions"
             )
         if self.keys is not None and self.values is not None:
-            self.key_cache[:, :, length % capacity] = self._embedded(self.keys, self.key_norm)[
-                :, :, 0
-            ]
-            self.value_cache[:, :, length % capacity] = self.values[:, :, 0]
+            slot = length % capacity
+            self.key_cache[:, :, slot] = self._embedded(self.keys, self.key_norm)[:, :, 0]
+            self.value_cache[:, :, slot] = self.values[:, :, 0]
 
         oldest = max(0, length + 1 - window) if window else 0
         slots = torch.arange(oldest, length + 1, device=self.keep.device) % capacity
@@ -313,10 +310,8 @@ class FloatAttention(Operator):
         ]
         queries, *token = (x for x, _ in vectors)
         strides = [stride for _, rows in vectors for stride in rows.strides[:2]]
-        (_, heads, _, size), (batch, key_heads, capacity, value_size) = (
-            queries.shape,
-            self.value_cache.shape,
-        )
+        _, heads, _, size = queries.shape
+        batch, key_heads, capacity, value_size = self.value_cache.shape
         sequences, _, turned = (1, 1, 0) if self.cos is None else self.cos.shape
         problem = FloatAttentionProblem(
             queries.dtype,

@@ -76,6 +76,30 @@ struct Softmax {
   float total = 0;
 };
 
+uintptr_t address_of(const void* pointer) {
+  return reinterpret_cast<uintptr_t>(pointer);
+}
+
+// Keys and values are read in turn, a block at a time, which hardware prefetchers follow badly. So
+// each line that is read asks for one of those that come next, and memory works during the sums.
+METALQ_INLINE void fetch_ahead(uintptr_t next, int64_t offset) {
+  constexpr int kCacheLine = 64, kSecondLevel = 2;
+  if (offset % kCacheLine) return;
+  __builtin_prefetch(reinterpret_cast<const void*>(next + offset), 0, kSecondLevel);
+}
+
+// Rows of the cache, for the products.
+struct CacheRows {
+  const float* data;
+  int64_t size;
+  uintptr_t next;  // may pass the end of the cache, which a prefetch tolerates
+
+  METALQ_INLINE Floats at(int64_t row, int64_t first) const {
+    fetch_ahead(next + row * size * sizeof(float), first * sizeof(float));
+    return simd::load<Floats>(data + row * size + first);
+  }
+};
+
 // A query or a key, normalised and rotated.
 void embed(const FloatAttentionArgs& args,
            const StridedRows& rows,
@@ -164,36 +188,41 @@ class SharedQueries {
 
  private:
   // Rows of the cache as the products read them: in place, or else widened and padded.
-  FloatLevels floats_of(const void* rows, int64_t size, int64_t count) {
-    if (is_in_place_) return {static_cast<const float*>(rows), size};
+  CacheRows floats_of(const void* rows, int64_t size, int64_t count, uintptr_t next) {
+    if (is_in_place_) return {static_cast<const float*>(rows), size, next};
+    const FloatType type = args_.type;
     const int64_t width = padded(size);
     float* staged = reinterpret_cast<float*>(staged_.data());
     if (width == size) {
-      convert(rows, args_.type, staged, kFloat, count * size);
+      for (int64_t i = 0; i < count * size; i += kLanes) {
+        fetch_ahead(next, i * size_of(type));
+        simd::store(staged + i, load_floats(element(rows, type, i), type));
+      }
     } else {
       std::fill_n(staged, count * width, 0.0f);
       for (int64_t row = 0; row < count; ++row) {
-        convert(element(rows, args_.type, row * size), args_.type, staged + row * width, kFloat,
-                size);
+        convert(element(rows, type, row * size), type, staged + row * width, kFloat, size);
       }
     }
-    return {staged, width};
+    return {staged, width, address_of(staged)};
   }
 
   void attend_to_block(int64_t first, int64_t count) {
     const FloatType type = args_.type;
     const int64_t key_size = args_.key_size, value_size = args_.value_size;
+    const void* keys = element(args_.key_cache, type, first * key_size);
     const void* values = element(args_.value_cache, type, first * value_size);
     for (int64_t i = 0; i < count; i += kLanes) {
       const int lanes = std::min<int64_t>(kLanes, count - i);
-      const void* keys = element(args_.key_cache, type, (first + i) * key_size);
-      prefetch(values, i * value_size * size_of(type), lanes * value_size * size_of(type));
-      dot_rows(queries_.data(), rows_, floats_of(keys, key_size, lanes), lanes, key_width_,
-               scores_.data() + i, kBlockPositions);
+      const CacheRows rows = floats_of(element(keys, type, i * key_size), key_size, lanes,
+                                       address_of(element(values, type, i * value_size)));
+      dot_rows(queries_.data(), rows_, rows, lanes, key_width_, scores_.data() + i,
+               kBlockPositions);
     }
     for (int row = 0; row < rows_; ++row) weigh(row, count);
-    mix_rows({scores_.data(), kBlockPositions, count}, rows_, floats_of(values, value_size, count),
-             value_width_, sums_);
+    const uintptr_t next_keys = address_of(element(keys, type, count * key_size));
+    mix_rows({scores_.data(), kBlockPositions, count}, rows_,
+             floats_of(values, value_size, count, next_keys), value_width_, sums_);
   }
 
   // Turns a row's products into weights, and fades what came before to match.
