@@ -213,7 +213,6 @@ class _EveryTokenMoE(QuantMoE):
         return gated
 
 
-@cache
 def takes_every_token(float_class: Any) -> bool:
     """Whether these experts are told nothing of the router's choice."""
     return list(signature(float_class.forward).parameters) == ["self", "hidden_states"]
