@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import tracemalloc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,6 +15,8 @@ from transformers import DynamicCache, StaticCache
 
 import torch_metalq as mq
 from tests.support.generating import LEAN, STATIC, Recorder, generate, prompts
+from tests.support.gguf_fixtures import NAMES as GGUF_FILES
+from tests.support.gguf_fixtures import fixture
 from tests.support.models import CACHE, MOE_KINDS, MOE_SIZES, real_tokenizer, tiny_model
 from tests.support.references import relative_error
 from tests.support.replaying import GGUF_KINDS, check_replays, errors_by_step, packed_model
@@ -57,10 +60,12 @@ def test_a_gguf_architecture_leaves_no_aten_operator(kind):
 @pytest.mark.parametrize("device", GPUS)
 @pytest.mark.parametrize("kind", GGUF_KINDS)
 def test_and_replays_as_shaders(kind, device):
-    model = packed_model(kind).to(device)
-    # The uncached pass takes the tiled product, whose bound is 2e-3.
-    check_replays(model, prompts(4, padding=2, device=device), 4e-3, max_new_tokens=5)
-    assert mq.explain(model).leftovers == ()
+    # A prompt this short takes the mat-vec, which is exact where a tile rounds to 16 bits.
+    model, inputs = packed_model(kind), prompts(2, padding=1) | {"max_new_tokens": 6}
+    on_gpu = copy.deepcopy(model).to(device)
+    output = generate(on_gpu, prompts(2, padding=1, device=device), LOGITS, max_new_tokens=6)
+    assert errors_by_step(model, inputs, output).max() <= 2e-4
+    assert (mq.explain(on_gpu).recorded, mq.explain(on_gpu).leftovers) == (True, ())
 
 
 @pytest.mark.parametrize("is_fused", [False, True])
@@ -91,6 +96,13 @@ def test_an_operator_that_we_lack_stays_a_call(kind, settings, leftover):
     check_replays(model, prompts(), 1e-3, max_new_tokens=260)
     leftovers = mq.explain(model).leftovers
     assert leftover in leftovers if leftover else leftovers
+
+
+@pytest.mark.parametrize("name", GGUF_FILES)
+def test_a_gguf_file_is_replayed_as_it_is_loaded(name):
+    model = mq.load_gguf(fixture(name), device="cpu")
+    generate(model, prompts(), input_ids=prompts()["input_ids"] % 32, eos_token_id=None)
+    assert (mq.explain(model).recorded, mq.explain(model).leftovers) == (True, ())
 
 
 def test_a_window_that_is_larger_than_the_cache_at_first():
@@ -307,7 +319,7 @@ def test_a_replay_that_gives_other_logits_is_not_used(monkeypatch, eagerly):
     model, calls = packed_model(), iter(range(1000))
     # Alike in the two recorded steps, which follow the prompt, and unlike afterwards.
     monkeypatch.setattr(type(model.model.norm), "forward", lambda _, x: x * (next(calls) < 15) - 1)
-    with pytest.raises(RuntimeError, match="a replay of its step gave logits with a relative"):
+    with pytest.raises(RuntimeError, match="a replay of its step gave other logits"):
         generate(model, prompts())
     calls = iter(range(1000))
     monkeypatch.setenv("TORCH_METALQ_STRICT", "0")
@@ -501,6 +513,28 @@ def test_a_recording_keeps_neither_the_model_nor_its_old_weights_nor_a_cache_ali
         assert reference() is None
     finally:
         gc.enable()
+
+
+def test_memory_stays_flat_over_2000_tokens():
+    """Beyond the sequences and the mask. A sliding model's cache does not grow."""
+    model, seen = packed_model("mistral"), {}
+
+    def look(ids, _):
+        if ids.shape[1] in (100, 2000):
+            gc.collect()
+            tensors = (each for each in gc.get_objects() if type(each) is torch.Tensor)
+            held = {id(t.untyped_storage()): t.untyped_storage().nbytes() for t in tensors}
+            seen[ids.shape[1]] = sum(held.values()), tracemalloc.get_traced_memory()[0]
+        return False
+
+    tracemalloc.start()
+    try:
+        generate(model, prompts(batch=1), max_new_tokens=2000, stopping_criteria=[look])
+    finally:
+        tracemalloc.stop()
+    assert mq.explain(model).recorded
+    tensors, python = (late - early for early, late in zip(seen[100], seen[2000], strict=True))
+    assert (tensors <= 2000 * 2 * (8 + 1), python <= 100_000) == (True, True)
 
 
 def test_a_limit_that_is_never_reached_costs_no_memory():

@@ -43,7 +43,7 @@ def packed_model(kind="llama", format="bf16", **settings):
 
 def errors_by_step(model, inputs, output):
     """Of `generate`'s logits, for each sequence and step."""
-    ids, given = output.sequences[:, :-1], inputs["attention_mask"]
+    ids, given = output.sequences[:, :-1].to(model.device), inputs["attention_mask"]
     mask = torch.cat([given, given.new_ones(len(ids), ids.shape[1] - given.shape[1])], dim=1)
     positions = (mask.cumsum(1) - 1).clamp(min=0)
     with torch.no_grad():

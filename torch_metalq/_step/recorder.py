@@ -1,4 +1,4 @@
-"""Runs a real step under a dispatch mode, and notes every operator that computes something."""
+"""Runs a step's own code under a dispatch mode, and notes every operator that computes something."""
 
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -10,6 +10,7 @@ from torch import Tensor, UntypedStorage, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from .._ops.operator import OPERATORS
 from .tape import Buffer, Node, Ref, Tape, bind_arguments, refs_in
 
 aten = torch.ops.aten
@@ -56,6 +57,14 @@ def _hazard(op: Any, named: dict[str, Any]) -> str | None:
     if torch.Tag.inplace_view in op.tags:
         return f"it changes a tensor's shape in place ({op})"
     return None
+
+
+def _blank_result(op: Any, named: dict[str, Any]) -> Tensor:
+    """No value can steer a step, so our operators need not run, nor be compiled, to be recorded."""
+    call = OPERATORS[op.name().removeprefix("metalq::")](*named.values())
+    allocation = call.check()
+    result: Tensor = call.arguments[0].new_zeros(allocation.shape, dtype=allocation.dtype)
+    return result
 
 
 class _Recorder(TorchDispatchMode):
@@ -150,7 +159,8 @@ class _Recorder(TorchDispatchMode):
         tensors = [tensor for value in named.values() for tensor in _tensors_in(value)]
         written = [tensor for name in written_names for tensor in _tensors_in(named[name])]
         reads_nothing = op.overloadpacket in _UNFILLED or op.overloadpacket in _FILLED_LIKE
-        if reads_nothing or (not written and all(map(self.is_constant, tensors))):
+        is_pure = not written and op.namespace == "aten"
+        if reads_nothing or (is_pure and all(map(self.is_constant, tensors))):
             return self._run_on_constants(op, args, kwargs)
         if hazard := _hazard(op, named):
             self.refuse(hazard)
@@ -164,7 +174,7 @@ class _Recorder(TorchDispatchMode):
         if reads & self._unfilled and any(t.numel() for t in tensors):
             self.refuse("it launches a kernel that PyTorch's dispatcher does not see")
 
-        result = op(*args, **kwargs)
+        result = _blank_result(op, named) if op.namespace == "metalq" else op(*args, **kwargs)
         returned = _tensors_in(result)
         if torch.Tag.data_dependent_output in op.tags and not returned:
             self._note_host_read(node, result)
@@ -179,7 +189,7 @@ class _Recorder(TorchDispatchMode):
             self.nodes.append(node)
             self._read |= reads
             outputs = {ref.buffer for ref in node.outputs}
-            if reads <= self._known:
+            if reads <= self._known and op.namespace == "aten":
                 self._known |= outputs
             else:
                 self._known -= outputs
@@ -210,10 +220,10 @@ class _RawReads(TorchFunctionMode):
 
 
 def record(step: Callable[[], Tensor], state: Sequence[Tensor], known: Tensor) -> Tape:
-    """Run `step`, which may change the tensors of `state` in place, and no others that last.
+    """Trace `step`, which may change the tensors of `state` in place, and no others that last.
 
     Each of those has a storage of its own. `known` is the one whose contents the host knows at
-    every step, so the step may branch on it. Raises UnrecordableError.
+    every step, so the step may branch on it. The state is left with nonsense in it. Raises UnrecordableError.
     """
     with torch.inference_mode():
         recorder = _Recorder(state, known)

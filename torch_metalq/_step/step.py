@@ -38,6 +38,28 @@ class Replay:
         self.leftovers = tuple(sorted(names))
 
 
+def compile_as_recorded(tape: Tape) -> None:
+    """The kernels that the same step needs when it runs eagerly, all at once and not in turn."""
+    temporaries = (buffer.nbytes for buffer in tape.buffers if buffer.is_temporary)
+    # Nothing runs, so the temporaries can all lie in one place.
+    anywhere = torch.empty(max(temporaries, default=0), dtype=torch.uint8, device=tape.device)
+
+    def tensor(ref: Ref) -> Tensor:
+        storage = tape.buffers[ref.buffer].storage
+        return ref.on(anywhere.untyped_storage() if storage is None else storage)
+
+    unlike = {
+        repr((node.op, map_refs(list(node.args.values()), lambda ref: ref[1:]))): node
+        for node in tape.nodes
+        if node.op.namespace == "metalq"
+        and all(tape.buffers[ref.buffer].slot is None for ref in node.reads)
+    }
+    calls = (node.mapped(tensor) for node in unlike.values())
+    device_for(tape.device).prepare(
+        [Call(call.op, tuple(call.args.values()), call.results) for call in calls]
+    )
+
+
 class Step:
     def __init__(self, tape: Tape) -> None:
         self.guards = Guards(tape) if tape.host_reads else None

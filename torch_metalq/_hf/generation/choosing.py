@@ -41,6 +41,16 @@ def _split_warpers(processors: list[Any]) -> tuple[list[Any], list[float]]:
     return called, settings[::-1]
 
 
+def _draw_exponential(noise: Tensor) -> None:
+    """As torch.multinomial draws, so that a seed gives the same tokens."""
+    if noise.is_cpu:
+        # The very numbers of `exponential_`, whose own logarithm is not vectorised.
+        uniform = torch.rand(noise.shape, dtype=torch.float64, device=noise.device)
+        noise.copy_(uniform.neg_().log1p_()).neg_()
+    else:
+        noise.exponential_()
+
+
 class Chooser:
     def __init__(self, prompt: Tensor, processors: Any, criteria: Any, config: Any) -> None:
         (batch, self.length), device = prompt.shape, prompt.device
@@ -107,8 +117,7 @@ class Chooser:
         if self._samples:
             if self._noise is None or self._noise.shape != scores.shape:
                 self._noise = scores.new_empty(scores.shape, dtype=torch.float32)
-            # As torch.multinomial draws, so that a seed gives the same tokens.
-            self._noise.exponential_()
+            _draw_exponential(self._noise)
         choose(scores, self.chosen, self._ends, self._padding, self._noise, *self._settings)
         self._append()
         for criterion in self._criteria:

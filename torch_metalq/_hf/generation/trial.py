@@ -13,7 +13,7 @@ from torch import Tensor
 from ..._base.settings import fall_back
 from ..._step.comparing import first_difference
 from ..._step.recorder import UnrecordableError, record
-from ..._step.step import Step
+from ..._step.step import Step, compile_as_recorded
 from ..._step.tape import Tape
 from ..._step.watch import Watch
 from .. import compat
@@ -31,6 +31,10 @@ _TOKENS_TRIED = 3
 
 def config_of(module: Any) -> Any:
     return vars(module).get("config")
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0]
 
 
 class Trial:
@@ -108,13 +112,18 @@ class Trial:
         except Exception as error:
             # The model's code assumes something that a cache written in place does not give it.
             kind = ForeignAttentionError if self._capacity is None else UnrecordableError
-            detail = str(error).partition("\n")[0]
+            detail = _first_line(error)
             raise kind(f"it raised {type(error).__name__} on a fixed cache: {detail}") from error
-        step, errors = Step(tape), []
-        for token in range(_TOKENS_TRIED):
-            errors.append(self._error(step, token))
-            if errors[-1] <= _MOST_ERROR:
+        compile_as_recorded(tape)
+        try:
+            step = Step(tape)
+            errors = (self._error(step, token) for token in range(_TOKENS_TRIED))
+            if any(error <= _MOST_ERROR for error in errors):
                 return step
-        problem = f"a replay of its step gave logits with a relative error of {min(errors):.2g}"
+            problem = "a replay of its step gave other logits than the model's own code"
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            problem = f"a replay of its step failed: {_first_line(error)}"
         fall_back(f"{problem}. Please report this.", "eager decoding")
         raise UnrecordableError(problem)

@@ -1,0 +1,50 @@
+"""The GGUF architectures' recorded steps as Metal: in the strict simulator, and on the fake GPU."""
+
+import pytest
+import torch
+
+import torch_metalq as mq
+from tests.doubles import fake_mps
+from tests.support.generating import generate, prompts
+from tests.support.replaying import GGUF_KINDS, check_replays, packed_model
+from tests.support.targets import SHADER_TARGETS, parametrize
+from torch_metalq._step import step
+
+
+class Simulated:
+    """A device whose programs are the Mac's launches, on the CPU's memory."""
+
+    torch = torch.device("cpu")
+
+    def __init__(self, backend):
+        self.instruction, self.program = backend.instruction, backend.program
+
+    def prepare(self, calls):
+        """The simulator compiles each kernel as it meets it."""
+
+
+@parametrize("target", [target for target in SHADER_TARGETS if target.name == "simulator"])
+@pytest.mark.parametrize("kind", GGUF_KINDS)
+def test_a_step_is_nothing_but_launches_and_gives_the_logits(kind, target, monkeypatch):
+    monkeypatch.setattr(step, "device_for", lambda _: Simulated(target.make_backend()))
+    model = packed_model(kind)
+    check_replays(model, prompts(4, padding=2), max_new_tokens=4)
+    assert mq.explain(model).leftovers == ()
+
+
+@pytest.mark.fake_mps
+@pytest.mark.parametrize("kind", ["gemma3_text", "gpt_oss"])
+def test_a_token_costs_one_wait_and_no_allocation_or_aten_operator(kind):
+    model, inputs = packed_model(kind).to("mps"), prompts(2, padding=1, device="mps")
+    generate(model, inputs, max_new_tokens=3)
+    spent = []
+    for count in (10, 110):
+        before = fake_mps.counters()
+        with fake_mps.kernels_off():
+            generate(model, inputs, max_new_tokens=count)
+        spent.append(fake_mps.counters() - before)
+    more = spent[1] - spent[0]
+    # Choosing takes two launches.
+    assert more.dispatches == 100 * (mq.explain(model).launches + 2)
+    assert (more.allocations, more.fallbacks, more.compiles) == (0, 0, 0)
+    assert more.waits <= 100
