@@ -33,7 +33,7 @@ from transformers.masking_utils import (
     sliding_window_causal_mask_function,
 )
 from transformers.tokenization_utils_base import generate_merges
-from transformers.utils import ModelOutput
+from transformers.utils.generic import ModelOutput
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 __all__ = [

@@ -1,4 +1,4 @@
-"""Runs a step's own code under a dispatch mode, and notes every operator that computes something."""
+"""Runs a step's code under a dispatch mode, and notes every operator that computes something."""
 
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -69,7 +69,7 @@ def _blank_result(op: Any, named: dict[str, Any]) -> Tensor:
 
 class _Recorder(TorchDispatchMode):
     def __init__(self, state: Sequence[Tensor], known: Tensor) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.device = known.device
         self.buffers: list[Buffer] = []
         self.nodes: list[Node] = []
@@ -223,7 +223,8 @@ def record(step: Callable[[], Tensor], state: Sequence[Tensor], known: Tensor) -
     """Trace `step`, which may change the tensors of `state` in place, and no others that last.
 
     Each of those has a storage of its own. `known` is the one whose contents the host knows at
-    every step, so the step may branch on it. The state is left with nonsense in it. Raises UnrecordableError.
+    every step, so the step may branch on it. The state is left with nonsense in it.
+    Raises UnrecordableError.
     """
     with torch.inference_mode():
         recorder = _Recorder(state, known)

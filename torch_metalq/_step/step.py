@@ -1,7 +1,7 @@
 """A recorded step, lowered once, which can then be bound to any state of the same kind."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -38,6 +38,11 @@ class Replay:
         self.leftovers = tuple(sorted(names))
 
 
+def _as_call(node: Node, tensor: Callable[[Ref], Tensor]) -> Call:
+    arguments = map_refs(tuple(node.args.values()), tensor)
+    return Call(node.op, arguments, map_refs(node.results, tensor))
+
+
 def compile_as_recorded(tape: Tape) -> None:
     """The kernels that the same step needs when it runs eagerly, all at once and not in turn."""
     temporaries = (buffer.nbytes for buffer in tape.buffers if buffer.is_temporary)
@@ -54,10 +59,7 @@ def compile_as_recorded(tape: Tape) -> None:
         if node.op.namespace == "metalq"
         and all(tape.buffers[ref.buffer].slot is None for ref in node.reads)
     }
-    calls = (node.mapped(tensor) for node in unlike.values())
-    device_for(tape.device).prepare(
-        [Call(call.op, tuple(call.args.values()), call.results) for call in calls]
-    )
+    device_for(tape.device).prepare([_as_call(node, tensor) for node in unlike.values()])
 
 
 class Step:
@@ -77,7 +79,7 @@ class Step:
         }
         self._idle: list[_Workspace] = []
 
-    def _tensor(self, ref: Ref, workspace: _Workspace, state: Sequence[Tensor]) -> Tensor:
+    def _tensor(self, workspace: _Workspace, state: Sequence[Tensor], ref: Ref) -> Tensor:
         if (view := workspace.views.get(ref)) is not None:
             return view
         buffer = self._buffers[ref.buffer]
@@ -93,13 +95,6 @@ class Step:
             view = ref.on(workspace.arena.untyped_storage(), self._layout.offsets[ref.buffer])
         return workspace.views.setdefault(ref, view)
 
-    def _call(self, node: Node, workspace: _Workspace, state: Sequence[Tensor]) -> Call:
-        def tensor(ref: Ref) -> Any:
-            return self._tensor(ref, workspace, state)
-
-        arguments = map_refs(tuple(node.args.values()), tensor)
-        return Call(node.op, arguments, map_refs(node.results, tensor))
-
     def bind(self, state: Sequence[Tensor]) -> Replay:
         """Tensors that only our operators read may be of another size than those recorded."""
         device = self._device
@@ -109,14 +104,14 @@ class Step:
             except IndexError:
                 workspace = _Workspace(self._layout.nbytes, device.torch)
             kept = workspace.instructions
-            calls = {n: self._call(n, workspace, state) for n in self._nodes if n not in kept}
+            tensor = partial(self._tensor, workspace, state)
+            calls = {node: _as_call(node, tensor) for node in self._nodes if node not in kept}
             if not kept:
                 device.prepare(list(calls.values()))
             made = {node: device.instruction(call) for node, call in calls.items()}
             kept |= {node: made[node] for node in made.keys() - self._stateful}
             instructions = [made.get(node) or kept[node] for node in self._nodes]
-            output = self._tensor(self._output, workspace, state)
-            return Replay(device, instructions, output, workspace)
+            return Replay(device, instructions, tensor(self._output), workspace)
 
     def release(self, replay: Replay) -> None:
         """Its arena may serve another. One is kept, since more are needed only by threads."""

@@ -63,7 +63,7 @@ class Watch:
         ]
 
     def _picked(self) -> Iterator[tuple[Any, ...]]:
-        return map(call, self._getters, self._attributes)  # type: ignore[arg-type]
+        return map(call, self._getters, self._attributes)
 
     def _nested(self, values: Any, seen: set[int]) -> Iterator[Any]:
         for value in values:

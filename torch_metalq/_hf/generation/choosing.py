@@ -63,8 +63,9 @@ class Chooser:
         self.scores: tuple[Tensor, ...] | None = () if records and config.output_scores else None
         self.logits: tuple[Tensor, ...] | None = () if records and config.output_logits else None
 
-        self._samples, self._noise = config.do_sample, None
-        called, self._settings = list(processors), []
+        self._samples, called = config.do_sample, list(processors)
+        self._noise: Tensor | None = None
+        self._settings: list[float] = []
         if self._samples and self.scores is None:
             called, self._settings = _split_warpers(called)
         self._processors = type(processors)(called)

@@ -213,7 +213,7 @@ class FloatStepping:
         made = copy.copy(self._original)
         made.layers = list(made.layers)
         for index, stored in self._stored.items():
-            layer = made.layers[index] = object.__new__(_in_place_class(type(stored.layer)))
+            layer = made.layers[index] = object.__new__(_in_place_class(stored.layer.__class__))
             vars(layer).update(vars(stored.layer), _stepping=self, _stored=stored)
         return made
 
@@ -243,7 +243,7 @@ class FloatStepping:
     ) -> Tensor | None:
         pairs = self._stored.values()
         stored = next((s for s in pairs if s.pair[0] is key and s.pair[1] is value), None)
-        window = stored and self._window(stored, mask)
+        window = None if stored is None else self._window(stored, mask)
         if (
             stored is None
             or window is None

@@ -68,7 +68,7 @@ def generating_class(usual: Any, unpickled: Callable[[type], Any]) -> type:
 def give_own_loop(model: Any, unpickled: Callable[[type], Any]) -> None:
     forget_recordings(model)
     if not isinstance(model, _Generating) and compat.has_usual_loop(type(model)):
-        change_class(model, generating_class(type(model), unpickled))
+        change_class(model, generating_class(model.__class__, unpickled))
 
 
 def give_usual_loop(model: Any) -> None:

@@ -197,7 +197,7 @@ class Steps:
             self._is_ahead = True
 
     def _has_changed(self) -> bool:
-        watch = self._recordings and self._recordings.watch
+        watch = None if self._recordings is None else self._recordings.watch
         return watch is not None and (has_global_hooks() or not watch.is_unchanged(self._model))
 
     def next(self) -> Tensor:

@@ -89,7 +89,10 @@ def find_routers(graph: Graph) -> None:
         logits, scoring = _scored(Upstream(graph, node), scores)
         tokens = scores.numel // scores.shape[-1]
         shape = (tokens, ids.shape[-1])
-        args = {"logits": logits.viewed((tokens, scores.shape[-1])), "ids": ids.viewed(shape)}
+        args: dict[str, Any] = {
+            "logits": logits.viewed((tokens, scores.shape[-1])),
+            "ids": ids.viewed(shape),
+        }
         args |= {"scoring": scoring, "normalize": False}
         absorbed = []
         while found := _absorbed(graph, weights, args):
