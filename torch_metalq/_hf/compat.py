@@ -14,6 +14,7 @@ The quantizer, and so this file, is imported while `transformers.modeling_utils`
 itself. Whatever needs that module, or the quantizers, is therefore imported where it is used.
 """
 
+import copy
 import inspect
 import re
 import sys
@@ -305,23 +306,32 @@ _KNOWN_LAYERS = re.compile(
 
 def why_cache_is_unknown(cache: Any) -> str | None:
     """None for one that holds plain keys, values and recurrent states, and nothing else."""
-    for part in (cache, *cache.layers):
-        kind = type(part)
-        is_known = part is cache or _KNOWN_LAYERS.fullmatch(kind.__name__)
-        if not is_known or kind.__module__ != cache_utils.__name__:
-            return f"its cache {'is' if part is cache else 'has'} a {kind.__name__}"
-        if getattr(part, "record_past", False):
-            return "its cache records its past"
     if type(cache) not in (cache_utils.Cache, cache_utils.DynamicCache, cache_utils.StaticCache):
         return f"its cache is a {type(cache).__name__}"
+    for kind in map(type, cache.layers):
+        if not _KNOWN_LAYERS.fullmatch(kind.__name__) or kind.__module__ != cache_utils.__name__:
+            return f"its cache has a {kind.__name__}"
+    if any(getattr(part, "record_past", False) for part in (cache, *cache.layers)):
+        return "its cache records its past"
     if cache.offloading:
         return "its cache is offloaded"
     extras = vars(cache).keys() - vars(cache_utils.DynamicCache()).keys() - {"_is_user_defined"}
     return f"it keeps {min(extras)} on its cache" if extras else None
 
 
-def dynamic_layer(window: int) -> Any:
-    return cache_utils.DynamicSlidingWindowLayer(window) if window else cache_utils.DynamicLayer()
+def dynamic_layer(window: int, static: Any = None) -> Any:
+    """One with no keys yet, but with a copy of any recurrent state that `static` has beside its."""
+    utils: Any = cache_utils
+    if not isinstance(static, utils.LinearAttentionLayer):
+        return utils.DynamicSlidingWindowLayer(window) if window else utils.DynamicLayer()
+    made = (
+        utils.LinearAttentionAndSlidingWindowAttentionLayer(window)
+        if window
+        else utils.LinearAttentionAndFullAttentionLayer()
+    )
+    recurrent = {name: getattr(static, name) for name in vars(utils.LinearAttentionLayer())}
+    vars(made).update(copy.deepcopy(recurrent))
+    return made
 
 
 def set_length(layer: Any, length: int) -> None:

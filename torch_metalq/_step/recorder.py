@@ -10,6 +10,7 @@ from torch import Tensor, UntypedStorage, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from .._nn.weight_view import WeightView
 from .._ops.operator import OPERATORS
 from .tape import Buffer, Node, Ref, Tape, bind_arguments, refs_in
 
@@ -195,8 +196,11 @@ class _Recorder(TorchDispatchMode):
                 self._known -= outputs
         return result
 
-    def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if WeightView in types:
+            # It then decodes itself under this mode, so that each replay decodes it too.
+            return NotImplemented
         if _is_composite(op):
             with self:
                 return op.decompose(*args, **kwargs)

@@ -39,7 +39,9 @@ def find_cache(arguments: Mapping[str, Any]) -> Any:
 
 def held_tokens(cache: Any, default: int) -> int:
     """A recurrent layer may not count, so `default` serves a cache that has no other kind."""
-    lengths = (int(x.get_seq_length()) for x in cache.layers if isinstance(x, CacheLayerMixin))
+    # An EncoderDecoderCache has none of its own.
+    layers = getattr(cache, "layers", ())
+    lengths = (int(x.get_seq_length()) for x in layers if isinstance(x, CacheLayerMixin))
     return next(filter(None, lengths), default)
 
 

@@ -15,8 +15,12 @@ from transformers import DynamicCache, DynamicLayer, StaticLayer
 from ..._ops.checks import FLOAT_DTYPES
 from ..._ops.float_attention import float_attention, serves_heads
 from ..._step.recorder import UnrecordableError
+from ..._step.tape import Ref
 from .. import compat
 from ..attention import Settings, plain_window, scoring_of, unserved_feature
+
+# A key and a value. One such slot among thousands shows in bfloat16, and float16 does not overflow.
+_LITTER = (1, 64)
 
 
 class ForeignAttentionError(UnrecordableError):
@@ -26,6 +30,13 @@ class ForeignAttentionError(UnrecordableError):
 def _is_filled(layer: Any) -> bool:
     keys = getattr(layer, "keys", None)
     return keys is not None and keys.dim() == 4
+
+
+def _is_same(one: Tensor | None, other: Tensor | None) -> bool:
+    """Whether they are one tensor, or views that are alike."""
+    if one is None or other is None:
+        return one is other
+    return one.untyped_storage() is other.untyped_storage() and Ref.of(0, one) == Ref.of(0, other)
 
 
 def _window_of(layer: Any, final_length: int) -> int:
@@ -53,7 +64,7 @@ class _Stored:
         self.layer, self.window = layer, _window_of(layer, final_length)
         self._is_static = isinstance(layer, StaticLayer)
         self._own_attention = own_attention
-        self.most = layer.get_max_length() if self._is_static and not self.window else None
+        self.most = layer.max_cache_len if self._is_static and not self.window else None
         # The keys and the values, once they have left the layer.
         self.pair: list[Tensor] = []
         if self.most and own_attention and layer.keys.is_contiguous():
@@ -158,8 +169,9 @@ class FloatStepping:
         if any(int(stored.layer.get_seq_length()) != held for stored in self._stored.values()):
             raise UnrecordableError("its cache's layers do not hold one key for each token")
         self._most = min((s.most for s in self._stored.values() if s.most), default=None)
-        # Which positions are not padding.
+        # Which positions are not padding; and the same again, if the model is given it.
         self.keep: Tensor | None = None
+        self.given_mask: Tensor | None = None
         self._unwritten: dict[_Stored, tuple[Tensor, Tensor]] = {}
         self._windows: list[tuple[Any, int | None]] = []
 
@@ -206,6 +218,17 @@ class FloatStepping:
         for stored in self._stored.values():
             stored.hand_back(positions)
 
+    def widest_window(self, capacity: int) -> int:
+        """Of those that slide within that many positions; 0 if none does."""
+        return max((s.window for s in self._stored.values() if s.window < capacity), default=0)
+
+    def litter(self, held: int) -> None:
+        """Fill the slots that transformers' own cache would not show to the next step."""
+        for stored in self._stored.values():
+            first = max(0, held - stored.window + 1) if stored.window else 0
+            for whole, value in zip(stored.pair, _LITTER, strict=True):
+                whole[:, :, :first] = whole[:, :, held + 1 :] = value
+
     # The rest serves the model's code, while it is recorded.
 
     @property
@@ -228,15 +251,16 @@ class FloatStepping:
         return tuple(stored.pair)
 
     def note_mask(self, mask: Any, settings: Settings) -> None:
-        self._windows.append((mask, plain_window(settings)))
+        # The kernel hides what `keep` does, so the mask must hide no other padding, and no less.
+        is_padded_alike = _is_same(settings.get("attention_mask"), self.given_mask)
+        self._windows.append((mask, plain_window(settings) if is_padded_alike else None))
 
     def _window(self, stored: _Stored, mask: Any) -> int | None:
         """None unless the mask is one of those noted, and means what the kernel can do."""
         windows = {window for noted, window in self._windows if noted is mask}
         window = windows.pop() if len(windows) == 1 else None
-        if window is None or (stored.window and not 0 < window <= stored.window):
-            return None
-        return window
+        # A sliding layer forgets older keys, even where the mask would let them through.
+        return None if window is None else min(filter(None, (window, stored.window)), default=0)
 
     def attend(
         self, module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, settings: Settings
@@ -286,7 +310,7 @@ def float_miniature(cache: Any, positions: int, final_length: int) -> Any:
         if isinstance(layer, DynamicLayer):
             made = copy.deepcopy(layer, {id(layer.keys): pair[0], id(layer.values): pair[1]})
         else:
-            made = compat.dynamic_layer(window)
+            made = compat.dynamic_layer(window, layer)
             made.update(*pair)
         compat.set_length(made, positions)
         small.layers.append(made)

@@ -1,14 +1,34 @@
 """All that changes from one recorded step to the next. It lies on the device."""
 
+import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn, Self
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
+from ..._step.recorder import UnrecordableError
 from ..attention import serving
 from ..cache import QuantKVCache
 from .float_cache import FloatStepping
+
+
+class _Unread(Tensor):
+    """Stands for a tensor that `generate` passes to every step, though only a prompt needs it."""
+
+    argument: str
+
+    @classmethod
+    def named(cls, argument: str) -> Self:
+        made = torch.empty(0, device="cpu").as_subclass(cls)
+        made.argument = argument
+        return made
+
+    @classmethod
+    def __torch_function__(cls, _: Any, __: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
+        used = next(leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, cls))
+        raise UnrecordableError(f"each step is given {used.argument}")
 
 
 class Inputs(NamedTuple):
@@ -28,11 +48,14 @@ class Inputs(NamedTuple):
     cache_name: str
     # Those of its arguments that are not tensors.
     constants: tuple[tuple[str, Any], ...]
+    # The names of any further tensors. A step that so much as looks at one is not recorded.
+    unread: tuple[str, ...] = ()
 
     def arguments(self) -> dict[str, Any]:
         tensors = {"position_ids": self.positions, "attention_mask": self.mask}
         return {
             **dict(self.constants),
+            **{name: _Unread.named(name) for name in self.unread},
             **{name: tensor for name, tensor in tensors.items() if tensor is not None},
             "input_ids": self.chosen[0, :, None],
             self.cache_name: self.cache,
@@ -76,6 +99,7 @@ class State:
             shapes,
             inputs.mask is None,
             inputs.constants,
+            inputs.unread,
         )
 
     @property
@@ -118,6 +142,24 @@ class State:
     def finish(self, held: int) -> None:
         self._stepping.finish(held)
 
+    def widest_window(self) -> int:
+        """Of a float cache's layers that would slide before it grows."""
+        window: int = self._stepping.widest_window(self.next_capacity)
+        return window
+
+    def litter(self) -> None:
+        """Fill those slots of a float cache that the next step has no business to read."""
+        self._stepping.litter(self.held)
+
+    def _gives_mask(self, model: Any) -> bool:
+        """`generate` drops one of all ones, and OPT would then make its own, on the host.
+
+        Attention gets that one for nothing, but a recurrent layer would multiply by it.
+        """
+        only_attends = isinstance(self._stepping, FloatStepping) and self._stepping.can_go_back
+        takes_one = "attention_mask" in inspect.signature(model.forward).parameters
+        return self._inputs.mask is not None or (only_attends and takes_one)
+
     def step(self, model: Any) -> Tensor:
         """The model's own code on this state, which is what gets recorded. Gives the logits."""
         inputs, stepping = self._inputs, self._stepping
@@ -125,10 +167,10 @@ class State:
         inputs = inputs._replace(
             cache=stepping.cache,
             positions=None if positions is None else self._counters[1:].view(positions.shape),
-            mask=None if inputs.mask is None else self._keep,
+            mask=self._keep if self._gives_mask(model) else None,
         )
         if isinstance(stepping, FloatStepping):
-            stepping.keep = self._keep
+            stepping.keep, stepping.given_mask = self._keep, inputs.mask
             with serving(stepping):
                 logits: Tensor = model(**inputs.arguments(), return_dict=True).logits
             stepping.check_step()

@@ -88,6 +88,8 @@ class Steps:
         if given.pop(name, None) is not cache:
             raise UnrecordableError("it does not take the cache that generate() made")
         ids, positions, mask = (given.pop(name, None) for name in _PER_TOKEN)
+        unread = tuple(key for key, value in given.items() if isinstance(value, Tensor))
+        given = {key: value for key, value in given.items() if key not in unread}
         for key, value in given.items():
             if not isinstance(value, bool | int | float | str | None):
                 raise UnrecordableError(f"each step is given {key}")
@@ -102,15 +104,14 @@ class Steps:
             self._tokens = self._tokens.to(ids.device)
         mask = None if mask is None else mask.to(ids.device)
         lengths = (held, self._needs.final_length)
-        return Inputs(self._tokens, cache, *lengths, positions, mask, name, tuple(given.items()))
+        others = (tuple(given.items()), unread)
+        return Inputs(self._tokens, cache, *lengths, positions, mask, name, *others)
 
     def _begin(self, recordings: Recordings, inputs: Inputs, may_record: bool) -> None:
         own, fixed = self._own_attention, None
         capacity_for = partial(_next_capacity, self._needs.final_length) if own else _next_power
         state = State(inputs, own, capacity_for)
         if not own:
-            if not compat.supports_static_cache(self._model):
-                raise UnrecordableError("its attention is its own, and needs a cache that grows")
             fixed = state.next_capacity
         make = Trial(self._model, inputs, fixed).run if may_record else None
         if step := recordings.find((state.kind, fixed), state.counts, make):
@@ -137,7 +138,7 @@ class Steps:
             try:
                 self._begin(self._recordings, inputs, may_record)
             except ForeignAttentionError:
-                if isinstance(cache, QuantKVCache):
+                if isinstance(cache, QuantKVCache) or not compat.supports_static_cache(self._model):
                     raise
                 self._own_attention = False
                 self._begin(self._recordings, inputs, may_record)

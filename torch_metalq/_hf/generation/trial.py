@@ -3,7 +3,6 @@
 Nothing that the caller holds is touched, so a model that cannot be recorded just goes on eagerly.
 """
 
-from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -22,7 +21,7 @@ from ..cache import QuantKVCache
 from .float_cache import ForeignAttentionError, float_miniature
 from .state import Inputs, State
 
-_HELD = 3
+_HELD, _USUAL_CAPACITY = 3, 256
 # Far above rounding, and far below what a wrong operator or a stale tensor gives.
 _MOST_ERROR = 0.1
 # A router may send a token elsewhere over a near tie, but not each of several tokens.
@@ -35,6 +34,14 @@ def config_of(module: Any) -> Any:
 
 def _first_line(error: Exception) -> str:
     return str(error).partition("\n")[0]
+
+
+def _replayed(step: Step, state: State) -> Tensor:
+    replay = step.bind(state.tensors())
+    replay.run()
+    logits = replay.output.to("cpu", torch.float32, copy=True)
+    step.release(replay)
+    return logits
 
 
 class Trial:
@@ -60,10 +67,12 @@ class Trial:
             chosen=chosen, cache=cache, held=held, positions=positions, mask=mask
         )
 
+    def _capacity_for(self, needed: int) -> int:
+        """The second step gets less than even a ring has, so that a dependence on it shows."""
+        return self._capacity or (_USUAL_CAPACITY if needed == _HELD + 1 else needed)
+
     def _state(self, inputs: Inputs) -> State:
-        # Two steps get different capacities, so that a dependence on it shows.
-        capacity_for: Callable[[int], int] = lambda needed: self._capacity or 64 * needed  # noqa: E731
-        state = State(inputs, self._capacity is None, capacity_for)
+        state = State(inputs, self._capacity is None, self._capacity_for)
         state.reserve()
         return state
 
@@ -93,15 +102,30 @@ class Trial:
 
     def _error(self, step: Step, token: int) -> float:
         expected: Tensor = self._model(**self._small_inputs(0, token).arguments()).logits[:, -1]
-        replay = step.bind(self._state(self._small_inputs(0, token)).tensors())
-        replay.run()
-        found, expected = replay.output.cpu().float(), expected.cpu().float()
-        step.release(replay)
+        found = _replayed(step, self._state(self._small_inputs(0, token)))
+        expected = expected.cpu().float()
         # A model may rule tokens out, and one that gives NaN is not ours to judge.
         is_same = (found == expected) | (found.isnan() & expected.isnan())
         difference = (found - expected).masked_fill(is_same, 0).norm(dim=-1)
         size = expected.nan_to_num(0, 0, 0).norm(dim=-1).clamp(min=torch.finfo().tiny)
         return float((difference / size).median())
+
+    def _check_masking(self, step: Step) -> None:
+        """The model's own attention is shown every slot, where a cache that grows shows only some.
+
+        Whether it hides the rest cannot be told from a few tokens, or by a loose bound.
+        """
+        window = State(self._inputs, False, self._capacity_for).widest_window()
+        results = []
+        for is_littered in (False, True):
+            inputs = self._small_inputs(max(0, window - _HELD))
+            mask = None if inputs.mask is None else torch.ones_like(inputs.mask)
+            state = self._state(inputs._replace(positions=self._inputs.positions, mask=mask))
+            if is_littered:
+                state.litter()
+            results.append(_replayed(step, state).nan_to_num())
+        if not torch.equal(*results):
+            raise UnrecordableError("its attention reads slots that its mask should hide")
 
     def run(self) -> Step:
         """Raises UnrecordableError."""
@@ -117,6 +141,8 @@ class Trial:
         compile_as_recorded(tape)
         try:
             step = Step(tape)
+            if self._capacity is not None:
+                self._check_masking(step)
             errors = (self._error(step, token) for token in range(_TOKENS_TRIED))
             if any(error <= _MOST_ERROR for error in errors):
                 return step
