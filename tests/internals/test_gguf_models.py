@@ -18,6 +18,7 @@ from tests.support.gguf_fixtures import (
 from torch_metalq._gguf import GgufError, GgufFile
 from torch_metalq._hf.gguf import check_exportable
 from torch_metalq._hf.gguf.families import architectures
+from torch_metalq._hf.gguf.leftovers import WatchedConfig
 
 
 @pytest.fixture
@@ -51,7 +52,7 @@ def test_every_architecture_has_a_fixture():
         ("llama.block_count", 1, "nothing in the model takes 'blk.1"),
         ("llama.embedding_length", 2**31, "llama.embedding_length should be"),
         ("llama.attention.key_length", 2**31, "llama.attention.key_length should be"),
-        ("llama.attention.head_count", [4, 4], "llama.attention.head_count should be"),
+        ("llama.attention.head_count", [4, 2], "llama.attention.head_count should be"),
         ("llama.attention.head_count_kv", 3, "does not divide"),
         ("llama.attention.head_count_kv", 4, r"attn_k.weight has shape \[16, 32\]"),
         ("llama.feed_forward_length", 24, r"ffn_gate_exps.weight has shape \[4, 16, 32\]"),
@@ -121,6 +122,17 @@ def test_a_bad_tensor_is_named_at_once(name, tensor, message, tmp_path, no_weigh
 def test_what_a_file_cannot_state_is_refused(kind, settings, message):
     with pytest.raises(ValueError, match=message):
         check_exportable(AutoConfig.for_model(kind, **settings))
+
+
+@pytest.mark.parametrize("kind", architectures())
+def test_every_field_of_a_config_is_stated_or_known_to_be_harmless(kind):
+    row, config = architectures()[kind], AutoConfig.for_model(kind)
+    if kind == "qwen3_moe":
+        config.norm_topk_prob = True
+    watched = WatchedConfig(config)
+    for trait in row.traits:
+        trait.describe(watched, row.name)
+    assert watched.unasked_fields() == []
 
 
 def test_gemma3_27b_scales_its_queries_as_llama_cpp_assumes():

@@ -3,7 +3,7 @@
 import struct
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, BinaryIO, TypeVar, overload
 
@@ -250,6 +250,7 @@ class Metadata:
 
     values: Mapping[str, Any]
     prefix: str
+    _asked: set[str] = field(default_factory=set, init=False, repr=False, compare=False)
 
     def __contains__(self, key: str) -> bool:
         return self.name(key) in self.values
@@ -259,7 +260,14 @@ class Metadata:
 
     def peek(self, key: str) -> Any:
         """Unchecked, and None if it is absent."""
+        self._asked.add(key)
         return self.values.get(self.name(key))
+
+    def unread(self) -> dict[str, Any]:
+        """The values that nothing has asked this object for."""
+        start = self.name("")
+        own = {k.removeprefix(start): v for k, v in self.values.items() if k.startswith(start)}
+        return {key: value for key, value in own.items() if key not in self._asked}
 
     def _read(self, key: str, default: Any, expected: str, fits: Callable[[Any], bool]) -> Any:
         if key not in self:
@@ -278,9 +286,24 @@ class Metadata:
             self._read(key, default, expected, lambda v: type(v) is int and least <= v <= most)
         )
 
-    def number(self, key: str, default: float | None = None) -> float:
+    def layer_count(
+        self, key: str, default: int | None = None, least: int = 1, most: int = _LARGEST_COUNT
+    ) -> int:
+        """A count that may be listed for each layer, so long as all the layers agree."""
+        listed = self.peek(key)
+        if not isinstance(listed, list):
+            return self.count(key, default, least, most)
+        listed = self.items(key, int, self.count("block_count"))
+        if len(set(listed)) > 1:
+            raise GgufError(
+                f"{self.name(key)} should be the same for every layer, but is {quote(listed)}"
+            )
+        return Metadata({self.name(key): listed[0]}, self.prefix).count(key, None, least, most)
+
+    def number(self, key: str, default: float | None = None, may_be_zero: bool = False) -> float:
         def fits(value: Any) -> bool:
-            return type(value) in (int, float) and 0 < value <= _LARGEST_NUMBER
+            is_number = type(value) in (int, float)
+            return is_number and (0 < value <= _LARGEST_NUMBER or (may_be_zero and value == 0))
 
         return shortest_float(self._read(key, default, "a positive number", fits))
 

@@ -3,9 +3,10 @@
 Headers are checked whole before any use, since a file may be cut short, damaged or not GGUF at all.
 """
 
+import math
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,6 +25,9 @@ _OLD_MAGICS = (b"lmgg", b"fmgg", b"tjgg", b"algg")
 _SIGNATURE_BYTES = 64
 _COUNTS_OFFSET = 8
 _LEAST_KEY_BYTES, _LEAST_TENSOR_BYTES = 14, 25
+
+# Before ggml gave this number to Q2_0, a fork used it for blocks twice as long.
+_FORKED_TYPE, _FORKED_BLOCK_SIZE, _FORKED_BLOCK_BYTES = 42, 128, 34
 
 _SPLIT_KEYS = (
     Keys.Split.LLM_KV_SPLIT_NO,
@@ -189,10 +193,26 @@ def _gap(nbytes: int, previous: str) -> GgufError:
     )
 
 
-def _check_spans(tensors: Iterable[TensorInfo], start: int, alignment: int, size: int) -> None:
+def _check_block_size(tensor: TensorInfo, room: int, alignment: int) -> None:
+    if tensor.ggml_type != _FORKED_TYPE or math.prod(tensor.shape[-1:]) % _FORKED_BLOCK_SIZE:
+        return
+    forked = math.prod(tensor.shape) // _FORKED_BLOCK_SIZE * _FORKED_BLOCK_BYTES
+    if forked <= room <= aligned(forked, alignment) and room < tensor.nbytes:
+        raise GgufError(
+            f"tensor {quote(tensor.name)} has type {_FORKED_TYPE} in blocks of "
+            f"{_FORKED_BLOCK_SIZE} values, as a fork of llama.cpp writes it, but ggml's "
+            f"{tensor.type_name} has blocks of {tensor_type(_FORKED_TYPE).block_size}; use a file "
+            "that was made for llama.cpp itself"
+        )
+
+
+def _check_spans(tensors: Sequence[TensorInfo], start: int, alignment: int, size: int) -> None:
     """A file states no tensor's length, so only a gap or an overlap betrays a wrong type."""
     previous, expected = "the header", start
-    for tensor in sorted(tensors, key=lambda tensor: (tensor.offset, tensor.nbytes)):
+    tensors = sorted(tensors, key=lambda tensor: (tensor.offset, tensor.nbytes))
+    limits = [*(tensor.offset for tensor in tensors), size][1:]
+    for tensor, limit in zip(tensors, limits, strict=True):
+        _check_block_size(tensor, limit - tensor.offset, alignment)
         described = f"tensor {quote(tensor.name)} ({tensor.type_name} {list(tensor.shape)})"
         end = tensor.offset + tensor.nbytes
         if end > size:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Container, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,12 +14,20 @@ from transformers import AutoConfig
 
 from ..._gguf import GgufError, GgufFile, Metadata
 from ..assembly import empty_packed_model
+from .leftovers import (
+    WatchedConfig,
+    check_unasked_fields,
+    check_unstated_window,
+    warn_of_unread_keys,
+)
 from .splitting import Splitting
-from .traits import WINDOW_KEY, Trait
+from .traits import WINDOW_KEY, Direction, Trait
+from .variants import as_held
 from .weights import Placement
 
 _KIND = re.compile(r"[._](weight|bias)$")
 _IN_A_LAYER = re.compile(r"model\.layers\.(\d+)\.(.+)")
+_OPTIONAL = re.compile(r"blk\.\d+\.(attn_(q|k|v|output)|ffn_(gate|up|down))\.bias")
 _GGUF_IDS = {name: number for number, name in gguf.MODEL_ARCH_NAMES.items()}
 # Tensors are named by the gguf package's table, as the converter names them. It lacks this one.
 _FUSED_EXPERTS = {"mlp.experts.gate_up_proj": "ffn_gate_up_exps"}
@@ -49,12 +57,18 @@ class Architecture:
     # Whether a SentencePiece marker takes the white space after it, which no file records.
     swallows_space: Callable[[str], bool] = lambda token: False
 
+    @property
+    def _all_traits(self) -> tuple[Trait, ...]:
+        """With the one that llama.cpp and transformers both give to every architecture."""
+        return (*self.traits, Direction())
+
     def read_config(self, file: GgufFile) -> Any:
         keys = Metadata(file.metadata, self.name)
         # The defaults of a config's class may lie outside this vocabulary.
         found = SimpleNamespace(bos_token_id=None, eos_token_id=None, pad_token_id=None)
-        for trait in self.traits:
+        for trait in self._all_traits:
             vars(found).update(trait.read(file, keys, found))
+        warn_of_unread_keys(file, keys)
         try:
             return AutoConfig.for_model(self.model_type, **vars(found))
         except (StrictDataclassError, ValueError) as error:
@@ -63,25 +77,29 @@ class Architecture:
 
     def fit_config(self, config: Any, file: GgufFile) -> None:
         """Give a caller's config what only the file can know."""
-        for trait in self.traits:
+        for trait in self._all_traits:
             config.update(trait.fit(file, Metadata(file.metadata, self.name), config))
 
     def describe_config(self, config: Any) -> tuple[dict[str, Any], dict[str, Tensor]]:
         """Its metadata, and what GGUF keeps of it as tensors."""
+        if getattr(config, "is_heterogeneous", False):
+            raise ValueError(f"a {self.name} GGUF cannot state a per_layer_config")
         stated: dict[str, Any] = {}
-        for trait in self.traits:
-            stated.update(trait.describe(config, self.name))
-        if WINDOW_KEY not in stated and _switches_a_window_on(config):
-            raise ValueError(f"a {self.name} GGUF cannot state a sliding window")
+        watched = WatchedConfig(config)
+        for trait in self._all_traits:
+            stated.update(trait.describe(watched, self.name))
+        if WINDOW_KEY not in stated:
+            check_unstated_window(config, self.name)
+        check_unasked_fields(config, watched, self.name)
         tensors = {name: value for name, value in stated.items() if isinstance(value, Tensor)}
         return {f"{self.name}.{k}": v for k, v in stated.items() if k not in tensors}, tensors
 
-    def placements(self, config: Any, held: Container[str] = ()) -> list[Placement]:
+    def placements(self, config: Any, held: Container[str] | None = None) -> list[Placement]:
         """One for each parameter, a tied head excepted. `held` names a given file's tensors."""
         names = gguf.get_tensor_name_map(_GGUF_IDS[self.name], config.num_hidden_layers)
         parameters = empty_packed_model(config, {}, torch.float32).named_parameters()
         placed = (self._place(key, tuple(p.shape), names) for key, p in parameters)
-        return [_with_gate_and_up_apart(self.adjust(each, config), held) for each in placed]
+        return [as_held(self.adjust(each, config), config, held) for each in placed]
 
     def _place(self, key: str, shape: tuple[int, ...], names: gguf.TensorNameMap) -> Placement:
         path, kind = _KIND.sub("", key), "bias" if key.endswith("bias") else "weight"
@@ -91,17 +109,5 @@ class Architecture:
         if stem is None:
             raise ValueError(f"a {self.name} GGUF has no place for {key}")
         is_packable = kind == "weight" and len(shape) > 1 and "ffn_gate_inp" not in stem
-        return Placement(key, (f"{stem}.{kind}",), shape, is_packable)
-
-
-def _switches_a_window_on(config: Any) -> bool:
-    is_on = getattr(config, "use_sliding_window", False) and getattr(config, "sliding_window", None)
-    return bool(is_on) and set(getattr(config, "layer_types", None) or ()) != {"full_attention"}
-
-
-def _with_gate_and_up_apart(placement: Placement, held: Container[str]) -> Placement:
-    """Most files have a tensor for the experts' gates, and another for their up projections."""
-    name = placement.names[0]
-    if ".ffn_gate_up_exps." not in name or (name in held and not placement.is_interleaved):
-        return placement
-    return replace(placement, names=tuple(name.replace("gate_up", p) for p in ("gate", "up")))
+        name = f"{stem}.{kind}"
+        return Placement(key, (name,), shape, is_packable, is_optional=bool(_OPTIONAL.match(name)))

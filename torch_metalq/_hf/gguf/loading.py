@@ -12,7 +12,7 @@ from transformers import AutoConfig, PreTrainedConfig
 
 from ..._base.text import format_names
 from ..._device import present_device
-from ..._gguf import GgufError, GgufFile, about, open_gguf, shard_names
+from ..._gguf import GgufError, GgufFile, Metadata, about, open_gguf, shard_names
 from ..._ops.checks import check_float_dtype
 from ..._stream import (
     Amount,
@@ -24,8 +24,10 @@ from ..._stream import (
 )
 from ..assembly import empty_packed_model, fill_model
 from .families import architecture_of, architectures
+from .leftovers import check_weights_are_plain
 from .tokenizer import PREFIX, read_tokenizer, read_vocabulary
 from .traits import TOKEN_TABLE
+from .variants import check_experts_are_stacked
 from .weights import Placement, check_tensors, choose_formats, read_parameter
 
 _REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -84,16 +86,26 @@ def _set_token_ids(config: Any, file: GgufFile) -> None:
     config.pad_token_id = vocabulary.ids.get("padding", config.pad_token_id)
 
 
+def _suppressed_tokens(file: GgufFile, config: Any) -> list[int]:
+    """Those that llama.cpp's samplers never choose."""
+    keys = Metadata(file.metadata, PREFIX)
+    listed = keys.items("suppress_tokens", int) if keys.peek("suppress_tokens") else []
+    return [index for index in listed if 0 <= index < config.vocab_size]
+
+
 def _match(file: GgufFile, given: Any = None) -> tuple[Any, list[Placement]]:
     """The config, which is `given` or else the file's, and where each parameter lies."""
     found = architecture_of(file)
+    check_weights_are_plain(file)
+    check_experts_are_stacked(file)
     if given is None:
         architecture, config = found, found.read_config(file)
     else:
         architecture, config = architectures().get(given.model_type, found), given
         if (architecture.name, architecture.model_type) != (found.name, given.model_type):
             raise GgufError(
-                f"it holds a {found.name} model, but the config is of {given.model_type}"
+                f"it holds a {found.name} model, but the config is of {given.model_type}; "
+                "leave the config out to use the file's own"
             )
         architecture.fit_config(config, file)
     _set_token_ids(config, file)
@@ -135,8 +147,11 @@ def load_gguf(
             experts = (p for p in placements if p.is_packable and len(p.shape) == 3)
             locate = locate_in_gguf(file, {p.key: (p.names, p.is_interleaved) for p in experts})
         formats = choose_formats(file, placements)
+        suppressed = _suppressed_tokens(file, settings)
 
     model = empty_packed_model(settings, {key: f.name for key, f in formats.items()}, dtype)
+    if suppressed:
+        model.generation_config.suppress_tokens = suppressed
     if expert_budget is not None:
         stream_experts(model, locate, expert_budget, device)
     check_fit(model, device)

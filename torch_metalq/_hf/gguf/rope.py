@@ -4,6 +4,7 @@ Factors that a file holds as tensors become part of the config, so that they are
 """
 
 import math
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,13 +19,18 @@ FACTOR_TENSORS = (_FIXED, _SHORT, _LONG)
 
 ORIGINAL = "original_max_position_embeddings"
 ORIGINAL_KEY = "rope.scaling.original_context_length"
-_ATTENTION_KEY = "rope.scaling.attn_factor"
+ATTENTION_KEY = "rope.scaling.attn_factor"
+_YARN_ATTENTION_KEY = "rope.scaling.yarn_attn_factor"
 _YARN_BETAS = {
     "beta_fast": "rope.scaling.yarn_beta_fast",
     "beta_slow": "rope.scaling.yarn_beta_slow",
 }
 # Llama 3.1, 3.2 and 3.3 differ only in their factor.
 _LLAMA3_BAND = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, ORIGINAL: 8192}
+
+
+def original_context(keys: Metadata) -> int:
+    return keys.count(ORIGINAL_KEY, 0, least=0) or keys.count("context_length")
 
 
 def _llama3_factors(rope: dict[str, Any], size: int) -> Tensor:
@@ -64,6 +70,11 @@ def _longrope(
     }
 
 
+def fixed_scaling(factors: Tensor, context: int, attention: float) -> dict[str, Any]:
+    """As the one kind of scaling in transformers that takes any factors and any magnitude."""
+    return _longrope(factors, factors, context, context, attention)
+
+
 def _describe_longrope(rope: dict[str, Any], factor: float, may_be_fixed: bool) -> dict[str, Any]:
     short, long = (
         torch.tensor(rope[name], dtype=torch.float32, device="cpu")
@@ -77,7 +88,7 @@ def _describe_longrope(rope: dict[str, Any], factor: float, may_be_fixed: bool) 
     return {
         "rope.scaling.type": "longrope",
         ORIGINAL_KEY: rope[ORIGINAL],
-        _ATTENTION_KEY: float(attention),
+        ATTENTION_KEY: float(attention),
         _SHORT: short,
         _LONG: long,
     }
@@ -87,18 +98,39 @@ def _yarn_magnitude(factor: float) -> float:
     return 1 + 0.1 * math.log(max(factor, 1))
 
 
-def _read_yarn(keys: Metadata, factor: float, context: int, truncates: bool) -> dict[str, Any]:
+def _guess_yarn_magnitude(file: GgufFile, keys: Metadata, usual: float) -> float:
+    """The converter writes two fields of a config to one key, which llama.cpp does not read.
+
+    `attention_factor` is the whole magnitude, which YaRN never takes below 1. `attn_factor`, which
+    transformers ignores, is a multiplier that serves to bring it back down.
+    """
+    stated = keys.number(_YARN_ATTENTION_KEY)
+    taken = stated if stated >= 1 else usual
+    if not math.isclose(stated, usual, rel_tol=1e-4):
+        warnings.warn(
+            f"{file.path}: {keys.name(_YARN_ATTENTION_KEY)} is {stated:.4g}, which may be the "
+            f"model's attention_factor, or its attn_factor, which transformers ignores. The rotary "
+            f"scale is taken to be {taken:.4g}, and llama.cpp's is {usual:.4g}; pass the model's "
+            "`config` to settle it",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+    return taken
+
+
+def _read_yarn(file: GgufFile, keys: Metadata, factor: float, truncates: bool) -> dict[str, Any]:
     rope = {
         "rope_type": "yarn",
         "factor": factor,
-        ORIGINAL: keys.count(ORIGINAL_KEY, context),
+        ORIGINAL: original_context(keys),
         "truncate": keys.flag("rope.scaling.yarn_truncate", truncates),
     }
-    rope |= {name: keys.number(key) for name, key in _YARN_BETAS.items() if key in keys}
-    if _ATTENTION_KEY in keys:
-        rope["attention_factor"] = keys.number(_ATTENTION_KEY) * _yarn_magnitude(factor)
-    elif "rope.scaling.yarn_attn_factor" in keys:
-        rope["attention_factor"] = keys.number("rope.scaling.yarn_attn_factor")
+    rope |= {name: keys.number(key) for name, key in _YARN_BETAS.items() if keys.peek(key)}
+    usual = _yarn_magnitude(factor)
+    if ATTENTION_KEY in keys:
+        rope["attention_factor"] = keys.number(ATTENTION_KEY) * usual
+    elif keys.peek(_YARN_ATTENTION_KEY):
+        rope["attention_factor"] = _guess_yarn_magnitude(file, keys, usual)
     return rope
 
 
@@ -116,20 +148,26 @@ def _describe_yarn(rope: dict[str, Any], factor: float) -> dict[str, Any]:
         attention = (1 + growth * rope["mscale"]) / (1 + growth * rope["mscale_all_dim"])
     if attention is not None:
         # llama.cpp multiplies this by YaRN's usual factor.
-        keys[_ATTENTION_KEY] = attention / _yarn_magnitude(factor)
+        keys[ATTENTION_KEY] = attention / _yarn_magnitude(factor)
     return keys
 
 
 def _read_scaling(
-    file: GgufFile, keys: Metadata, theta: float, size: int, truncates: bool
+    file: GgufFile, keys: Metadata, theta: float, size: int, trait: "Rope"
 ) -> dict[str, Any]:
     context = keys.count("context_length")
     kind = keys.text("rope.scaling.type", "linear")
     if kind not in ("none", "linear", "yarn", "longrope"):
         raise GgufError(f"unknown rope scaling {quote(kind)} in {keys.name('rope.scaling.type')}")
+    if kind == "yarn" and kind not in trait.scalings:
+        name = keys.name("rope.scaling.type")
+        raise GgufError(f"{name} is 'yarn', which transformers cannot apply to this model")
     # Early files have the second key. Zero means no scaling.
-    stated = [key for key in ("rope.scaling.factor", "rope.scale_linear") if keys.peek(key)]
-    factor = keys.number(stated[0]) if stated and kind != "none" else 1.0
+    stated = [key for key in ("rope.scaling.factor", "rope.scale_linear") if key in keys]
+    is_scaled = stated and kind != "none" and keys.peek(stated[0])
+    factor = keys.number(stated[0]) if is_scaled else 1.0
+    # llama.cpp applies it under every kind of scaling, and under none.
+    attention = keys.number(ATTENTION_KEY, 1.0)
     held = [name for name in FACTOR_TENSORS if name in file.tensors]
     if held and (kind == "yarn" or (held[0] == _FIXED and len(held) > 1)):
         other = "YaRN" if kind == "yarn" else held[1]
@@ -139,16 +177,17 @@ def _read_scaling(
         factors = factor * _read_factors(file, _FIXED, size)
         llama3 = {"rope_type": "llama3", "factor": shortest_float(float(factors.max()))}
         llama3 |= _LLAMA3_BAND
-        if torch.allclose(factors, _llama3_factors(llama3 | {"rope_theta": theta}, size), 1e-5):
+        usual = _llama3_factors(llama3 | {"rope_theta": theta}, size)
+        if "llama3" in trait.scalings and attention == 1 and torch.allclose(factors, usual, 1e-5):
             return llama3
-        # The one kind of scaling in transformers that takes any factors.
-        return _longrope(factors, factors, context, context, 1.0)
+        return fixed_scaling(factors, context, attention)
     if held or kind == "longrope":
         short, long = (factor * _read_factors(file, name, size) for name in (_SHORT, _LONG))
-        original = keys.count(ORIGINAL_KEY)
-        return _longrope(short, long, original, context, keys.number(_ATTENTION_KEY, 1.0))
+        return _longrope(short, long, original_context(keys), context, attention)
     if kind == "yarn":
-        return _read_yarn(keys, factor, context, truncates)
+        return _read_yarn(file, keys, factor, trait.yarn_truncates)
+    if attention != 1 or (factor != 1 and "linear" not in trait.scalings):
+        return fixed_scaling(torch.full((size // 2,), factor, device="cpu"), context, attention)
     return {"rope_type": "default"} if factor == 1 else {"rope_type": "linear", "factor": factor}
 
 
@@ -167,7 +206,7 @@ class Rope(Trait):
         if size % 2:
             raise GgufError(f"rotary embeddings need an even number of values a head, not {size}")
         theta = keys.number("rope.freq_base", 10_000.0)
-        rope = {"rope_theta": theta, **_read_scaling(file, keys, theta, size, self.yarn_truncates)}
+        rope = {"rope_theta": theta, **_read_scaling(file, keys, theta, size, self)}
         if self.may_be_partial:
             share = size / whole
             # transformers truncates the product.
@@ -176,7 +215,7 @@ class Rope(Trait):
 
     def fit(self, file: GgufFile, keys: Metadata, config: Any) -> dict[str, Any]:
         has_factors = any(name in file.tensors for name in FACTOR_TENSORS)
-        is_unscaled = config.rope_parameters.get("rope_type") == "default"
+        is_unscaled = self.parameters(config).get("rope_type") == "default"
         return self.read(file, keys, config) if has_factors and is_unscaled else {}
 
     def parameters(self, config: Any) -> Any:

@@ -17,7 +17,7 @@ from ..._gguf import TensorSource, tensor_type, write_gguf
 from ..._quantize.survey import packed_formats
 from .architecture import Architecture
 from .families import architecture_to_save
-from .tokenizer import describe_tokenizer
+from .tokenizer import PREFIX, describe_tokenizer
 from .traits import HEAD
 from .weights import FLOAT32, Placement, tensor_sources
 
@@ -93,4 +93,6 @@ def save_gguf(model: Any, tokenizer: Any, path: str | os.PathLike[str]) -> None:
         **keys,
         **describe_tokenizer(tokenizer, model.config.vocab_size, ends),
     }
+    if suppressed := model.generation_config.suppress_tokens:
+        metadata[f"{PREFIX}.suppress_tokens"] = list(suppressed)
     write_gguf(path, metadata, tensors)

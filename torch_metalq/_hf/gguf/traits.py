@@ -1,14 +1,15 @@
 """The parts of a config that architectures share, each as a file states it and back."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from ..._gguf import GgufError, GgufFile, Metadata
+from ..._gguf import GgufError, GgufFile, Metadata, quote
 
 TOKEN_TABLE, HEAD = "token_embd.weight", "output.weight"
 WINDOW_KEY = "attention.sliding_window"
 _WINDOW_PATTERN_KEY = "attention.sliding_window_pattern"
+_CAUSAL_KEY = "attention.causal"
 
 
 class Trait:
@@ -36,12 +37,29 @@ def _longest_side(file: GgufFile) -> int:
     return max((max(t.shape, default=1) for t in file.tensors.values() if t.nbytes), default=1)
 
 
+def _width(file: GgufFile, name: str) -> int:
+    """Of a tensor's rows, or 0 if the file lacks it."""
+    shape = file.tensors[name].shape if name in file.tensors else ()
+    return shape[-1] if shape and file.tensors[name].nbytes else 0
+
+
+def check_same(keys: Metadata, key: str, value: object, other: str) -> None:
+    """For a key that llama.cpp reads apart from `other`, where transformers has one field."""
+    if key in keys and keys.peek(key) != value:
+        raise GgufError(
+            f"{keys.name(key)} is {quote(keys.peek(key))}, but transformers needs it to equal "
+            f"{other}, which is {value}"
+        )
+
+
 class Dimensions(Trait):
     """The depth, the widths and the heads."""
 
     def read(self, file: GgufFile, keys: Metadata, config: Any) -> dict[str, Any]:
         table = self.fit(file, keys, config)
         layers = keys.count("block_count")
+        # It includes any layers that predict further tokens.
+        layers -= keys.count("nextn_predict_layers", 0, least=0, most=layers - 1)
         held = {name.split(".")[1] for name in file.tensors if name.startswith("blk.")}
         if layers > len(held):
             raise GgufError(
@@ -49,20 +67,23 @@ class Dimensions(Trait):
             )
         longest = _longest_side(file)
         hidden = keys.count("embedding_length", most=longest)
-        heads = keys.count("attention.head_count", most=longest)
-        shared = keys.count("attention.head_count_kv", heads, most=heads)
+        heads = keys.layer_count("attention.head_count", most=longest)
+        shared = keys.layer_count("attention.head_count_kv", heads, most=heads)
         if heads % shared:
             name = keys.name("attention.head_count_kv")
             raise GgufError(f"{name} is {shared}, which does not divide its {heads} heads")
+        usual = (_width(file, "blk.0.attn_output.weight") or hidden) // heads
+        size = keys.count("attention.key_length", max(1, usual), most=longest)
+        check_same(keys, "attention.value_length", size, "the keys' length")
         return {
             **table,
             "num_hidden_layers": layers,
             "hidden_size": hidden,
             "num_attention_heads": heads,
             "num_key_value_heads": shared,
-            "head_dim": keys.count("attention.key_length", max(1, hidden // heads), most=longest),
+            "head_dim": size,
             "max_position_embeddings": keys.count("context_length"),
-            "rms_norm_eps": keys.number("attention.layer_norm_rms_epsilon"),
+            "rms_norm_eps": keys.number("attention.layer_norm_rms_epsilon", may_be_zero=True),
         }
 
     def describe(self, config: Any, architecture: str) -> dict[str, Any]:
@@ -90,16 +111,28 @@ class Dimensions(Trait):
 
 @dataclass(frozen=True)
 class Size(Trait):
-    """A side of some tensor."""
+    """The width of a tensor's rows, which stands in for a key that is missing or zero."""
 
     attribute: str
     key: str
+    tensor: str
 
     def read(self, file: GgufFile, keys: Metadata, config: Any) -> dict[str, Any]:
-        return {self.attribute: keys.count(self.key, most=_longest_side(file))}
+        stated = keys.layer_count(self.key, 0, least=0, most=_longest_side(file))
+        if not (size := stated or _width(file, self.tensor)):
+            raise GgufError(f"it lacks both {keys.name(self.key)} and the tensor {self.tensor}")
+        return {self.attribute: size}
 
     def describe(self, config: Any, architecture: str) -> dict[str, Any]:
         return {self.key: getattr(config, self.attribute)}
+
+
+class UnusedFeedForward(Trait):
+    """The width that a dense layer would have, in a model that has none."""
+
+    def read(self, file: GgufFile, keys: Metadata, config: Any) -> dict[str, Any]:
+        size = keys.layer_count("feed_forward_length", 0, least=0)
+        return {"intermediate_size": size} if size else {}
 
 
 @dataclass(frozen=True)
@@ -109,8 +142,20 @@ class Experts(Trait):
 
     def read(self, file: GgufFile, keys: Metadata, config: Any) -> dict[str, Any]:
         count = keys.count("expert_count", most=_longest_side(file))
-        chosen = keys.count("expert_used_count", most=count)
-        return {self.attribute: count, "num_experts_per_tok": chosen}
+        chosen = keys.layer_count("expert_used_count", most=count)
+        return {
+            **self.fit(file, keys, config),
+            self.attribute: count,
+            "num_experts_per_tok": chosen,
+        }
+
+    def fit(self, file: GgufFile, keys: Metadata, config: Any) -> dict[str, Any]:
+        if (groups := keys.count("expert_group_count", 0, least=0)) > 1:
+            raise GgufError(
+                f"{keys.name('expert_group_count')} is {groups}, but this model's router in "
+                "transformers cannot choose experts by group"
+            )
+        return {}
 
     def describe(self, config: Any, architecture: str) -> dict[str, Any]:
         count = getattr(config, self.attribute)
@@ -118,14 +163,26 @@ class Experts(Trait):
 
 
 @dataclass(frozen=True)
-class HasTensor(Trait):
-    """An attribute that is true if the file has this tensor."""
+class Unchecked(Trait):
+    """A field that may have any value on saving, though no key states it."""
 
     attribute: str
-    name: str
+
+    def describe(self, config: Any, architecture: str) -> dict[str, Any]:
+        # Only a field that no trait asks for must have its default.
+        getattr(config, self.attribute)
+        return {}
+
+
+@dataclass(frozen=True)
+class Biases(Unchecked):
+    """True if any layer has a bias for any of these tensors. Those that it lacks are zero."""
+
+    stems: tuple[str, ...]
 
     def read(self, file: GgufFile, keys: Metadata, config: Any) -> dict[str, Any]:
-        return {self.attribute: self.name in file.tensors}
+        endings = tuple(f".{stem}.bias" for stem in self.stems)
+        return {self.attribute: any(name.endswith(endings) for name in file.tensors)}
 
 
 class Required(Trait):
@@ -178,10 +235,13 @@ class PeriodicWindow(Trait):
         window = keys.count(WINDOW_KEY, None if self.is_required else 0, least=0)
         layers = config.num_hidden_layers
         if isinstance(keys.peek(_WINDOW_PATTERN_KEY), list):
-            slides = keys.items(_WINDOW_PATTERN_KEY, bool, layers)
+            kind = int if int in map(type, keys.peek(_WINDOW_PATTERN_KEY)) else bool
+            slides = list(map(bool, keys.items(_WINDOW_PATTERN_KEY, kind, layers)))
         else:
             slides = _sliding_layers(layers, keys.count(_WINDOW_PATTERN_KEY, self.period, least=0))
         kinds = ["sliding_attention" if window and s else "full_attention" for s in slides]
+        for key in ("attention.key_length", "attention.value_length", "rope.dimension_count"):
+            check_same(keys, f"{key}_swa", config.head_dim, "the other layers' head size")
         # These models build the sliding mask even if no layer uses it.
         return {"sliding_window": window or config.max_position_embeddings, "layer_types": kinds}
 
@@ -194,9 +254,51 @@ class PeriodicWindow(Trait):
         return {WINDOW_KEY: config.sliding_window, _WINDOW_PATTERN_KEY: next(periods, slides)}
 
 
-FEED_FORWARD = Size("intermediate_size", "feed_forward_length")
+def _has_sliding_layers(config: Any) -> bool:
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"]
+    return bool(getattr(config, "sliding_window", None)) and "sliding_attention" in kinds
+
+
+class Direction(Trait):
+    """Whether a token also sees those after it.
+
+    With a window, llama.cpp lets it see all of them and transformers only the near ones.
+    """
+
+    def read(self, file: GgufFile, keys: Metadata, config: Any) -> dict[str, Any]:
+        if keys.flag(_CAUSAL_KEY, True):
+            return {}
+        if _has_sliding_layers(config):
+            raise GgufError(
+                f"{keys.name(_CAUSAL_KEY)} is false, which together with a sliding window means "
+                "one thing to llama.cpp and another to transformers"
+            )
+        return {"is_causal": False}
+
+    def fit(self, file: GgufFile, keys: Metadata, config: Any) -> dict[str, Any]:
+        is_decided = hasattr(config, "is_causal") or getattr(
+            config, "use_bidirectional_attention", False
+        )
+        return {} if is_decided else self.read(file, keys, config)
+
+    def describe(self, config: Any, architecture: str) -> dict[str, Any]:
+        if getattr(config, "is_causal", True):
+            return {}
+        if _has_sliding_layers(config):
+            raise ValueError(
+                f"a {architecture} GGUF cannot state is_causal=False together with a sliding window"
+            )
+        return {_CAUSAL_KEY: False}
+
+
+FEED_FORWARD = Size("intermediate_size", "feed_forward_length", "blk.0.ffn_down.weight")
+EXPERT_TENSOR = "blk.0.ffn_down_exps.weight"
 SILU = Implied(hidden_act="silu")
-NO_ATTENTION_BIAS = Implied(attention_bias=False)
+QKV = ("attn_q", "attn_k", "attn_v", "attn_qkv")
+ATTENTION_BIAS = Biases("attention_bias", (*QKV, "attn_output"))
+# llama.cpp takes none for the output, where transformers has all four or none.
+QKV_BIAS_ON_LOADING = (Biases("attention_bias", QKV), Required(attention_bias=False))
 SQUARE_QUERY = Required(head_dim=lambda config: config.hidden_size // config.num_attention_heads)
 # What most rows start with.
 DECODER = (Dimensions(), FEED_FORWARD, SILU)
+SPARSE_DECODER = (Dimensions(), replace(FEED_FORWARD, tensor=EXPERT_TENSOR), SILU)

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import dropwhile
 
@@ -26,6 +26,8 @@ from .rope import FACTOR_TENSORS
 
 FLOAT32 = int(gguf.GGMLQuantizationType.F32)
 _HALF_FORMATS = {torch.float16: FORMATS["f16"], torch.bfloat16: FORMATS["bf16"]}
+# These turn the last hidden states into embeddings or ranks, beside the logits.
+_OTHER_HEADS = ("cls.output.weight", "dense_2.weight", "dense_2.bias", "dense_3.weight")
 _CPU = torch.device("cpu")
 
 
@@ -43,7 +45,7 @@ class Transform:
 
 @dataclass(frozen=True)
 class Placement:
-    """One parameter, and the tensors that hold it: two for experts' gate and up, else one."""
+    """One parameter, and the tensors that hold it. With none, it is zero."""
 
     key: str
     names: tuple[str, ...]
@@ -56,15 +58,28 @@ class Placement:
     # Whether the rows of its two parts alternate, or follow one another.
     is_interleaved: bool = False
     transform: Transform | None = None
+    # A bias that llama.cpp can do without.
+    is_optional: bool = False
+    # The rows of each part of a matrix. Without them, two parts are halves of each expert.
+    heights: tuple[int, ...] = ()
+    # In a tensor that holds other parameters too: its first row, and the rows of them all.
+    within: tuple[int, int] | None = None
 
     @property
-    def part_shape(self) -> tuple[int, ...]:
-        if len(self.names) == 1:
-            return self.shape
-        return (self.shape[0], self.shape[1] // 2, *self.shape[2:])
+    def part_shapes(self) -> list[tuple[int, ...]]:
+        """That of each named tensor."""
+        if self.within:
+            return [(self.within[1], *self.shape[1:])]
+        if self.heights:
+            return [(height, *self.shape[1:]) for height in self.heights]
+        if len(self.names) == 2:
+            return [(self.shape[0], self.shape[1] // 2, *self.shape[2:])] * 2
+        return [self.shape] * len(self.names)
 
     def parts(self, whole: Tensor) -> tuple[Tensor, ...]:
         """A view for each name."""
+        if self.heights:
+            return torch.split(whole, list(self.heights))
         if len(self.names) == 1:
             return (whole,)
         return (whole[:, 0::2], whole[:, 1::2]) if self.is_interleaved else whole.chunk(2, dim=1)
@@ -80,17 +95,24 @@ def check_tensors(file: GgufFile, placements: Sequence[Placement]) -> None:
     faults = []
     if missing := [f"{n} (for {p.key})" for n, p in wanted.items() if n not in file.tensors]:
         faults.append(f"it lacks {format_names(missing)}")
-    if unused := [quote(n) for n in file.tensors if n not in wanted and n not in FACTOR_TENSORS]:
+    known = {*wanted, *FACTOR_TENSORS, *_OTHER_HEADS}
+    if unused := [quote(name) for name in file.tensors if name not in known]:
         faults.append(f"nothing in the model takes {format_names(unused)}")
     if faults:
         raise GgufError("; ".join(faults))
-    for name, placement in wanted.items():
-        shape = file.tensors[name].shape
-        if _without_leading_ones(shape) != _without_leading_ones(placement.part_shape):
-            raise GgufError(
-                f"{name} has shape {list(shape)}, but {placement.key} needs "
-                f"{list(placement.part_shape)}"
-            )
+    for placement in placements:
+        for name, needed in zip(placement.names, placement.part_shapes, strict=True):
+            shape = file.tensors[name].shape
+            if _without_leading_ones(shape) != _without_leading_ones(needed):
+                raise GgufError(
+                    f"{name} has shape {list(shape)}, but {placement.key} needs {list(needed)}"
+                )
+    if heads := [name for name in _OTHER_HEADS if name in file.tensors]:
+        warnings.warn(
+            f"{file.path}: the language model is loaded without {format_names(heads)}, the "
+            "file's head for embeddings or ranking",
+            stacklevel=4,
+        )
 
 
 def _format_of(info: TensorInfo) -> Format | None:
@@ -129,8 +151,8 @@ def choose_formats(file: GgufFile, placements: Sequence[Placement]) -> dict[str,
         notices.append(f"{parts} to {common.name}")
     if notices:
         warnings.warn(
-            "a layer's experts must all be packed, with gate and up in one format, so these are "
-            f"converted: {format_names(notices)}",
+            "the parts of a matrix need one format, and a layer's experts must all be packed, so "
+            f"these are converted: {format_names(notices)}",
             stacklevel=3,
         )
     return chosen
@@ -160,8 +182,13 @@ def _read_packed(file: GgufFile, info: TensorInfo, format: Format) -> Tensor:
     return packed
 
 
-def read_parameter(file: GgufFile, placement: Placement, format: Format | None) -> Tensor:
-    """As the model holds it: packed in `format`, or else in float32."""
+def _read_parts(file: GgufFile, placement: Placement, format: Format | None) -> Tensor:
+    if not placement.names:
+        return torch.zeros(placement.shape, dtype=torch.float32, device=_CPU)
+    if placement.within:
+        joined = replace(placement, shape=placement.part_shapes[0], within=None)
+        own = _read_parts(file, joined, format).narrow(0, placement.within[0], placement.shape[0])
+        return own.clone()
     *rows, width = placement.shape
     if format is None:
         whole = torch.empty(placement.shape, dtype=torch.float32, device=_CPU)
@@ -175,6 +202,12 @@ def read_parameter(file: GgufFile, placement: Placement, format: Format | None) 
             file.read_into(name, part.view(info.dtype).view(info.stored_shape))
         else:
             part.copy_(_read_packed(file, info, format).view(part.shape))
+    return whole
+
+
+def read_parameter(file: GgufFile, placement: Placement, format: Format | None) -> Tensor:
+    """As the model holds it: packed in `format`, or else in float32."""
+    whole = _read_parts(file, placement, format)
     if placement.transform:
         whole = placement.transform.to_model(whole)
     return whole.mT.contiguous() if placement.is_transposed and format is None else whole
@@ -213,6 +246,6 @@ def tensor_sources(
     ggml_type = stored.ggml_type if stored else FLOAT32
     load = partial(_stored_part, placement, weight, format)
     return [
-        TensorSource(name, placement.part_shape, ggml_type, partial(load, index))
+        TensorSource(name, placement.part_shapes[index], ggml_type, partial(load, index))
         for index, name in enumerate(placement.names)
     ]

@@ -1,23 +1,29 @@
 """Gemma's text models."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from ...._gguf import GgufFile, Metadata
 from ..architecture import Architecture
-from ..rope import Rope
-from ..traits import FEED_FORWARD, NO_ATTENTION_BIAS, Dimensions, Implied, PeriodicWindow, Trait
+from ..rope import ATTENTION_KEY, Rope, fixed_scaling
+from ..traits import FEED_FORWARD, QKV_BIAS_ON_LOADING, Dimensions, Implied, PeriodicWindow, Trait
 from ..weights import Placement, Transform
 
 _LOCAL_BASE, _CAP = "rope.freq_base_swa", "final_logit_softcapping"
 
 
 class _TwoRopes(Rope):
-    """The sliding layers have a base of their own, and no scaling."""
+    """The sliding layers have a base of their own, and of the scaling only its stated magnitude."""
 
     def read(self, file: GgufFile, keys: Metadata, config: Any) -> dict[str, Any]:
         full = super().read(file, keys, config)["rope_parameters"]
         local = {"rope_type": "default", "rope_theta": keys.number(_LOCAL_BASE, 10_000.0)}
+        if (attention := keys.number(ATTENTION_KEY, 1.0)) != 1:
+            ones = torch.ones(config.head_dim // 2, device="cpu")
+            local |= fixed_scaling(ones, config.max_position_embeddings, attention)
         return {"rope_parameters": {"full_attention": full, "sliding_attention": local}}
 
     def parameters(self, config: Any) -> Any:
@@ -29,7 +35,13 @@ class _TwoRopes(Rope):
             raise ValueError(
                 f"a {architecture} GGUF cannot state rope scaling for its sliding layers"
             )
-        return {_LOCAL_BASE: float(local["rope_theta"]), **super().describe(config, architecture)}
+        full = super().describe(config, architecture)
+        if not math.isclose(full.get(ATTENTION_KEY, 1), 1, rel_tol=1e-6):
+            raise ValueError(
+                f"a {architecture} GGUF cannot state an attention_factor or mscale for its full "
+                "layers alone"
+            )
+        return {_LOCAL_BASE: float(local["rope_theta"]), **full}
 
 
 class _CappedLogits(Trait):
@@ -59,7 +71,7 @@ ROWS = (
         (
             Dimensions(),
             FEED_FORWARD,
-            NO_ATTENTION_BIAS,
+            *QKV_BIAS_ON_LOADING,
             Implied(
                 hidden_activation="gelu_pytorch_tanh",
                 attn_logit_softcapping=None,

@@ -3,10 +3,30 @@
 from dataclasses import replace
 from typing import Any
 
+from ...._gguf import GgufFile, Metadata
 from ..architecture import Architecture
 from ..rope import Rope
-from ..traits import Dimensions, Experts, Implied, PeriodicWindow, Size
+from ..traits import (
+    EXPERT_TENSOR,
+    Dimensions,
+    Experts,
+    Implied,
+    PeriodicWindow,
+    Size,
+    Unchecked,
+    check_same,
+)
 from ..weights import Placement
+
+
+class _OneRope(Rope):
+    """llama.cpp lets the sliding layers have a base of their own."""
+
+    def read(self, file: GgufFile, keys: Metadata, config: Any) -> dict[str, Any]:
+        found = super().read(file, keys, config)
+        base = keys.peek("rope.freq_base") or found["rope_parameters"]["rope_theta"]
+        check_same(keys, "rope.freq_base_swa", base, "the other layers' base")
+        return found
 
 
 def _interleave_experts(placement: Placement, config: Any) -> Placement:
@@ -14,7 +34,8 @@ def _interleave_experts(placement: Placement, config: Any) -> Placement:
     if len(placement.shape) == 3:
         experts, width, rows = placement.shape
         placement = replace(placement, shape=(experts, rows, width), is_transposed=True)
-    return replace(placement, is_interleaved=True)
+    is_optional = placement.is_optional and "o_proj" not in placement.key
+    return replace(placement, is_interleaved=True, is_optional=is_optional)
 
 
 ROWS = (
@@ -24,11 +45,13 @@ ROWS = (
         (
             Dimensions(),
             Experts("num_local_experts"),
-            Size("intermediate_size", "expert_feed_forward_length"),
+            Size("intermediate_size", "expert_feed_forward_length", EXPERT_TENSOR),
             Implied(attention_bias=True, swiglu_alpha=1.702, swiglu_limit=7.0),
+            # Its code in transformers does not read this.
+            Unchecked("hidden_act"),
             PeriodicWindow(2, is_required=True),
             # It was trained without rounding, and its older files do not say so.
-            Rope(yarn_truncates=False),
+            _OneRope(yarn_truncates=False),
         ),
         adjust=_interleave_experts,
         needs_head=True,

@@ -11,12 +11,11 @@ from ...._gguf import GgufFile
 from ..architecture import Architecture
 from ..rope import Rope
 from ..splitting import THREE_DIGITS, Splitting, by_word
-from ..traits import DECODER, WINDOW_KEY, Experts, HasTensor, Window
+from ..traits import ATTENTION_BIAS, DECODER, SPARSE_DECODER, WINDOW_KEY, Biases, Experts, Window
 from ..weights import Placement, Transform
 
 ROPE = Rope(scalings=("linear", "yarn", "llama3", "longrope"))
-ATTENTION_BIAS = HasTensor("attention_bias", "blk.0.attn_q.bias")
-MLP_BIAS = HasTensor("mlp_bias", "blk.0.ffn_up.bias")
+MLP_BIAS = Biases("mlp_bias", ("ffn_gate", "ffn_up", "ffn_down"))
 _LLAMA3 = Splitting(
     ("llama-bpe", "llama3", "llama-v3", "falcon3"),
     (by_word(THREE_DIGITS),),
@@ -49,6 +48,6 @@ def _has_window(file: GgufFile) -> bool:
 _row = partial(Architecture, "llama", adjust=permute_heads)
 ROWS = (
     _row("llama", (*DECODER, ATTENTION_BIAS, MLP_BIAS, ROPE), splittings=(_LLAMA3,)),
-    _row("mixtral", (*DECODER, Experts("num_local_experts"), Window(), ROPE), _has_experts),
+    _row("mixtral", (*SPARSE_DECODER, Experts("num_local_experts"), Window(), ROPE), _has_experts),
     _row("mistral", (*DECODER, Window(), ROPE), _has_window),
 )

@@ -4,7 +4,7 @@ from typing import Any
 
 from ...._gguf import GgufFile, Metadata
 from ..architecture import Architecture
-from ..rope import ORIGINAL, ORIGINAL_KEY, Rope
+from ..rope import ORIGINAL, ORIGINAL_KEY, Rope, original_context
 from ..traits import DECODER, SQUARE_QUERY, Window
 
 
@@ -13,8 +13,11 @@ class _PhiRope(Rope):
 
     def read(self, file: GgufFile, keys: Metadata, config: Any) -> dict[str, Any]:
         rope = super().read(file, keys, config)["rope_parameters"]
-        original = rope.get(ORIGINAL) or keys.count(ORIGINAL_KEY, keys.count("context_length"))
+        original = rope.get(ORIGINAL) or original_context(keys)
         return {"rope_parameters": rope, ORIGINAL: original}
+
+    def describe(self, config: Any, architecture: str) -> dict[str, Any]:
+        return {ORIGINAL_KEY: getattr(config, ORIGINAL), **super().describe(config, architecture)}
 
 
 ROWS = (
