@@ -101,7 +101,7 @@ class ChooseProblem(Problem):
         rows, dtype = self.rows, METAL_TYPES[self.dtype]
         # Every buffer must be bound, so `chosen` stands in for missing end tokens.
         logits, chosen, ends = 0, 1, 2 if self.ends else 1
-        params = (rows, self.vocabulary, self.stride, self.ends, self.padding)
+        params: tuple[int, ...] = (rows, self.vocabulary, self.stride, self.ends, self.padding)
         scratch: list[tuple[int, ...]]
         if self.sampling is None:
             tiles = divide_up(self.vocabulary, _GREEDY_LOADS * _THREADS)
