@@ -25,6 +25,8 @@ _WARPERS = {
     MinPLogitsWarper: ("min_p", 0.0),
 }
 _LEAST_ROOM = 1024
+# The largest draw that MPS rounds to zero.
+_LEAST_MPS_DRAW = 2.0**-25
 
 
 def _split_warpers(processors: list[Any]) -> tuple[list[Any], list[float]]:
@@ -49,6 +51,9 @@ def _draw_exponential(noise: Tensor) -> None:
         noise.copy_(uniform.neg_().log1p_()).neg_()
     else:
         noise.exponential_()
+    if noise.is_mps:
+        # A large vocabulary gets a zero every few hundred steps, on which any token would win.
+        noise.clamp_(min=_LEAST_MPS_DRAW)
 
 
 class Chooser:
