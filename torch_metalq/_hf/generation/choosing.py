@@ -8,6 +8,7 @@ from transformers import (
     EosTokenCriteria,
     MaxLengthCriteria,
     MinPLogitsWarper,
+    RepetitionPenaltyLogitsProcessor,
     TemperatureLogitsWarper,
     TopKLogitsWarper,
     TopPLogitsWarper,
@@ -43,6 +44,13 @@ def _split_warpers(processors: list[Any]) -> tuple[list[Any], list[float]]:
     return called, settings[::-1]
 
 
+def _ignores_repeats(processor: Any) -> bool:
+    """Whether it gives the same scores if a sequence's tokens are said again."""
+    if type(processor) is RepetitionPenaltyLogitsProcessor:
+        return processor.prompt_ignore_length is None
+    return type(processor) in _WARPERS
+
+
 def _draw_exponential(noise: Tensor) -> None:
     """As torch.multinomial draws, so that a seed gives the same tokens."""
     if noise.is_cpu:
@@ -74,6 +82,8 @@ class Chooser:
         if self._samples and self.scores is None:
             called, self._settings = _split_warpers(called)
         self._processors = type(processors)(called)
+        # MPS compiles and keeps graphs for each length, and the buffer's seldom changes.
+        self._shows_buffer = all(map(_ignores_repeats, called))
 
         ends = [c.eos_token_id.flatten() for c in criteria if type(c) is EosTokenCriteria]
         ends = [tokens.to(device, torch.int64) for tokens in ends if tokens.numel()]
@@ -101,7 +111,10 @@ class Chooser:
             return logits.to(device)
         # A copy, because the next step overwrites its logits.
         logits = logits.to(device, torch.float32, copy=True)
-        scores: Tensor = self._processors(self.sequences, logits) if self._processors else logits
+        scores: Tensor = logits
+        if self._processors:
+            ids = self._buffer if self._shows_buffer else self.sequences
+            scores = self._processors(ids, logits)
         if self.scores is not None:
             self.scores += (scores,)
         if self.logits is not None:
@@ -112,7 +125,8 @@ class Chooser:
         if self.length == self._buffer.shape[1]:
             # A limit may be far beyond what is ever reached.
             more = min(self.room, max(_LEAST_ROOM, self.length))
-            spare = self._buffer.new_empty(len(self._buffer), more)
+            # A token that its sequence holds anyway, since processors may see the spare places.
+            spare = self.chosen[0, :, None].expand(-1, more)
             self._buffer = torch.cat([self._buffer, spare], dim=1)
         self._buffer[:, self.length] = self.chosen[0]
         self.length += 1
