@@ -196,7 +196,7 @@ def test_a_type_without_a_kernel_is_converted(tmp_path):
     [
         ("llama", ["</s>"]),
         ("gemma3", ["<eos>", "<end_of_turn>"]),
-        ("phi3", ["<|endoftext|>", "<|end|>"]),
+        ("phi3", ["<|endoftext|>", "</s>", "<|end|>"]),
         # Not <|end|>, which closes the reasoning before the answer.
         ("gpt-oss", ["<|return|>", "<|endoftext|>", "<|call|>"]),
     ],

@@ -63,7 +63,7 @@ def test_every_architecture_has_a_fixture():
         ("llama.rope.dimension_count", 4, "llama.rope.dimension_count should be"),
         ("llama.rope.scaling.type", "cubic", "unknown rope scaling 'cubic'"),
         ("llama.rope.scaling.type", "longrope", "lacks the tensor rope_factors_short.weight"),
-        ("tokenizer.ggml.eos_token_id", 64, "tokenizer.ggml.eos_token_id should be"),
+        ("tokenizer.ggml.eos_token_id", -2, "tokenizer.ggml.eos_token_id should be"),
     ],
 )
 def test_bad_metadata_is_named_at_once(key, value, message, tmp_path, no_weight_is_read):

@@ -183,11 +183,9 @@ def test_a_template_runs_in_the_sandbox(tmp_path):
         ("tokens", None, "lacks tokenizer.ggml.tokens"),
         ("tokens", [1, 2], "tokenizer.ggml.tokens should be"),
         ("tokens", ["a"] * 64, "tokens 0 and 1 are both 'a'"),
-        ("tokens", [f"{n}\udcff" for n in range(64)], "token 0.* is not UTF-8"),
         ("token_type", [1], "token_type should be a list of 64"),
         ("merges", None, "lacks tokenizer.ggml.merges"),
-        ("merges", ["z z"], "'z z', which joins no two tokens"),
-        ("bos_token_id", 64, "bos_token_id should be"),
+        ("bos_token_id", "1", "bos_token_id should be"),
         ("add_bos_token", "yes", "add_bos_token should be true or false"),
     ],
 )

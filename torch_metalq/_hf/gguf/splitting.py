@@ -56,6 +56,17 @@ SPLITTINGS = (
     ),
     Splitting(("default",), (r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
 )
+# Other models' names for the same rules. They are read, and never written.
+SYNONYMS = {
+    **dict.fromkeys(("gigachat", "a.x-4.0", "mellum", "exaone4", "jais"), "gpt-2"),
+    **dict.fromkeys(("trillion", "granite-docling"), "gpt-2"),
+    **dict.fromkeys(("codeshell", "exaone", "minerva-7b", "mellum2"), "smollm"),
+    **dict.fromkeys(("falcon-h1", "midm-2.0", "lfm2"), "llama-bpe"),
+    **dict.fromkeys(("kormo", "f2llmv2", "domyn-edge", "megrez", "stablelm2"), "qwen2"),
+    **dict.fromkeys(("hunyuan", "solar-open"), "qwen2"),
+    **dict.fromkeys(("llama4", "kanana2", "talkie", "minimax-m2"), "gpt-4o"),
+    "chatglm-bpe": "dbrx",
+}
 
 _PROBE = (
     "It's I'LL we'Ve (camelCase HTTPServer) x=1234567;  12 a3\t4.5 \u00bd\u0663 a/b;\n/c?!\r\n\n"

@@ -8,8 +8,8 @@ import json
 import re
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 from gguf import TokenType
 from tokenizers import AddedToken, Tokenizer, decoders, normalizers, pre_tokenizers
@@ -21,7 +21,10 @@ from ..._gguf import GgufError, Metadata, quote
 from ..compat import generate_merges
 from .architecture import Architecture
 from .families import architectures
-from .splitting import SPLITTINGS, Splitting, splittings_like
+from .markers import INFILL_ROLES, find_markers
+from .splitting import SPLITTINGS, SYNONYMS, Splitting, splittings_like
+
+_Value = TypeVar("_Value", int, float)
 
 PREFIX = "tokenizer.ggml"
 _SENTENCEPIECE, _BYTE_LEVEL = "llama", "gpt2"
@@ -32,13 +35,11 @@ _SPACE = "\u2581"
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 _FURTHER_END_ROLES = ("eot", "eom")
 
-_SPECIAL_TYPES = (TokenType.CONTROL, TokenType.USER_DEFINED)
+_OLD_ROLE_NAMES = {"prefix": "fim_pre", "suffix": "fim_suf", "middle": "fim_mid"}
+
+# For byte-level tokenizers llama.cpp assumes Falcon's 11, which in any other table is a comma.
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
-# A file has room for one end token, where a chat model has several. The rest go by their text.
-_END_TOKENS = {
-    *("<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>"),
-    *("<|return|>", "<|call|>", "<eos>", "<end_of_turn>", "<｜end▁of▁sentence｜>"),  # noqa: RUF001
-}
+_UNMERGED_TYPES = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.BYTE, TokenType.UNUSED)
 _WHOLE_TYPES = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
 # What the reader makes of bytes that are not UTF-8.
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -54,16 +55,36 @@ class Vocabulary:
 
     def end_ids(self) -> list[int]:
         """Every token that ends an answer, with the file's own end token first."""
-        stated = [self.ids[role] for role in ("eos", *_FURTHER_END_ROLES) if role in self.ids]
-        named = {
-            token: index
-            for index, kind in enumerate(self.types)
-            if kind in _SPECIAL_TYPES and (token := self.tokens[index]) in _END_TOKENS
-        }
-        if "<|return|>" in named:
-            # In the harmony chat format it closes the reasoning, and the answer follows.
-            named.pop("<|end|>", None)
-        return list(dict.fromkeys([*stated, *named.values()]))
+        return find_markers(self.tokens, self.types, self.ids).ends
+
+
+def _for_each_token(keys: Metadata, key: str, default: _Value, count: int) -> list[_Value]:
+    """Values beyond the last token do no harm."""
+    if key not in keys:
+        return [default] * count
+    values = keys.items(key, type(default))
+    if len(values) < count:
+        raise GgufError(f"{keys.name(key)} should be a list of {count}, but has {len(values)}")
+    return values[:count]
+
+
+def _read_roles(keys: Metadata, count: int) -> dict[str, int]:
+    usual = _SENTENCEPIECE_IDS if keys.peek("model") == _SENTENCEPIECE else {}
+    ids = {role: index for role, index in usual.items() if index < count}
+    for name in (*_ROLES.values(), *_FURTHER_END_ROLES, *INFILL_ROLES, *_OLD_ROLE_NAMES):
+        key, role = f"{name}_token_id", _OLD_ROLE_NAMES.get(name, name)
+        # Some converters write -1 for a role that no token has.
+        if keys.peek(key) in (None, -1, 2**32 - 1):
+            continue
+        if (index := keys.count(key, least=0)) < count:
+            ids[role] = index
+        else:
+            outcome = f"{ids[role]} is used" if role in ids else "it is ignored"
+            warnings.warn(
+                f"{keys.name(key)} is {index}, but there are only {count} tokens, so {outcome}",
+                stacklevel=4,
+            )
+    return ids
 
 
 def read_vocabulary(metadata: Mapping[str, Any]) -> Vocabulary:
@@ -71,15 +92,28 @@ def read_vocabulary(metadata: Mapping[str, Any]) -> Vocabulary:
     tokens = keys.strings("tokens")
     if not tokens:
         raise GgufError(f"{keys.name('tokens')} is empty")
-    has_types = "token_type" in keys
-    types = keys.items("token_type", int, len(tokens)) if has_types else [1] * len(tokens)
-    usual = _SENTENCEPIECE_IDS if keys.peek("model") == _SENTENCEPIECE else {}
-    ids = {role: index for role, index in usual.items() if index < len(tokens)}
-    for role in (*_ROLES.values(), *_FURTHER_END_ROLES):
-        # Some converters write -1 for a role that no token has.
-        if keys.peek(f"{role}_token_id") not in (None, -1, 2**32 - 1):
-            ids[role] = keys.count(f"{role}_token_id", least=0, most=len(tokens) - 1)
-    return Vocabulary(tokens, types, ids)
+    types = _for_each_token(keys, "token_type", int(TokenType.NORMAL), len(tokens))
+    if keys.peek("suppress_tokens"):
+        warnings.warn(
+            f"{keys.name('suppress_tokens')} is not applied; to rule those tokens out, pass "
+            f"suppress_tokens={quote(keys.peek('suppress_tokens'))} to generate",
+            stacklevel=4,
+        )
+    return Vocabulary(tokens, types, _read_roles(keys, len(tokens)))
+
+
+def _mended(vocabulary: Vocabulary) -> Vocabulary:
+    """With a name for each token that has none, and markers typed as what they are."""
+    tokens = [token or f"[EMPTY_{index}]" for index, token in enumerate(vocabulary.tokens)]
+    if broken := [index for index, token in enumerate(tokens) if _SURROGATE.search(token)]:
+        names = format_names([str(index) for index in broken])
+        warnings.warn(f"these tokens are not UTF-8, so no text gives them: {names}", stacklevel=4)
+        for index in broken:
+            tokens[index] = f"[INVALID_{index}]"
+    types = list(vocabulary.types)
+    for index in find_markers(tokens, types, vocabulary.ids).controls:
+        types[index] = TokenType.CONTROL
+    return replace(vocabulary, tokens=tokens, types=types)
 
 
 def known_splittings() -> list[Splitting]:
@@ -95,8 +129,6 @@ def _ids_by_token(vocabulary: Vocabulary) -> dict[str, int]:
     for index, token in enumerate(vocabulary.tokens[:count]):
         if ids.setdefault(token, index) != index:
             raise GgufError(f"tokens {ids[token]} and {index} are both {quote(token)}")
-        if _SURROGATE.search(token):
-            raise GgufError(f"token {index}, {quote(token)}, is not UTF-8")
     return ids
 
 
@@ -104,23 +136,38 @@ def _find_splitting(keys: Metadata, architecture: Architecture) -> Splitting:
     by_name = {name: splitting for splitting in known_splittings() for name in splitting.names}
     name = keys.text("pre", "")
     name = architecture.mistaken_splittings.get(name, name)
-    if name not in by_name:
-        fault = f"is {quote(name)}, which is unknown" if name else "is missing"
-        warnings.warn(
-            f"{keys.name('pre')} {fault}, so text is split as for GPT-2. That may give other "
-            "tokens than the model was trained on; prefer the original model's tokenizer",
-            stacklevel=4,
-        )
-    return by_name.get(name, by_name["gpt-2"])
+    if name in SYNONYMS and name not in by_name:
+        return replace(by_name[SYNONYMS[name]], composes_accents=False)
+    if name in by_name:
+        return by_name[name]
+    fault = (
+        f"is {quote(name)}, which is unknown, so text is split as for GPT-2"
+        if name
+        else "is missing, so text is split by llama.cpp's default rule"
+    )
+    warnings.warn(
+        f"{keys.name('pre')} {fault}. That may give other tokens than the model was trained on; "
+        "prefer the original model's tokenizer",
+        stacklevel=4,
+    )
+    return by_name["gpt-2" if name else "default"]
 
 
 def _read_merges(keys: Metadata, ids: Mapping[str, int]) -> list[tuple[str, str]]:
-    merges = []
-    for merge in keys.items("merges", str):
-        left, _, right = merge.partition(" ")
-        if left not in ids or right not in ids or left + right not in ids:
-            raise GgufError(f"{keys.name('merges')} has {quote(merge)}, which joins no two tokens")
-        merges.append((left, right))
+    merges, idle = [], []
+    # Of a merge that is listed twice, the first rank counts.
+    for merge in dict.fromkeys(keys.items("merges", str)):
+        rest, _, right = merge[1:].partition(" ")
+        left = merge[:1] + rest
+        if left in ids and right in ids and left + right in ids:
+            merges.append((left, right))
+        else:
+            idle.append(quote(merge))
+    if idle:
+        warnings.warn(
+            f"{keys.name('merges')} that join no two tokens are left out: {format_names(idle)}",
+            stacklevel=5,
+        )
     return merges
 
 
@@ -137,10 +184,10 @@ def _read_byte_level(keys: Metadata, vocabulary: Vocabulary, splitting: Splittin
 def _implied_merges(keys: Metadata, vocabulary: Vocabulary) -> list[tuple[str, str]]:
     """SentencePiece joins whichever pair makes the token with the best score."""
     tokens = vocabulary.tokens
-    scores = keys.items("scores", float, len(tokens)) if "scores" in keys else [0.0] * len(tokens)
-    ids = {tokens[i]: i for i, kind in enumerate(vocabulary.types) if kind == TokenType.NORMAL}
+    scores = _for_each_token(keys, "scores", 0.0, len(tokens))
+    ids = {tokens[i]: i for i, kind in enumerate(vocabulary.types) if kind not in _UNMERGED_TYPES}
     ranked = {token: scores[index] for token, index in ids.items()}
-    if len(set(ranked.values())) == 1:
+    if len({scores[i] for i, kind in enumerate(vocabulary.types) if kind == TokenType.NORMAL}) == 1:
         # A file made without the SentencePiece model has no true scores, but keeps their order.
         ranked = {token: -index for token, index in ids.items()}
     return list(generate_merges(ids, ranked))
@@ -173,6 +220,15 @@ def _read_templates(metadata: Mapping[str, Any]) -> str | dict[str, str] | None:
     return {"default": default, **named} if default else named
 
 
+def _adds(keys: Metadata, vocabulary: Vocabulary, role: str, default: bool) -> bool:
+    adds = keys.flag(f"add_{role}_token", default)
+    if adds and role not in vocabulary.ids:
+        name = keys.name(f"{role}_token_id")
+        warnings.warn(f"{name} names no token, so none is added to a text", stacklevel=4)
+        return False
+    return adds
+
+
 def read_tokenizer(metadata: Mapping[str, Any]) -> Any:
     keys = Metadata(metadata, PREFIX)
     kind = keys.text("model")
@@ -180,7 +236,7 @@ def read_tokenizer(metadata: Mapping[str, Any]) -> Any:
         raise GgufError(
             f"unknown tokenizer {quote(kind)}; the known ones are {' and '.join(known)}"
         )
-    vocabulary = read_vocabulary(metadata)
+    vocabulary = _mended(read_vocabulary(metadata))
     name = Metadata(metadata, "general").text("architecture", "")
     # A tokenizer can be read even if its model cannot.
     rows = (row for row in architectures().values() if row.name == name)
@@ -190,6 +246,9 @@ def read_tokenizer(metadata: Mapping[str, Any]) -> Any:
         backend, adds_bos = _read_byte_level(keys, vocabulary, splitting), splitting.adds_bos
     else:
         backend, adds_bos = _read_sentencepiece(keys, vocabulary), True
+    # Phi-3 is also published as a Llama, and llama.cpp knows it by its name.
+    if re.search("phi-?3", str(metadata.get("general.name")), re.IGNORECASE):
+        architecture = architectures()["phi3"]
     # These are found in the text before it is split.
     whole = [
         AddedToken(
@@ -199,7 +258,7 @@ def read_tokenizer(metadata: Mapping[str, Any]) -> Any:
             rstrip=kind == _SENTENCEPIECE and architecture.swallows_space(token),
         )
         for token, token_type in zip(vocabulary.tokens, vocabulary.types, strict=True)
-        if token_type in _WHOLE_TYPES and token
+        if token_type in _WHOLE_TYPES
     ]
     backend.add_tokens(whole)
     settings: dict[str, Any] = {
@@ -211,8 +270,8 @@ def read_tokenizer(metadata: Mapping[str, Any]) -> Any:
         settings["model_max_length"] = sizes.count("context_length")
     return PreTrainedTokenizerFast(
         tokenizer_object=backend,
-        add_bos_token=keys.flag("add_bos_token", adds_bos),
-        add_eos_token=keys.flag("add_eos_token", False),
+        add_bos_token=_adds(keys, vocabulary, "bos", adds_bos),
+        add_eos_token=_adds(keys, vocabulary, "eos", False),
         chat_template=_read_templates(metadata),
         clean_up_tokenization_spaces=False,
         model_input_names=["input_ids", "attention_mask"],
