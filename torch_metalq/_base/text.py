@@ -1,15 +1,36 @@
-"""Figures and tables for people to read."""
+"""Figures and tables for people to read, in which a file's text is never more than text."""
 
+import re
 import sys
 from collections.abc import Collection, Sequence
 from itertools import islice
 
 _UNITS = (("GB", 10**9), ("MB", 10**6), ("kB", 10**3))
+# Controls but for tabs and the ends of lines, what reorders text, and what UTF-8 cannot hold.
+_ACTIVE = re.compile(
+    r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]|\r(?!\n)"
+)
+# An underscore within a word means nothing.
+_MARKUP = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])")
+
+
+def escaped(text: str) -> str:
+    """A name or a value on one line, with all that cannot be seen spelled out as Python does."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def escaped_prose(text: str) -> str:
+    """Keeps lines and tabs, and the joiners and spaces that scripts and emoji need."""
+    return _ACTIVE.sub(lambda found: escaped(found[0]), text)
+
+
+def escaped_markdown(text: str) -> str:
+    return _MARKUP.sub(r"\\\g<0>", escaped(text))
 
 
 def note(text: str) -> None:
     """Progress goes to standard error, so that standard output holds results alone."""
-    print(text, file=sys.stderr, flush=True)
+    print(escaped_prose(text), file=sys.stderr, flush=True)
 
 
 def dtype_name(dtype: object) -> str:
@@ -22,12 +43,13 @@ def format_bytes(count: int) -> str:
 
 
 def format_names(names: Collection[str], most: int = 3) -> str:
-    shown = ", ".join(islice(names, most))
+    shown = escaped(", ".join(islice(names, most)))
     return f"{shown} and {len(names) - most} more" if len(names) > most else shown
 
 
 def format_table(rows: Sequence[Sequence[str]], alignments: str) -> str:
     """Columns two spaces apart, each aligned by its `<` or `>`."""
+    rows = [list(map(escaped, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join(
         "  ".join(

@@ -3,12 +3,16 @@
 import argparse
 import os
 import sys
+import traceback
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
 from .. import __version__
+from .._base.text import note
+from .._gguf import quote
 from . import bench, doctor, evaluate, generate, inspect, quantize, tune
+from .streams import escaping_output
 
 _INTERRUPTED = 130
 _BROKEN_PIPE = 141
@@ -32,12 +36,38 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = _parser()
+    arguments, rest = parser.parse_known_args(argv)
+    # Python 3.11 gives up on an optional prompt as soon as a flag follows the model.
+    if rest and getattr(arguments, "prompt", "") is None:
+        late = argparse.ArgumentParser(add_help=False)
+        late.add_argument("prompt", nargs="?")
+        arguments, rest = late.parse_known_args(rest, arguments)
+    if rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    return arguments
+
+
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    print(f"warning: {message}", file=sys.stderr)
+    note(f"warning: {message}")
 
 
+def _show_traceback(_: Any, error: BaseException, __: Any) -> None:
+    note("".join(traceback.format_exception(error)).rstrip())
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, UnicodeEncodeError) and error.encoding == "utf-8":
+        # From tokenizers, which cannot take the name of every file that Python can.
+        return f"{quote(error.object, 300)} is not valid UTF-8; if it names a file, rename that"
+    explains_itself = isinstance(error, ValueError | OSError | RuntimeError)
+    return str(error) if explains_itself else f"{type(error).__name__}: {error}"
+
+
+@escaping_output()
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    arguments = _parse(argv)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
@@ -51,8 +81,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _BROKEN_PIPE
     except Exception as error:
         if arguments.traceback:
+            sys.excepthook = _show_traceback
             raise
-        explains_itself = isinstance(error, ValueError | OSError | RuntimeError)
-        kind = "" if explains_itself else f"{type(error).__name__}: "
-        print(f"torch-metalq: error: {kind}{error}", file=sys.stderr)
+        note(f"torch-metalq: error: {_describe(error)}")
         return 1

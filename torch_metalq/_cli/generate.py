@@ -15,6 +15,7 @@ from .._fuse import fuse
 from .._stream import find_store, streaming_report
 from . import options
 from .notes import describe_layers, describe_memory, describe_weights
+from .prompts import decoded, keep_undecodable_input
 
 if TYPE_CHECKING:
     from .._hf.conversation import Conversation, Reply
@@ -70,7 +71,11 @@ def add_parser(commands: Any) -> None:
     sampling.add_argument(
         "--repetition-penalty", type=options.number(float, "a number above 0", lambda v: v > 0)
     )
-    sampling.add_argument("--seed", type=int, help="makes a sampled answer repeatable")
+    sampling.add_argument(
+        "--seed",
+        type=options.number(int, "a whole number of 64 bits", lambda v: -(2**63) <= v < 2**64),
+        help="makes a sampled answer repeatable",
+    )
 
 
 def _answer(conversation: "Conversation", prompt: str) -> "Reply":
@@ -104,9 +109,14 @@ def _chat(conversation: "Conversation", model: Any) -> None:
     note("Type a message. /clear forgets the conversation; /exit or Ctrl-D ends it.")
     while True:
         try:
-            prompt = input("\n> " if at_terminal else "").strip()
+            line = input("\n> " if at_terminal else "")
         except EOFError:
             return
+        try:
+            prompt = decoded(line, "the message").strip()
+        except ValueError as error:
+            note(str(error))
+            continue
         if prompt in ("/exit", "/quit"):
             return
         if prompt == "/clear":
@@ -122,7 +132,11 @@ def _chat(conversation: "Conversation", model: Any) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> None:
-    if arguments.prompt is not None and not arguments.prompt.strip():
+    prompt = arguments.prompt and decoded(arguments.prompt, "the prompt")
+    system = arguments.system and decoded(arguments.system, "the system prompt")
+    if prompt is None:
+        keep_undecodable_input()
+    elif not prompt.strip():
         raise ValueError("the prompt is empty; leave it out to chat")
     device = present_device(arguments.device)
     source = options.read_importance(arguments)
@@ -147,9 +161,7 @@ def _run(arguments: argparse.Namespace) -> None:
         if arguments.report:
             note(f"\n{fusion}")
     sampling = Sampling(**{f.name: getattr(arguments, f.name) for f in fields(Sampling)})
-    conversation = Conversation(
-        loaded.model, loaded.tokenizer, sampling, arguments.system, arguments.kv_bits
-    )
+    conversation = Conversation(loaded.model, loaded.tokenizer, sampling, system, arguments.kv_bits)
     if not conversation.has_template:
         note("This model has no chat template, so it will continue your text.")
     dtype = dtype_name(loaded.model.dtype)
@@ -160,7 +172,7 @@ def _run(arguments: argparse.Namespace) -> None:
     ]
     if arguments.kv_bits:
         facts.append("cache:   {}-bit keys, {}-bit values".format(*arguments.kv_bits))
-    conversation.warm_up(arguments.prompt)
+    conversation.warm_up(prompt)
     step = explain(loaded.model)
     if arguments.report:
         note(f"\n{step}")
@@ -172,9 +184,9 @@ def _run(arguments: argparse.Namespace) -> None:
     _streaming(loaded.model)
 
     note("")
-    if arguments.prompt is None:
+    if prompt is None:
         note("\n".join(facts))
         _chat(conversation, loaded.model)
     else:
-        reply = _answer(conversation, arguments.prompt)
+        reply = _answer(conversation, prompt)
         note("\n".join(["", *facts, *_speeds(reply), *_streaming(loaded.model)]))

@@ -3,8 +3,7 @@
 import argparse
 import json
 import math
-import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -62,13 +61,6 @@ def _as_json(contents: Contents, with_tensors: bool, with_metadata: bool) -> str
     return json.dumps(_finite(report), indent=2)
 
 
-def _escaped(text: str) -> str:
-    """A file's text must not drive the terminal, nor fail to print on it."""
-    shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-    encoding = sys.stdout.encoding or "utf-8"
-    return shown.encode(encoding, "backslashreplace").decode(encoding)
-
-
 def _shortened(value: Any, is_item: bool = False) -> str:
     if isinstance(value, list):
         if is_item and value:
@@ -87,10 +79,6 @@ def _shortened(value: Any, is_item: bool = False) -> str:
     if len(text) > _LONGEST_STRING:
         return f"{text[:_LONGEST_STRING]}... ({len(text):,} characters)"
     return text
-
-
-def _table(rows: Sequence[Sequence[str]], alignments: str) -> str:
-    return format_table([[_escaped(cell) for cell in row] for row in rows], alignments)
 
 
 def _figure(value: float | None, style: str) -> str:
@@ -112,7 +100,7 @@ def _summary(contents: Contents, totals: dict[str, Any]) -> str:
         ("parameters", _figure(totals["parameters"], ",")),
         ("bits per weight", _figure(totals["bits_per_weight"], ".2f")),
     ]
-    return _table(rows, "<<")
+    return format_table(rows, "<<")
 
 
 def _type_table(sizes: dict[str, Any]) -> str:
@@ -128,7 +116,9 @@ def _type_table(sizes: dict[str, Any]) -> str:
         )
         for name, totals in sizes["types"].items()
     ]
-    return _table([("type", "tensors", "parameters", "bits", "size", "share"), *rows], "<>>>>>")
+    return format_table(
+        [("type", "tensors", "parameters", "bits", "size", "share"), *rows], "<>>>>>"
+    )
 
 
 def _flattened(metadata: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
@@ -145,13 +135,13 @@ def _as_text(contents: Contents, with_tensors: bool, with_metadata: bool) -> str
     if contents.tensors:
         sections.append(_type_table(sizes))
     if with_metadata:
-        sections.append(_table([("key", "value"), *_flattened(contents.metadata)], "<<"))
+        sections.append(format_table([("key", "value"), *_flattened(contents.metadata)], "<<"))
     if with_tensors:
         rows = [
             (t.name, t.type, " x ".join(map(str, t.shape)) or "scalar", format_bytes(t.nbytes))
             for t in contents.tensors
         ]
-        sections.append(_table([("tensor", "type", "shape", "size"), *rows], "<<>>"))
+        sections.append(format_table([("tensor", "type", "shape", "size"), *rows], "<<>>"))
     return "\n\n".join(sections)
 
 

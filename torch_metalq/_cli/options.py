@@ -85,7 +85,7 @@ def number(
             value = kind(text)
             if math.isfinite(value) and accepts(value):
                 return value
-        except ValueError:
+        except (ValueError, OverflowError):
             pass
         raise argparse.ArgumentTypeError(f"expected {expected}, got {text!r}")
 

@@ -1,16 +1,18 @@
 """Streams a model's replies, and times them."""
 
 import time
+import warnings
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
-from transformers import TextStreamer
+from transformers import LogitsProcessor, LogitsProcessorList, TextStreamer
 
 from .._device import device_for
 from .cache import QuantKVCache
-from .generation import cache_argument
+from .generation import cache_argument, explain
+from .generation.finite import require_finite, total_probability
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,17 @@ class _TimingStreamer(TextStreamer):
         self._write(text)
 
 
+class _FiniteLogits(LogitsProcessor):
+    """For transformers' own loop, which checks nothing, and waits for each token in any case."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self._dtype = dtype
+
+    def __call__(self, input_ids: Any, scores: Any) -> Any:
+        require_finite(total_probability(scores), self._dtype)
+        return scores
+
+
 class Conversation:
     """Without a chat template, each prompt is plain text that the model continues."""
 
@@ -81,6 +94,10 @@ class Conversation:
         if system is not None and not self.has_template:
             raise ValueError("this model has no chat template, so it cannot take a system prompt")
         self._opening = [] if system is None else [{"role": "system", "content": system}]
+        if system and self._apply_template(self._opening, "Hi") == self._apply_template([], "Hi"):
+            warnings.warn("this model's chat template ignores the system prompt", stacklevel=2)
+        # Our own loop does that itself, and the warm-up shows whether it runs.
+        self._checks_logits = False
         self.clear()
 
     def clear(self) -> None:
@@ -96,18 +113,22 @@ class Conversation:
         # The CPU's kernels do not depend on the token count, and its prefill is slow.
         for count in {1, length if device_for(self._model.device).is_gpu else 1}:
             self._generate([1] * count, 2, min_new_tokens=2, **self._empty_cache())
+        self._checks_logits = not explain(self._model).recorded
 
     def _empty_cache(self) -> dict[str, Any]:
         bits = self._kv_bits
         return {cache_argument(): QuantKVCache(self._model, *bits)} if bits else {}
 
+    def _apply_template(self, earlier: list[dict[str, str]], prompt: str) -> list[int]:
+        messages = [*earlier, {"role": "user", "content": prompt}]
+        encoded = self._tokenizer.apply_chat_template(messages, add_generation_prompt=True)
+        return list(encoded["input_ids"])
+
     def _encode(self, prompt: str) -> list[int]:
         if self.has_template:
-            messages = [*self._messages, {"role": "user", "content": prompt}]
-            encoded = self._tokenizer.apply_chat_template(messages, add_generation_prompt=True)
+            ids = self._apply_template(self._messages, prompt)
         else:
-            encoded = self._tokenizer(prompt)
-        ids = list(encoded["input_ids"])
+            ids = list(self._tokenizer(prompt)["input_ids"])
         if not ids:
             raise ValueError("the prompt has no tokens")
         if self._room(len(ids)) < 1:
@@ -131,6 +152,8 @@ class Conversation:
             arguments["pad_token_id"] = self._tokenizer.eos_token_id
         if self._kv_bits and config.cache_implementation is not None:
             arguments["cache_implementation"] = None
+        if self._checks_logits:
+            arguments["logits_processor"] = LogitsProcessorList([_FiniteLogits(self._model.dtype)])
         with torch.inference_mode():
             batch = torch.tensor([ids], device=self._model.device)
             return self._model.generate(

@@ -9,10 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from .._base.files import replacing_file
+from .._base.text import escaped
 from .._formats.recipes import RECIPES
 from .report import Report, best_read_rate, is_ours, results_of
 from .tables import Row, quality_label, shape_of
 
+# What `_literal` relies on, whatever the user's matplotlibrc says.
+_TEXT: Any = {"text.parse_math": True, "text.usetex": False}
 _STYLE: Any = {
     # Text stays text, and the same figures give the same bytes.
     "svg.fonttype": "none",
@@ -22,7 +25,7 @@ _STYLE: Any = {
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.axisbelow": True,
-    "text.parse_math": False,
+    **_TEXT,
 }
 # Told apart by the colour-blind too.
 _OURS, _THEIRS = ("#0072b2", "#d55e00", "#009e73"), ("#707070", "#b8b8b8")
@@ -40,6 +43,15 @@ def require_matplotlib(alternative: str = "") -> None:
     raise ValueError(
         f"--plot needs matplotlib 3.7 or later: pip install -U matplotlib{alternative}"
     )
+
+
+def _literal(value: Any) -> Any:
+    """A report whose strings are drawn as they read. Wrapping ignores `parse_math=False`."""
+    if isinstance(value, dict):
+        return {key: _literal(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_literal, value))
+    return escaped(value).replace("$", r"\$") if isinstance(value, str) else value
 
 
 def _grouped(rows: Iterable[Row], key: Callable[[Row], str]) -> dict[str, list[Row]]:
@@ -126,7 +138,7 @@ def draw_pictures(report: Report, folder: Path) -> dict[str, str]:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
-    drawn = {}
+    drawn, report = {}, _literal(report)
     for kind, name, caption, draw in _PICTURES:
         if not (rows := results_of(report, kind)):
             continue
@@ -169,8 +181,7 @@ def _label(axes: Any, points: Mapping[str, tuple[float, float]]) -> None:
         taken.append(box)
 
 
-def plot_kl_against_size(report: Row, path: Path) -> None:
-    """From the report of `eval`."""
+def _draw_kl_against_size(report: Row) -> Any:
     from matplotlib.figure import Figure
 
     points = {
@@ -188,9 +199,17 @@ def plot_kl_against_size(report: Row, path: Path) -> None:
     if all(divergence > 0 for _, divergence in points.values()):
         axes.set_yscale("log")
     axes.set(xlabel="size (MB)", ylabel="mean KL from the float model (nats)")
-    axes.set_title(report["model"], parse_math=False)
+    axes.set_title(report["model"])
     axes.margins(0.12)
     axes.grid(alpha=0.3)
     axes.legend()
     _label(axes, points)
-    figure.savefig(path)
+    return figure
+
+
+def plot_kl_against_size(report: Row, path: Path) -> None:
+    """From the report of `eval`."""
+    from matplotlib import rc_context
+
+    with rc_context(_TEXT):
+        _draw_kl_against_size(_literal(report)).savefig(path)

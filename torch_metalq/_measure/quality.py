@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from .._base.text import dtype_name
+from .._base.text import dtype_name, escaped
 from .._hf.cache import QuantKVCache
 from .._hf.generation import cache_argument
+from .._hf.generation.finite import unfit_logits
 from .._hf.loading import Source, as_float
 from .._quantize import quantize_model
 from .._quantize.plan import packing_notes
@@ -80,11 +81,13 @@ class Reference:
         self._model, self._windows, self._progress = model, windows, progress
         self._head_inputs = [_head_inputs(model, ids) for ids in self._bar("Running in float")]
         if not all(inputs.isfinite().all() for inputs in self._head_inputs):
-            raise ValueError(f"the float model's output is not finite in {model.dtype}")
+            raise ValueError(unfit_logits(model.dtype))
         self._chunk = max(1, _MOST_LOGITS // model.get_output_embeddings().weight.shape[0])
 
     def _bar(self, title: str) -> Iterator[Tensor]:
-        return iter(tqdm(self._windows, title, unit=" windows", disable=not self._progress))
+        return iter(
+            tqdm(self._windows, escaped(title), unit=" windows", disable=not self._progress)
+        )
 
     def score(self, model: Any, name: str, kv_bits: KvBits = None) -> Score:
         # On the host, because MPS has no float64.
@@ -96,6 +99,9 @@ class Reference:
                 part = slice(start, start + self._chunk)
                 exact = _log_probabilities(self._model, exact_inputs[part], ids[:1])
                 found = exact if is_itself else _log_probabilities(model, inputs[part], ids[:1])
+                # One NaN or +inf among a position's logits makes all of these NaN.
+                if found[:, 0].isnan().any():
+                    raise ValueError(unfit_logits(model.dtype, f"the model ({name})"))
                 targets = ids[1:][part, None].to(found.device)
                 loss -= found[: len(targets)].gather(1, targets).sum().item()
                 agreements += (found.argmax(-1) == exact.argmax(-1)).sum().item()

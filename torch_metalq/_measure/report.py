@@ -12,6 +12,7 @@ import torch
 
 from .. import __version__, backend
 from .._base.files import replacing_file
+from .._base.text import escaped, escaped_markdown
 from .._device import device_for
 from . import tables
 from .tables import Row
@@ -87,10 +88,11 @@ def _losses(rows: list[Row]) -> str | None:
 
 
 def _section(part: Mapping[str, Any], best: float | None) -> Iterator[str | None]:
-    yield f"## {part['title']}"
+    yield f"## {escaped_markdown(part['title'])}"
     if part["status"] != DONE:
         errors = "; ".join(" ".join(error.split()) for error in part["errors"])
-        yield f"**{part['status'].capitalize()}.** {errors}".rstrip()
+        status = escaped_markdown(part["status"].capitalize())
+        yield f"**{status}.** {escaped_markdown(errors)}".rstrip()
     if not (rows := part["results"]):
         return
     if part["kind"] == "read_rate":
@@ -101,17 +103,20 @@ def _section(part: Mapping[str, Any], best: float | None) -> Iterator[str | None
         return
     if best:
         rows = [{**row, "share_of_read_rate": row["gb_per_s"] / best} for row in rows]
-    yield _TABLES[part["kind"]](rows).markdown()
+    table = _TABLES[part["kind"]](rows)
+    yield table._replace(rows=[list(map(escaped_markdown, row)) for row in table.rows]).markdown()
     yield tables.describe_gate(rows) if part["kind"] == "kv_read" else _losses(rows)
 
 
 def markdown(report: Report, pictures: Mapping[str, str]) -> str:
     """`pictures` has the caption of each, by its file's name."""
     machine, best = report["machine"], best_read_rate(report)
+    command = escaped(report["command"])
+    fence = "~~~" if command.lstrip().startswith("`") else "```"
     blocks = [
-        f"# torch-metalq on {machine['device']}",
-        f"```sh\n{report['command']}\n```",
-        "\n".join(f"- {name}: {value}" for name, value in machine.items()),
+        "# " + escaped_markdown(f"torch-metalq on {machine['device']}"),
+        f"{fence}sh\n{command}\n{fence}",
+        "\n".join("- " + escaped_markdown(f"{name}: {value}") for name, value in machine.items()),
         f"Times are medians. The raw figures are in [{JSON_NAME}]({JSON_NAME}).",
         *(f"![{caption}]({name})" for name, caption in pictures.items()),
         *(block for part in report["parts"] for block in _section(part, best)),

@@ -15,6 +15,7 @@ from .. import compat
 from ..cache import QuantKVCache
 from . import caches
 from .choosing import Chooser
+from .finite import require_finite, total_probability
 from .handover import Handover
 from .recordings import Recordings, recordings_for
 from .report import note_eager
@@ -42,19 +43,35 @@ def _may_change_the_model(callback: Any) -> bool:
     return not is_known or type(callback).__name__ == "PrefixConstrainedLogitsProcessor"
 
 
-def _decode(steps: Steps, chooser: Chooser, logits: Tensor, streamer: Any) -> None:
+def _decode(
+    steps: Steps, chooser: Chooser, logits: Tensor, streamer: Any, checked: torch.dtype | None
+) -> None:
+    """With the model's dtype as `checked`, the first logits and the last must be numbers.
+
+    A NaN in between stays in the cache, so it shows in the last, at no cost for each token.
+    """
+    first = None
     with closing(steps), Handover(chooser.chosen) as handover:
+        if checked is not None:
+            # It reaches the host with the first token.
+            first = total_probability(logits).to(chooser.chosen.device)
+            first = first.to("cpu", non_blocking=handover.is_asynchronous)
         while True:
             chooser.choose(logits)
             handover.send()
             if handover.is_asynchronous and chooser.room > 0:
                 steps.run_ahead()
             tokens, has_ended = handover.receive()
+            if checked is not None and first is not None:
+                require_finite(first, checked)
+                first = None
             if streamer is not None:
                 streamer.put(torch.tensor(tokens, device="cpu"))
             if has_ended or chooser.room == 0:
-                return
+                break
             logits = steps.next()
+        if checked is not None:
+            require_finite(total_probability(logits), checked)
 
 
 def run_loop(
@@ -92,9 +109,11 @@ def run_loop(
     arguments = compat.next_arguments(model, outputs, arguments)
     del outputs
     steps = Steps(model, forward, arguments, chooser, recordings, needs)
+    # Sampling finds a bad row by itself.
+    is_checked = not (config.do_sample or config.remove_invalid_values)
     # That changes the config, which would put every recording out of date.
     with compat.decoding(model) if recordings is None else nullcontext():
-        _decode(steps, chooser, logits, streamer)
+        _decode(steps, chooser, logits, streamer, model.dtype if is_checked else None)
 
     if streamer is not None:
         streamer.end()
