@@ -32,6 +32,12 @@ class Streamer(list):
         pass
 
 
+@pytest.mark.mps
+def test_where_tokens_reach_the_host_late(model):
+    assert generate(model.to("mps")).shape == (2, 9)
+    test_no_token_is_streamed_from_a_bad_prompt(model, torch.nan)
+
+
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 def test_no_token_is_streamed_from_a_bad_prompt(model, value):
     model.lm_head.weight.data[9] = value

@@ -10,8 +10,8 @@ _UNITS = (("GB", 10**9), ("MB", 10**6), ("kB", 10**3))
 _ACTIVE = re.compile(
     r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]|\r(?!\n)"
 )
-# An underscore within a word means nothing.
-_MARKUP = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])")
+# Only an underscore that ends a word can close an emphasis.
+_MARKUP = re.compile(r"[\\`*\[\]<>|&~$]|_(?![^\W_])")
 
 
 def escaped(text: str) -> str:
