@@ -264,20 +264,27 @@ class OwnLoop:
         raise NotImplementedError
 
     def _prepare_cache_for_generation(
-        self, config: Any, arguments: Any, mode: Any, batch: int, final_length: int
+        self,
+        generation_config: Any,
+        model_kwargs: Any,
+        generation_mode: Any,
+        batch_size: int,
+        max_cache_length: int,
     ) -> Any:
+        config, arguments, mode = generation_config, model_kwargs, generation_mode
         prompt = prompt_length(config, arguments, 0)
-        # A caller may pass only the new tokens, which is all that `final_length` counts.
+        # A caller may pass only the new tokens, which is all that `max_cache_length` counts.
         whole = prompt + config.max_new_tokens - 1 if config.max_new_tokens else 0
         cache = arguments.get("cache", arguments.get("past_key_values"))
-        self._before_any_loop(mode, cache, max(final_length, whole))
+        self._before_any_loop(mode, cache, max(max_cache_length, whole))
         usual = super()._prepare_cache_for_generation  # type: ignore[misc]
-        return usual(config, arguments, mode, batch, final_length)
+        return usual(config, arguments, mode, batch_size, max_cache_length)
 
-    def _valid_auto_compile_criteria(self, arguments: Any, config: Any) -> bool:
+    def _valid_auto_compile_criteria(self, model_kwargs: Any, generation_config: Any) -> bool:
         """transformers would enter inductor by itself, for any cache of a fixed size."""
         usual = super()._valid_auto_compile_criteria  # type: ignore[misc]
-        return config.compile_config is not None and usual(arguments, config)
+        is_asked = generation_config.compile_config is not None
+        return is_asked and usual(model_kwargs, generation_config)
 
     def _sample(
         self,

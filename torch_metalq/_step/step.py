@@ -113,6 +113,10 @@ class Step:
             instructions = [made.get(node) or kept[node] for node in self._nodes]
             return Replay(device, instructions, tensor(self._output), workspace)
 
+    def reads(self, tensor: Tensor) -> bool:
+        """Whether it uses the memory of this one, which is no part of the state."""
+        return any(buffer.storage is tensor.untyped_storage() for buffer in self._buffers)
+
     def release(self, replay: Replay) -> None:
         """Its arena may serve another. One is kept, since more are needed only by threads."""
         self._idle[:] = [replay.workspace]

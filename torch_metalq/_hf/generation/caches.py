@@ -1,7 +1,9 @@
 """What the loop needs to know about a cache before it starts."""
 
 import inspect
-from collections.abc import Mapping
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -43,6 +45,41 @@ def held_tokens(cache: Any, default: int) -> int:
     layers = getattr(cache, "layers", ())
     lengths = (int(x.get_seq_length()) for x in layers if isinstance(x, CacheLayerMixin))
     return next(filter(None, lengths), default)
+
+
+class _NoticingLayers(list[Any]):
+    def __init__(self, layers: list[Any], notice: Callable[[], None]) -> None:
+        super().__init__(layers)
+        self._notice = notice
+
+    def __getitem__(self, index: Any) -> Any:
+        self._notice()
+        return super().__getitem__(index)
+
+    def __iter__(self) -> Iterator[Any]:
+        self._notice()
+        return super().__iter__()
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return list, ([*self],)
+
+
+@contextmanager
+def before_any_use(cache: Any, prepare: Callable[[], None]) -> Iterator[None]:
+    """Calls `prepare` once, if this thread reaches for its layers, as all its methods do."""
+    layers, thread = cache.layers, threading.get_ident()
+
+    def notice() -> None:
+        if threading.get_ident() == thread and isinstance(cache.layers, _NoticingLayers):
+            cache.layers = layers
+            prepare()
+
+    try:
+        cache.layers = _NoticingLayers(layers, notice)
+        yield
+    finally:
+        if isinstance(cache.layers, _NoticingLayers):
+            cache.layers = layers
 
 
 def is_fixed_size(cache: Any) -> bool:

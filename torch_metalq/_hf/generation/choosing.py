@@ -68,7 +68,9 @@ class Chooser:
     def __init__(self, prompt: Tensor, processors: Any, criteria: Any, config: Any) -> None:
         (batch, self.length), device = prompt.shape, prompt.device
         # Both a length in the config and one among the criteria end up here.
-        self._most = max(criteria.max_length or config.max_length, self.length + 1)
+        self._limits = [c for c in criteria if type(c) is MaxLengthCriteria]
+        most = min((limit.max_length for limit in self._limits), default=config.max_length)
+        self._most: int = max(most, self.length + 1)
         self._buffer = prompt.long()
         # Each sequence's latest token, and whether it has ended.
         self.chosen = torch.zeros(2, batch, dtype=torch.int64, device=device)
@@ -88,13 +90,13 @@ class Chooser:
         ends = [c.eos_token_id.flatten() for c in criteria if type(c) is EosTokenCriteria]
         ends = [tokens.to(device, torch.int64) for tokens in ends if tokens.numel()]
         self._ends = torch.cat(ends) if ends else None
-        self._limits = [c for c in criteria if type(c) is MaxLengthCriteria]
         self._criteria = [
             c for c in criteria if type(c) not in (EosTokenCriteria, MaxLengthCriteria)
         ]
         # A lone sequence is never continued past its end.
         pads = batch > 1 and any(hasattr(criterion, "eos_token_id") for criterion in criteria)
         self._padding = int(compat.padding_token(config)) if pads else -1
+        self._cannot_pad = pads and self._padding < 0
 
     @property
     def room(self) -> int:
@@ -133,6 +135,11 @@ class Chooser:
 
     def choose(self, logits: Tensor) -> None:
         """From `[batch, vocabulary]` into `chosen`, and on to the sequences."""
+        if self._cannot_pad and self.chosen[1].any():
+            raise ValueError(
+                f"a sequence has ended before the others, and pad_token_id is {self._padding}, "
+                "which is not a token; pass one that is"
+            )
         scores = self._processed(logits)
         if self._samples:
             if self._noise is None or self._noise.shape != scores.shape:

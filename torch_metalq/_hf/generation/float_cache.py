@@ -111,12 +111,15 @@ class _Stored:
         layer = self.layer
         if not self._is_static:
             count = min(held, self.window - 1) if self.window else held
-            layer.keys, layer.values = (self._latest(new, held, count) for new in self.pair)
+            layer.keys, layer.values = (
+                self._latest(x, held, count).contiguous() for x in self.pair
+            )
         elif layer.keys is not self.pair[0]:
             count = min(held, layer.keys.shape[2])
             for own, new in zip((layer.keys, layer.values), self.pair, strict=True):
                 own[:, :, :count] = self._latest(new, held, count)
         compat.set_length(layer, held)
+        self.pair = []
 
 
 class _InPlace:

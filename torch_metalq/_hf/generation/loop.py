@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from . import caches
 from .choosing import Chooser
 from .finite import require_finite, total_probability
 from .handover import Handover
-from .recordings import Recordings, recordings_for
+from .recordings import recordings_for
 from .report import note_eager
 from .steps import Needs, Steps
 
@@ -57,7 +58,8 @@ def _decode(
             first = total_probability(logits).to(chooser.chosen.device)
             first = first.to("cpu", non_blocking=handover.is_asynchronous)
         while True:
-            chooser.choose(logits)
+            with steps.calling_back():
+                chooser.choose(logits)
             handover.send()
             if handover.is_asynchronous and chooser.room > 0:
                 steps.run_ahead()
@@ -66,7 +68,8 @@ def _decode(
                 require_finite(first, checked)
                 first = None
             if streamer is not None:
-                streamer.put(torch.tensor(tokens, device="cpu"))
+                with steps.calling_back():
+                    streamer.put(torch.tensor(tokens, device="cpu"))
             if has_ended or chooser.room == 0:
                 break
             logits = steps.next()
@@ -82,18 +85,18 @@ def run_loop(
     config: Any,
     streamer: Any,
     arguments: dict[str, Any],
-    recordings: Recordings | None,
+    may_replay: bool,
     forward: Callable[..., Any],
 ) -> Any:
     """`forward` takes the steps that are not replayed."""
     chooser, cache = Chooser(input_ids, processors, criteria, config), caches.find_cache(arguments)
-    callbacks = (*processors, *criteria, *filter(None, [streamer]))
+    callbacks = (*processors, *criteria, *([] if streamer is None else [streamer]))
     needs = Needs(
         compat.prompt_length(config, arguments, input_ids.shape[1]) + chooser.room - 1,
         returns_cache=bool(config.return_dict_in_generate or compat.is_callers_cache(cache)),
         calls_back=any(map(_may_change_the_model, callbacks)),
     )
-    if recordings is not None:
+    if may_replay:
         note_eager(model, "it ended at its first token, which comes with the prompt")
         if (
             cache is not None
@@ -108,11 +111,12 @@ def run_loop(
     logits = outputs.logits[:, -1].clone()
     arguments = compat.next_arguments(model, outputs, arguments)
     del outputs
-    steps = Steps(model, forward, arguments, chooser, recordings, needs)
+    get_recordings = partial(recordings_for, model, config) if may_replay else None
+    steps = Steps(model, forward, arguments, chooser, get_recordings, needs)
     # Sampling finds a bad row by itself.
     is_checked = not (config.do_sample or config.remove_invalid_values)
     # That changes the config, which would put every recording out of date.
-    with compat.decoding(model) if recordings is None else nullcontext():
+    with nullcontext() if may_replay else compat.decoding(model):
         _decode(steps, chooser, logits, streamer, model.dtype if is_checked else None)
 
     if streamer is not None:
@@ -180,10 +184,10 @@ def lean_generate(
     elif cache is not None:
         caches.check_room(cache, final_length, length)
     try:
-        recordings = recordings_for(model, config)
+        may_replay = bool(recordings_for(model, config))
     except UnrecordableError as reason:
-        recordings = None
+        may_replay = False
         note_eager(model, str(reason))
     with _explaining_failure(model.device):
         settings = (logits_processor, stopping_criteria, config, withheld["streamer"])
-        return run_loop(model, input_ids, *settings, arguments, recordings, forward)
+        return run_loop(model, input_ids, *settings, arguments, may_replay, forward)

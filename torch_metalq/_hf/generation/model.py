@@ -40,18 +40,20 @@ class _Generating(compat.OwnLoop):
             feature = unsupported_feature(self, config, synced_gpus)
             if feature or config.is_assistant:
                 raise UnrecordableError(f"only transformers' own loop serves {feature or 'drafts'}")
-            recordings = recordings_for(self, config)
+            recordings_for(self, config)
         except UnrecordableError as reason:
             note_eager(self, str(reason))
             return None
         settings = (processors, criteria, config, streamer)
-        return run_loop(self, input_ids, *settings, arguments, recordings, forward=self)
+        return run_loop(self, input_ids, *settings, arguments, may_replay=True, forward=self)
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         forget_recordings(self)
         return super()._apply(*args, **kwargs)  # type: ignore[misc]
 
     def __reduce_ex__(self: Any, protocol: Any) -> Any:
+        if "_usual_class" not in vars(type(self)):
+            return super().__reduce_ex__(protocol)
         # Pickle cannot import a class that was made at run time.
         return type(self)._unpickled, (self._usual_class,), self.__getstate__()
 

@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Callable
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
@@ -11,7 +10,7 @@ from torch import nn
 from ..._base.settings import switch, word
 from ..._step.recorder import UnrecordableError
 from ..._step.step import Step
-from ..._step.watch import Watch
+from ..._step.watch import RECORDINGS, Watch
 from .. import compat
 from .trial import config_of
 
@@ -19,6 +18,8 @@ _SETTING = "TORCH_METALQ_RECORD"
 _REMOTE_TOO = "all"
 # One for each batch size and kind of cache that a caller alternates between.
 _MOST_KEPT = 8
+# Recording changes a model and its config for a while, which no other thread should act on.
+_lock = threading.RLock()
 
 
 def _why_module_is_called(module: nn.Module) -> str | None:
@@ -44,7 +45,7 @@ def _why_model_is_eager(model: Any) -> str | None:
     return None
 
 
-def has_global_hooks() -> bool:
+def _has_global_hooks() -> bool:
     return bool(nn.modules.module._has_any_global_hook())
 
 
@@ -53,16 +54,38 @@ class Recordings:
 
     def __init__(self, model: Any) -> None:
         self.obstacle = _why_model_is_eager(model)
-        self.watch = None if self.obstacle else Watch(model, config_of)
-        self._lock = threading.Lock()
+        self._watch = None if self.obstacle else Watch(model, config_of)
         # By kind of state: a step for each branch that guards tell apart, or why there is none.
         self._kept: dict[object, list[Step] | UnrecordableError] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle of the model starts with none."""
+        return type(None), ()
+
+    def are_current(self, model: Any) -> bool:
+        if self._watch is None or _has_global_hooks():
+            return False
+        if self._watch.is_unchanged(model):
+            return True
+        with _lock:
+            return self._watch.is_unchanged(model)
+
+    def carry_over(self, model: Any) -> bool:
+        """Whether they still serve, as when each prompt leaves a tensor that no step reads."""
+        replaced = self._watch and self._watch.replaced_tensors(model)
+        if not replaced:
+            return replaced is not None
+        steps = [step for kept in self._kept.values() if isinstance(kept, list) for step in kept]
+        if any(step.reads(old) for step in steps for old in replaced):
+            return False
+        self._watch = Watch(model, config_of)
+        return True
 
     def find(
         self, kind: object, counts: Callable[[], list[int]], make: Callable[[], Step] | None
     ) -> Step | None:
         """One whose guards hold. Without `make`, None if that would take a recording."""
-        with self._lock:
+        with _lock:
             steps = self._kept[kind] = self._kept.pop(kind, [])
             while len(self._kept) > _MOST_KEPT:
                 del self._kept[next(iter(self._kept))]
@@ -86,12 +109,9 @@ class Recordings:
             return step
 
 
-_by_model: WeakKeyDictionary[Any, Recordings] = WeakKeyDictionary()
-
-
 def forget_recordings(model: Any) -> None:
     """They hold its weights."""
-    _by_model.pop(model, None)
+    vars(model).pop(RECORDINGS, None)
 
 
 def _why_call_is_eager(model: Any, config: Any) -> str | None:
@@ -106,7 +126,7 @@ def _why_call_is_eager(model: Any, config: Any) -> str | None:
         "a compile_config was given": config.compile_config and not config.disable_compile,
         "use_cache is false": not config.use_cache,
         "autocast is on": torch.is_autocast_enabled(model.device.type),
-        "there is a hook on every module": has_global_hooks(),
+        "there is a hook on every module": _has_global_hooks(),
     }
     return next((reason for reason, applies in reasons.items() if applies), None)
 
@@ -115,9 +135,11 @@ def recordings_for(model: Any, config: Any) -> Recordings:
     """Raises UnrecordableError if this call has to be eager, whatever its inputs."""
     if reason := _why_call_is_eager(model, config):
         raise UnrecordableError(reason)
-    kept = _by_model.get(model)
-    if kept is None or kept.watch is None or not kept.watch.is_unchanged(model):
-        kept = _by_model[model] = Recordings(model)
+    with _lock:
+        # On the model, so that the collector can free one that its own hooks or layers refer to.
+        kept: Recordings | None = vars(model).get(RECORDINGS)
+        if kept is None or not kept.carry_over(model):
+            kept = vars(model)[RECORDINGS] = Recordings(model)
     if kept.obstacle:
         raise UnrecordableError(kept.obstacle)
     return kept

@@ -1,6 +1,7 @@
 """From each chosen token to the logits of the next: by a replay where it can be, else eagerly."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,10 +12,10 @@ from ..._step.recorder import UnrecordableError
 from ..._step.step import Replay, Step
 from .. import compat
 from ..cache import QuantKVCache
-from .caches import cache_name, find_cache, held_tokens
+from .caches import before_any_use, cache_name, find_cache, held_tokens
 from .choosing import Chooser
 from .float_cache import ForeignAttentionError
-from .recordings import Recordings, has_global_hooks
+from .recordings import Recordings
 from .report import GenerationReport, note_eager, note_report
 from .state import Inputs, State
 from .trial import Trial
@@ -33,7 +34,7 @@ class Needs(NamedTuple):
     final_length: int
     # Whether the caller will see the cache afterwards.
     returns_cache: bool
-    # Whether code of the caller's runs between steps, which might change the model.
+    # Whether code of the caller's runs between steps, which might change the model or the cache.
     calls_back: bool
 
 
@@ -54,13 +55,14 @@ class Steps:
         forward: Callable[..., Any],
         arguments: dict[str, Any],
         chooser: Chooser,
-        recordings: Recordings | None,
+        get_recordings: Callable[[], Recordings] | None,
         needs: Needs,
     ) -> None:
-        """`arguments` are those for the step after the prompt. With no `recordings` it is eager."""
+        """`arguments` are those for the step after the prompt. Eager with no `get_recordings`."""
         self._model, self._forward, self._arguments = model, forward, arguments
-        self._chooser, self._recordings, self._needs = chooser, recordings, needs
-        # While steps are replayed, these three are set.
+        self._chooser, self._get_recordings, self._needs = chooser, get_recordings, needs
+        # While steps are replayed, these four are set.
+        self._recordings: Recordings | None = None
         self._state: State | None = None
         self._step: Step | None = None
         self._replay: Replay | None = None
@@ -95,6 +97,8 @@ class Steps:
                 raise UnrecordableError(f"each step is given {key}")
         if ids is None or ids.shape != (self._tokens.shape[1], 1):
             raise UnrecordableError("a step takes more than one token of each sequence")
+        if positions is not None and positions.is_floating_point():
+            raise UnrecordableError("its position ids are not whole numbers")
         # With a static cache, the prepared mask is already the one that attention reads.
         mask = None if mask is None else self._arguments.get("attention_mask")
         held = held_tokens(cache, self._chooser.length - 1)
@@ -116,7 +120,7 @@ class Steps:
         make = Trial(self._model, inputs, fixed).run if may_record else None
         if step := recordings.find((state.kind, fixed), state.counts, make):
             self._first_held, self._first_length = state.held, self._chooser.length
-            self._state, self._step = state, step
+            self._recordings, self._state, self._step = recordings, state, step
             self._bind(state, step)
 
     def _bind(self, state: State, step: Step) -> None:
@@ -129,39 +133,46 @@ class Steps:
 
     def _enter(self, may_record: bool) -> None:
         """Take the cache over for replays, or else say why not."""
-        if self._recordings is None or self._chooser.length - 1 == self._forgetting_at:
+        if self._get_recordings is None or self._chooser.length - 1 == self._forgetting_at:
             return
         try:
             if (cache := find_cache(self._arguments)) is None:
                 raise UnrecordableError("it keeps its state in something other than a Cache")
             inputs = self._inputs(cache)
+            # Only now, since the prompt may have left something on the model for its steps.
+            recordings = self._get_recordings()
             try:
-                self._begin(self._recordings, inputs, may_record)
+                self._begin(recordings, inputs, may_record)
             except ForeignAttentionError:
                 if isinstance(cache, QuantKVCache) or not compat.supports_static_cache(self._model):
                     raise
                 self._own_attention = False
-                self._begin(self._recordings, inputs, may_record)
+                self._begin(recordings, inputs, may_record)
         except UnrecordableError as reason:
             self._stay_eager(str(reason))
 
     def _stay_eager(self, reason: str) -> None:
-        self._recordings = None
+        self._leave(goes_on=True)
+        self._get_recordings = None
         note_eager(self._model, reason)
 
     def _leave(self, goes_on: bool) -> None:
         """Hand the cache back, without any step that ran ahead."""
-        state, step, replay = self._state, self._step, self._replay
+        state, step = self._state, self._step
         if state is None or step is None:
             return
         held = state.held
-        if state.can_go_back:
+        if goes_on:
+            held -= self._is_ahead
+        elif state.can_go_back:
             held = min(held, self._first_held + self._chooser.length - self._first_length)
+        # In the middle of a call, a step that ran ahead may still be using its arena.
+        if self._replay is not None and not (goes_on and self._is_ahead):
+            step.release(self._replay)
+        self._replay = None
         if goes_on or self._needs.returns_cache:
             state.finish(held)
-        self._state, self._step, self._replay, self._is_ahead = None, None, None, False
-        if replay is not None:
-            step.release(replay)
+        self._recordings, self._state, self._step, self._is_ahead = None, None, None, False
         for _ in range(held - self._first_held if goes_on else 0):
             self._arguments = compat.next_arguments(
                 self._model, compat.ModelOutput(), self._arguments
@@ -169,6 +180,13 @@ class Steps:
 
     def close(self) -> None:
         self._leave(goes_on=False)
+
+    def calling_back(self) -> AbstractContextManager[None]:
+        """Around code of the caller's, which gets its cache back as soon as it uses that."""
+        if self._state is None or not (self._needs.calls_back and self._needs.returns_cache):
+            return nullcontext()
+        hand_back = partial(self._stay_eager, "its cache was used during the call")
+        return before_any_use(self.cache, hand_back)
 
     def _still_holds(self, state: State, step: Step) -> bool:
         """Whether the recording is right for the next step."""
@@ -181,8 +199,9 @@ class Steps:
     def _run(self, state: State, replay: Replay) -> Tensor:
         if self._tokens is not self._chooser.chosen:
             self._tokens.copy_(self._chooser.chosen)
-        replay.run()
+        # First, because Ctrl-C during a replay is raised once that has finished.
         state.held += 1
+        replay.run()
         return replay.output
 
     def run_ahead(self) -> None:
@@ -197,14 +216,10 @@ class Steps:
             self._run(state, replay)
             self._is_ahead = True
 
-    def _has_changed(self) -> bool:
-        watch = None if self._recordings is None else self._recordings.watch
-        return watch is not None and (has_global_hooks() or not watch.is_unchanged(self._model))
-
     def next(self) -> Tensor:
         """`[batch, vocabulary]`, which lasts until the next step."""
-        if self._needs.calls_back and self._has_changed():
-            self._leave(goes_on=True)
+        recordings = self._recordings
+        if self._needs.calls_back and recordings and not recordings.are_current(self._model):
             self._stay_eager("the model was changed during the call")
         if self._is_ahead and self._replay is not None:
             self._is_ahead = False

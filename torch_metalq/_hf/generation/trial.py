@@ -62,7 +62,9 @@ class Trial:
         if inputs.mask is not None:
             mask = inputs.mask.new_ones(len(inputs.mask), held + 1)
             mask[0, 0] = isinstance(cache, QuantKVCache)
-        positions = None if inputs.positions is None else inputs.positions + later
+        # A table of positions may end where the call does.
+        ahead = min(later, inputs.final_length - inputs.held - 1)
+        positions = None if inputs.positions is None else inputs.positions + ahead
         return inputs._replace(
             chosen=chosen, cache=cache, held=held, positions=positions, mask=mask
         )
