@@ -1,10 +1,14 @@
 import errno
 import os
 import stat
+import subprocess
+import sys
+import time
 from pathlib import Path
 
 import pytest
 
+from torch_metalq._base import disk_cache
 from torch_metalq._base.files import replacing_file, replacing_folder
 
 
@@ -175,3 +179,90 @@ def test_a_change_of_directory_does_not_move_the_target(tmp_path, monkeypatch):
         monkeypatch.chdir("elsewhere")
         temporary.write_bytes(b"new")
     assert tree(tmp_path) == {"elsewhere": None, "out": b"new"}
+
+
+# Imports the one package that it needs, and so not torch.
+WRITER = """
+import sys
+sys.path.insert(0, sys.argv[1])
+from _base.files import replacing_file, replacing_folder
+
+with replacing_file("file") as file, replacing_folder("folder") as folder:
+    file.write_bytes(b"theirs")
+    (folder / "weights").write_bytes(b"theirs")
+    print(flush=True)
+    sys.stdin.read()
+"""
+
+
+@pytest.fixture
+def writer(tmp_path):
+    """Another process, half-way through a file and a folder. It finishes when its input ends."""
+    command = [sys.executable, "-c", WRITER, Path(disk_cache.__file__).parents[1]]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, cwd=tmp_path, **pipes) as process:
+        assert process.stdout.readline()
+        assert len(list(tmp_path.glob("*.partial"))) == 2
+        yield process
+
+
+def age(folder, days):
+    then = time.time() - days * 24 * 3600
+    for path in folder.rglob("*"):
+        os.utime(path, (then, then))
+
+
+@pytest.mark.parametrize("write", [write_file, write_folder])
+def test_the_next_save_removes_what_a_killed_one_left(tmp_path, writer, write):
+    writer.kill()
+    writer.wait()
+    write(tmp_path / "other")
+    assert os.listdir(tmp_path) == ["other"]
+
+
+def test_a_live_save_is_left_alone_however_old(tmp_path, writer):
+    age(tmp_path, 30)
+    write_file(tmp_path / "file")
+    writer.stdin.close()
+    assert writer.wait() == 0
+    assert tree(tmp_path) == {"file": b"theirs", "folder": None, "folder/weights": b"theirs"}
+
+
+def test_so_is_one_in_this_process(tmp_path):
+    with replacing_file(tmp_path / "file") as temporary:
+        temporary.write_bytes(b"last")
+        write_file(tmp_path / "file")
+    assert tree(tmp_path) == {"file": b"last"}
+
+
+@pytest.mark.parametrize("lock", [None, b"torch-metalq on another machine"])
+def test_a_writer_whose_death_cannot_be_seen_is_given_a_week(tmp_path, lock):
+    unrelated = {"out.partial", ".out.partial", ".notes.0123456789ab.partial"}
+    partial = tmp_path / ".out.0123456789ab.partial"
+    for name in (*unrelated, partial.name):
+        (tmp_path / name).touch()
+    if lock:
+        Path(f"{partial}.lock").write_bytes(lock)
+    age(tmp_path, 6)
+    write_file(tmp_path / "out")
+    assert partial.exists()
+    age(tmp_path, 8)
+    write_file(tmp_path / "out")
+    assert set(os.listdir(tmp_path)) == {"out", *unrelated}
+
+
+def test_an_error_about_a_file_in_the_folder_has_its_final_name(tmp_path):
+    with (
+        pytest.raises(FileNotFoundError) as caught,
+        replacing_folder(tmp_path / "out") as temporary,
+    ):
+        (temporary / "absent" / "weights").touch()
+    assert caught.value.filename == str(tmp_path / "out/absent/weights")
+
+
+def test_clearing_the_cache_spares_what_it_did_not_write(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_METALQ_CACHE", str(tmp_path))
+    disk_cache.store("section", "key", b"value")
+    (tmp_path / "section/notes").write_bytes(b"mine")
+    disk_cache.clear("section")
+    assert tree(tmp_path) == {"section": None, "section/notes": b"mine"}

@@ -1,17 +1,18 @@
 """Results that are slow to make, kept between processes. Losing one costs only time."""
 
 import hashlib
-import shutil
+from contextlib import suppress
 from pathlib import Path
 
 from .files import replacing_file
 from .settings import cache_dir, warn_once
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
+_NAME_DIGITS = 32
 
 
 def _path(section: str, key: str) -> Path:
-    return cache_dir() / section / hashlib.sha256(key.encode()).hexdigest()[:32]
+    return cache_dir() / section / hashlib.sha256(key.encode()).hexdigest()[:_NAME_DIGITS]
 
 
 def load(section: str, key: str) -> bytes | None:
@@ -25,7 +26,10 @@ def load(section: str, key: str) -> bytes | None:
 
 
 def clear(section: str) -> None:
-    shutil.rmtree(cache_dir() / section, ignore_errors=True)
+    """Only what `store` wrote: the cache may have been pointed at a folder with other uses."""
+    for path in (cache_dir() / section).glob("[0-9a-f]" * _NAME_DIGITS):
+        with suppress(OSError):
+            path.unlink()
 
 
 def store(section: str, key: str, value: bytes) -> None:

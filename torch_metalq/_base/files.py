@@ -2,19 +2,26 @@
 
 import errno
 import os
-import secrets
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-# Leaves room for the suffix within the 255 bytes that a name may take.
-_NAME_CHARACTERS = 48
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+from .partials import partial_beside
+
+_WRITE_FAILURES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
 
-def _beside(target: Path) -> Path:
-    return target.with_name(f".{target.name[:_NAME_CHARACTERS]}.{secrets.token_hex(6)}.partial")
+def check_not_an_input(output: Path, inputs: Iterable[Path | None]) -> None:
+    """By the files themselves, since links and letter case give one file many names."""
+    for path in filter(None, inputs):
+        is_same = False
+        with suppress(OSError):
+            is_same = output.samefile(path.expanduser())
+        if is_same:
+            raise FileExistsError(
+                f"writing {output} would replace the input {path}; name a new file"
+            )
 
 
 @contextmanager
@@ -27,13 +34,15 @@ def _blaming(target: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _blaming_for_room(target: Path) -> Iterator[None]:
+def _blaming_for_writes(temporary: Path, target: Path) -> Iterator[None]:
     """A write that finds no room names no file. Other errors may be about other files."""
     try:
         yield
     except OSError as error:
-        if error.errno in _NO_ROOM and error.filename is None:
+        if error.errno in _WRITE_FAILURES and error.filename is None:
             error.filename = str(target)
+        elif isinstance(error.filename, str):
+            error.filename = error.filename.replace(str(temporary), str(target))
         raise
 
 
@@ -54,21 +63,18 @@ def replacing_file(path: str | os.PathLike[str]) -> Iterator[Path]:
         raise IsADirectoryError(f"{target} is a folder; name a file to write")
     if target.exists() and not target.is_file():
         raise FileExistsError(f"{target} is a device, pipe or socket; name a file to write")
-    temporary = _beside(target)
-    try:
+    with ExitStack() as stack:
         with _blaming(target):
+            temporary = stack.enter_context(partial_beside(target))
             # Not tempfile's, which only their owner can read.
             temporary.touch(exist_ok=False)
-        with _blaming_for_room(target):
+        with _blaming_for_writes(temporary, target):
             yield temporary
         with _blaming(target):
             _flush_to_disk(temporary)
             if target.is_file() and not target.is_symlink():
                 shutil.copymode(target, temporary)
             temporary.replace(target)
-    finally:
-        if os.path.lexists(temporary):
-            temporary.unlink()
 
 
 def _vacant_folder(path: Path) -> Path:
@@ -97,11 +103,12 @@ def replacing_folder(path: str | os.PathLike[str]) -> Iterator[Path]:
     `path` must be absent or an empty folder, so nothing is ever lost. Missing parents are made.
     """
     target = _vacant_folder(Path(path).expanduser().absolute())
-    temporary = _beside(target)
-    try:
+    with ExitStack() as stack:
         with _blaming(target):
-            temporary.mkdir(parents=True)
-        with _blaming_for_room(target):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            temporary = stack.enter_context(partial_beside(target))
+            temporary.mkdir()
+        with _blaming_for_writes(temporary, target):
             yield temporary
         with _blaming(target):
             for file in filter(Path.is_file, temporary.rglob("*")):
@@ -109,5 +116,3 @@ def replacing_folder(path: str | os.PathLike[str]) -> Iterator[Path]:
             if target.is_dir():
                 shutil.copymode(target, temporary)
             temporary.replace(target)
-    finally:
-        shutil.rmtree(temporary, ignore_errors=True)
