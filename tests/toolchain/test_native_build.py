@@ -161,6 +161,20 @@ def test_a_damaged_cached_library_is_rebuilt(tiny):
     assert answer(tiny) == 42
 
 
+@pytest.mark.parametrize(
+    "damage",
+    [lambda data: data[: len(data) // 2], lambda data: data[:4096].ljust(len(data), b"\0")],
+    ids=["cut short", "zeroed"],
+)
+def test_a_library_that_would_crash_the_process_is_rebuilt(tiny, tmp_path, monkeypatch, damage):
+    # In a copy of the cache, because a process never loads one path twice.
+    built = native_build.load_library(tiny)
+    copy = shutil.copytree(cache_dir(), tmp_path / "copy")
+    (copy / "native" / built.name).write_bytes(damage(built.read_bytes()))
+    monkeypatch.setenv("TORCH_METALQ_CACHE", str(copy))
+    assert answer(tiny) == 42
+
+
 def test_a_failed_build_names_the_cause_and_the_log(tiny):
     (tiny.root / "tiny" / "answer.h").write_text("#error no answer today\n")
     with pytest.raises(NativeBuildError, match="no answer today") as failure:

@@ -18,11 +18,13 @@ from pathlib import Path
 import filelock
 import torch
 
+from . import disk_cache
 from .settings import cache_dir
 from .text import note
 
 # Where setup.py puts what it builds.
 PREBUILT_DIR = Path(__file__).resolve().parent
+_SECTION = "native"
 _LOCK_TIMEOUT_SECONDS = 600
 _SOURCE_SUFFIXES = {".cpp", ".h", ".mm"}
 
@@ -76,10 +78,12 @@ def load_library(library: NativeLibrary) -> Path:
     """Load `library` into this process, building it first if need be, and return its file."""
     try:
         name = library.file_name()
-        cached = cache_dir() / "native" / name
-        for path in (PREBUILT_DIR / name, cached):
-            if path.exists() and _loads(path):
-                return path
+        prebuilt, cached = PREBUILT_DIR / name, cache_dir() / _SECTION / name
+        # No digest is kept of this one, since packagers strip and sign what they install.
+        if prebuilt.exists() and _loads(prebuilt):
+            return prebuilt
+        if _is_as_built(cached) and _loads(cached):
+            return cached
         _build_once(library, cached)
         torch.ops.load_library(str(cached))
     except OSError as error:
@@ -90,8 +94,20 @@ def load_library(library: NativeLibrary) -> Path:
     return cached
 
 
+def _digest(path: Path) -> bytes:
+    return hashlib.sha256(path.read_bytes()).digest()
+
+
+def _is_as_built(cached: Path) -> bool:
+    """Loading a library that is cut short or damaged can kill the process."""
+    try:
+        return disk_cache.load(_SECTION, cached.name) == _digest(cached)
+    except OSError:
+        return False
+
+
 def _loads(path: Path) -> bool:
-    """False for a damaged file, or one built on a system with newer libraries."""
+    """False for a file that is no library, or one built on a system with newer libraries."""
     try:
         torch.ops.load_library(str(path))
     except OSError:
@@ -112,12 +128,13 @@ def _build_once(library: NativeLibrary, target: Path) -> None:
         except filelock.Timeout:
             _tell("that build seems stuck")
     try:
-        if target.exists() and _loads(target):
+        if _is_as_built(target) and _loads(target):
             return
         if lock.is_locked:
             remove_abandoned_work(target)
         _tell(f"building {library.name}; this happens once and takes about half a minute")
         compile_library(library, target, log=target.with_suffix(".log"))
+        disk_cache.store(_SECTION, target.name, _digest(target))
     finally:
         lock.release()
 
