@@ -4,6 +4,7 @@ import struct
 import gguf
 import pytest
 import torch
+import transformers
 from torch import nn
 
 import torch_metalq as mq
@@ -50,6 +51,17 @@ def test_quantize_model_takes_the_path():
     mq.quantize_model(plain, "q4_0")
     assert torch.equal(model.lm_head.packed, twin.lm_head.packed)
     assert not torch.equal(model.lm_head.packed, plain.lm_head.packed)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("form", FORMS)
+def test_so_does_from_pretrained(tmp_path, kind, form):
+    model, path = model_of(kind), FOLDER / f"{kind}.{form}"
+    model.save_pretrained(tmp_path)
+    config = mq.MetalQConfig("q4_0", importance=path)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=config)
+    mq.quantize_model(model, "q4_0", importance=path)
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
 
 
 def test_a_fused_matrix_takes_the_entry_of_any_of_its_parts():

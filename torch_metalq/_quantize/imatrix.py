@@ -81,7 +81,8 @@ def _from_legacy(file: BinaryIO, path: Path) -> dict[str, Entry]:
     for _ in range(integer(1, size)):
         name = take(integer(1, _LONGEST_NAME)).decode(errors="replace")
         calls = integer(0, 2**31)
-        values = torch.tensor(np.frombuffer(take(4 * integer(1, size)), "<f4"))
+        # While a model loads, the default device is meta.
+        values = torch.tensor(np.frombuffer(take(4 * integer(1, size)), "<f4"), device="cpu")
         entries[name] = Entry(values / max(calls, 1), None)
     return entries
 
