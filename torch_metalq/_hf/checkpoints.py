@@ -2,10 +2,10 @@
 
 import warnings
 from collections.abc import Container, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from torch import Tensor, nn
 
 from .._formats import Format, check_encodable, encode
@@ -14,6 +14,7 @@ from .._quantize.plan import is_ternary, plan_packing, q2_0_caution
 from .._quantize.survey import find_matrices
 from . import compat
 from .parallel import own_experts
+from .weight_files import check_saved_together, opened
 
 # That of torch's own allocations.
 _ALIGNMENT = 64
@@ -101,7 +102,13 @@ class FloatWeights:
 class PackedWeights:
     """Gives the model the packed shapes that a saved folder records."""
 
-    def __init__(self, model: Any, formats: Mapping[str, str] | None, files: Sequence[str]) -> None:
+    def __init__(
+        self,
+        model: Any,
+        formats: Mapping[str, str] | None,
+        digest: str | None,
+        files: Sequence[Path],
+    ) -> None:
         if formats is None:
             raise ValueError("this checkpoint's quantization_config does not list its formats")
         self._keys = model.state_dict().keys()
@@ -114,6 +121,7 @@ class PackedWeights:
         self.formats: dict[str, Format] = reserve_packed(model, saved)
         if stored:
             self._check_headers(model, stored)
+            check_saved_together(files, formats, digest, self.key_in_model)
 
     def key_in_model(self, key: str) -> str:
         """It may have been saved under another head, or before transformers renamed a module."""
@@ -126,10 +134,10 @@ class PackedWeights:
                     return known
         return key
 
-    def _read_headers(self, files: Sequence[str]) -> dict[str, tuple[str, list[int]]]:
+    def _read_headers(self, files: Sequence[Path]) -> dict[str, tuple[str, list[int]]]:
         stored = {}
-        for file in (file for file in files if file.endswith(".safetensors")):
-            with safe_open(file, "pt") as tensors:
+        for file in files:
+            with opened(file) as tensors:
                 for key in tensors.keys():  # noqa: SIM118 (not a dict)
                     header = tensors.get_slice(key)
                     stored[self.key_in_model(key)] = (header.get_dtype(), header.get_shape())

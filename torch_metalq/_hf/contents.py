@@ -4,17 +4,19 @@ import json
 import math
 import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import gguf
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 
 from .._base.text import format_names
 from .._formats import find_format
 from .._gguf import open_gguf
+from .weight_files import SAMPLE_DIGEST, check_readable, check_saved_together, opened
 
 # How a saved folder's config.json names this library, and the layout that the folder has.
 METHOD = "metalq"
@@ -22,6 +24,10 @@ FORMAT_VERSION = 1
 
 _SINGLE_FILE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
+_JSON_FILES = (
+    *(_INDEX, "tokenizer_config.json", "tokenizer.json"),
+    *("vocab.json", "special_tokens_map.json", "added_tokens.json"),
+)
 # A fact's name: its GGUF key under the architecture's, then what different configs call it.
 _SIZES = {
     "layers": ("block_count", "num_hidden_layers", "n_layer"),
@@ -132,7 +138,9 @@ def _folder_contents(folder: Path) -> Contents:
     files = _weight_files(folder)
     tensors = _read_all_tensors(files)
     if is_ours:
-        tensors = _with_formats(tensors, _section(quantization, "formats", config_path))
+        formats = _section(quantization, "formats", config_path)
+        tensors = _with_formats(tensors, formats)
+        check_saved_together(files, formats, quantization.get(SAMPLE_DIGEST))
     text = config | _section(config, "text_config", config_path)
     facts = {
         "architecture": config.get("model_type"),
@@ -181,6 +189,25 @@ def _weight_files(folder: Path) -> list[Path]:
     return files
 
 
+@contextmanager
+def naming_damaged_file(find_folder: Callable[[], Path | None]) -> Iterator[None]:
+    """transformers passes on its parsers' errors, which do not say what they were reading."""
+    try:
+        yield
+    except SafetensorError:
+        if folder := find_folder():
+            check_readable(_weight_files(folder))
+        raise
+    except Exception as error:
+        # The tokenizers library has no class of its own.
+        if type(error) in (Exception, json.JSONDecodeError, UnicodeDecodeError):
+            folder = find_folder()
+            for name in _JSON_FILES:
+                if folder and (folder / name).exists():
+                    _read_json(folder / name)
+        raise
+
+
 def _bits(dtype: str) -> int:
     """Every name but BOOL has its width first: BF16, F8_E4M3, F4."""
     width = re.search(r"\d+", dtype)
@@ -188,18 +215,9 @@ def _bits(dtype: str) -> int:
 
 
 def _read_tensors(path: Path) -> list[StoredTensor]:
-    if not path.is_file():
-        raise ValueError(f"{path} is missing")
-    try:
-        # With "pt", torch would map the whole file as writable memory.
-        with safe_open(path, "numpy") as file:
-            slices = {name: file.get_slice(name) for name in file.offset_keys()}
-            found = [(name, s.get_dtype(), tuple(s.get_shape())) for name, s in slices.items()]
-    except (SafetensorError, OSError) as error:
-        with path.open("rb") as start:
-            is_pointer = start.read(32).startswith(b"version https://git-lfs")
-        cause = "it is a git-lfs pointer; run `git lfs pull`" if is_pointer else error
-        raise ValueError(f"{path} cannot be read as safetensors: {cause}") from error
+    with opened(path) as file:
+        slices = {name: file.get_slice(name) for name in file.offset_keys()}
+        found = [(name, s.get_dtype(), tuple(s.get_shape())) for name, s in slices.items()]
     return [
         StoredTensor(name, dtype, shape, math.prod(shape) * _bits(dtype) // 8, path)
         for name, dtype, shape in found

@@ -9,6 +9,7 @@ import os
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -36,6 +37,7 @@ from .checkpoints import FloatWeights, PackedWeights, align_floats, only_renamin
 from .compat import QuantizationConfigMixin
 from .contents import FORMAT_VERSION, METHOD, check_format_version
 from .parallel import SharedExperts, refuse_if_shared
+from .weight_files import SAMPLE_DIGEST, as_metadata, check_readable, sample_digest
 
 _CPU = torch.device("cpu")
 
@@ -51,6 +53,8 @@ class MetalQConfig(QuantizationConfigMixin):
 
     # Older pickles lack it.
     expert_budget: Amount | None = None
+    # Of the weights that this was read with, or last saved with.
+    _sample_digest: str | None = None
 
     def __init__(
         self,
@@ -81,6 +85,7 @@ class MetalQConfig(QuantizationConfigMixin):
             # As pairs, because their order matters and config.json's keys are sorted.
             "overrides": [list(pair) for pair in self.overrides.items()],
             "formats": None if self._formats is None else dict(self._formats),
+            **({SAMPLE_DIGEST: self._sample_digest} if self._sample_digest else {}),
         }
 
     @classmethod
@@ -97,6 +102,7 @@ class MetalQConfig(QuantizationConfigMixin):
             if not isinstance(formats, Mapping):
                 raise ValueError("quantization_config's formats must give each weight's format")
             config._formats = {key: find_format(name).name for key, name in formats.items()}
+        config._sample_digest = config_dict.get(SAMPLE_DIGEST)
         return (config, kwargs) if return_unused_kwargs else config
 
     def get_loading_attributes(self) -> dict[str, Any]:
@@ -170,9 +176,11 @@ class MetalQQuantizer(HfQuantizer):
         self._dtypes = compat.loading_dtypes(model, dtype)
         config = self.quantization_config
         budget = config.expert_budget
+        files = settings.get("checkpoint_files") or ()
+        paths = [Path(file) for file in files if file.endswith(".safetensors")]
+        check_readable(paths)
         if self.pre_quantized:
-            files = settings.get("checkpoint_files") or ()
-            self._incoming = PackedWeights(model, config._formats, files)
+            self._incoming = PackedWeights(model, config._formats, config._sample_digest, paths)
             if budget is not None:
                 rename = self._incoming.key_in_model
                 self._streamed = StreamedCheckpoint(model, files, rename, budget, self._device)
@@ -228,10 +236,12 @@ class MetalQQuantizer(HfQuantizer):
         """Runs before the config is written, so that it describes the layers as they are now."""
         refuse_if_streamed(model, "saving")
         config = self.quantization_config
-        config._formats = packed_formats(model)
+        config._formats = formats = packed_formats(model)
+        state = model.state_dict()
+        config._sample_digest = digest = sample_digest(state[k] for k in formats if k in state)
         model.config.quantization_config = config
         compat.save_as_held(model)
-        return None, {}
+        return None, as_metadata(formats, digest)
 
     def dequantize(self, model: Any, dtype: Any = None) -> Any:
         """Without a dtype, each layer keeps the one that it computes in now."""

@@ -11,12 +11,13 @@ from ..._nn.packed_module import change_class
 from ..._step.recorder import UnrecordableError
 from .. import compat
 from ..cache import QuantKVCache
+from ..saving import Saving
 from .loop import run_loop, unsupported_feature
 from .recordings import forget_recordings, recordings_for
 from .report import note_eager
 
 
-class _Generating(compat.OwnLoop):
+class _Generating(Saving, compat.OwnLoop):
     _usual_class: ClassVar[type]
     # What a pickle calls, with that class, for an empty model of this one.
     _unpickled: ClassVar[Callable[[type], Any]]
