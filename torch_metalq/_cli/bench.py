@@ -21,7 +21,7 @@ from .._measure import kernels, suite, tables
 from .._measure import report as reports
 from .._measure.kernels import KvShape, MoeShape, Setup
 from .._measure.model import CONTENDERS, Contest, Workload, present_contenders
-from .._measure.plots import draw_pictures, require_matplotlib
+from .._measure.plots import PICTURE_NAMES, draw_pictures, require_matplotlib
 from .._measure.subject import SHAPES, Subject
 from .._measure.tables import Row, Table
 from .._measure.timing import measuring
@@ -290,6 +290,14 @@ def _command(arguments: argparse.Namespace) -> str:
     return shlex.join(words)
 
 
+def _check_names_are_free(folder: Path, plot: bool) -> None:
+    """Unless a report's figures lie beside them, files of these names are somebody else's."""
+    if not (folder / reports.JSON_NAME).exists():
+        for name in (reports.MARKDOWN_NAME, *(PICTURE_NAMES if plot else ())):
+            if (folder / name).exists():
+                raise FileExistsError(f"{folder / name} would be replaced; name a new --output")
+
+
 def _finish(report: reports.Report, folder: Path, plot: bool) -> None:
     reports.write_report(report, folder, {})
     if plot:
@@ -305,6 +313,7 @@ def _rewrite(arguments: argparse.Namespace) -> None:
     folder = (arguments.output or (saved if saved.is_dir() else saved.parent)).expanduser()
     if (folder / reports.JSON_NAME).exists() and reports.read_report(folder) != report:
         raise FileExistsError(f"{folder} holds another report; name a new --output")
+    _check_names_are_free(folder, arguments.plot)
     folder.mkdir(parents=True, exist_ok=True)
     _finish(report, folder, arguments.plot)
 
@@ -320,6 +329,7 @@ def _run_all(arguments: argparse.Namespace) -> None:
     folder = (arguments.output or Path(time.strftime("bench-%Y%m%d-%H%M%S"))).expanduser()
     if (folder / reports.JSON_NAME).exists():
         raise FileExistsError(f"{folder} holds a report already; name a new --output")
+    _check_names_are_free(folder, arguments.plot)
     device = present_device(arguments.device)
     contest = _contest(arguments) if arguments.model or arguments.shape else None
     for name in ("layers", "format", "contenders", "expert_budget", "dtype"):

@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from .. import backend, read_imatrix
+from .._base.files import check_not_an_input
 from .._base.text import note
 from .._device import present_device
 from .._formats.recipes import DEFAULT_RECIPE
@@ -102,6 +103,10 @@ def _run(arguments: argparse.Namespace) -> None:
     from .._hf.loading import Source, activation_dtype, as_float, is_quantised
     from .._measure.quality import score_formats, score_stored
 
+    if plot:
+        models = map(Source.named, filter(None, (arguments.model, arguments.reference)))
+        files = [file for each in models for file in each.gguf_files()]
+        check_not_an_input(plot, [*files, arguments.text, arguments.calibrate, arguments.imatrix])
     dtype = activation_dtype(device, arguments.dtype)
     model, tokenizer = Source.named(arguments.model).load(device, dtype)
     if arguments.kv_bits:

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 
-from .._base.files import replacing_folder
+from .._base.files import check_not_an_input, replacing_folder
 from .._base.text import note
 from .._device import present_device
 from . import options
@@ -37,6 +38,20 @@ def _check_file(output: Path) -> None:
         raise ValueError(f"there is no folder {output.parent} to write {output.name} in")
 
 
+def _save_folder(model: Any, tokenizer: Any, folder: Path, output: Path) -> None:
+    """`folder` will become `output`, which is the name that errors should have."""
+    try:
+        model.save_pretrained(folder)
+    except SafetensorError as error:
+        raise OSError(str(error).replace(str(folder), str(output))) from error
+    try:
+        tokenizer.save_pretrained(folder)
+    except Exception as error:
+        if type(error) is not Exception:
+            raise
+        raise OSError(f"cannot write {output / 'tokenizer.json'}: {error}") from error
+
+
 def _run(arguments: argparse.Namespace) -> None:
     output = arguments.output.expanduser()
     to_gguf = output.suffix.lower() == ".gguf"
@@ -48,8 +63,10 @@ def _run(arguments: argparse.Namespace) -> None:
         note(f"Loading {arguments.source}")
         from .._hf.gguf import check_exportable, save_gguf
         from .._hf.loading import Source, load_quantized
+        from .._hf.stored_tokenizers import check_in_folder, check_in_gguf
 
         source = Source.named(arguments.source)
+        check_not_an_input(output, [*source.gguf_files(), arguments.imatrix, arguments.calibrate])
         if to_gguf and not source.is_gguf:
             check_exportable(source.config)
         host = torch.device("cpu")
@@ -58,9 +75,10 @@ def _run(arguments: argparse.Namespace) -> None:
         )
         if to_gguf:
             save_gguf(loaded.model, loaded.tokenizer, target)
+            check_in_gguf(loaded.tokenizer, target)
         else:
-            loaded.model.save_pretrained(target)
-            loaded.tokenizer.save_pretrained(target)
+            _save_folder(loaded.model, loaded.tokenizer, target, output)
+            check_in_folder(loaded.tokenizer, target, output)
     if arguments.report:
         print(describe_layers(loaded))
     print(f"Wrote {output}: {describe_memory(loaded)}")

@@ -8,17 +8,20 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from .._base.text import note
 from .._device import device_for
 from .._formats.recipes import DEFAULT_RECIPE
+from .._gguf import shard_names
 from .._quantize import QuantizationReport, quantize_model
 from .._quantize.survey import packed_formats
 from .._stream import NOT_PACKED, Amount, advising_a_budget
-from .contents import METHOD
+from .contents import METHOD, naming_damaged_file
 from .quantizer import MetalQConfig
+from .stored_tokenizers import as_saved
 
 # From a float model and its tokenizer.
 ImportanceSource = Callable[[Any, Any], Mapping[str, torch.Tensor]]
@@ -58,6 +61,24 @@ class Source:
             return cls(match[1], is_gguf=True, hub_file=match[2])
         return cls(name)
 
+    def _on_disk(self, name: str) -> Path | None:
+        """A file of the folder, or of the repository if it has been downloaded."""
+        if Path(self.name).is_dir():
+            return Path(self.name, name)
+        found = huggingface_hub.try_to_load_from_cache(self.name, name)
+        return Path(found) if isinstance(found, str) else None
+
+    def _folder(self) -> Path | None:
+        config = self._on_disk("config.json")
+        return config.parent if config else None
+
+    def gguf_files(self) -> list[Path]:
+        """Every shard that is on this machine."""
+        if self.hub_file:
+            return list(filter(None, map(self._on_disk, shard_names(self.hub_file))))
+        path = Path(self.name)
+        return list(map(path.with_name, shard_names(path.name))) if self.is_gguf else []
+
     @cached_property
     def config(self) -> Any:
         return AutoConfig.from_pretrained(self.name)
@@ -85,10 +106,14 @@ class Source:
             return model, load_gguf_tokenizer(self.name, self.hub_file)
         if expert_budget is not None:
             settings["quantization_config"] = MetalQConfig(expert_budget=expert_budget)
-        model = AutoModelForCausalLM.from_pretrained(self.name, dtype=dtype, **settings)
+        with naming_damaged_file(self._folder):
+            model = AutoModelForCausalLM.from_pretrained(self.name, dtype=dtype, **settings)
+            tokenizer = AutoTokenizer.from_pretrained(self.name)
+        if folder := self._folder():
+            tokenizer = as_saved(tokenizer, folder)
         with advising_a_budget(model, device):
             model.to(device)
-        return model, AutoTokenizer.from_pretrained(self.name)
+        return model, tokenizer
 
 
 def activation_dtype(device: torch.device, dtype: torch.dtype | None) -> torch.dtype | str:

@@ -131,6 +131,7 @@ _PICTURES = (
     ("tokens", "speedup-by-tokens.svg", "Speed-up by token count", _draw_speedups),
     ("formats", "bandwidth-by-format.svg", "Bandwidth by format, one token", _draw_bandwidths),
 )
+PICTURE_NAMES = tuple(name for _, name, _, _ in _PICTURES)
 
 
 def draw_pictures(report: Report, folder: Path) -> dict[str, str]:
@@ -211,5 +212,5 @@ def plot_kl_against_size(report: Row, path: Path) -> None:
     """From the report of `eval`."""
     from matplotlib import rc_context
 
-    with rc_context(_TEXT):
-        _draw_kl_against_size(_literal(report)).savefig(path)
+    with rc_context(_TEXT), replacing_file(path) as file:
+        _draw_kl_against_size(_literal(report)).savefig(file, format=path.suffix[1:].lower())
