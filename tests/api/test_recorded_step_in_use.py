@@ -244,6 +244,7 @@ def test_a_negative_padding_token_is_an_error_only_once_it_is_needed():
 
 def test_a_step_is_recorded_at_the_last_of_a_models_positions():
     model = packed_model("gpt2", n_positions=8)
+    model.transformer.wpe = torch.nn.Embedding(8, 64)
     check_replays(model, prompts(), 1e-3, max_new_tokens=2)
 
 
