@@ -152,7 +152,8 @@ def test_dequantize_gives_the_float_model_with_the_decoded_weights(kind, tmp_pat
 
 def test_what_is_saved_describes_the_layers_as_they_are_then(in_float, tmp_path):
     model = load(in_float, "q4_0", ["mlp"])
-    mq.quantize_model(model, "iq4_nl")
+    with pytest.warns(UserWarning, match="packed layers keep their format"):
+        mq.quantize_model(model, "iq4_nl")
     model.to(torch.bfloat16).save_pretrained(tmp_path / "out")
     again = load(tmp_path / "out")
     assert again.model.layers[0].mlp.up_proj.format == "iq4_nl"

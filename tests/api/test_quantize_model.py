@@ -73,7 +73,10 @@ def test_skip_and_overrides():
     assert model.lm_head.weight is model.model.embed_tokens.weight
     assert "skipped: matches 'lm_head' in `skip`" in str(report)
 
-    with pytest.warns(UserWarning, match="'lm_haed' matches no layer"):
+    with (
+        pytest.warns(UserWarning, match="packed layers keep their format"),
+        pytest.warns(UserWarning, match="'lm_haed' matches no layer"),
+    ):
         again = mq.quantize_model(model, "q4_0", skip="lm_haed")
     assert formats_of(again)["model.embed_tokens"] == "q4_0"
     assert formats_of(again)["model.layers.1.mlp.down_proj"] == "q8_0"

@@ -90,6 +90,11 @@ def test_a_16_bit_gguf_counts_as_float(command, in_float, tmp_path):
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     assert model.lm_head.format == "q8_0"
 
+    command("quantize", tmp_path / "half.gguf", tmp_path / "default.gguf")
+    command("quantize", tmp_path / "half.gguf", tmp_path / "named.gguf", "--format", "q4_k_m")
+    default, named = (packed_bytes(tmp_path / f"{name}.gguf") for name in ("default", "named"))
+    torch.testing.assert_close(default, named, rtol=0, atol=0)
+
 
 def test_calibration_changes_what_is_written(command, in_float, text, tmp_path):
     command("quantize", in_float, tmp_path / "out", "--format", "q4_0", "--calibrate", text)

@@ -71,7 +71,8 @@ def _run(arguments: argparse.Namespace) -> None:
             check_exportable(source.config)
         host = torch.device("cpu")
         loaded = load_quantized(
-            arguments.source, arguments.format, host, "auto", source_of_importance, device
+            *(arguments.source, arguments.format, host, "auto", source_of_importance, device),
+            keeps_float_gguf=False,
         )
         if to_gguf:
             save_gguf(loaded.model, loaded.tokenizer, target)

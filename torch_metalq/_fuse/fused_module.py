@@ -18,8 +18,8 @@ from .report import FusionReport
 
 # A projection's packed weight, format and bias.
 Operands = tuple[Tensor, str, Tensor | None]
-# The name and class of each child that a fused forward does not call: activations and dropouts.
-Bystanders = tuple[tuple[str, Any], ...]
+# The name, class and settings of each child that a fused forward skips: activations and dropouts.
+Bystanders = tuple[tuple[str, Any, tuple[tuple[str, object], ...]], ...]
 
 has_global_hooks: Callable[[], Any] = torch.nn.modules.module._has_any_global_hook
 
@@ -71,11 +71,14 @@ def is_watched(module: nn.Module) -> bool:
 
 
 def can_skip(children: dict[str, Any], bystanders: Bystanders) -> bool:
-    for name, kind in bystanders:
+    for name, kind, settings in bystanders:
         child: Any = children.get(name)
         if type(child) is not kind or is_watched(child):
             return False
-        if kind is nn.Dropout and child.training and child.p:
+        if kind is nn.Dropout:
+            if child.training and child.p:
+                return False
+        elif settings and any(getattr(child, key, None) != value for key, value in settings):
             return False
     return True
 

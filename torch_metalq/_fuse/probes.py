@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._nn.packed_module import plain_settings
 from .fused_module import Bystanders, unfused_class
 
 # Three, so that a batch cannot unpack as a pair.
@@ -137,4 +138,4 @@ def bystanders(module: nn.Module, parts: tuple[str, ...]) -> Bystanders:
     others = {n: c for n, c in module._modules.items() if c is not None and n not in parts}
     for name, child in others.items():
         require(not has_tensors(child), f"it has a further part, {name}")
-    return tuple((name, type(child)) for name, child in others.items())
+    return tuple((name, type(child), plain_settings(child)) for name, child in others.items())

@@ -143,8 +143,12 @@ def load_quantized(
     importance: Path | ImportanceSource | None = None,
     calibration_device: torch.device | None = None,
     expert_budget: Amount | None = None,
+    keeps_float_gguf: bool = True,
 ) -> LoadedModel:
-    """Without a format, a packed model stays as it is, and a float one gets the default recipe."""
+    """Without a format, a packed model stays as it is, and a float one gets the default recipe.
+
+    A GGUF file of 16 or 32 bits can run as it is, so `keeps_float_gguf` says which it counts as.
+    """
     source = Source.named(name)
     if expert_budget is not None and not source.comes_packed:
         raise ValueError(NOT_PACKED)
@@ -155,7 +159,8 @@ def load_quantized(
         )
     if source.comes_packed:
         model, tokenizer = source.load(device, dtype, expert_budget)
-        if format is None and importance is None:
+        is_float = source.is_gguf and not keeps_float_gguf and not is_quantised(model)
+        if format is None and importance is None and not is_float:
             return LoadedModel(model, tokenizer, None)
         model = as_float(model, name)
         collected = importance(model, tokenizer) if callable(importance) else importance

@@ -20,7 +20,7 @@ from .._formats import find_format
 from .._formats.recipes import DEFAULT_RECIPE, find_recipe
 from .._nn.moe import TRIAL_IMPLEMENTATION, trial_experts
 from .._quantize import QuantizationReport
-from .._quantize.patch import AFTER_PACKING, adopt_packed, unpack_model
+from .._quantize.patch import AFTER_PACKING, adopt_packed, completely, unpack_model
 from .._quantize.survey import packed_formats
 from .._stream import (
     NOT_PACKED,
@@ -247,14 +247,18 @@ class MetalQQuantizer(HfQuantizer):
         """Without a dtype, each layer keeps the one that it computes in now."""
         refuse_if_streamed(model, "dequantising")
         refuse_if_shared(model, "dequantising")
-        unpack_model(model, dtype)
         from .generation.model import give_usual_loop
 
-        for part in _transformers_models(model):
-            give_usual_loop(part)
-            self.remove_quantization_config(part)  # type: ignore[no-untyped-call]
-            compat.save_as_usual(part)
-        return model if dtype is None else model.to(dtype)
+        def detach() -> None:
+            for part in _transformers_models(model):
+                give_usual_loop(part)
+                vars(part).pop("_is_inner", None)
+                self.remove_quantization_config(part)  # type: ignore[no-untyped-call]
+                compat.save_as_usual(part)
+
+        unpack_model(model, dtype)
+        completely(detach)
+        return model
 
     def is_serializable(self, *_: Any, **__: Any) -> bool:
         return True
@@ -279,8 +283,17 @@ def attach_quantizer(model: nn.Module) -> None:
     from .generation.model import give_own_loop
 
     for part in _transformers_models(model):
+        formats = packed_formats(part)
+        if not formats and not compat.has_usual_loop(type(part)):
+            continue
         give_own_loop(part, MetalQConfig._blank)
-        if getattr(part, "hf_quantizer", None) is None and (formats := packed_formats(part)):
+        if not formats:
+            continue
+        # As from_pretrained does. By this, Trainer refuses a model that has no adapter.
+        part.is_quantized = True
+        for inner in _transformers_models(part)[1:]:
+            inner._is_inner = True
+        if getattr(part, "hf_quantizer", None) is None:
             commonest = Counter(formats.values()).most_common(1)[0][0]
             part.hf_quantizer = MetalQQuantizer(MetalQConfig(commonest))
 

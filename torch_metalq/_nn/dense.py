@@ -98,6 +98,11 @@ def packed_conv1d_class(float_class: type) -> type[_PackedConv1D]:
     return type("QuantConv1D", (_PackedConv1D, float_class), {"_float_class": float_class})
 
 
+def _check_max_norm(max_norm: float | None) -> None:
+    if max_norm is not None:
+        raise ValueError("an embedding with max_norm rewrites its rows, so cannot be packed")
+
+
 class QuantEmbedding(PackedMatrixModule, nn.Embedding):
     """An `nn.Embedding` whose table stays packed. A new one is all zeros.
 
@@ -138,8 +143,7 @@ class QuantEmbedding(PackedMatrixModule, nn.Embedding):
                 f"{type(embedding).__name__} has a forward method of its own, which a copy would "
                 "lose; quantize_model keeps it"
             )
-        if embedding.max_norm is not None:
-            raise ValueError("an embedding with max_norm rewrites its rows, so cannot be packed")
+        _check_max_norm(embedding.max_norm)
         weight = embedding.weight
         rows, width = weight.shape
         layer = cls(
@@ -152,6 +156,11 @@ class QuantEmbedding(PackedMatrixModule, nn.Embedding):
         packed = self._parameters["weight"]
         rows: torch.Tensor = embedding(input, packed, self._formats["weight"], self._dtype)
         return rows
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "max_norm":
+            _check_max_norm(value)
+        super().__setattr__(name, value)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         if self._float_class is None:

@@ -19,7 +19,7 @@ from .._ops.experts import (
     moe,
 )
 from .._ops.gates import ACTIVATIONS, check_activation
-from .packed_module import PackedModule
+from .packed_module import PackedModule, plain_settings
 
 # Bounds the temporaries of a layer that is not fused.
 _MOST_CHUNK_VALUES = 1 << 25
@@ -45,6 +45,22 @@ def _gate(experts: Any, rows: Tensor) -> Tensor:
     return hidden
 
 
+def _has_hooks(module: nn.Module) -> bool:
+    forward = module._forward_hooks or module._forward_pre_hooks
+    return bool(forward or module._backward_hooks or module._backward_pre_hooks)
+
+
+def _gate_state(experts: Any) -> tuple[Any, ...]:
+    """All that decides whether a converted module's gate is a fused one, and which."""
+    flags = (experts.has_gate, experts.has_bias, experts.has_post_expert_norm)
+    gate = (type(experts)._apply_gate, "_apply_gate" in experts.__dict__)
+    activation = experts.act_fn
+    if not isinstance(activation, nn.Module):
+        return *flags, *gate, activation
+    forward = (type(activation).forward, activation.__dict__.get("forward"))
+    return *flags, *gate, *forward, _has_hooks(activation), plain_settings(activation)
+
+
 class QuantMoE(PackedModule):
     """Routed, gated experts whose weights stay packed. A new one is all zeros.
 
@@ -64,6 +80,8 @@ class QuantMoE(PackedModule):
 
     # None where the module's own gate runs between two grouped products.
     _fused_activation: str | None
+    # A converted module's `_gate_state` when that was found.
+    _fused_state: tuple[Any, ...] | None = None
     _float_class: type | None = None
 
     def __init__(
@@ -120,10 +138,19 @@ class QuantMoE(PackedModule):
         """`[T, H]`, `[T, k]`, `[T, k]` -> `[T, H]`. An id that names no expert adds nothing."""
         return self._route(hidden_states, top_k_index, top_k_weights)
 
+    def _find_fused_gate(self: Any) -> None:
+        """For a converted module."""
+        self._fused_activation = _fused_activation_of(self)
+        self._fused_state = _gate_state(self) if self._fused_activation else None
+
+    def _runs_own_gate(self) -> bool:
+        has_changed = self._fused_state is not None and self._fused_state != _gate_state(self)
+        return has_changed or self._fused_activation is None
+
     def _route(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         if x.dim() > 2 and ids.shape[:-1] == x.shape[:-1]:
             return self._route(*(t.flatten(0, -2) for t in (x, ids, weights))).view(x.shape)
-        if self._fused_activation is None:
+        if self._runs_own_gate():
             return self._unfused_in_chunks(x, ids, weights, self._resident_entries)
         packed, formats = self._parameters, self._formats
         y: Tensor = moe(
@@ -180,7 +207,18 @@ class QuantMoE(PackedModule):
     def extra_repr(self) -> str:
         parts = [f"{name}={format}" for name, format in self._formats.items()]
         experts = self._packed("down_proj").shape[0]
-        return ", ".join([f"experts={experts}", *parts, f"gate={self._fused_activation or 'own'}"])
+        gate = "own" if self._runs_own_gate() else self._fused_activation
+        return ", ".join([f"experts={experts}", *parts, f"gate={gate}"])
+
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        state.pop("_fused_state", None)
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        if self._float_class is not None:
+            self._find_fused_gate()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         if self._float_class is None:
@@ -246,20 +284,20 @@ class FloatExperts:
             return _EveryTokenMoE._apply_gate(module, first)
         return _gate(module, first)
 
-    def fused_activation(self) -> str | None:
-        """The name of the fused gate that this module computes, if there is one."""
-        module: Any = self.module
-        if not takes_every_token(type(module)):
-            has_extras = module.has_bias or getattr(module, "has_post_expert_norm", False)
-            is_default = getattr(module._apply_gate, "__name__", None) == "_default_apply_gate"
-            if has_extras or not module.has_gate or not is_default:
-                return None
-        return _name_of(module.act_fn)
+
+def _fused_activation_of(module: Any) -> str | None:
+    """The name of the fused gate that a converted module computes, if there is one."""
+    is_default = getattr(module._apply_gate, "__name__", None) == "_default_apply_gate"
+    if isinstance(module, _EveryTokenMoE):
+        is_default = "_apply_gate" not in vars(module)
+    if module.has_bias or module.has_post_expert_norm or not module.has_gate or not is_default:
+        return None
+    return _name_of(module.act_fn)
 
 
 def _name_of(activation: Any) -> str | None:
     # By its values, because each activation goes by several classes.
-    if isinstance(activation, nn.Module) and activation.state_dict():
+    if isinstance(activation, nn.Module) and (activation.state_dict() or _has_hooks(activation)):
         return None
     sizes = torch.logspace(-3, 4, 100, dtype=torch.float32, device="cpu")
     x = torch.cat([-sizes, sizes])

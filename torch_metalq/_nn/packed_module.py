@@ -10,7 +10,7 @@ from torch import nn
 
 from .._formats import Format, find_format
 from .._ops.checks import check_float_dtype
-from .weight_view import WeightView, weight_view
+from .weight_view import READ_ONLY, WeightView, weight_view
 
 
 class PackedModule(nn.Module):
@@ -43,13 +43,28 @@ class PackedModule(nn.Module):
         return weight_view(self._packed(name), self._formats[name], self._dtype, transposed)
 
     def reset_parameters(self) -> None:
-        """A packed weight is not trained, so it has no initialisation."""
+        raise RuntimeError(READ_ONLY)
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        if name in self.__dict__.get("_formats", ()):
+            setattr(self, name, param)
+        elif isinstance(param, WeightView):
+            # Pruning begins so, and would go on to remove the packed parameter.
+            raise RuntimeError(READ_ONLY)
+        else:
+            super().register_parameter(name, param)
+
+    def __delattr__(self, name: str) -> None:
+        if name in self._formats:
+            raise RuntimeError(READ_ONLY)
+        super().__delattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in self.__dict__.get("_formats", ()):
             super().__setattr__(name, value)
             return
-        if isinstance(value, WeightView) and value.format == self._formats[name]:
+        layout = (self._formats[name], getattr(self, "is_transposed", False))
+        if isinstance(value, WeightView) and (value.format, value.transposed) == layout:
             value = value.packed
         if problem := self._misfit(name, value):
             raise ValueError(problem)
@@ -140,6 +155,15 @@ class PackedMatrixModule(PackedModule):
 
 def frozen(packed: torch.Tensor) -> nn.Parameter:
     return nn.Parameter(packed, requires_grad=False)
+
+
+def plain_settings(module: nn.Module) -> tuple[tuple[str, object], ...]:
+    """Its public numbers and strings, such as an activation's `approximate`."""
+    return tuple(
+        (name, value)
+        for name, value in module.__dict__.items()
+        if name[0] != "_" and name != "training" and isinstance(value, (int, float, str))
+    )
 
 
 def change_class(module: nn.Module, new_class: type) -> None:

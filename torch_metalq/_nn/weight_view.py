@@ -11,23 +11,25 @@ from weakref import WeakValueDictionary
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .._base.settings import warn_once
 from .._formats import find_format
 from .._ops.dense import linear
 from .._ops.rows import dequantize
 
-_READ_ONLY = (
-    "a packed weight cannot be changed in place, resized or parametrised. To merge an adapter or "
-    "change weights once, call model.dequantize() first, and quantize_model(model) afterwards. If "
-    "the model or an adapter does this as it runs, as LoRA on experts does, name the layer in "
-    "`skip` or leave it out of the adapter."
+READ_ONLY = (
+    "a packed weight cannot be changed in place, trained or parametrised. To merge an adapter or "
+    "resize or change weights, call model.dequantize() first, and quantize_model(model) "
+    "afterwards. If the model or an adapter does this as it runs, as LoRA on experts does, name "
+    "the layer in `skip` or leave it out of the adapter. For a copy to change, use .clone()."
 )
 
 
 def _linear(input: Any, weight: Any, bias: Any = None) -> Any:
     if not isinstance(weight, WeightView) or weight.dim() != 2 or weight.transposed:
+        return NotImplemented
+    if weight.requires_grad:
         return NotImplemented
     return linear(input, weight.packed, weight.format, bias)
 
@@ -39,7 +41,93 @@ def _decode(
     return values.mT.contiguous() if transposed else values
 
 
-class WeightView(torch.Tensor):
+class _ReadOnly(torch.Tensor):
+    """A write to it, or to any view of it, would reach only a copy of the weight, so it raises."""
+
+    def _decoded(self) -> torch.Tensor:
+        raise NotImplementedError
+
+    def _detached(self) -> torch.Tensor:
+        raise NotImplementedError
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is F.linear and (y := _linear(*args, **kwargs)) is not NotImplemented:
+            return y
+        if args and isinstance(args[0], _ReadOnly):
+            # Its layer would never give it a gradient.
+            trains = func in _TRAINING and (*args[1:], *kwargs.values(), True)[0]
+            if func in _ASSIGNMENTS or (trains and id(args[0]) in map(id, _views.values())):
+                raise RuntimeError(READ_ONLY)
+            if func is torch.Tensor.tolist:
+                return args[0]._decoded().tolist()
+            if func in _ARRAYS:
+                values = args[0]._decoded()
+                array = func(values, *args[1:], **kwargs)
+                array.flags.writeable = array.ctypes.data != values.data_ptr()
+                return array
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.ops.aten.detach.default:
+            return args[0]._detached()
+        for i, argument in enumerate(func._schema.arguments):
+            value = args[i] if i < len(args) else kwargs.get(argument.name)
+            if argument.is_write and any(isinstance(t, _ReadOnly) for t in tree_leaves(value)):
+                raise RuntimeError(READ_ONLY)
+        source = args[0] if func.is_view else None
+        args, kwargs = tree_map_only(_ReadOnly, lambda t: t._decoded(), (args, kwargs))
+        result = func(*args, **kwargs)
+        if not isinstance(source, _ReadOnly):
+            return result
+
+        def guarded(values: torch.Tensor) -> torch.Tensor:
+            # Some, such as `to` and `reshape`, may give a copy instead.
+            is_view = values.untyped_storage() is args[0].untyped_storage()
+            return _WeightPart(values, source.is_inference()) if is_view else values
+
+        return tree_map_only(torch.Tensor, guarded, result)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.detach().clone().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> torch.Tensor:
+        return self.detach().clone()
+
+
+class _WeightPart(_ReadOnly):
+    """A slice, transpose or other view of a weight, over a decoded copy."""
+
+    _plain: torch.Tensor
+
+    def __new__(cls, values: torch.Tensor, is_inference: bool) -> "_WeightPart":
+        # torch requires that a view be an inference tensor only if its base is.
+        with torch.inference_mode(is_inference):
+            layout = (values.storage_offset(), values.shape, values.stride())
+            own = torch.empty(0, dtype=values.dtype, device=values.device)
+            part = cls._make_subclass(cls, own.set_(values.untyped_storage(), *layout))
+        part._plain = values
+        return part
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return repr(self._plain)
+
+    def _decoded(self) -> torch.Tensor:
+        return self._plain
+
+    def _detached(self) -> torch.Tensor:
+        return _WeightPart(self._plain, self.is_inference())
+
+
+class WeightView(_ReadOnly):
     """A read-only `[..., rows, K]` float tensor, or its transpose, that holds no values."""
 
     packed: nn.Parameter
@@ -68,46 +156,21 @@ class WeightView(torch.Tensor):
         )
         return _decode(self.packed, self.format, self.dtype, self.transposed)
 
-    @classmethod
-    def __torch_function__(
-        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if func is F.linear and (y := _linear(*args, **kwargs)) is not NotImplemented:
-            return y
-        if func in _ASSIGNMENTS and isinstance(args[0], WeightView):
-            raise RuntimeError(_READ_ONLY)
-        if func in _NEED_STORAGE:
-            args = (args[0]._decoded(), *args[1:])
-        with torch._C.DisableTorchFunctionSubclass():
-            return func(*args, **kwargs)
-
-    @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
-        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if func is torch.ops.aten.detach.default:
-            return WeightView(args[0].packed, args[0].format, args[0].dtype, args[0].transposed)
-        for i, argument in enumerate(func._schema.arguments):
-            value = args[i] if i < len(args) else kwargs.get(argument.name)
-            if argument.is_write and isinstance(value, WeightView):
-                raise RuntimeError(_READ_ONLY)
-        args, kwargs = tree_map_only(WeightView, WeightView._decoded, (args, kwargs))
-        return func(*args, **kwargs)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._decoded().__reduce_ex__(protocol)
-
-    def __deepcopy__(self, memo: Any) -> torch.Tensor:
-        return self._decoded()
+    def _detached(self) -> torch.Tensor:
+        with torch.inference_mode(self.is_inference()):
+            return WeightView(self.packed, self.format, self.dtype, self.transposed)
 
     def data_ptr(self) -> int:
         return self.packed.data_ptr()
 
 
-_ASSIGNMENTS = (torch.Tensor.__setitem__, torch.Tensor.data.__set__)  # type: ignore[attr-defined]
-_NEED_STORAGE = (torch.Tensor.tolist, torch.Tensor.numpy)
+# The dispatcher sees none of these, or sees them too late.
+_ASSIGNMENTS = (
+    *(torch.Tensor.__setitem__, torch.Tensor.data.__set__),  # type: ignore[attr-defined]
+    *(torch.Tensor.apply_, torch.Tensor.map_, torch.Tensor.map2_),
+)
+_TRAINING = (torch.Tensor.requires_grad_, torch.Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
+_ARRAYS = (torch.Tensor.numpy, torch.Tensor.__array__)
 
 # So that tied layers show the same object. A live view keeps its parameter, and so its id, alive.
 _views: WeakValueDictionary[tuple[object, ...], WeightView] = WeakValueDictionary()

@@ -7,6 +7,8 @@ fills the parameters, and calls `adopt_packed`.
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,42 +19,72 @@ from .._formats.recipes import DEFAULT_RECIPE
 from .._nn.dense import QuantLinear, is_conv1d, packed_conv1d_class, packed_embedding_class
 from .._nn.moe import QuantMoE, float_experts, packed_experts_class
 from .._nn.packed_module import PackedModule, change_class, frozen
+from .._nn.weight_view import WeightView
+from .._ops.checks import check_float_dtype
 from .._ops.rows import dequantize
-from .plan import Decision, QuantizationReport, plan_packing
+from .plan import Decision, PackingPlan, QuantizationReport, plan_packing
 from .survey import Matrix, Use, find_matrices
 
 # Called with each model that has been packed. This is how transformers learns to save one.
 AFTER_PACKING: list[Callable[[nn.Module], None]] = []
 
 
-def _make_packed(module: nn.Module, formats: Mapping[str, Format], dtype: torch.dtype) -> None:
-    """The parameters that `formats` names already hold their packed bytes."""
+def completely(change: Callable[[], object]) -> None:
+    """Make a quick change that is safe to repeat, and finish it even if Ctrl-C lands within."""
+    try:
+        change()
+    except BaseException:
+        change()
+        raise
+
+
+def _packed_class(module: nn.Module) -> type:
     float_class: type = type(module)
-    if experts := float_experts(module):
-        activation = experts.fused_activation()
-        change_class(module, packed_experts_class(float_class))
-        assert isinstance(module, QuantMoE)
-        module._fused_activation = activation
-    elif isinstance(module, nn.Embedding):
-        change_class(module, packed_embedding_class(float_class))
-    elif is_conv1d(float_class):
-        change_class(module, packed_conv1d_class(float_class))
-    else:
-        change_class(module, QuantLinear)
-    assert isinstance(module, PackedModule)
-    for name, format in formats.items():
-        module._hold(name, module._packed(name), format, dtype)
+    if float_experts(module):
+        return packed_experts_class(float_class)
+    if isinstance(module, nn.Embedding):
+        return packed_embedding_class(float_class)
+    return packed_conv1d_class(float_class) if is_conv1d(float_class) else QuantLinear
+
+
+def _make_packed(
+    classes: Mapping[nn.Module, type],
+    weights: Mapping[str, tuple[nn.Parameter, Format]],
+    dtype: torch.dtype,
+) -> None:
+    """The modules share these weights."""
+    for module, packed_class in classes.items():
+        change_class(module, packed_class)
+        assert isinstance(module, PackedModule)
+        for name, (packed, format) in weights.items():
+            module._hold(name, packed, format, dtype)
+        if isinstance(module, QuantMoE):
+            module._find_fused_gate()
 
 
 def _pack(step: list[Decision], importance: Mapping[Matrix, Tensor]) -> None:
-    dtype = step[0].matrix.parameter.dtype
-    packed = [frozen(encode(d.matrix.rows, d.format, importance.get(d.matrix))) for d in step]
-    for decision, parameter in zip(step, packed, strict=True):
-        for use in decision.matrix.uses:
-            use.module._parameters[use.parameter_name] = parameter
-    formats = {d.matrix.uses[0].parameter_name: d.format for d in step}
-    for module in {use.module for use in step[0].matrix.uses}:
-        _make_packed(module, formats, dtype)
+    weights = {}
+    for decision in step:
+        matrix, format = decision.matrix, decision.format
+        packed = frozen(encode(matrix.rows, format, importance.get(matrix)))
+        weights[matrix.uses[0].parameter_name] = packed, format
+    classes = {use.module: _packed_class(use.module) for use in step[0].matrix.uses}
+    completely(partial(_make_packed, classes, weights, step[0].matrix.parameter.dtype))
+
+
+def _pack_all(model: nn.Module, plan: PackingPlan, steps: Iterable[list[Decision]]) -> None:
+    def notify() -> None:
+        for listener in AFTER_PACKING:
+            listener(model)
+
+    # As in `completely`. A `finally` block could itself be interrupted.
+    try:
+        for step in steps:
+            _pack(step, plan.importance)
+        notify()
+    except BaseException:
+        notify()
+        raise
 
 
 def quantize_model(
@@ -72,22 +104,19 @@ def quantize_model(
     `importance` is the result of `calibrate` or `read_imatrix`, or the path of an imatrix file.
 
     Everything is checked before any weight is changed, so an error leaves the model as it was.
+    After an interruption each layer is whole, and the same call finishes the job.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}")
     plan = plan_packing(model, format, skip, overrides, importance)
+    plan.check_not_repacking()
     for decision in plan.to_pack:
         check_encodable(decision.matrix.rows, decision.format, decision.matrix.uses[0].key)
     for caution in plan.cautions():
         warnings.warn(caution, stacklevel=2)
 
     title = f"Quantising to {format.lower()}"
-    try:
-        for step in tqdm(plan.steps, title, unit=" layers", disable=not progress):
-            _pack(step, plan.importance)
-    finally:
-        for notify in AFTER_PACKING:
-            notify(model)
+    _pack_all(model, plan, tqdm(plan.steps, title, unit=" layers", disable=not progress))
     return plan.report(model)
 
 
@@ -118,12 +147,12 @@ def adopt_packed(
     for module_name, module in model.named_modules():
         keys = {name: Use(module_name, module, name).key for name in module._parameters}
         own = {
-            name: formats[key]
+            name: (module.get_parameter(name), formats[key])
             for name, key in keys.items()
             if key in formats and module.get_parameter(name).dtype == torch.uint8
         }
         if own:
-            _make_packed(module, own, dtypes[keys[next(iter(own))]])
+            _make_packed({module: _packed_class(module)}, own, dtypes[keys[next(iter(own))]])
 
 
 def _float_class(name: str, module: PackedModule) -> type:
@@ -134,27 +163,64 @@ def _float_class(name: str, module: PackedModule) -> type:
     raise TypeError(f"{name} is a QuantMoE that was made directly, so it has no float class")
 
 
+def _make_float(classes: Mapping[nn.Module, type], weights: Mapping[Use, nn.Parameter]) -> None:
+    for use, weight in weights.items():
+        use.module._parameters[use.parameter_name] = weight
+    for module, float_class in classes.items():
+        for attribute in ("_formats", "_dtype", "_fused_activation", "_fused_state"):
+            module.__dict__.pop(attribute, None)
+        change_class(module, float_class)
+
+
+def _sharing_groups(model: nn.Module) -> list[list[list[Use]]]:
+    """The uses of each packed parameter, in groups that have no module in common."""
+    by_parameter: dict[int, list[Use]] = {}
+    views = []
+    for module_name, module in model.named_modules():
+        for name, parameter in module._parameters.items():
+            use = Use(module_name, module, name)
+            if use.format is not None:
+                by_parameter.setdefault(id(parameter), []).append(use)
+            elif isinstance(parameter, WeightView):
+                # A float layer that was tied to a packed one.
+                views.append((id(parameter.packed), use))
+    for key, use in views:
+        by_parameter.get(key, []).append(use)
+    groups: dict[nn.Module, list[list[Use]]] = {}
+    for uses in by_parameter.values():
+        group = [uses]
+        for use in uses:
+            group += [other for other in groups.get(use.module, ()) if other not in group]
+        groups |= {use.module: group for shared in group for use in shared}
+    return list({id(group): group for group in groups.values()}.values())
+
+
+def _decoded(use: Use) -> Tensor:
+    module: Any = use.module
+    name = use.parameter_name
+    values: Tensor = dequantize(module._packed(name), module._formats[name], module._dtype)
+    return values.mT.contiguous() if getattr(module, "is_transposed", False) else values
+
+
 def unpack_model(model: nn.Module, dtype: torch.dtype | None = None) -> None:
-    """Give every packed layer its float class and decoded weights. Tied weights stay tied."""
-    modules = {
+    """Give every packed layer its float class and decoded weights. Tied weights stay tied.
+
+    After an interruption or a lack of memory each layer is whole, and the model still runs.
+    """
+    classes = {
         module: _float_class(name, module)
         for name, module in model.named_modules()
         if isinstance(module, PackedModule)
     }
-    # A packed parameter is freed once its last user is unpacked, so its id is taken beforehand.
-    ids = {(m, name): id(m._packed(name)) for m in modules for name in m._formats}
     # Beside an adapter, the other parameters are frozen, and these should stay so.
-    trains = all(p.requires_grad for p in model.parameters() if p.is_floating_point())
-    decoded: dict[int, nn.Parameter] = {}
-    for module, float_class in modules.items():
-        for name, format in module._formats.items():
-            if (key := ids[module, name]) not in decoded:
-                values = dequantize(module._packed(name), format, dtype or module._dtype)
-                is_transposed = getattr(module, "is_transposed", False)
-                values = values.mT.contiguous() if is_transposed else values
-                decoded[key] = nn.Parameter(values, trains)
-        for name in module._formats:
-            module._parameters[name] = decoded[ids[module, name]]
-        for attribute in ("_formats", "_dtype", "_fused_activation"):
-            module.__dict__.pop(attribute, None)
-        change_class(module, float_class)
+    floats = (p for p in model.parameters() if p.is_floating_point())
+    trains = all(p.requires_grad or isinstance(p, WeightView) for p in floats)
+    if dtype is not None:
+        check_float_dtype(dtype, "dtype")
+        completely(partial(model.to, dtype))
+    for group in _sharing_groups(model):
+        weights: dict[Use, nn.Parameter] = {}
+        for uses in group:
+            weights |= dict.fromkeys(uses, nn.Parameter(_decoded(uses[0]), trains))
+        changing = {use.module: classes[use.module] for use in weights if use.module in classes}
+        completely(partial(_make_float, changing, weights))

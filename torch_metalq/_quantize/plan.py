@@ -13,7 +13,14 @@ from .._base.text import format_bytes, format_names, format_table
 from .._formats import FORMATS, Format, check_importance, wants_importance
 from .._formats.recipes import Recipe, find_recipe, find_roles, fitting_format
 from .imatrix import read_imatrix
-from .survey import ROUTER_OBSTACLE, Matrix, find_matrices, find_obstacle, parameter_bytes
+from .survey import (
+    PACKED_OBSTACLE,
+    ROUTER_OBSTACLE,
+    Matrix,
+    find_matrices,
+    find_obstacle,
+    parameter_bytes,
+)
 
 _SAMPLED_ROWS = 64
 
@@ -46,7 +53,10 @@ class QuantizationReport:
     def summary(self) -> str:
         packed = sum(layer.format is not None for layer in self.layers)
         narrow = sum(layer.instead_of is not None for layer in self.layers)
-        note = f" ({narrow} in another format, to fit their width)" if narrow else ""
+        earlier = sum(bool(layer.format and layer.skipped) for layer in self.layers)
+        counts = {"in another format, to fit their width": narrow, "before this call": earlier}
+        notes = "; ".join(f"{count} {what}" for what, count in counts.items() if count)
+        note = f" ({notes})" if notes else ""
         return (
             f"{packed} of {len(self.layers)} matrices packed{note}: "
             f"{format_bytes(self.bytes_before)} -> {format_bytes(self.bytes_after)}"
@@ -95,6 +105,22 @@ class Decision:
     format: Format
     skipped: str | None
     bytes_before: int
+    # The first pattern that it matches in each of `skip` and `overrides`.
+    skip: str | None
+    override: str | None
+
+    @property
+    def name(self) -> str:
+        return self.matrix.uses[0].name or "the model"
+
+    @property
+    def is_packed_otherwise(self) -> bool:
+        """Whether it came packed, in another format than this call would give it."""
+        return self.skip is None and self.matrix.uses[0].format not in (None, self.format.name)
+
+    @property
+    def is_meant_to_stay(self) -> bool:
+        return self.skip is not None or self.skipped == ROUTER_OBSTACLE
 
     def report(self) -> LayerReport:
         first, *others = self.matrix.uses
@@ -126,16 +152,20 @@ def _decide(
     roles = find_roles(use.key for matrix in matrices for use in matrix.uses)
     decisions = []
     for matrix in matrices:
-        chosen = next((r for pattern, r in overrides.items() if matrix.matches(pattern)), recipe)
+        override = next(filter(matrix.matches, overrides), None)
+        skipping = next(filter(matrix.matches, skip), None)
+        chosen = recipe if override is None else overrides[override]
         asked = chosen.format_for(role for use in matrix.uses for role in roles[use.key])
-        width = matrix.shape[-1]
-        format = fitting_format(asked, width)
+        format = fitting_format(asked, matrix.width)
         skipped = (
-            next((f"matches {p!r} in `skip`" for p in skip if matrix.matches(p)), None)
+            (None if skipping is None else f"matches {skipping!r} in `skip`")
             or find_obstacle(model, matrix, values_to_come)
-            or (None if format else _misfit(asked, width))
+            or (None if format else _misfit(asked, matrix.width))
         )
-        decisions.append(Decision(matrix, asked, format or asked, skipped, matrix.parameter.nbytes))
+        size = matrix.parameter.nbytes
+        decisions.append(
+            Decision(matrix, asked, format or asked, skipped, size, skipping, override)
+        )
     return decisions
 
 
@@ -210,6 +240,53 @@ def q2_0_caution(not_ternary: Sequence[str]) -> str:
     )
 
 
+def _with_reasons(decisions: Sequence[Decision]) -> str:
+    names: dict[str | None, list[str]] = {}
+    for decision in decisions:
+        names.setdefault(decision.skipped, []).append(decision.name)
+    return "; ".join(f"{format_names(each)} ({reason})" for reason, each in names.items())
+
+
+def _left_out(request: str, addressed: Sequence[Decision]) -> Iterator[str]:
+    """Silent about routers and `skip` if the request serves others: it may well cover them too."""
+    left = [d for d in addressed if d.skipped]
+    if len(left) < len(addressed):
+        left = [d for d in left if not d.is_meant_to_stay]
+    if left:
+        yield f"{request} has no effect on {_with_reasons(left)}"
+
+
+def _unmet_requests(
+    decisions: Sequence[Decision],
+    skip: Iterable[str],
+    overrides: Iterable[str],
+    importance: Mapping[str, Tensor],
+) -> Iterator[str]:
+    for pattern in (*skip, *overrides):
+        if not any(d.matrix.matches(pattern) for d in decisions):
+            yield f"{pattern!r} matches no layer of this model"
+    if names := [d.name for d in decisions if d.skip is not None and d.matrix.uses[0].format]:
+        yield f"`skip` cannot leave in float what is already packed: {format_names(names)}"
+    for pattern in overrides:
+        won = [d for d in decisions if d.override == pattern]
+        if not won and any(d.matrix.matches(pattern) for d in decisions):
+            yield f"the override {pattern!r} has no effect, since earlier ones match all its layers"
+        unmet = [d for d in won if d.skipped != PACKED_OBSTACLE or d.is_packed_otherwise]
+        yield from _left_out(f"the override {pattern!r}", unmet)
+    weighed = [d for d in decisions if any(use.key in importance for use in d.matrix.uses)]
+    yield from _left_out("the importance", weighed)
+
+
+def _repacking(decisions: Sequence[Decision]) -> str | None:
+    names = [
+        f"{d.name} ({d.matrix.uses[0].format}, not {d.format.name})"
+        for d in decisions
+        if d.is_packed_otherwise
+    ]
+    advice = "Start from the float model, or call model.dequantize() first."
+    return f"packed layers keep their format: {format_names(names)}. {advice}" if names else None
+
+
 @dataclass(frozen=True)
 class PackingPlan:
     decisions: list[Decision]
@@ -227,8 +304,16 @@ class PackingPlan:
         """By state-dict key."""
         return {use.key: d.format for d in self.to_pack for use in d.matrix.uses}
 
+    def check_not_repacking(self) -> None:
+        if not self.steps and (problem := _repacking(self.decisions)):
+            raise ValueError(f"nothing is left to pack, and {problem}")
+
     def cautions(self) -> Iterator[str]:
-        """Formats that work, but will cost the model more than its user may expect."""
+        """What will be left undone, and formats that cost more than their user may expect."""
+        if problem := _repacking(self.decisions):
+            yield problem
+        if not self.steps and not any(d.matrix.uses[0].format for d in self.decisions):
+            yield f"nothing will be packed: {_with_reasons(self.decisions) or 'it has no matrix'}"
         ternary = (d.matrix for d in self.to_pack if d.format.name == "q2_0")
         if names := [m.uses[0].name for m in ternary if not (m.rows.is_meta or is_ternary(m.rows))]:
             yield q2_0_caution(names)
@@ -260,12 +345,11 @@ def plan_packing(
     recipes = {pattern: find_recipe(name) for pattern, name in (overrides or {}).items()}
     skip = (skip,) if isinstance(skip, str) else tuple(skip)
     matrices = find_matrices(model)
-    for pattern in (*skip, *recipes):
-        if not any(matrix.matches(pattern) for matrix in matrices):
-            warnings.warn(f"{pattern!r} matches no layer of this model", stacklevel=3)
     if isinstance(importance, str | os.PathLike):
         importance = read_imatrix(importance, model)
     by_matrix = _match_importance(matrices, importance)
     decisions = _decide(model, matrices, recipe, skip, recipes, values_to_come)
     steps = [step for step in _into_steps(decisions) if not step[0].skipped]
+    for message in _unmet_requests(decisions, skip, recipes, importance or {}):
+        warnings.warn(message, stacklevel=3)
     return PackingPlan(decisions, steps, by_matrix, parameter_bytes(model))

@@ -8,6 +8,7 @@ from itertools import islice
 import torch
 from torch import nn
 
+from .._formats import FORMATS
 from .._nn.dense import is_conv1d
 from .._nn.moe import FloatExperts, float_experts
 from .._nn.packed_module import PackedModule
@@ -15,6 +16,7 @@ from .._ops.checks import FLOAT_DTYPES
 from .._ops.experts import MOST_EXPERTS
 
 ROUTER_OBSTACLE = "a router, where a small error would change the choice of experts"
+PACKED_OBSTACLE = "already packed"
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,12 @@ class Matrix:
     @property
     def shape(self) -> torch.Size:
         return self.rows.shape
+
+    @property
+    def width(self) -> int:
+        """K, in values even if it is packed."""
+        format = self.uses[0].format
+        return self.shape[-1] if format is None else FORMATS[format].row_width(self.shape[-1])
 
     @property
     def is_table(self) -> bool:
@@ -193,7 +201,7 @@ def _is_token_table(model: nn.Module, matrix: Matrix) -> bool:
 def _obstacle_in_use(model: nn.Module, matrix: Matrix, use: Use) -> str | None:
     module = use.module
     if use.format is not None:
-        return "already packed"
+        return PACKED_OBSTACLE
     if experts := matrix.experts:
         if module is not experts.module or use.parameter_name != matrix.uses[0].parameter_name:
             return "experts that share a weight with another layer"

@@ -54,7 +54,7 @@ def run_in_waves(layer: QuantMoE, x: Tensor, ids: Tensor, weights: Tensor, waves
             return y
     if ids.numel() == 0:
         return x.new_zeros(x.shape)
-    if layer._fused_activation is None:
+    if layer._runs_own_gate():
         return layer._unfused_in_chunks(
             x, ids, weights, lambda x, ids: _own_gate(layer, x, ids, waves)
         )

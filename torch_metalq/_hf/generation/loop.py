@@ -173,7 +173,9 @@ def lean_generate(
     most = stopping_criteria.max_length or config.max_length
     final_length = length + max(most - input_ids.shape[1], 1) - 1
     if config.compile_config and not config.disable_compile and caches.is_fixed_size(cache):
-        forward = model.get_compiled_call(config.compile_config)
+        # By default, a graph is reused even after a module has gained its first hook.
+        minding_hooks = torch._dynamo.config.patch(skip_nnmodule_hook_guards=False)
+        forward = minding_hooks(model.get_compiled_call(config.compile_config))
         if config.cache_implementation == "static":
             # The one that `generate` made fits this call alone, and has no memory yet.
             tokens = max(final_length, getattr(config, "max_cache_len", None) or 0)

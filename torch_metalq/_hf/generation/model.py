@@ -1,8 +1,8 @@
-"""Gives a packed model our decoding loop, by a change to a subclass of the same name."""
+"""Gives a packed model our methods and decoding loop, through a subclass of the same name."""
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any, ClassVar
+from typing import Any
 
 from torch import Tensor
 from transformers.generation import GenerationMode  # type: ignore[attr-defined]
@@ -11,17 +11,13 @@ from ..._nn.packed_module import change_class
 from ..._step.recorder import UnrecordableError
 from .. import compat
 from ..cache import QuantKVCache
-from ..saving import Saving
+from ..packed_model import PackedModel
 from .loop import run_loop, unsupported_feature
 from .recordings import forget_recordings, recordings_for
 from .report import note_eager
 
 
-class _Generating(Saving, compat.OwnLoop):
-    _usual_class: ClassVar[type]
-    # What a pickle calls, with that class, for an empty model of this one.
-    _unpickled: ClassVar[Callable[[type], Any]]
-
+class _Generating(PackedModel, compat.OwnLoop):
     def _before_any_loop(self: Any, mode: GenerationMode, cache: Any, final_length: int) -> None:
         note_eager(self, f"{mode.value.replace('_', ' ')} runs in transformers' own loop")
         if isinstance(cache, QuantKVCache):
@@ -52,12 +48,6 @@ class _Generating(Saving, compat.OwnLoop):
         forget_recordings(self)
         return super()._apply(*args, **kwargs)  # type: ignore[misc]
 
-    def __reduce_ex__(self: Any, protocol: Any) -> Any:
-        if "_usual_class" not in vars(type(self)):
-            return super().__reduce_ex__(protocol)
-        # Pickle cannot import a class that was made at run time.
-        return type(self)._unpickled, (self._usual_class,), self.__getstate__()
-
 
 @cache
 def generating_class(usual: Any, unpickled: Callable[[type], Any]) -> type:
@@ -65,12 +55,13 @@ def generating_class(usual: Any, unpickled: Callable[[type], Any]) -> type:
     names = ("__module__", "__qualname__", "__doc__", "config_class")
     fields = {name: getattr(usual, name) for name in names}
     fields |= {"_usual_class": usual, "_unpickled": unpickled}
-    return type(usual.__name__, (_Generating, usual), fields)
+    ours = _Generating if compat.has_usual_loop(usual) else PackedModel
+    return type(usual.__name__, (ours, usual), fields)
 
 
 def give_own_loop(model: Any, unpickled: Callable[[type], Any]) -> None:
     forget_recordings(model)
-    if not isinstance(model, _Generating) and compat.has_usual_loop(type(model)):
+    if not isinstance(model, PackedModel):
         change_class(model, generating_class(model.__class__, unpickled))
 
 
