@@ -21,6 +21,7 @@ from tests.support.models import CACHE, MOE_KINDS, MOE_SIZES, real_tokenizer, ti
 from tests.support.references import relative_error
 from tests.support.replaying import GGUF_KINDS, check_replays, errors_by_step, packed_model
 from tests.support.targets import DEVICES
+from torch_metalq._hf.generation import trial
 
 LOGITS = {"output_logits": True, "return_dict_in_generate": True}
 GPUS = [device for device in DEVICES if device != "cpu"]
@@ -102,7 +103,11 @@ def test_an_operator_that_we_lack_stays_a_call(kind, settings, leftover):
 def test_a_gguf_file_is_replayed_as_it_is_loaded(name):
     model = mq.load_gguf(fixture(name), device="cpu")
     generate(model, prompts(), input_ids=prompts()["input_ids"] % 32, eos_token_id=None)
-    assert (mq.explain(model).recorded, mq.explain(model).leftovers) == (True, ())
+    report = mq.explain(model)
+    # One file has heads of 12, and our attention reads 8 values at a time.
+    has_odd_heads = getattr(model.config, "head_dim", 0) == 12
+    assert report.recorded
+    assert bool(report.leftovers) == has_odd_heads
 
 
 def test_a_window_that_is_larger_than_the_cache_at_first():
@@ -313,6 +318,24 @@ def test_a_module_that_no_replay_could_follow_runs_eagerly(module, reason, eager
     for _ in range(2):
         assert torch.equal(generate(ours, prompts()), eagerly(theirs, prompts()))
         assert reason in mq.explain(ours).reason
+
+
+def test_a_model_that_magnifies_rounding_is_not_taken_for_a_wrong_replay(monkeypatch):
+    class Chaotic(torch.nn.Module):
+        def forward(self, x):
+            return torch.sin(300 * x)
+
+    model, distances = packed_model(num_hidden_layers=4).bfloat16(), []
+    for layer in model.model.layers:
+        layer.mlp.act_fn = Chaotic()
+        layer.post_attention_layernorm.weight.data *= 30
+    distance = trial._distance
+    monkeypatch.setattr(
+        trial, "_distance", lambda *a: distances.append(distance(*a)) or distances[-1]
+    )
+    generate(model, prompts())
+    assert min(distances[:3]) > 0.1
+    assert mq.explain(model).recorded
 
 
 def test_a_replay_that_gives_other_logits_is_not_used(monkeypatch, eagerly):

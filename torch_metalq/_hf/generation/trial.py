@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..._base.settings import fall_back
 from ..._step.comparing import first_difference
@@ -26,6 +27,8 @@ _HELD, _USUAL_CAPACITY = 3, 256
 _MOST_ERROR = 0.1
 # A router may send a token elsewhere over a near tie, but not each of several tokens.
 _TOKENS_TRIED = 3
+# About what a replay's other order of roundings does to a product, in bfloat16.
+_ROUNDING, _SENSITIVITY_MARGIN = 2**-7, 1.5
 
 
 def config_of(module: Any) -> Any:
@@ -42,6 +45,29 @@ def _replayed(step: Step, state: State) -> Tensor:
     logits = replay.output.to("cpu", torch.float32, copy=True)
     step.release(replay)
     return logits
+
+
+def _distance(found: Tensor, expected: Tensor) -> float:
+    # A model may rule tokens out, and one that gives NaN is not ours to judge.
+    is_same = (found == expected) | (found.isnan() & expected.isnan())
+    difference = (found - expected).masked_fill(is_same, 0).norm(dim=-1)
+    size = expected.nan_to_num(0, 0, 0).norm(dim=-1).clamp(min=torch.finfo().tiny)
+    return float((difference / size).median())
+
+
+class _RoundedOtherwise(TorchDispatchMode):
+    """Moves each result of our operators by a rounding error."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._generator = torch.Generator().manual_seed(0)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        y = op(*args, **kwargs or {})
+        if op.namespace == "metalq" and isinstance(y, Tensor) and y.is_floating_point():
+            noise = torch.randn(y.shape, generator=self._generator, device="cpu").to(y.device)
+            return (y * (1 + _ROUNDING * noise)).to(y.dtype)
+        return y
 
 
 class Trial:
@@ -102,15 +128,25 @@ class Trial:
             raise error(f"two of its steps differ, first at {place}")
         return first
 
-    def _error(self, step: Step, token: int) -> float:
-        expected: Tensor = self._model(**self._small_inputs(0, token).arguments()).logits[:, -1]
-        found = _replayed(step, self._state(self._small_inputs(0, token)))
-        expected = expected.cpu().float()
-        # A model may rule tokens out, and one that gives NaN is not ours to judge.
-        is_same = (found == expected) | (found.isnan() & expected.isnan())
-        difference = (found - expected).masked_fill(is_same, 0).norm(dim=-1)
-        size = expected.nan_to_num(0, 0, 0).norm(dim=-1).clamp(min=torch.finfo().tiny)
-        return float((difference / size).median())
+    def _eager_logits(self, token: int) -> Tensor:
+        logits: Tensor = self._model(**self._small_inputs(0, token).arguments()).logits[:, -1]
+        return logits.cpu().float()
+
+    def _sensitivity(self, token: int) -> float:
+        expected = self._eager_logits(token)
+        with _RoundedOtherwise():
+            return _distance(self._eager_logits(token), expected)
+
+    def _unexplained_error(self, step: Step) -> float | None:
+        errors = []
+        for token in range(_TOKENS_TRIED):
+            found = _replayed(step, self._state(self._small_inputs(0, token)))
+            errors.append(_distance(found, self._eager_logits(token)))
+            if errors[-1] <= _MOST_ERROR:
+                return None
+        # Among dozens of routers some tie is always near, and one choice changes all that follow.
+        own = max(map(self._sensitivity, range(_TOKENS_TRIED)))
+        return None if any(error <= _SENSITIVITY_MARGIN * own for error in errors) else min(errors)
 
     def _check_masking(self, step: Step) -> None:
         """The model's own attention is shown every slot, where a cache that grows shows only some.
@@ -145,10 +181,12 @@ class Trial:
             step = Step(tape)
             if self._capacity is not None:
                 self._check_masking(step)
-            errors = (self._error(step, token) for token in range(_TOKENS_TRIED))
-            if any(error <= _MOST_ERROR for error in errors):
+            if (miss := self._unexplained_error(step)) is None:
                 return step
-            problem = "a replay of its step gave other logits than the model's own code"
+            problem = (
+                "a replay of its step gave other logits than the model's own code "
+                f"({miss:.0%} apart)"
+            )
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
