@@ -1,5 +1,6 @@
 // Adds up each token's weighted results in the order of its entries, so every run gives the same
-// bits. With RESIDUAL, y = residual + scale * sum.
+// bits. With RESIDUAL, y = residual + scale * sum, rounded after each operation as it is when
+// streamed experts leave those to another kernel.
 #include "common.h"
 
 struct CombineParams {
@@ -39,5 +40,7 @@ kernel void moe_combine(const device T* results [[buffer(0)]],
       sum += id >= 0 && id < params.experts && j == first + i ? term : 0.0f;
     }
   }
-  y[place] = static_cast<T>(RESIDUAL ? fma(float_param(params.scale), sum, base) : sum);
+  const T result = static_cast<T>(sum);
+  const T term = static_cast<T>(float_param(params.scale) * float(result));
+  y[place] = RESIDUAL ? static_cast<T>(base + float(term)) : result;
 }

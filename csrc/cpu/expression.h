@@ -109,9 +109,7 @@ inline float power(float a, float b) { return b == 2.0f ? a * a : std::pow(a, b)
 
 template <FloatType kType>
 METALQ_INLINE Floats rounded(Floats a) {
-  uint8_t narrow[sizeof(Floats)];
-  store_floats(narrow, kType, a);
-  return load_floats(narrow, kType);
+  return as_stored(a, kType);
 }
 
 // The root is within Exponential's range, and its square overflows and underflows where it should.

@@ -34,6 +34,12 @@ METALQ_INLINE void store_floats(void* target, FloatType type, Floats values) {
   simd::store(target, type == FloatType::kFloat16 ? simd::to_float16(values) : to_bfloat16(values));
 }
 
+METALQ_INLINE Floats as_stored(Floats values, FloatType type) {
+  uint8_t narrow[sizeof(Floats)];
+  store_floats(narrow, type, values);
+  return load_floats(narrow, type);
+}
+
 // The first `count` lanes, and zero in the others.
 METALQ_INLINE Floats load_floats(const void* source, FloatType type, int count) {
   if (count == kLanes) return load_floats(source, type);

@@ -132,7 +132,9 @@ def test_what_cannot_be_shared_is_refused(ranks, attempt, message):
     assert all(message in seen["refusals"][attempt] for seen in ranks)
 
 
-def test_the_example_generates_what_one_process_does(root, ranks):
+def test_the_example_generates_what_one_process_does(root, ranks, monkeypatch):
+    # As the ranks run. A replay rounds otherwise, and a random model's best tokens all but tie.
+    monkeypatch.setenv("TORCH_METALQ_RECORD", "0")
     folder = root / "example"
     model = AutoModelForCausalLM.from_pretrained(
         folder, quantization_config=mq.MetalQConfig("q4_k_m")

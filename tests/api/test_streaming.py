@@ -44,6 +44,19 @@ def test_each_gguf_architecture_gives_the_resident_logits(name, device):
         assert torch.equal(logits_of(model), expected)
 
 
+@parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_replayed_steps_give_the_resident_logits_with_a_scaled_residual(dtype):
+    def generated(**budget):
+        model = mq.load_gguf(fixture("granitemoe"), device="cpu", dtype=dtype, **budget)
+        assert model.config.residual_multiplier != 1
+        settings = {"return_dict_in_generate": True, "output_logits": True, "min_new_tokens": 6}
+        result = model.generate(IDS % 32, max_new_tokens=6, **settings)
+        assert mq.explain(model).recorded
+        return torch.cat(result.logits)
+
+    assert torch.equal(generated(expert_budget="50%"), generated())
+
+
 def test_gate_and_up_may_lie_in_different_shards(tmp_path):
     model = mq.load_gguf(split("olmoe", tmp_path)[1], device="cpu", expert_budget="50%")
     assert torch.equal(logits_of(model), logits_of(mq.load_gguf(fixture("olmoe"), device="cpu")))

@@ -59,10 +59,13 @@ def test_each_chunk_meets_its_own_part_of_the_residual(target, monkeypatch):
 
 
 @parametrize("target", TARGETS)
-def test_its_sum_has_the_bits_of_moe(target):
-    layer = random_layer(2, 11)
-    y = target.run("_residual_moe", *layer, torch.zeros_like(layer[0]))
-    assert torch.equal(y, target.moe(*layer))
+@parametrize("dtype, scale", [(torch.float32, 1.0), (torch.float16, 0.22), (torch.bfloat16, 0.22)])
+def test_it_has_the_bits_of_moe_and_torchs_sum(target, dtype, scale):
+    layer = random_layer(2, 11, dtype)
+    plain = target.moe(*layer)
+    residual = plain.flip(-1)
+    y = target.run("_residual_moe", *layer, residual, scale)
+    assert torch.equal(y, residual + plain * scale)
 
 
 @parametrize("target", TARGETS)

@@ -195,7 +195,7 @@ def test_a_block_of_experts_takes_a_router_and_one_call(choose):
     def block(x):
         h = GAIN * unit(x)
         weights, ids = choose(F.linear(h, ROUTER))
-        return x + experts(h, ids, weights) * 0.5
+        return x + experts(h, ids, weights)
 
     calls = check_replay(block, (2, K), **PRODUCTS)
     assert calls.pop("_elementwise", 0) <= 1

@@ -22,7 +22,7 @@ from .tuned_file import Tuned, TunedTable, UnusableProfileError, format_profile,
 
 SETTING = "TORCH_METALQ_TUNING"
 # Profiles that were stored under an earlier digest of the same shaders and plans stay in use.
-_EARLIER_DIGESTS = {"e362f1b831284a16": "cba7cdb5256656fa"}
+_EARLIER_DIGESTS = {"3ecdaffa2c0c0a1c": "cba7cdb5256656fa"}
 
 
 def is_turned_off() -> bool:

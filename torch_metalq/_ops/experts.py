@@ -396,7 +396,7 @@ class Moe(Operator):
 
 @dataclass(eq=False)
 class ResidualMoe(Operator):
-    """`residual + scale * moe(x)`."""
+    """`residual + scale * moe(x)`, rounded after each operation."""
 
     name, matrices, products = "_residual_moe", Moe.matrices, Moe.products
     # Its products are the kernels that `doctor` checks for `moe`.
@@ -423,8 +423,7 @@ class ResidualMoe(Operator):
         return result
 
     def reference(self) -> Tensor:
-        y = replace(self.moe, x=widened(self.x)).reference()
-        return torch.add(self.residual, y, alpha=self.scale, out=y).to(self.x.dtype)
+        return self.moe.reference().mul_(self.scale).add_(self.residual)
 
     def prepare(self) -> Prepared:
         if self.expert_ids.numel() == 0:

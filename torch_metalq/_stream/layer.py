@@ -163,13 +163,13 @@ class StreamedMoE(QuantMoE):
         return self._outlines[name]
 
     def _route(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        if not torch.compiler.is_compiling():
-            return self._stream(x, ids, weights)
         y: Tensor
-        if torch.is_grad_enabled():
+        if not torch.is_grad_enabled():
+            y = torch.ops.metalq_private.streamed_moe(x, ids, weights, self._handle)
+        elif torch.compiler.is_compiling():
             y = torch.compiler.disable(StreamedMoE._stream)(self, x, ids, weights)
         else:
-            y = torch.ops.metalq_private.streamed_moe(x, ids, weights, self._handle)
+            y = self._stream(x, ids, weights)
         return y
 
     def _stream(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
@@ -205,7 +205,7 @@ class StreamedMoE(QuantMoE):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         twin = memo[id(self)] = object.__new__(type(self))
-        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))  # type: ignore[no-untyped-call]
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
         twin._enrol()
         return twin
 
@@ -239,7 +239,7 @@ def _streamed_moe(x: Tensor, ids: Tensor, weights: Tensor, handle: int) -> Tenso
     return _by_handle[handle]._stream(x, ids, weights).contiguous()
 
 
-# As an operator, the host's part stays out of the compiler's sight, and the graph stays whole.
+# As an operator, the host's part stays out of the sight of the compiler and of the recorder.
 _library = torch.library.Library("metalq_private", "FRAGMENT")
 _library.define(
     "streamed_moe(Tensor x, Tensor ids, Tensor weights, int handle) -> Tensor",

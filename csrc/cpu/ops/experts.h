@@ -22,7 +22,7 @@ struct GroupedArgs {
   void* out;          // [tokens, top_k, rows]
 };
 
-// Makes the result `values + scale * sum`.
+// Makes the result `values + scale * sum`, rounded after each operation.
 struct MoeResidual {
   const void* values = nullptr;  // like the result, or null
   float scale = 1;
@@ -150,7 +150,8 @@ void combine(const CombineArgs& args, int64_t token) {
     }
     if (args.residual.values) {
       const void* residual = element(args.residual.values, args.type, token * hidden + i);
-      sum = load_floats(residual, args.type, lanes) + args.residual.scale * sum;
+      const Floats term = as_stored(args.residual.scale * as_stored(sum, args.type), args.type);
+      sum = load_floats(residual, args.type, lanes) + term;
     }
     store_floats(element(args.out, args.type, token * hidden + i), args.type, sum, lanes);
   }

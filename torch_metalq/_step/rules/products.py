@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from ..._ops.checks import FLOAT_DTYPES
 from ..._ops.dense import linear, residual_linear
 from ..._ops.elementwise import elementwise
@@ -109,6 +111,9 @@ def _as_residual(graph: Graph, node: Node, expression: Expression) -> Node | Non
             y, scale = factors[0], float(factors[1])
         product = up.node(y, linear, moe, alone=True)
         if product is None or not isinstance(residual, Ref) or residual.buffer == y.buffer:
+            continue
+        # Streamed experts must give the same bits, and a compiler may fuse these two operations.
+        if product.op is moe and scale != 1 and out.dtype == torch.float32:
             continue
         shape = product.result.shape
         is_alike = all(ref.dtype == out.dtype and ref.is_dense for ref in (y, residual))
