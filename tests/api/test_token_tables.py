@@ -90,11 +90,6 @@ def test_an_id_beyond_the_table_gives_way_to_the_default(role, write):
     assert tokenizer.encode("the") == theirs(path).tokenize(b"the")
 
 
-def test_tokens_to_suppress_are_not_passed_over_in_silence(write):
-    with pytest.warns(UserWarning, match=r"pass suppress_tokens=\[7, 9\]"):
-        mq.load_gguf(write("llama", suppress_tokens=[7, 9]), device="cpu")
-
-
 def test_a_first_token_that_is_missing_is_not_added(write):
     with pytest.warns(UserWarning, match="bos_token_id names no token"):
         tokenizer = mq.load_gguf_tokenizer(write("qwen3", bos_token_id=None, add_bos_token=True))

@@ -8,7 +8,7 @@ import torch
 import torch_metalq as mq
 from tests.support.gguf_fixtures import fixture
 from torch_metalq._gguf import open_gguf, write_gguf
-from torch_metalq._gguf.metadata import CompactStrings, Cursor
+from torch_metalq._gguf.metadata import CompactStrings, Cursor, find_strings
 from torch_metalq._stream import heap
 
 with_glibc = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
@@ -23,6 +23,14 @@ def test_compact_strings_are_the_file_s_strings(tmp_path):
     assert compact[1::2] == strings[1::2]
     with pytest.raises(IndexError):
         compact[5]
+
+
+def test_only_whole_strings_are_found_among_compact_ones():
+    strings = ["a<", "s>", "", "<s>", "<s>x", "\u2581<s>", "</s>", "", "<s>", "</"]
+    compact = CompactStrings(text.encode() for text in strings)
+    for held in (compact, strings):
+        found = find_strings(held, {"</s>", "<s>", "<pad>", "s", "\u2581<s>"})
+        assert list(found.items()) == [("<s>", 8), ("\u2581<s>", 5), ("</s>", 6)]
 
 
 def test_loading_a_model_does_not_build_its_vocabulary(monkeypatch):

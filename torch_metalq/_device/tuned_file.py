@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .._base.text import dtype_name
+from .._base.text import dtype_name, escaped
 from .._formats import find_format
 from .._ops.operator import TUNED
 from .._plan.problem import Matrix, Product
@@ -122,7 +122,7 @@ def _check_fresh(stated: dict[str, Any], made_for: dict[str, str]) -> None:
             continue
         if fact == "kernels":
             raise UnusableProfileError("it was made for another version of the kernels")
-        raise UnusableProfileError(f"it was made for {old}, and this is {value}")
+        raise UnusableProfileError(f"it was made for {escaped(str(old))}, and this is {value}")
 
 
 def parse_profile(text: bytes, made_for: dict[str, str], profile: Profile) -> TunedTable:

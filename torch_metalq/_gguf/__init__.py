@@ -1,7 +1,7 @@
 """The GGUF container. Knows no model."""
 
 from .layout import GgufError, about, quote, tensor_type
-from .metadata import Metadata, shortest_float
+from .metadata import Metadata, find_strings, shortest_float
 from .reader import GgufFile, TensorInfo, open_gguf, shard_names
 from .writer import TensorSource, write_gguf
 
@@ -12,6 +12,7 @@ __all__ = [
     "TensorInfo",
     "TensorSource",
     "about",
+    "find_strings",
     "open_gguf",
     "quote",
     "shard_names",

@@ -2,7 +2,8 @@
 
 import struct
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, BinaryIO, TypeVar, overload
@@ -70,6 +71,21 @@ class CompactStrings(Sequence[str]):
 
     def __repr__(self) -> str:
         return f"a list of {len(self):,} strings"
+
+    def places_of(self, text: str) -> Iterator[int]:
+        encoded, start = text.encode("utf-8", _TEXT_ERRORS), -1
+        while (start := self._data.find(encoded, start + 1)) >= 0:
+            place = bisect_right(self._bounds, start) - 1
+            if list(self._bounds[place : place + 2]) == [start, start + len(encoded)]:
+                yield place
+
+
+def find_strings(strings: Sequence[str], wanted: Set[str]) -> dict[str, int]:
+    """Where each of `wanted`, which are not empty, last stands. Compact strings are not built."""
+    if not isinstance(strings, CompactStrings):
+        return {text: place for place, text in enumerate(strings) if text in wanted}
+    found = sorted((place, text) for text in wanted for place in strings.places_of(text))
+    return {text: place for place, text in found}
 
 
 class Cursor:

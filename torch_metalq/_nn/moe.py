@@ -224,7 +224,7 @@ class QuantMoE(PackedModule):
         if self._float_class is None:
             return super().__reduce_ex__(protocol)
         # Pickle cannot import a class that was made at run time.
-        return QuantMoE._blank, (self._float_class,), self.__getstate__()  # type: ignore[no-untyped-call]
+        return QuantMoE._blank, (self._float_class,), self.__getstate__()
 
     @classmethod
     def _blank(cls, float_class: type) -> "QuantMoE":

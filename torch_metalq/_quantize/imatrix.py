@@ -16,7 +16,7 @@ from gguf import MODEL_TENSOR as Kind
 from gguf import TENSOR_NAMES, TensorNameMap
 from torch import Tensor, nn
 
-from .._base.text import format_names
+from .._base.text import escaped, format_names
 from .._gguf import open_gguf
 from .calibration import expert_means
 from .survey import Matrix, Use, find_matrices, is_router
@@ -51,7 +51,7 @@ def _from_gguf(path: Path) -> dict[str, Entry]:
     entries = {}
     for name in names:
         if f"{name}.counts" not in file.tensors:
-            raise ValueError(f"{path} is damaged: it has no counts for {name}")
+            raise ValueError(f"{path} is damaged: it has no counts for {escaped(name)}")
         entries[name] = Entry(
             *(file.read(f"{name}.{part}").flatten().float() for part in ("in_sum2", "counts"))
         )
@@ -96,7 +96,7 @@ def read_entries(path: str | os.PathLike[str]) -> dict[str, Entry]:
         entries = _from_gguf(path) if is_gguf else _from_legacy(file, path)
     for name, entry in entries.items():
         if not (entry.sums.isfinite() & (entry.sums >= 0)).all():
-            raise ValueError(f"{path} holds negative, NaN or infinite values for {name}")
+            raise ValueError(f"{path} holds negative, NaN or infinite values for {escaped(name)}")
     return entries
 
 

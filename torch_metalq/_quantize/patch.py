@@ -207,7 +207,7 @@ def unpack_model(model: nn.Module, dtype: torch.dtype | None = None) -> None:
 
     After an interruption or a lack of memory each layer is whole, and the model still runs.
     """
-    classes = {
+    classes: dict[nn.Module, type] = {
         module: _float_class(name, module)
         for name, module in model.named_modules()
         if isinstance(module, PackedModule)

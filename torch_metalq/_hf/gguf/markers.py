@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from gguf import TokenType
 
+from ..._gguf import find_strings
+
 # A file has room for one end token, where a chat model has several.
 _ENDS = {
     *("<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|im_end|>"),
@@ -47,7 +49,7 @@ class Markers(NamedTuple):
 
 def find_markers(tokens: Sequence[str], types: Sequence[int], roles: Mapping[str, int]) -> Markers:
     """`roles` has the ids that the file states, by GGUF's name for each role."""
-    found = {token: index for index, token in enumerate(tokens) if token in _KNOWN}
+    found = find_strings(tokens, _KNOWN)
     ends = {token: index for token, index in found.items() if token in _ENDS}
     tag = ends.get("</s>", _USUAL_END)
     if tag != _USUAL_END and types[tag] != TokenType.CONTROL and len(ends) > 1:

@@ -93,12 +93,6 @@ def read_vocabulary(metadata: Mapping[str, Any]) -> Vocabulary:
     if not tokens:
         raise GgufError(f"{keys.name('tokens')} is empty")
     types = _for_each_token(keys, "token_type", int(TokenType.NORMAL), len(tokens))
-    if keys.peek("suppress_tokens"):
-        warnings.warn(
-            f"{keys.name('suppress_tokens')} is not applied; to rule those tokens out, pass "
-            f"suppress_tokens={quote(keys.peek('suppress_tokens'))} to generate",
-            stacklevel=4,
-        )
     return Vocabulary(tokens, types, _read_roles(keys, len(tokens)))
 
 
