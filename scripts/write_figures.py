@@ -17,6 +17,13 @@ ROOT = Path(__file__).resolve().parent.parent
 REPORTS = ROOT / "docs" / "reports"
 PAGES = (ROOT / "README.md", ROOT / "docs" / "benchmarks.md")
 GPU_REPORT = "h100"
+GPU_MODELS = {
+    "1b": "Llama-3.2-1B's shape",
+    "granite": "granite-3.1-1b-a400m's shape",
+    "8b": "Llama-3-8B's shape",
+    "8b-long": "the same at 8,192 tokens of context",
+    "8b-mac-shaders": "Llama-3-8B's shape, with a Mac's shaders and tiles",
+}
 MARKED = re.compile(r"<!-- figures: (\S+) -->\n.*?<!-- end -->", re.DOTALL)
 
 
@@ -70,45 +77,41 @@ def model_table(rows: list[Row]) -> str:
     return table(header, lines, labels=2)
 
 
-def decode_ratio(rows: list[Row], ours: str, theirs: str) -> float:
-    speeds = {row["contender"]: row["decode_tokens_per_s"] for row in rows}
-    return float(speeds[ours] / speeds[theirs])
+def speeds(report: Row, phase: str) -> dict[str, float]:
+    """By contender, with llama.cpp's own benchmark where that was run too."""
+    found = {row["contender"]: row[f"{phase}_tokens_per_s"] for row in report["results"]}
+    if phase == "decode" and report["backend"] == "cuda":
+        runs = read(f"{GPU_REPORT}-llama-bench")[report["model"]]
+        nearest = min(runs, key=lambda run: abs(run["n_depth"] - report["prompt_tokens"]))
+        found["llama-bench"] = nearest["avg_ts"]
+    return found
+
+
+def gpu_models() -> dict[str, Row]:
+    return {case: read(f"{GPU_REPORT}-model-{name}") for name, case in GPU_MODELS.items()}
+
+
+def over_llama_cpp(report: Row, phase: str) -> str:
+    found = speeds(report, phase)
+    return f"{found['plain'] / max(found['llama.cpp'], found.get('llama-bench', 0)):.1f}x"
 
 
 def headline() -> str:
-    product, model = in_bfloat16(gpu_rows("tokens")), gpu_rows("model")
-    one, many = (find(product, kernel="metalq q4_k", tokens=n) for n in (1, 512))
-    experts = find(in_bfloat16(gpu_rows("moe")), kernel="metalq q4_k", tokens=1)
-    shape = f"{one['rows']} x {one['width']}"
+    reports = {f"H100, {case}": report for case, report in gpu_models().items()}
+    reports |= {f"CPU, {Path(each['model']).name}": each for each in read_all("cpu-model-")}
     lines = [
-        (f"H100, a {shape} matrix, one token", "cuBLAS bf16", one["speedup_over_bf16"]),
-        ("H100, the same matrix, 512 tokens", "cuBLAS bf16", many["speedup_over_bf16"]),
-        (
-            "H100, a layer of 128 experts, one token",
-            "transformers' bf16 experts",
-            experts["speedup_over_transformers"],
-        ),
-        (
-            "H100, decoding Llama-3-8B's shape, fused and compiled",
-            "bf16, compiled",
-            decode_ratio(model, "compiled", "float-compiled"),
-        ),
-        (
-            "H100, the same with `lean_generate` alone",
-            "bf16, not compiled",
-            decode_ratio(model, "eager", "float"),
-        ),
+        [case, over_llama_cpp(report, "decode"), over_llama_cpp(report, "prefill")]
+        for case, report in reports.items()
     ]
-    ways = {"compiled": "fused and compiled", "eager": "with `lean_generate` alone"}
-    for report in read_all("cpu-model-"):
-        rows, name = report["results"], Path(report["model"]).name
-        lines += [
-            (f"CPU, decoding {name}, {way}", "llama.cpp", decode_ratio(rows, ours, "llama.cpp"))
-            for ours, way in ways.items()
-            if {ours, "llama.cpp"} <= {row["contender"] for row in rows}
-        ]
-    rows = [(case, rival, f"{ratio:.1f}x") for case, rival, ratio in lines]
-    return table(["Four-bit weights", "Compared with", "Speed"], rows, labels=2)
+    return table(["A plain `generate()` in `q4_k_m`, over llama.cpp", "Decoding", "Prompt"], lines)
+
+
+def gpu_speeds(phase: str, contenders: Sequence[str]) -> str:
+    lines = []
+    for case, report in gpu_models().items():
+        found = speeds(report, phase)
+        lines.append([case, *(f"{found[c]:.0f}" if c in found else "" for c in contenders)])
+    return table([f"{phase.title()}, tokens/s", *(f"`{name}`" for name in contenders)], lines)
 
 
 def gpu_run() -> str:
@@ -186,7 +189,8 @@ def rows_of(evaluation: Row) -> list[Row]:
 BLOCKS: dict[str, Callable[[], str]] = {
     "headline": headline,
     "gpu-run": gpu_run,
-    "gpu-model": lambda: model_table(gpu_rows("model")),
+    "gpu-decode": lambda: gpu_speeds("decode", ["plain", "sampled", "llama.cpp", "llama-bench"]),
+    "gpu-prefill": lambda: gpu_speeds("prefill", ["plain", "llama.cpp"]),
     "gpu-products": gpu_products,
     "gpu-experts": lambda: times_by_tokens(in_bfloat16(gpu_rows("moe"))),
     "gpu-attention": lambda: times_by_tokens(gpu_rows("kv_attention")),
