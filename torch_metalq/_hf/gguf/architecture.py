@@ -56,6 +56,8 @@ class Architecture:
     mistaken_splittings: Mapping[str, str] = field(default_factory=dict)
     # Whether a SentencePiece marker takes the white space after it, which no file records.
     swallows_space: Callable[[str], bool] = lambda token: False
+    # Whether a file with this `general.name` has its markers, under whatever architecture.
+    claims_tokenizer: Callable[[str], bool] = lambda title: False
 
     @property
     def _all_traits(self) -> tuple[Trait, ...]:

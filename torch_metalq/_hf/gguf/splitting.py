@@ -18,6 +18,8 @@ class Splitting:
     # The defaults for a file that does not state these.
     composes_accents: bool = False
     adds_bos: bool = False
+    # Other models' names for the same rules. They are read, and never written.
+    synonyms: tuple[str, ...] = ()
 
     def pre_tokenizer(self) -> Any:
         cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in self.patterns]
@@ -44,29 +46,39 @@ def _by_case(digits: str, ending: str = "") -> str:
 
 # An architecture's row may bring more.
 SPLITTINGS = (
-    Splitting(("gpt-2", "phi-2"), (_GPT2,)),
+    Splitting(
+        ("gpt-2", "phi-2"),
+        (_GPT2,),
+        synonyms=(
+            "gigachat",
+            "a.x-4.0",
+            "mellum",
+            "exaone4",
+            "jais",
+            "trillion",
+            "granite-docling",
+        ),
+    ),
     Splitting(("olmo", "mpt"), (_GPT2,), composes_accents=True),
-    Splitting(("smollm", "starcoder", "refact", "command-r"), (DIGIT, _GPT2)),
-    Splitting(("dbrx", "smaug-bpe"), (by_word(THREE_DIGITS),)),
+    Splitting(
+        ("smollm", "starcoder", "refact", "command-r"),
+        (DIGIT, _GPT2),
+        synonyms=("codeshell", "exaone", "minerva-7b", "mellum2"),
+    ),
+    Splitting(("dbrx", "smaug-bpe"), (by_word(THREE_DIGITS),), synonyms=("chatglm-bpe",)),
     Splitting(("tekken", "pixtral"), (_by_case(DIGIT),), ignores_merges=True, adds_bos=True),
-    Splitting(("gpt-4o",), (_by_case(THREE_DIGITS, f"{_SUFFIX}?"),), ignores_merges=True),
+    Splitting(
+        ("gpt-4o",),
+        (_by_case(THREE_DIGITS, f"{_SUFFIX}?"),),
+        ignores_merges=True,
+        synonyms=("llama4", "kanana2", "talkie", "minimax-m2"),
+    ),
     Splitting(
         ("deepseek-coder",),
         (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", DIGIT),
     ),
     Splitting(("default",), (r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
 )
-# Other models' names for the same rules. They are read, and never written.
-SYNONYMS = {
-    **dict.fromkeys(("gigachat", "a.x-4.0", "mellum", "exaone4", "jais"), "gpt-2"),
-    **dict.fromkeys(("trillion", "granite-docling"), "gpt-2"),
-    **dict.fromkeys(("codeshell", "exaone", "minerva-7b", "mellum2"), "smollm"),
-    **dict.fromkeys(("falcon-h1", "midm-2.0", "lfm2"), "llama-bpe"),
-    **dict.fromkeys(("kormo", "f2llmv2", "domyn-edge", "megrez", "stablelm2"), "qwen2"),
-    **dict.fromkeys(("hunyuan", "solar-open"), "qwen2"),
-    **dict.fromkeys(("llama4", "kanana2", "talkie", "minimax-m2"), "gpt-4o"),
-    "chatglm-bpe": "dbrx",
-}
 
 _PROBE = (
     "It's I'LL we'Ve (camelCase HTTPServer) x=1234567;  12 a3\t4.5 \u00bd\u0663 a/b;\n/c?!\r\n\n"

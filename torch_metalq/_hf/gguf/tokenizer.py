@@ -22,7 +22,7 @@ from ..compat import generate_merges
 from .architecture import Architecture
 from .families import architectures
 from .markers import INFILL_ROLES, find_markers
-from .splitting import SPLITTINGS, SYNONYMS, Splitting, splittings_like
+from .splitting import SPLITTINGS, Splitting, splittings_like
 
 _Value = TypeVar("_Value", int, float)
 
@@ -130,10 +130,11 @@ def _find_splitting(keys: Metadata, architecture: Architecture) -> Splitting:
     by_name = {name: splitting for splitting in known_splittings() for name in splitting.names}
     name = keys.text("pre", "")
     name = architecture.mistaken_splittings.get(name, name)
-    if name in SYNONYMS and name not in by_name:
-        return replace(by_name[SYNONYMS[name]], composes_accents=False)
     if name in by_name:
         return by_name[name]
+    for splitting in known_splittings():
+        if name in splitting.synonyms:
+            return replace(splitting, composes_accents=False)
     fault = (
         f"is {quote(name)}, which is unknown, so text is split as for GPT-2"
         if name
@@ -240,9 +241,9 @@ def read_tokenizer(metadata: Mapping[str, Any]) -> Any:
         backend, adds_bos = _read_byte_level(keys, vocabulary, splitting), splitting.adds_bos
     else:
         backend, adds_bos = _read_sentencepiece(keys, vocabulary), True
-    # Phi-3 is also published as a Llama, and llama.cpp knows it by its name.
-    if re.search("phi-?3", str(metadata.get("general.name")), re.IGNORECASE):
-        architecture = architectures()["phi3"]
+    title = str(metadata.get("general.name"))
+    named = (row for row in architectures().values() if row.claims_tokenizer(title))
+    architecture = next(named, architecture)
     # These are found in the text before it is split.
     whole = [
         AddedToken(

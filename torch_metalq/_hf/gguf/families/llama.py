@@ -21,6 +21,7 @@ _LLAMA3 = Splitting(
     (by_word(THREE_DIGITS),),
     ignores_merges=True,
     adds_bos=True,
+    synonyms=("falcon-h1", "midm-2.0", "lfm2"),
 )
 
 

@@ -26,5 +26,7 @@ ROWS = (
         "phi3",
         (*DECODER, SQUARE_QUERY, Window(), _PhiRope(scalings=("longrope",), may_be_partial=True)),
         swallows_space=lambda token: token not in ("<unk>", "<s>", "<|endoftext|>"),
+        # It is also published as a Llama, and llama.cpp knows it by its name.
+        claims_tokenizer=lambda title: any(name in title.lower() for name in ("phi-3", "phi3")),
     ),
 )

@@ -18,7 +18,12 @@ from ..traits import (
     UnusedFeedForward,
 )
 
-_SPLITTING = Splitting(("qwen2", "deepseek-r1-qwen"), (by_word(DIGIT),), composes_accents=True)
+_SPLITTING = Splitting(
+    ("qwen2", "deepseek-r1-qwen"),
+    (by_word(DIGIT),),
+    composes_accents=True,
+    synonyms=("kormo", "f2llmv2", "domyn-edge", "megrez", "stablelm2", "hunyuan", "solar-open"),
+)
 _SPARSE = (
     Dimensions(),
     UnusedFeedForward(),
