@@ -40,7 +40,7 @@ def test_a_real_model_in_two_formats(tmp_path, capsys):
 
 
 def test_a_failed_compile_spares_the_others(capsys, monkeypatch):
-    def fail(*_):
+    def fail(*_, **__):
         raise torch._dynamo.exc.TorchDynamoException("no such kernel")
 
     monkeypatch.setattr(torch, "compile", lambda *_, **__: fail)

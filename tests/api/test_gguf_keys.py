@@ -26,9 +26,9 @@ from tests.support.gguf_fixtures import (
     rope,
     tensor_source,
     values_of,
+    widen_in_place,
 )
 from tests.support.models import fill_repeatably, tiny_model
-from torch_metalq._gguf import write_gguf
 
 EXACT = 1e-5
 
@@ -57,8 +57,7 @@ def with_keys(name, path, keys, **tensors):
 def assert_llama_cpp_agrees(model, path):
     api = pytest.importorskip("llama_cpp")
     # With 16-bit weights it would round the activations.
-    keys, tensors = contents(path)
-    write_gguf(path, keys, [tensor_source(n, each.load().float()) for n, each in tensors.items()])
+    widen_in_place(path)
     theirs = api.llama_model_load_from_file(bytes(path), api.llama_model_default_params())
     assert theirs
     settings = api.llama_context_default_params()

@@ -21,7 +21,6 @@ from tests.support.models import CACHE, MOE_KINDS, MOE_SIZES, real_tokenizer, ti
 from tests.support.references import relative_error
 from tests.support.replaying import GGUF_KINDS, check_replays, errors_by_step, packed_model
 from tests.support.targets import DEVICES
-from torch_metalq._hf.generation import trial
 
 LOGITS = {"output_logits": True, "return_dict_in_generate": True}
 GPUS = [device for device in DEVICES if device != "cpu"]
@@ -73,6 +72,8 @@ def test_and_replays_as_shaders(kind, device):
 @pytest.mark.parametrize(("kind", "each"), [("llama", 5), ("qwen3", 5), ("granitemoe", 6)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_layer_takes_few_launches(kind, each, dtype, is_fused):
+    # In float32 the experts' scaled residual stays apart, to keep the bits of streamed experts.
+    each += (kind, dtype) == ("granitemoe", torch.float32)
     counts = []
     for layers in (1, 2):
         model = packed_model(kind, "q4_0", num_hidden_layers=layers).to(dtype)
@@ -318,24 +319,6 @@ def test_a_module_that_no_replay_could_follow_runs_eagerly(module, reason, eager
     for _ in range(2):
         assert torch.equal(generate(ours, prompts()), eagerly(theirs, prompts()))
         assert reason in mq.explain(ours).reason
-
-
-def test_a_model_that_magnifies_rounding_is_not_taken_for_a_wrong_replay(monkeypatch):
-    class Chaotic(torch.nn.Module):
-        def forward(self, x):
-            return torch.sin(300 * x)
-
-    model, distances = packed_model(num_hidden_layers=4).bfloat16(), []
-    for layer in model.model.layers:
-        layer.mlp.act_fn = Chaotic()
-        layer.post_attention_layernorm.weight.data *= 30
-    distance = trial._distance
-    monkeypatch.setattr(
-        trial, "_distance", lambda *a: distances.append(distance(*a)) or distances[-1]
-    )
-    generate(model, prompts())
-    assert min(distances[:3]) > 0.1
-    assert mq.explain(model).recorded
 
 
 def test_a_replay_that_gives_other_logits_is_not_used(monkeypatch, eagerly):

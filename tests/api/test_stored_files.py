@@ -15,6 +15,7 @@ so each end of the supported range has a pickle of its own, which must run there
 import copy
 import json
 import pickle
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -246,7 +247,8 @@ def test_a_report_of_bench_all(tmp_path):
         return json.loads((folder / "report.json").read_bytes())
 
     def table_rows(folder):
-        lines = (folder / "report.md").read_text("utf-8").splitlines()
+        # Brackets are shown alike with a backslash and without.
+        lines = re.sub(r"\\(?=[][])", "", (folder / "report.md").read_text("utf-8")).splitlines()
         return [[cell.strip() for cell in line.split("|")] for line in lines if "|" in line]
 
     assert figures(tmp_path) == figures(stored)

@@ -113,8 +113,10 @@ def test_its_decoding_step_compiles_whole(folder, device):
     model = load_folder(folder, LEAST, device)
     mq.fuse(model)
     settings = {"max_new_tokens": 6, "min_new_tokens": 6, "custom_generate": mq.lean_generate}
-    expected = model.generate(IDS.to(device), **settings)
-    eager = mq.streaming_report(model, reset=True)
+    # The first call also reads experts to check its recording.
+    for _ in range(2):
+        expected = model.generate(IDS.to(device), **settings)
+        replayed = mq.streaming_report(model, reset=True)
     backend = compiler_for(device) if device == "cuda" else "aot_eager"
     config = CompileConfig(fullgraph=True, backend=backend)
     counters.clear()
@@ -123,9 +125,9 @@ def test_its_decoding_step_compiles_whole(folder, device):
     )
     assert torch.equal(found, expected)
     assert counters["stats"]["unique_graphs"] == 1
-    # A replayed step must not skip the host's part.
+    # Neither a replayed step nor a compiled one may skip the host's part.
     compiled = mq.streaming_report(model)
-    assert compiled.hits + compiled.misses == eager.hits + eager.misses
+    assert compiled.hits + compiled.misses == replayed.hits + replayed.misses
 
 
 @pytest.mark.slow

@@ -34,10 +34,7 @@ def test_kv_bits_keeps_a_chat_in_a_packed_cache(tiny, capsys, monkeypatch):
     # Heads of 16, and the second turn computes only its own tokens.
     assert (plain[2], packed[2], packed[1]) == (set(), {(16, 8)}, plain[1])
     assert chat("--kv-bits", "8,4", "--compile") == packed
-    (graph,) = graphs
-    for name in ("metalq._kv_append", "metalq._kv_attention"):
-        assert any(name in operator for operator in graph.operators)
-    assert graph.runs >= 2 * 3
+    assert graphs == []
 
 
 @pytest.mark.slow

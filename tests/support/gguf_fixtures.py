@@ -71,6 +71,11 @@ def altered(name, path, metadata=None, add=(), drop=()):
     return path
 
 
+def widen_in_place(path):
+    keys, tensors = contents(path)
+    write_gguf(path, keys, [tensor_source(n, each.load().float()) for n, each in tensors.items()])
+
+
 def values_of(name, tensor):
     source = contents(fixture(name))[1][tensor]
     stored = source.load()
