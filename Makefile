@@ -13,7 +13,7 @@ PYTEST_ARGS ?= -n auto --maxprocesses 4 --dist worksteal
 # The tests start many interpreters, and each would compile the same modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run check test test-oldest test-all lint format figures metal sanitize
+.PHONY: run check test test-oldest test-all lint format figures metal apple-cost sanitize
 
 run: .venv/installed-run
 	$(BIN)/torch-metalq generate "$(MODEL)" "$(PROMPT)" --format q8_0
@@ -62,6 +62,10 @@ metal: .venv/installed-run
 	  find build/metal/$${version%.*} -name '*.metal' -print0 | \
 	    xargs -0 -n 1 -P 4 xcrun metal -std=metal$$version -fno-fast-math -c -o /dev/null || exit; \
 	done
+
+# Needs Debian. The first run fetches Mesa's compiler for Apple GPUs, half a gigabyte.
+apple-cost: .venv/installed-run
+	$(BIN)/python -m scripts.apple_cost $(COST_ARGS)
 
 # Needs an NVIDIA GPU and the CUDA toolkit.
 sanitize: .venv/installed-test

@@ -24,6 +24,17 @@ GPU_MODELS = {
     "8b-long": "the same at 8,192 tokens of context",
     "8b-mac-shaders": "Llama-3-8B's shape, with a Mac's shaders and tiles",
 }
+# The kernels that have a row of their own in the static model's table of registers.
+APPLE_KERNELS = {
+    "float_attend": "attention of one token",
+    "float_merge": "merging its splits",
+    "kv_attend": "attention over the quantized cache",
+    "kv_append": "writing to that cache",
+    "route": "choosing experts",
+    "float_linear": "a router's product",
+    "draw_token": "sampling",
+    "elementwise": "a pointwise formula",
+}
 MARKED = re.compile(r"<!-- figures: (\S+) -->\n.*?<!-- end -->", re.DOTALL)
 
 
@@ -186,6 +197,41 @@ def rows_of(evaluation: Row) -> list[Row]:
     return [evaluation["float"], *evaluation["results"]]
 
 
+def most_registers(rows: Sequence[Row]) -> list[int]:
+    return [max(row[field] for row in rows) for field in ("registers", "spills")]
+
+
+def apple_products() -> str:
+    report = read("apple-cost")
+    columns = {
+        **{str(tokens): ("dense", "float16", tokens) for tokens in (1, 4, 8, 16, 512)},
+        "1, bfloat16": ("dense", "bfloat16", 1),
+        "4, bfloat16": ("dense", "bfloat16", 4),
+        "1, by expert": ("expert", "float16", 1),
+        "512, by expert": ("expert", "float16", 512),
+    }
+    lines = []
+    for format in dict.fromkeys(row["format"] for row in report["products"]):
+        rows = [row for row in report["products"] if row["format"] == format]
+        cycles = [find(rows, layer=a, dtype=b, tokens=c)["cycles"] for a, b, c in columns.values()]
+        cells = [f"{count:.2f}" if count < 100 else f"{count:.0f}" for count in cycles]
+        lines.append([f"`{format}`", f"{rows[0]['budget']:.1f}", *cells, *most_registers(rows)])
+    header = ["Cycles a weight, by tokens", "Budget", *columns, "Registers", "Spills"]
+    versions = "Counted with Mesa {mesa} and clang {clang}:".format(**report)
+    return f"{versions}\n\n{table(header, lines)}"
+
+
+def apple_kernels() -> str:
+    rows = read("apple-cost")["kernels"]
+    lines = [
+        [f"`{family}`", job, *most_registers([row for row in rows if row["family"] == family])]
+        for family, job in APPLE_KERNELS.items()
+    ]
+    others = [row for row in rows if row["family"] not in APPLE_KERNELS]
+    lines.append(["the others", "fused products, norms and the rest", *most_registers(others)])
+    return table(["Kernel", "Job", "Registers", "Spills"], lines, labels=2)
+
+
 BLOCKS: dict[str, Callable[[], str]] = {
     "headline": headline,
     "gpu-run": gpu_run,
@@ -195,6 +241,8 @@ BLOCKS: dict[str, Callable[[], str]] = {
     "gpu-experts": lambda: times_by_tokens(in_bfloat16(gpu_rows("moe"))),
     "gpu-attention": lambda: times_by_tokens(gpu_rows("kv_attention")),
     "cpu": cpu_runs,
+    "apple-products": apple_products,
+    "apple-kernels": apple_kernels,
     "quality": quality,
     "cache-quality": cache_quality,
 }
