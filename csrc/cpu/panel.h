@@ -16,8 +16,9 @@ using simd::kLanes;
 using simd::Quad;
 using simd::Words;
 
-// How a Quad holds its rows' bytes. Only work on each byte alone suits both orders.
-enum class Order { kByLane, kByRow };
+// How vectors hold their rows' bytes. Only work on each byte alone suits every order. A Quad is
+// loaded by lane or by row, and simd::pair_rows turns the first of those into the last.
+enum class Order { kByLane, kByRow, kByPair };
 
 struct Panel {
   const uint8_t* first;

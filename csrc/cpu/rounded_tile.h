@@ -2,9 +2,11 @@
 #pragma once
 
 #include <cmath>
+#include <memory>
 
 #include "rounding.h"
 #include "scratch.h"
+#include "simd/by_pair.h"
 #include "tile.h"
 
 namespace metalq {
@@ -12,18 +14,44 @@ namespace metalq {
 using TokenSet = uint64_t;  // a bit for each
 static_assert(Tile::kMaxTokens <= 8 * sizeof(TokenSet));
 
+// Two tokens' runs, as simd::dot_pair reads them.
+template <int kGroups>
+struct RoundedPair {
+  struct Factors {
+    float scale;
+    float sum[kGroups];
+  };
+
+  int8_t codes[2 * kRunValues];
+  Factors factors[2];
+
+  METALQ_INLINE void set(int member, const RoundedRun<kGroups>& run) {
+    constexpr int kBytes = simd::kPairedBytes;
+    UNROLL for (int i = 0; i < kRunValues; i += kBytes)
+      std::memcpy(codes + 2 * i + member * kBytes, run.codes + i, kBytes);
+    factors[member].scale = run.scale;
+    std::copy_n(run.sum, kGroups, factors[member].sum);
+  }
+};
+
+constexpr int pairs_among(int tokens) {
+  return simd::kPairsTokens ? tokens >> 1 : 0;
+}
+
 // A tile's activations from some run on.
 template <int kGroups>
 struct RoundedRuns {
   const RoundedRun<kGroups>* rounded;      // [runs, tokens], the order in which products read
   const RoundedRun<kGroups>* corrections;  // alike, but written only where `corrected` says
   const TokenSet* corrected;               // [runs]
+  const RoundedPair<kGroups>* pairs;       // [runs, pairs_among(tokens)], a copy of `rounded`
   int tokens;
 
   METALQ_INLINE void advance(int runs) {
     rounded += runs * tokens;
     corrections += runs * tokens;
     corrected += runs;
+    pairs += runs * pairs_among(tokens);
   }
 };
 
@@ -51,6 +79,10 @@ class RoundedTile final : public Tile {
         correct(run, token, values + run * kRunValues, peaks[run]);
       }
     }
+    if (const int pairs = pairs_among(tokens_); token < 2 * pairs) {
+      for (int64_t run = 0; run < runs_; ++run)
+        pairs_[run * pairs + token / 2].set(token % 2, rounded_[run * tokens_ + token]);
+    }
   }
 
   // The weights' codes will have been raised by `code_shift`.
@@ -60,13 +92,15 @@ class RoundedTile final : public Tile {
         code_shift_(code_shift),
         rounded_(2 * runs_ * tokens),
         corrections_(&rounded_[runs_ * tokens]),
-        corrected_(runs_) {
+        corrected_(runs_),
+        pairs_(pairs_among(tokens) ? new RoundedPair<kGroups>[runs_ * pairs_among(tokens)]
+                                   : nullptr) {
     std::fill_n(corrected_.data(), runs_, TokenSet{});
   }
 
   int64_t runs() const { return runs_; }
   RoundedRuns<kGroups> activations() const {
-    return {rounded_.data(), corrections_, corrected_.data(), tokens_};
+    return {rounded_.data(), corrections_, corrected_.data(), pairs_.get(), tokens_};
   }
 
  private:
@@ -93,6 +127,7 @@ class RoundedTile final : public Tile {
   Scratch<Rounded> rounded_;
   Rounded* corrections_;
   Scratch<TokenSet, 1024> corrected_;
+  std::unique_ptr<RoundedPair<kGroups>[]> pairs_;
 };
 
 }  // namespace metalq

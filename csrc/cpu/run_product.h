@@ -18,6 +18,13 @@ struct RunProduct {
       static_assert(Run::kGroups == 1);
       const Ints dot = simd::dot_by_row<kLargestCode>(start_of(x, 0), weights.codes, x.codes);
       return add_dots({dot}, weights, x, sum);
+    } else if constexpr (kOrder == Order::kByPair) {
+      Dots dots;
+      UNROLL for (int group = 0; group < Run::kGroups; ++group) {
+        dots[group] = simd::dot_by_pair<kGroupWords>(weights.codes + group * kGroupWords,
+                                                     x.codes + group * Run::kGroupValues);
+      }
+      return add_dots(dots, weights, x, sum);
     } else {
       return add_dots(dots(weights, x), weights, x, sum);
     }
@@ -29,6 +36,7 @@ struct RunProduct {
                                        const Activations& x,
                                        Floats* __restrict sums) {
     if constexpr (simd::kShortSighted && kPanels == 1) return add_overlapping(weights[0], x, sums);
+    if constexpr (simd::kPairsTokens) return add_in_pairs(weights, x, sums);
     for (int token = 0; token < x.tokens; ++token) {
       add_panels(weights, x.rounded[token], sums + token * kPanels);
     }
@@ -57,6 +65,8 @@ struct RunProduct {
 
  private:
   using Dots = std::array<Ints, Run::kGroups>;
+  using Pair = RoundedPair<Run::kGroups>;
+  static constexpr int kGroupWords = Run::kGroupValues / 4;
 
   template <class... Work>
   static METALQ_INLINE Dots dots(const Run& weights, const Rounded& x, Work... meanwhile) {
@@ -67,10 +77,9 @@ struct RunProduct {
     }
   }
 
-  static METALQ_INLINE Floats add_dots(const Dots& dots,
-                                       const Run& weights,
-                                       const Rounded& x,
-                                       Floats sum) {
+  template <class Factors>
+  static METALQ_INLINE Floats
+  add_dots(const Dots& dots, const Run& weights, const Factors& x, Floats sum) {
     if constexpr (Run::kHasExtremeScale) {
       static_assert(Run::kGroups == 1 && !Run::kHasOffset);
       // Either scale alone could take the dot product out of range, so they meet first.
@@ -95,7 +104,6 @@ struct RunProduct {
   template <class... Work>
   static METALQ_INLINE Ints
   dot(const Run& weights, const Rounded& x, int group, Work... meanwhile) {
-    constexpr int kGroupWords = Run::kGroupValues / 4;
     return simd::dot<kLargestCode, kGroupWords>(start_of(x, group),
                                                 weights.codes + group * kGroupWords,
                                                 x.codes + group * Run::kGroupValues, meanwhile...);
@@ -131,14 +139,58 @@ struct RunProduct {
     finish();
   }
 
-  // Storing only at the end lets the panels share their loads of x.
   template <int kPanels>
+  static METALQ_INLINE void add_in_pairs(const Run (&weights)[kPanels],
+                                         const Activations& x,
+                                         Floats* __restrict sums) {
+    // An odd token goes first, because there are no registers to keep the weights in both orders.
+    if (const int last = x.tokens - 1; last % 2 == 0) {
+      add_panels(weights, x.rounded[last], sums + last * kPanels);
+    }
+    // Panels share their loads of x, unless their offsets leave too few registers.
+    constexpr int kAtOnce = Run::kHasOffset ? 1 : kPanels;
+    UNROLL for (int first = 0; first < kPanels; first += kAtOnce, sums += kAtOnce) {
+      Run paired[kAtOnce];
+      UNROLL for (int i = 0; i < kAtOnce; ++i) {
+        copy_run(weights[first + i], paired[i]);
+        simd::pair_rows<kRunWords>(paired[i].codes);
+      }
+      Floats* own = sums;
+      const Pair* end = x.pairs + pairs_among(x.tokens);
+      for (const Pair* pair = x.pairs; pair != end; ++pair, own += 2 * kPanels) {
+        UNROLL for (int i = 0; i < kAtOnce; ++i)
+          add_pair(paired[i], *pair, own[i], own[kPanels + i]);
+      }
+      for (TokenSet rest = *x.corrected; rest; rest &= rest - 1) {
+        const int token = __builtin_ctzll(rest);
+        add_panels<Order::kByPair>(paired, x.corrections[token], sums + token * kPanels);
+      }
+    }
+  }
+
+  static METALQ_INLINE void add_pair(const Run& weights,
+                                     const Pair& x,
+                                     Floats& first_sum,
+                                     Floats& second_sum) {
+    Dots first, second;
+    UNROLL for (int group = 0; group < Run::kGroups; ++group) {
+      const auto both = simd::dot_pair<kGroupWords>(weights.codes + group * kGroupWords,
+                                                    x.codes + 2 * group * Run::kGroupValues);
+      first[group] = both[0];
+      second[group] = both[1];
+    }
+    first_sum = add_dots(first, weights, x.factors[0], first_sum);
+    second_sum = add_dots(second, weights, x.factors[1], second_sum);
+  }
+
+  // Storing only at the end lets the panels share their loads of x.
+  template <Order kOrder = Order::kByLane, int kPanels>
   static METALQ_INLINE void add_panels(const Run (&weights)[kPanels],
                                        const Rounded& x,
                                        Floats* sums) {
     Floats updated[kPanels];
     UNROLL for (int i = 0; i < kPanels; ++i)
-      updated[i] = add(weights[i], x, sums[i]);
+      updated[i] = add<kOrder>(weights[i], x, sums[i]);
     UNROLL for (int i = 0; i < kPanels; ++i)
       sums[i] = updated[i];
   }

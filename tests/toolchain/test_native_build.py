@@ -14,6 +14,7 @@ import sys
 import textwrap
 import zipfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -234,6 +235,7 @@ def test_a_stuck_build_is_overtaken(tiny, held, monkeypatch):
         ("avx2 fma f16c avx512f avx512bw avx512dq avx512vl", "avx512"),
         ("avx2 fma f16c avx512f", "avx2"),
         ("avx f16c", "generic"),
+        ("fp asimd asimddp i8mm", "neon_i8mm"),
         ("fp asimd asimddp", "neon_dotprod"),
         ("fp asimd", "neon"),
     ],
@@ -241,7 +243,29 @@ def test_a_stuck_build_is_overtaken(tiny, held, monkeypatch):
 def test_the_best_instruction_set_is_chosen(monkeypatch, features, best):
     monkeypatch.delenv("TORCH_METALQ_CPU_ISA", raising=False)
     monkeypatch.setattr(native_libraries, "_cpu_features", lambda: set(features.split()))
+    monkeypatch.setattr(native_libraries, "sys", SimpleNamespace(platform="linux"))
     assert native_libraries.choose_isa() == best
+
+
+@pytest.mark.parametrize("printed", ["1\n", "0\n", "", PermissionError()], ids=repr)
+def test_a_mac_takes_i8mm_only_if_it_has_it_and_is_asked(monkeypatch, printed):
+    def sysctl(command, **_):
+        assert command[-1] == "hw.optional.arm.FEAT_I8MM"
+        if isinstance(printed, OSError):
+            raise printed
+        return SimpleNamespace(stdout=printed)
+
+    monkeypatch.setattr(native_libraries, "sys", SimpleNamespace(platform="darwin"))
+    monkeypatch.setattr(native_libraries, "platform", SimpleNamespace(machine=lambda: "arm64"))
+    monkeypatch.setattr(native_libraries, "subprocess", SimpleNamespace(run=sysctl))
+    monkeypatch.delenv("TORCH_METALQ_CPU_ISA", raising=False)
+    assert native_libraries.choose_isa() == "neon_dotprod"
+    monkeypatch.setenv("TORCH_METALQ_CPU_ISA", "neon_i8mm")
+    if printed == "1\n":
+        assert native_libraries.choose_isa() == "neon_i8mm"
+    else:
+        with pytest.raises(NativeBuildError, match="neon_i8mm is not supported by this CPU"):
+            native_libraries.choose_isa()
 
 
 def test_an_instruction_set_can_be_forced(monkeypatch):
@@ -254,12 +278,14 @@ def test_an_instruction_set_can_be_forced(monkeypatch):
             native_libraries.choose_isa()
 
 
-def test_clang_accepts_the_flags_for_apple_silicon():
-    flags = cpu_library("neon_dotprod", "darwin").compile_flags
+@pytest.mark.parametrize("isa", ["neon_dotprod", "neon_i8mm"])
+def test_clang_accepts_the_flags_for_apple_silicon(isa):
+    flags = cpu_library(isa, "darwin").compile_flags
     compiler = require_tool("clang++" if sys.platform == "darwin" else "clang++-19")
     command = [compiler, "--target=arm64-apple-macos14.0", "-Werror", *flags, "-xc++", "-dM", "-E"]
     macros = subprocess.check_output([*command, os.devnull], text=True)
     assert "__ARM_FEATURE_DOTPROD" in macros
+    assert ("__ARM_FEATURE_MATMUL_INT8" in macros) == (isa == "neon_i8mm")
 
 
 def build_wheel(folder, preamble=""):

@@ -4,6 +4,7 @@ The CPU's libraries depend on the formats, so _formats/native.py describes them.
 """
 
 import platform
+import subprocess
 import sys
 from pathlib import Path
 
@@ -18,6 +19,7 @@ INSTRUCTION_SETS: dict[str, tuple[str, ...]] = {
     "avx512_vnni": (*_AVX512, "avx512_vnni"),
     "avx512": _AVX512,
     "avx2": _AVX2,
+    "neon_i8mm": ("asimd", "asimddp", "i8mm"),
     "neon_dotprod": ("asimd", "asimddp"),
     "neon": ("asimd",),
     "generic": (),
@@ -28,8 +30,9 @@ def compile_flags(isa: str, system: str) -> tuple[str, ...]:
     """The flags that build the kernels for `isa` on `system`, a value of sys.platform."""
     if isa.startswith("avx"):
         target = [f"-m{feature.replace('_', '')}" for feature in INSTRUCTION_SETS[isa]]
-    elif isa == "neon_dotprod":
-        target = ["-mcpu=apple-m1" if system == "darwin" else "-march=armv8.2-a+dotprod"]
+    elif isa in ("neon_i8mm", "neon_dotprod"):
+        dotprod = "-mcpu=apple-m1" if system == "darwin" else "-march=armv8.2-a+dotprod"
+        target = [f"{dotprod}+i8mm" if isa == "neon_i8mm" else dotprod]
     else:
         target = []
     return (
@@ -54,7 +57,9 @@ def supported_isas() -> list[str]:
 def choose_isa() -> str:
     """The best instruction set here, or the one that TORCH_METALQ_CPU_ISA names."""
     supported = supported_isas()
-    isa = word("TORCH_METALQ_CPU_ISA") or supported[0]
+    # In published peak rates, i8mm gains nothing on Apple's cores to repay its extra shuffles.
+    best = next(isa for isa in supported if (sys.platform, isa) != ("darwin", "neon_i8mm"))
+    isa = word("TORCH_METALQ_CPU_ISA") or best
     if isa not in supported:
         problem = "not supported by this CPU" if isa in INSTRUCTION_SETS else "unknown"
         raise NativeBuildError(
@@ -65,7 +70,8 @@ def choose_isa() -> str:
 
 def _cpu_features() -> set[str]:
     if (sys.platform, platform.machine()) == ("darwin", "arm64"):
-        return set(INSTRUCTION_SETS["neon_dotprod"])  # true of every Apple silicon Mac
+        # Every Apple silicon Mac has dot products.
+        return set(INSTRUCTION_SETS["neon_i8mm" if _mac_has_i8mm() else "neon_dotprod"])
     try:
         with Path("/proc/cpuinfo").open() as lines:
             for line in lines:
@@ -75,6 +81,14 @@ def _cpu_features() -> set[str]:
     except OSError:
         pass
     return set()
+
+
+def _mac_has_i8mm() -> bool:
+    query = ["/usr/sbin/sysctl", "-n", "hw.optional.arm.FEAT_I8MM"]
+    try:
+        return subprocess.run(query, capture_output=True, text=True).stdout.strip() == "1"
+    except OSError:  # as in a sandbox
+        return False
 
 
 def mps_library() -> NativeLibrary:

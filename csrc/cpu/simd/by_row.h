@@ -42,7 +42,7 @@ METALQ_INLINE Ints dot_by_row(Ints start, const Bytes* codes, const int8_t* x) {
   }
 }
 
-#elif defined(METALQ_ISA_NEON_DOTPROD)
+#elif defined(METALQ_ISA_NEON_I8MM) || defined(METALQ_ISA_NEON_DOTPROD)
 
 METALQ_INLINE Quad load_by_row(const uint8_t* first, ptrdiff_t stride) {
   return {load<Words>(first), load<Words>(first + stride), load<Words>(first + 2 * stride),

@@ -77,7 +77,7 @@ METALQ_INLINE Bytes add_where_set(Bytes base, uint8_t step, Bytes bytes, Bytes b
 
 constexpr bool kUnsignedCodes = false;
 
-#ifdef METALQ_ISA_NEON_DOTPROD
+#if defined(METALQ_ISA_NEON_I8MM) || defined(METALQ_ISA_NEON_DOTPROD)
 
 template <int kLargest, int kWords>
 METALQ_INLINE Ints dot(Ints start, const Bytes* codes, const int8_t* x) {

@@ -26,7 +26,7 @@
 
 #if defined(METALQ_ISA_AVX512_VNNI) || defined(METALQ_ISA_AVX512) || defined(METALQ_ISA_AVX2)
 #include "x86.h"
-#elif defined(METALQ_ISA_NEON_DOTPROD) || defined(METALQ_ISA_NEON)
+#elif defined(METALQ_ISA_NEON_I8MM) || defined(METALQ_ISA_NEON_DOTPROD) || defined(METALQ_ISA_NEON)
 #include "neon.h"
 #elif defined(METALQ_ISA_GENERIC)
 #include "generic.h"

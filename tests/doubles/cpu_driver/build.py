@@ -3,6 +3,7 @@
 import platform
 import subprocess
 import sys
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -59,17 +60,23 @@ def build_driver(target, program):
     )
 
 
-@pytest.fixture(scope="module", params=TARGETS)
-def on_every_target(request):
-    target = TARGETS[request.param]
+@contextmanager
+def started(target, cwd=None):
     emulator = []
     if target.emulated_cpu:
         emulator = [require_tool("qemu-aarch64"), "-cpu", target.emulated_cpu]
     # The product's name for its own build changes with the kernels' sources and flags.
     kernels = cpu_library(target.isa).file_name()
-    inputs = [kernels, target, version_of(require_tool(target.compiler)), _SOURCE, Path(__file__)]
+    build = (target.compiler, target.flags)
+    inputs = [kernels, build, version_of(require_tool(target.compiler)), _SOURCE, Path(__file__)]
     program = kept("cpu-driver", inputs, lambda path: build_driver(target, path))
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([*emulator, program], **pipes) as process:
+    with subprocess.Popen([*emulator, program], cwd=cwd, **pipes) as process:
         yield Driver(process)
-    assert process.returncode == 0
+
+
+@pytest.fixture(scope="module", params=TARGETS)
+def on_every_target(request):
+    with started(TARGETS[request.param]) as driver:
+        yield driver
+    assert driver.process.returncode == 0
