@@ -17,25 +17,30 @@ if [ "$(uname)" = Darwin ]; then
   macos=$(sw_vers -productVersion)
   [ "${macos%%.*}" -ge 14 ] || refuse "torch has no wheel for macOS $macos. Install macOS 14 or later."
   machine=arm64
-  wanted="an arm64 Python from 3.11 to 3.15"
+  newest=15
+  wanted="an arm64 Python from 3.11 to 3.$newest"
   advice="Install one, outside Rosetta: /opt/homebrew/bin/brew install python@3.13"
 else
   machine=$(uname -m)
-  wanted="a Python from 3.11 to 3.15"
+  [ "$machine" = x86_64 ] || [ "$machine" = aarch64 ] ||
+    refuse "torch has no wheel for $machine. An x86-64 or 64-bit Arm machine is needed."
+  # The Makefile takes an older torch here than on a Mac.
+  newest=14
+  wanted="a Python from 3.11 to 3.$newest"
   advice="Install one, or name it in PYTHON."
 fi
 
 has_wheels() {
   "$1" -c "import platform, sys
-sys.exit(not (3, 11) <= sys.version_info[:2] <= (3, 15) or platform.machine() != '$machine')" 2>/dev/null
+sys.exit(not (3, 11) <= sys.version_info[:2] <= (3, $newest) or platform.machine() != '$machine')" 2>/dev/null
 }
 
-if [ -e .venv/bin/pip ] && ! has_wheels .venv/bin/python; then
-  refuse "torch needs $wanted, and .venv has another. Remove it, and try again: rm -r .venv"
-fi
 python=$(command -v "${PYTHON:-python3}" || true)
+if [ -n "${PYTHON:-}" ] && ! has_wheels "$python"; then
+  echo "torch needs $wanted, which PYTHON=$PYTHON is not. Looking for another." >&2
+fi
 # The python3 that comes with macOS is too old.
-for candidate in python3.13 python3.12 python3.11 python3.14 python3.15; do
+for candidate in python3 python3.13 python3.12 python3.11 python3.14 python3.15; do
   has_wheels "$python" || python=$(command -v "$candidate" || true)
 done
 has_wheels "$python" || refuse "torch needs $wanted, and none was found. $advice"
@@ -74,4 +79,14 @@ else
   echo "No apt-get here, so system packages are left to you; see docs/internals.md#developing." >&2
 fi
 
-[ -x .venv/bin/pip ] || "$python" -m venv .venv
+if [ -x .venv/bin/pip ] && has_wheels .venv/bin/python; then
+  exit 0
+fi
+if [ -e .venv ]; then
+  echo "Replacing .venv, which lacks pip or $wanted." >&2
+  rm -rf .venv
+fi
+"$python" -m venv .venv || {
+  rm -rf .venv
+  refuse "$python could not make .venv. Install its venv module, or name another Python in PYTHON."
+}

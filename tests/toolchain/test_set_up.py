@@ -31,14 +31,15 @@ def mac(tmp_path):
     for name, printed in {"uname": "Darwin", "sysctl": "1", "sw_vers": "14.5"}.items():
         program(tmp_path / "bin" / name, f"echo {printed}")
     program(tmp_path / "bin" / "xcode-select", "true")
+    (tmp_path / "bin" / "rm").symlink_to(shutil.which("rm"))
     python(tmp_path / "bin" / "python3")
     return tmp_path / "bin"
 
 
-def set_up(mac):
+def set_up(mac, **settings):
     command = [shutil.which("bash"), ROOT / "scripts" / "set-up.sh", "run"]
     return subprocess.run(
-        command, cwd=mac.parent, env={"PATH": str(mac)}, capture_output=True, text=True
+        command, cwd=mac.parent, env={"PATH": str(mac), **settings}, capture_output=True, text=True
     )
 
 
@@ -55,9 +56,48 @@ def test_another_python_is_looked_for(mac):
     assert set_up(mac).stdout == "python3.12 -m venv .venv\n"
 
 
-def old_venv(mac):
-    program(mac.parent / ".venv" / "bin" / "pip", "true")
-    python(mac.parent / ".venv" / "bin" / "python", machine="x86_64")
+def test_a_named_python_is_not_passed_over_in_silence(mac):
+    python(mac / "mine", 10)
+    result = set_up(mac, PYTHON="mine")
+    assert result.stdout == "python3 -m venv .venv\n"
+    assert "PYTHON=mine is not" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("tool", "its_python", "is_kept"),
+    [
+        ("pip", {}, True),
+        ("pip", {"machine": "x86_64"}, False),
+        ("pip", {"minor": 16}, False),
+        ("activate", {}, False),
+    ],
+)
+def test_only_a_venv_that_can_take_torch_is_kept(mac, tool, its_python, is_kept):
+    venv = mac.parent / ".venv"
+    program(venv / "bin" / tool, "true")
+    python(venv / "bin" / "python", **its_python)
+    result = set_up(mac)
+    assert (result.returncode, venv.exists()) == (0, is_kept)
+    assert result.stdout == ("" if is_kept else "python3 -m venv .venv\n")
+    assert ("Replacing .venv" in result.stderr) != is_kept
+
+
+def test_a_venv_that_is_only_half_made_is_removed(mac):
+    program(mac / "python3", f'[ "$1" = -c ] && exit\n{shutil.which("mkdir")} .venv; exit 1')
+    result = set_up(mac)
+    assert (result.returncode, (mac.parent / ".venv").exists()) == (1, False)
+    assert "could not make .venv" in result.stderr
+
+
+def linux(folder, machine, minor):
+    program(folder / "uname", f'[ "$1" = -m ] && echo {machine} || echo Linux')
+    python(folder / "python3", minor, machine)
+
+
+@pytest.mark.parametrize("machine", ["x86_64", "aarch64"])
+def test_linux_takes_the_pythons_of_its_own_torch(mac, machine):
+    linux(mac, machine, 14)
+    assert set_up(mac).stdout == "python3 -m venv .venv\n"
 
 
 FAULTS = {
@@ -66,13 +106,14 @@ FAULTS = {
     "rosetta": (lambda mac: python(mac / "python3", machine="x86_64"), "an arm64 Python"),
     "old_python": (lambda mac: python(mac / "python3", 10), "brew install python@3.13"),
     "new_python": (lambda mac: python(mac / "python3", 16), "from 3.11 to 3.15"),
-    "old_venv": (old_venv, "rm -r .venv"),
+    "linux_new_python": (lambda mac: linux(mac, "x86_64", 15), "from 3.11 to 3.14"),
+    "linux_32_bits": (lambda mac: linux(mac, "armv7l", 13), "no wheel for armv7l"),
     "no_compiler": (lambda mac: program(mac / "xcode-select", "exit 2"), "xcode-select --install"),
 }
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_mac_that_cannot_work_is_told_what_to_do(mac, fault):
+def test_a_machine_that_cannot_work_is_told_what_to_do(mac, fault):
     spoil, advice = FAULTS[fault]
     spoil(mac)
     result = set_up(mac)
