@@ -32,7 +32,8 @@ jobs:
         with:
           python-version: "3.13"
       - id: set-up
-        run: make .venv/installed-test
+        run: make .venv/installed-run
+      # These three need no GPU, and each runs whatever became of the others.
       - name: Compile the shaders with Apple's compiler
         run: |
           xcrun metal --version || xcodebuild -downloadComponent MetalToolchain
@@ -40,12 +41,27 @@ jobs:
       - name: Build the bridge
         if: ${{ !cancelled() && steps.set-up.outcome == 'success' }}
         run: .venv/bin/python -c "from torch_metalq._base.native_libraries import load_mps_bridge; load_mps_bridge()"
-      - name: Check every kernel on the GPU, by both routes
+      - name: Check every kernel on the CPU
         if: ${{ !cancelled() && steps.set-up.outcome == 'success' }}
+        run: .venv/bin/torch-metalq doctor --all --device cpu
+      - id: gpu
+        name: Probe the GPU
+        if: ${{ !cancelled() && steps.set-up.outcome == 'success' }}
+        timeout-minutes: 5
+        # A hosted runner's virtual GPU may also end the process.
         run: |
-          .venv/bin/torch-metalq doctor --device cpu mps
+          if .venv/bin/python scripts/probe_gpu.py; then
+            echo "usable=true" >> "$GITHUB_OUTPUT"
+          else
+            echo "::warning::This runner's GPU cannot run the kernels, so the GPU checks and the tests are skipped."
+          fi
+      - name: Check the kernels on the GPU, by both routes
+        if: ${{ !cancelled() && steps.gpu.outputs.usable == 'true' }}
+        run: |
+          .venv/bin/torch-metalq doctor --all --device mps
           TORCH_METALQ_MPS_ROUTE=compile_shader .venv/bin/torch-metalq doctor --device mps
+      # The tests take any MPS device that torch reports.
       - name: Test
-        if: ${{ !cancelled() && steps.set-up.outcome == 'success' }}
+        if: ${{ !cancelled() && steps.gpu.outputs.usable == 'true' }}
         # These runners have too little memory for several workers, or for the largest cases.
         run: make test PYTEST_ARGS="-k 'not gigabytes and not granite-3 and not test_granite'"
