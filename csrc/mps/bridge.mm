@@ -44,6 +44,9 @@ id<MTLComputePipelineState> make_pipeline(id<MTLDevice> device,
                                           bool metal_4,
                                           std::string& failure) {
   id<MTLComputePipelineState> pipeline = nil;
+  // Or Metal may keep to a few compilations at a time, however many threads ask.
+  static std::once_flag once;
+  std::call_once(once, [&] { [device setShouldMaximizeConcurrentCompilation:YES]; });
   @autoreleasepool {
     MTLCompileOptions* options = [[MTLCompileOptions new] autorelease];
     // The default follows the SDK that Python was linked with, and bfloat needs 3.1.

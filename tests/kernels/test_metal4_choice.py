@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support.fresh_mac import each_route, fresh_mac, warnings_of
+from torch_metalq._device import matrix_units
 
 pytestmark = pytest.mark.slow
 
@@ -12,6 +13,8 @@ run = fresh_mac
 ON_A_NEW_MAC = """
 from torch_metalq._device import device_for, matrix_units, present_device
 matrix_units._darwin_version = lambda: (25, 2, 0)
+real_gate, chip = matrix_units.why_unavailable, "Apple M5"
+matrix_units.why_unavailable = lambda _: real_gate(chip)
 matrix_units._TOKENS, matrix_units._SIZE, matrix_units._ROUNDS = 16, 256, 1
 timings, real_clock = [], matrix_units._best_seconds
 
@@ -66,8 +69,7 @@ def test_a_mode_that_fails_or_is_no_faster_is_left_out(
     result = on_a_new_mac(
         f"take(staged={seconds}, direct={seconds})",
         f"with inject({fault}): print(units_of(linear), units_of(moe))",
-        "matrix_units.FLOAT_DTYPES = [torch.float32]",
-        "print(device_for(present_device('mps'))._self_test.units.describe())",
+        "print(device_for(present_device('mps'))._self_test.units.describe([torch.float32]))",
     )
     assert result.stdout.startswith("SimdgroupMatrices SimdgroupMatrices\n")
     assert result.stdout.count("float32: not used") == 2
@@ -96,5 +98,20 @@ def test_an_older_mac_or_the_setting_compiles_none_of_it(on_a_new_mac):
     program = ("take(staged=0.1)", "print(units_of(linear), counters().compiles)")
     older = "matrix_units._darwin_version = lambda: (25, 1, 0)"
     assert on_a_new_mac(older, *program).stdout == "SimdgroupMatrices 1\n"
+    assert on_a_new_mac("chip = 'Apple M4 Max'", *program).stdout == "SimdgroupMatrices 1\n"
     assert on_a_new_mac(*program, metal4=0).stdout == "SimdgroupMatrices 1\n"
     assert "METAL4 must be 0 or 1" in on_a_new_mac(*program, metal4="maybe", fails=True).stderr
+
+
+@pytest.mark.parametrize(
+    ("chips", "has_units"),
+    [
+        (["Apple M5", "Apple M5 Max", "Apple M6 Pro", "Apple M10", "Apple A19 Pro"], True),
+        (["Apple M1", "Apple M4 Max", "Apple A18 Pro", "Apple Paravirtual device"], False),
+    ],
+)
+def test_the_chip_decides_unless_the_setting_does(chips, has_units, monkeypatch):
+    monkeypatch.setattr(matrix_units, "_darwin_version", lambda: (25, 2, 0))
+    for setting, is_tried in {"": has_units, "1": True, "0": False}.items():
+        monkeypatch.setenv("TORCH_METALQ_METAL4", setting)
+        assert {matrix_units.why_unavailable(chip) is None for chip in chips} == {is_tried}

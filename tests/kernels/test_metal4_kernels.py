@@ -27,6 +27,7 @@ from tests.support.targets import (
     sample,
 )
 from torch_metalq._device.backends import ShaderBackend
+from torch_metalq._device.device import processor_name
 from torch_metalq._device.matrix_units import why_unavailable
 from torch_metalq._plan.profiles import APPLE, APPLE_TENSOR
 
@@ -35,7 +36,9 @@ pytestmark = [pytest.mark.slow]
 needs_simulator = pytest.mark.skipif(sys.platform != "linux", reason="the simulator needs Linux")
 if ON_APPLE_GPU:
     TARGETS = [target for target in SHADER_TARGETS if target.name == "mps"]
-    pytestmark += [pytest.mark.skipif(bool(why_unavailable()), reason="needs Metal 4")]
+    pytestmark += [
+        pytest.mark.skipif(bool(why_unavailable(processor_name())), reason="needs Metal 4")
+    ]
 else:
     TARGETS = [
         Target(

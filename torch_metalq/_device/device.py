@@ -118,6 +118,11 @@ class Device:
         if store := self.selection.store:
             self.backend.prepare(calls, store.plan)
 
+    @property
+    def prepares_prompts(self) -> bool:
+        """Whether compiling a first prompt's kernels at once is worth recording it to find them."""
+        return False
+
     def program(self, instructions: Sequence[Instruction]) -> Program:
         """Making it runs nothing. It serves one caller at a time."""
         return self.backend.program(instructions)
@@ -130,7 +135,7 @@ class Device:
         """The key of APPLE_TENSOR that serves its prompts, if any."""
         return None
 
-    def examine_afresh(self) -> str:
+    def examine_afresh(self, dtypes: Sequence[torch.dtype]) -> str:
         """For `doctor`: forget what earlier runs found, and describe the optional hardware."""
         return ""
 

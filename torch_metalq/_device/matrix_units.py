@@ -8,7 +8,7 @@ import json
 import platform
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import product as every
@@ -20,17 +20,18 @@ from .._base import disk_cache
 from .._base.settings import switch, warn_once
 from .._base.text import dtype_name
 from .._formats import FORMATS, Format
-from .._ops.checks import FLOAT_DTYPES
 from .._ops.dense import Linear
 from .._ops.examples import CPU, Data
 from .._ops.experts import GroupedLinear
 from .._ops.operator import Operator, problem_of
+from .._plan.launch import Plan
 from .._plan.problem import Matrix, Product, ProductProblem, plan_for
 from .._plan.profiles import APPLE, APPLE_TENSOR, Profile, Tiled
 from .._plan.source import metal_source
 from .backends import ShaderBackend, try_example
 from .device import Device, Run
 from .metal_runtimes import MetalRuntime, machine_key
+from .runtime import Compiler
 
 SECTION = "matrix-units"
 _WORKS: dict[str, type[Operator]] = {"dense": Linear, "experts": GroupedLinear}
@@ -38,6 +39,9 @@ _WORKS: dict[str, type[Operator]] = {"dense": Linear, "experts": GroupedLinear}
 # That of macOS 26.2, from which MLX uses these units. A Python that was built with an older SDK is
 # told a wrong macOS version, but never a wrong kernel.
 _LEAST_DARWIN = (25, 2)
+# The first of each series to have the units. Older chips run matmul2d too, but no faster.
+_FIRST_CHIPS = {"M": 5, "A": 19}
+_SETTING = "TORCH_METALQ_METAL4"
 _FORMAT = FORMATS["q4_k"]
 # Less of a gain might be noise.
 _LEAST_SPEEDUP = 1.05
@@ -49,10 +53,19 @@ def _darwin_version() -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", release)))
 
 
-def why_unavailable() -> str | None:
-    if not switch("TORCH_METALQ_METAL4", default=True):
-        return "TORCH_METALQ_METAL4 is 0"
-    return None if _darwin_version() >= _LEAST_DARWIN else "it needs macOS 26.2 or later"
+def _has_units(chip: str) -> bool:
+    found = re.match(r"Apple ([MA])(\d+)", chip)
+    return found is not None and int(found[2]) >= _FIRST_CHIPS[found[1]]
+
+
+def why_unavailable(chip: str) -> str | None:
+    if not switch(_SETTING, default=True):
+        return f"{_SETTING} is 0"
+    if _darwin_version() < _LEAST_DARWIN:
+        return "it needs macOS 26.2 or later"
+    if not switch(_SETTING, default=_has_units(chip)):
+        return f"it gains nothing before the M5, and this is {chip} ({_SETTING}=1 tries it anyway)"
+    return None
 
 
 @dataclass(frozen=True)
@@ -83,6 +96,13 @@ def _checked_problems(work: str, dtype: torch.dtype) -> Iterator[ProductProblem]
         yield replace(halves, matrices=(replace(halves.matrices[0], wide=False),))
 
 
+def _contenders(work: str, dtype: torch.dtype) -> Iterator[Plan]:
+    """The plans that a verdict takes."""
+    yield plan_for(_problem(work, dtype), APPLE, _tile(APPLE, work))
+    for profile, problem in every(APPLE_TENSOR.values(), _checked_problems(work, dtype)):
+        yield plan_for(problem, profile, _tile(profile, work))
+
+
 def _prompt(work: str, dtype: torch.dtype) -> Operator:
     data = Data(dtype)
     x = data.normal(_TOKENS, _SIZE)
@@ -101,7 +121,7 @@ def _best_seconds(device: Device, runs: dict[str | None, Run]) -> dict[str | Non
 class MatrixUnits:
     def __init__(self, device: Device, runtime: MetalRuntime) -> None:
         self._device, self._runtime = device, runtime
-        self._why_unavailable = why_unavailable()
+        self._why_unavailable = why_unavailable(runtime.chip)
         self._verdict = cache(self._remembered_verdict)
 
     def mode_for(self, product: Product) -> str | None:
@@ -109,12 +129,12 @@ class MatrixUnits:
         work = "experts" if product.experts else "dense"
         return None if self._why_unavailable else self._verdict(work, product.dtype).mode
 
-    def describe(self) -> str:
+    def describe(self, dtypes: Sequence[torch.dtype]) -> str:
         """Afresh, unless the verdicts are on disk."""
         if self._why_unavailable:
             return f"Metal 4 matmul2d: not used, because {self._why_unavailable}"
         lines = ["Metal 4 matmul2d:"]
-        for work, dtype in every(_WORKS, FLOAT_DTYPES):
+        for work, dtype in every(_WORKS, dtypes):
             verdict = self._remembered_verdict(work, dtype)
             chosen = f"{verdict.mode} is used" if verdict.mode else "not used"
             lines.append(f"  {work}, {dtype_name(dtype)}: {chosen}")
@@ -151,6 +171,7 @@ class MatrixUnits:
         return None
 
     def _judge(self, work: str, dtype: torch.dtype) -> Verdict:
+        Compiler(self._runtime).compile(_contenders(work, dtype))
         faults = {mode: self._fault(mode, work, dtype) for mode in APPLE_TENSOR}
         findings = {mode: fault for mode, fault in faults.items() if fault}
         sound = [mode for mode in faults if mode not in findings]

@@ -1,6 +1,7 @@
 """An Apple GPU: a route to it, and plans that have passed the self-test there."""
 
 import platform
+from collections.abc import Sequence
 
 import torch
 
@@ -12,6 +13,8 @@ from .._plan.profiles import APPLE, Geometry
 from .backends import ShaderBackend
 from .device import Device, Run, Selection
 from .metal_runtimes import BridgeRuntime, CompileShaderRuntime, MetalRuntime
+from .program import Call
+from .runtime import Runtime
 from .self_test import SelfTest, forget_verdicts
 from .tuned import ProfileStore
 
@@ -58,16 +61,27 @@ class Metal(Device):
         backend = ShaderBackend("metal", runtime, APPLE, choose=self._self_test.vetted_plan)
         return Selection(backend, f"the shaders through {how}", is_fallback, store)
 
+    def prepare(self, calls: Sequence[Call]) -> None:
+        backend = self.backend
+        if self._self_test:
+            backend.prepare(calls, self._self_test.likely_plan)
+
+    @property
+    def prepares_prompts(self) -> bool:
+        # Every process compiles its libraries again, where CUDA's are kept on disk.
+        runtime = self.backend.runtime if isinstance(self.backend, ShaderBackend) else None
+        return isinstance(runtime, Runtime) and runtime.compiles_on_any_thread
+
     def fault(self, operator: type[Operator], problem: Problem, geometry: Geometry) -> str:
         return self._self_test.fault(operator, problem, geometry) if self._self_test else ""
 
     def metal4_mode(self, product: Product) -> str | None:
         return self._self_test.units.mode_for(product) if self._self_test else None
 
-    def examine_afresh(self) -> str:
+    def examine_afresh(self, dtypes: Sequence[torch.dtype]) -> str:
         # So that a kernel which once failed is given another chance.
         forget_verdicts()
-        return self._self_test.units.describe() if self._self_test else ""
+        return self._self_test.units.describe(dtypes) if self._self_test else ""
 
     def usable_memory(self) -> int:
         return torch.mps.recommended_max_memory()

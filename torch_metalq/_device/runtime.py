@@ -1,6 +1,7 @@
 """What a way to run the shaders must offer, and compiling on many cores."""
 
 import os
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
@@ -65,8 +66,10 @@ class Compiler:
         launches = list(self._new(plans, seen))
         launches += islice(self._new(later, seen), -len(launches) % self._threads)
         pool = ThreadPoolExecutor(self._threads)
+        # A pool takes no work once the main thread has ended, though others may go on.
+        is_shared = self._threads > 1 and threading.main_thread().is_alive()
         try:
-            faults = (pool.map if self._threads > 1 else map)(self._compile_one, launches)
+            faults = (pool.map if is_shared else map)(self._compile_one, launches)
             self._faults.update(zip((launch.kernel for launch in launches), faults, strict=True))
         finally:
             pool.shutdown(cancel_futures=True)

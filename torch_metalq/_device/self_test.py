@@ -14,6 +14,7 @@ from .device import Device
 from .matrix_units import SECTION as UNITS_SECTION
 from .matrix_units import MatrixUnits
 from .metal_runtimes import MetalRuntime, machine_key
+from .runtime import Compiler
 from .tuned import ProfileStore
 
 _SECTION = "self-test"
@@ -47,6 +48,10 @@ class SelfTest:
                 geometries.insert(0, tuned.geometry)
         return geometries
 
+    def likely_plan(self, problem: Problem) -> Plan:
+        """The one that will serve, unless it fails."""
+        return plan_for(problem, APPLE, self._geometries(problem)[0])
+
     def fault(self, operator: type[Operator], problem: Problem, geometry: Geometry | None) -> str:
         """What is wrong with the kernels of that plan; empty if nothing is."""
         plan = plan_for(problem, APPLE, geometry)
@@ -72,11 +77,10 @@ class SelfTest:
         self, operator: type[Operator], problem: Problem, geometry: Geometry | None, plan: Plan
     ) -> str:
         # Each process compiles anyway, so a compiler's passing trouble is never remembered.
-        try:
-            for launch in plan.launches:
-                self._runtime.compile(launch)
-        except RuntimeError as error:
-            return str(error)
+        compiler = Compiler(self._runtime)
+        compiler.compile([plan])
+        if complaint := compiler.fault(plan):
+            return complaint
 
         sources = [metal_source(kernel) for kernel in plan.kernels]
         key = repr((machine_key(self._runtime), sources))

@@ -82,7 +82,7 @@ def _compile_kernel(source: str, name: str) -> Kernel:
 
 @ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_void_p)
 def compile_for_device(source: bytes, result: int) -> None:
-    """Serves newLibraryWithSource, which holds no lock while this waits for the GIL."""
+    """Serves newLibraryWithSource, which holds no lock that a thread with the GIL waits for."""
     handles, message = [], None
     try:
         handles = [kernel.handle for kernel in compile_source(source.decode()).values()]

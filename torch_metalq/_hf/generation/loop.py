@@ -18,7 +18,7 @@ from . import caches
 from .choosing import Chooser
 from .finite import require_finite, total_probability
 from .handover import Handover
-from .recordings import recordings_for
+from .recordings import Recordings, recordings_for
 from .report import note_eager
 from .steps import Needs, Steps
 
@@ -85,19 +85,22 @@ def run_loop(
     config: Any,
     streamer: Any,
     arguments: dict[str, Any],
-    may_replay: bool,
+    recordings: Recordings | None,
     forward: Callable[..., Any],
 ) -> Any:
-    """`forward` takes the steps that are not replayed."""
+    """`forward` takes the steps that are not replayed, which without `recordings` are all."""
+    may_replay = recordings is not None
     chooser, cache = Chooser(input_ids, processors, criteria, config), caches.find_cache(arguments)
     callbacks = (*processors, *criteria, *([] if streamer is None else [streamer]))
+    length = compat.prompt_length(config, arguments, input_ids.shape[1])
     needs = Needs(
-        compat.prompt_length(config, arguments, input_ids.shape[1]) + chooser.room - 1,
+        length + chooser.room - 1,
         returns_cache=bool(config.return_dict_in_generate or compat.is_callers_cache(cache)),
         calls_back=any(map(_may_change_the_model, callbacks)),
     )
-    if may_replay:
+    if recordings is not None:
         note_eager(model, "it ended at its first token, which comes with the prompt")
+        recordings.before_prompt(model, len(input_ids), length, arguments)
         if (
             cache is not None
             and config.cache_implementation == "static"
@@ -186,10 +189,10 @@ def lean_generate(
     elif cache is not None:
         caches.check_room(cache, final_length, length)
     try:
-        may_replay = bool(recordings_for(model, config))
+        recordings = recordings_for(model, config)
     except UnrecordableError as reason:
-        may_replay = False
+        recordings = None
         note_eager(model, str(reason))
     with _explaining_failure(model.device):
         settings = (logits_processor, stopping_criteria, config, withheld["streamer"])
-        return run_loop(model, input_ids, *settings, arguments, may_replay, forward)
+        return run_loop(model, input_ids, *settings, arguments, recordings, forward)

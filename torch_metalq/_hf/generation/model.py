@@ -37,12 +37,12 @@ class _Generating(PackedModel, compat.OwnLoop):
             feature = unsupported_feature(self, config, synced_gpus)
             if feature or config.is_assistant:
                 raise UnrecordableError(f"only transformers' own loop serves {feature or 'drafts'}")
-            recordings_for(self, config)
+            recordings = recordings_for(self, config)
         except UnrecordableError as reason:
             note_eager(self, str(reason))
             return None
         settings = (processors, criteria, config, streamer)
-        return run_loop(self, input_ids, *settings, arguments, may_replay=True, forward=self)
+        return run_loop(self, input_ids, *settings, arguments, recordings, forward=self)
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         forget_recordings(self)

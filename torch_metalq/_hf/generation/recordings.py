@@ -8,10 +8,12 @@ import torch
 from torch import nn
 
 from ..._base.settings import switch, word
+from ..._device import device_for
 from ..._step.recorder import UnrecordableError
 from ..._step.step import Step
 from ..._step.watch import RECORDINGS, Watch
 from .. import compat
+from .rehearsal import rehearse_prompt
 from .trial import config_of
 
 _SETTING = "TORCH_METALQ_RECORD"
@@ -57,6 +59,7 @@ class Recordings:
         self._watch = None if self.obstacle else Watch(model, config_of)
         # By kind of state: a step for each branch that guards tell apart, or why there is none.
         self._kept: dict[object, list[Step] | UnrecordableError] = {}
+        self._has_had_prompt = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a pickle of the model starts with none."""
@@ -80,6 +83,13 @@ class Recordings:
             return False
         self._watch = Watch(model, config_of)
         return True
+
+    def before_prompt(self, model: Any, rows: int, length: int, arguments: dict[str, Any]) -> None:
+        """Compile the first one's kernels at once, on a device that gains by that."""
+        is_first, self._has_had_prompt = not self._has_had_prompt, True
+        if is_first and device_for(model.device).prepares_prompts:
+            with _lock:
+                rehearse_prompt(model, rows, length, arguments)
 
     def find(
         self, kind: object, counts: Callable[[], list[int]], make: Callable[[], Step] | None

@@ -2,6 +2,8 @@
 
 #include <dlfcn.h>
 
+#include <atomic>
+#include <mutex>
 #include <optional>
 #include <vector>
 
@@ -19,6 +21,14 @@ struct Compilation {
 };
 
 void (*compile_in_python)(const char* source, Compilation* result);
+
+// Until it is asked for more, this device compiles one source at a time.
+std::atomic<bool> compiles_side_by_side{false};
+std::mutex only_compiler;
+
+bool holds_the_gil() {
+  return reinterpret_cast<int (*)()>(dlsym(RTLD_DEFAULT, "PyGILState_Check"))();
+}
 
 uint32_t declared_slots(const char* path) {
   void* library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
@@ -130,6 +140,10 @@ void fake_mps_finish_compilation(Compilation* result,
   return [NSString stringWithUTF8String:"Fake Metal device"];
 }
 
+- (void)setShouldMaximizeConcurrentCompilation:(BOOL)should {
+  fake_mps::compiles_side_by_side = should;
+}
+
 - (id<MTLLibrary>)newLibraryWithSource:(NSString*)source
                                options:(MTLCompileOptions*)options
                                  error:(NSError**)error {
@@ -141,6 +155,9 @@ void fake_mps_finish_compilation(Compilation* result,
   if (has_tensors != (options->language_version >= (4 << 16))) {
     fake_mps::breach("Metal 4 is for the shaders that use tensors, and for no others");
   }
+  if (fake_mps::holds_the_gil()) fake_mps::breach("compiling under the GIL stops other threads");
+  std::unique_lock<std::mutex> turn(fake_mps::only_compiler, std::defer_lock);
+  if (!fake_mps::compiles_side_by_side) turn.lock();
   fake_mps::Compilation result;
   fake_mps::compile_in_python([source UTF8String], &result);
   if (!result.finished) fake_mps::breach("the compiler raised an exception of its own");

@@ -42,6 +42,7 @@ enum MTLLanguageVersion : NSUInteger { MTLLanguageVersion3_1 = (3 << 16) + 1 };
 
 @protocol MTLDevice <NSObject>
 - (NSString*)name;
+- (void)setShouldMaximizeConcurrentCompilation:(BOOL)should;
 - (id<MTLLibrary>)newLibraryWithSource:(NSString*)source
                                options:(MTLCompileOptions*)options
                                  error:(NSError**)error;

@@ -42,6 +42,7 @@ inline MTLSize MTLSizeMake(NSUInteger width, NSUInteger height, NSUInteger depth
 
 @protocol MTLDevice <NSObject>
 - (NSString*)name;
+- (void)setShouldMaximizeConcurrentCompilation:(BOOL)should;
 - (id<MTLLibrary>)newLibraryWithSource:(NSString*)source
                                options:(MTLCompileOptions*)options
                                  error:(NSError**)error;
