@@ -4,6 +4,7 @@
 #include <ATen/core/Tensor.h>
 #include <c10/util/SmallVector.h>
 
+#include <optional>
 #include <string>
 
 namespace metalq::mps {
@@ -34,8 +35,16 @@ using Launches = c10::SmallVector<Launch, 4>;
 //   kernel, threadgroups, n, n indices into `operands`, m, m parameters.
 Launches parse(c10::IntArrayRef text, c10::ArrayRef<Binding> operands);
 
-// Encodes them on torch's current stream, and does not wait for them.
+// Encodes them on torch's current stream, and does not wait for them. Throws instead, once, if
+// Metal has aborted earlier work.
 void encode(c10::ArrayRef<Launch> launches);
+
+// Watches the command buffer that torch's next op goes into, and returns a number for it.
+int64_t watch_work();
+
+// Waits for the buffers that this thread has launched in or watched, up to number `last`. Throws as
+// `encode` does, or returns how many buffers were ever aborted.
+int64_t confirm_work(std::optional<int64_t> last);
 
 // The stream commits after this many launches, so that the GPU starts while the host runs ahead.
 // Zero leaves that to torch.

@@ -10,6 +10,8 @@
 #include <tuple>
 #include <vector>
 
+#include "aborts.h"
+
 namespace metalq::mps {
 namespace {
 
@@ -32,10 +34,6 @@ std::atomic<int64_t> uncommitted_launches{0};
 
 // MTLLanguageVersion4_0, which older SDKs do not name.
 constexpr auto kMetal4 = static_cast<MTLLanguageVersion>(4 << 16);
-
-std::string text_of(NSString* text) {
-  return text ? [text UTF8String] : "no message";
-}
 
 // Returns an owned pipeline, or nil and the reason. Throwing from here would skip the pool's end.
 id<MTLComputePipelineState> make_pipeline(id<MTLDevice> device,
@@ -75,12 +73,6 @@ id<MTLComputePipelineState> make_pipeline(id<MTLDevice> device,
   }
   return pipeline;
 }
-
-struct Work {
-  at::mps::MPSStream* stream;
-  c10::ArrayRef<Launch> launches;
-  std::exception_ptr failure;
-};
 
 c10::IntArrayRef take(c10::IntArrayRef& text, int64_t count, int64_t most) {
   TORCH_CHECK(count >= 1 && count <= most && count <= static_cast<int64_t>(text.size()),
@@ -125,28 +117,25 @@ void encode_launch(id<MTLComputeCommandEncoder> encoder, const Launch& launch) {
           threadsPerThreadgroup:MTLSizeMake(launch.threads, 1, 1)];
 }
 
-void encode_launches(const Work& work) {
-  const int64_t interval = commit_interval;
-  for (const Launch& launch : work.launches) {
-    // The encoder is torch's: never end or keep it. A commit ends it, so it is asked for each time.
-    encode_launch(work.stream->commandEncoder(), launch);
-    if (interval > 0 && ++uncommitted_launches >= interval) {
-      uncommitted_launches = 0;
-      work.stream->synchronize(at::mps::SyncType::COMMIT);
+// With no launches, the command buffer is watched all the same.
+void watch_and_encode(c10::ArrayRef<Launch> launches) {
+  // Both belong to the calling thread, so they are asked for here and every time.
+  at::mps::MPSStream* stream = at::mps::getCurrentMPSStream();
+  auto& outcomes = aborts::own_outcomes();
+  const std::exception_ptr failure = run_on_queue(stream, [&] {
+    const int64_t interval = commit_interval;
+    aborts::watch(stream, outcomes);
+    for (const Launch& launch : launches) {
+      // The encoder is torch's: never end or keep it. A commit ends it, so it is asked for anew.
+      encode_launch(stream->commandEncoder(), launch);
+      if (interval > 0 && ++uncommitted_launches >= interval) {
+        uncommitted_launches = 0;
+        stream->synchronize(at::mps::SyncType::COMMIT);
+        if (&launch != &launches.back()) aborts::watch(stream, outcomes);
+      }
     }
-  }
-}
-
-void run_on_queue(void* context) {
-  Work& work = *static_cast<Work*>(context);
-  @autoreleasepool {
-    // An exception that crossed libdispatch would end the process.
-    try {
-      encode_launches(work);
-    } catch (...) {
-      work.failure = std::current_exception();
-    }
-  }
+  });
+  if (failure) std::rethrow_exception(failure);
 }
 
 }  // namespace
@@ -192,10 +181,22 @@ Launches parse(c10::IntArrayRef text, c10::ArrayRef<Binding> operands) {
 }
 
 void encode(c10::ArrayRef<Launch> launches) {
-  // The current stream belongs to the calling thread, so it is asked for here and every time.
-  Work work{at::mps::getCurrentMPSStream(), launches, nullptr};
-  dispatch_sync_f(work.stream->queue(), &work, run_on_queue);
-  if (work.failure) std::rethrow_exception(work.failure);
+  aborts::raise_if_any();
+  watch_and_encode(launches);
+}
+
+int64_t watch_work() {
+  watch_and_encode({});
+  return aborts::own_outcomes().back()->number;
+}
+
+int64_t confirm_work(std::optional<int64_t> last) {
+  for (const aborts::SharedOutcome& outcome : aborts::own_outcomes()) {
+    if (!last || outcome->number <= *last) aborts::wait_for(*outcome);
+  }
+  aborts::raise_if_any();
+  const std::lock_guard<std::mutex> lock(aborts::ledger().mutex);
+  return aborts::ledger().aborted;
 }
 
 void set_commit_interval(int64_t launches) {

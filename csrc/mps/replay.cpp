@@ -176,6 +176,8 @@ TORCH_LIBRARY(_metalq_bridge, library) {
   };
   define("compile(str source, str name, int threads, bool metal_4=False) -> int", &compile);
   define("launch(Tensor[] operands, int input_count, int[] text) -> ()", &launch);
+  define("watch_work() -> int", &watch_work);
+  define("confirm_work(int? last=None) -> int", &confirm_work);
   define("serve(str space) -> ()", &serve);
   define("forget_replays() -> ()", &forget_replays);
   define("set_commit_interval(int launches) -> ()", &set_commit_interval);

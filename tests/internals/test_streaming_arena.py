@@ -2,6 +2,7 @@
 
 import ctypes
 import errno
+import gc
 import os
 import threading
 from types import SimpleNamespace
@@ -250,6 +251,97 @@ def test_what_the_file_cache_lacks_is_read_in_full(noise, outcome, monkeypatch):
     assert len(asked) >= 6
 
 
+@pytest.fixture(scope="module")
+def eight_experts(tmp_path_factory):
+    gate_up, down = torch.randn(8, 2 * INNER, HIDDEN) / 8, torch.randn(8, HIDDEN, INNER) / 8
+    layer = mq.QuantMoE.from_float(gate_up, down, FORMATS[0])
+    return [layer], write_layers(tmp_path_factory.mktemp("eight") / "experts", [layer.state_dict()])
+
+
+def waits_and_results(twins, calls):
+    """The results are read only at the end, so that each call meets the last one's queued work."""
+    from tests.doubles.fake_mps import counters
+
+    waits, results = [], []
+    for layer, inputs in calls:
+        before = counters()
+        results.append(twins[layer](*inputs))
+        waits.append((counters() - before).host_waits)
+    return waits, results
+
+
+def calls_on_mps(layers, routes):
+    """With the resident layers' results."""
+    calls, expected = [], []
+    for layer, ids in routes:
+        inputs = torch.randn(len(ids), HIDDEN), torch.tensor(ids), torch.rand(len(ids), len(ids[0]))
+        calls.append((layer, [tensor.to("mps") for tensor in inputs]))
+        expected.append(layers[layer].to("mps")(*calls[-1][1]).cpu())
+    return calls, expected
+
+
+@pytest.mark.fake_mps
+@parametrize("top_k", [2, 4])
+@parametrize("spare_slots", [0, 2])
+def test_a_token_waits_for_the_gpu_once_in_each_layer(eight_experts, top_k, spare_slots):
+    layers, stored = eight_experts
+    firsts = [0, 0, 1, top_k, 0, top_k, top_k]
+    routes = [(0, [[first + i for i in range(top_k)]]) for first in firsts]
+    calls, expected = calls_on_mps(layers, routes)
+    budget = (top_k + spare_slots) * stored[0].slot_bytes
+    # The kernels' self-tests wait too.
+    waits_and_results(streamed_twins(layers[:1], stored[:1], budget, top_k), calls)
+    gc.collect()
+
+    twins = streamed_twins(layers[:1], stored[:1], budget, top_k)
+    waits, results = waits_and_results(twins, calls)
+    assert waits == [1] * len(calls)
+    assert twins[0]._store.traffic.hits > top_k < twins[0]._store.traffic.misses
+    assert all(map(torch.equal, (y.cpu() for y in results), expected))
+
+
+@pytest.mark.fake_mps
+def test_a_prompt_waits_again_only_to_refill_the_staging(eight_experts):
+    layers, stored = eight_experts
+    calls, expected = calls_on_mps(layers, [(0, [[0, 1], [2, 3], [4, 5]])] * 2)
+    waits_and_results(streamed_twins(layers[:1], stored[:1], WHOLE), calls)
+    gc.collect()
+
+    twins = streamed_twins(layers[:1], stored[:1], WHOLE)
+    waits, results = waits_and_results(twins, calls)
+    assert (twins[0]._store._arena._loader.batch, waits) == (2, [3, 1])
+    assert all(map(torch.equal, (y.cpu() for y in results), expected))
+
+
+@pytest.mark.fake_mps
+def test_a_layer_that_is_dropped_first_lets_its_copies_finish(experts):
+    from tests.doubles.fake_mps import peek
+
+    layers, stored = experts
+    calls, (expected,) = calls_on_mps(layers, [(0, [[0, 1]])])
+    for _ in range(2):
+        twins = streamed_twins(layers[:1], stored[:1], WHOLE)
+        _, (y,) = waits_and_results(twins, calls)
+    assert not torch.equal(peek(y), expected)
+    del twins
+    gc.collect()
+    assert torch.equal(peek(y), expected)
+
+
+@pytest.mark.fake_mps
+@parametrize("copy", [0, 1])
+def test_an_expert_whose_copy_was_aborted_is_read_again(experts, copy):
+    from tests.doubles.fake_mps import aborting
+
+    layers, stored = experts
+    (first, second), expected = calls_on_mps(layers, [(0, [[0, 1]]), (0, [[2, 3]])])
+    (twin,) = streamed_twins(layers[:1], stored[:1], TOP_K * PAGE)
+    assert torch.equal(twin(*first[1]).cpu(), expected[0])
+    with aborting(after=copy), pytest.raises(torch.AcceleratorError, match="GPU Timeout"):
+        twin(*second[1]), twin(*second[1])
+    assert torch.equal(twin(*second[1]).cpu(), expected[1])
+
+
 @pytest.mark.fake_mps
 @parametrize("is_protected", [True, False])
 def test_no_slot_is_overwritten_under_queued_mps_work(experts, is_protected, monkeypatch):
@@ -270,11 +362,10 @@ def test_no_slot_is_overwritten_under_queued_mps_work(experts, is_protected, mon
     assert torch.equal(twin(*inputs).cpu(), expected)
 
     monkeypatch.setattr(torch.Tensor, "copy_", copy_at_once)
-    # Sending a table waits too, which such a torch would not.
     table = torch.empty(8, EXPERTS, dtype=torch.int32, device="mps")
     rows = iter(table.unbind())
 
-    def send_at_once(tensor, device):
+    def send_at_once(tensor, device, non_blocking):
         row = next(rows)
         copy_at_once(row.view(torch.uint8), tensor, non_blocking=False)
         return row

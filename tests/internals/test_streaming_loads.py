@@ -68,6 +68,20 @@ def test_a_model_too_large_for_its_device_is_given_a_budget_that_works(
         mq.load_gguf(fixture("olmoe"), device=device)
 
 
+@pytest.mark.mps
+def test_a_mac_is_held_to_what_metal_recommends(tmp_path, monkeypatch):
+    model = tiny_model("granitemoe", num_local_experts=128, num_experts_per_tok=2)
+    mq.quantize_model(model, "f16")
+    model.save_pretrained(tmp_path)
+    resident(tmp_path, "mps")
+    monkeypatch.setattr(torch.mps, "recommended_max_memory", lambda: 5 * 10**6)
+    resident(tmp_path, "cpu")
+    with pytest.raises(torch.OutOfMemoryError, match=r"mps has 5.0 MB") as caught:
+        resident(tmp_path, "mps")
+    budget = re.search(r'expert_budget="(\w+)"', str(caught.value))[1]
+    assert mq.streaming_report(load_folder(tmp_path, budget, "mps")).arena_bytes > 2 * 10**6
+
+
 def test_running_out_of_memory_while_loading_suggests_a_budget(monkeypatch):
     def exhausted(*_):
         raise RuntimeError("MPS backend out of memory (MPS allocated: 9 GB)")

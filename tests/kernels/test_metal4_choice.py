@@ -77,6 +77,20 @@ def test_a_mode_that_fails_or_is_no_faster_is_left_out(
     assert bool(warnings_of(result)) == warns
 
 
+@pytest.mark.parametrize(
+    ("route", "after"), [("bridge", 0), ("bridge", 4), ("compile_shader", 0)], ids=str
+)
+def test_an_aborted_check_or_timing_leaves_no_verdict(on_a_new_mac, route, after):
+    aborted = on_a_new_mac(
+        f"with fake_mps.aborting(after={after}): linear(19)",
+        mps_route=route,
+        fails=route == "bridge",
+    )
+    assert ("GPU Timeout" if route == "bridge" else "leaves out its staged") in aborted.stderr
+    program = "take(staged=0.5); print(units_of(linear))"
+    assert on_a_new_mac(program, strict=True, mps_route=route).stdout == "StagedTensors\n"
+
+
 def test_one_modes_fault_leaves_the_other_in_use(on_a_new_mac):
     result = on_a_new_mac(
         "take(staged=0.7, direct=0.1)",

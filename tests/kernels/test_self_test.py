@@ -115,9 +115,27 @@ def test_a_verdict_is_kept_for_that_chip_system_and_source(run):
     )
 
 
-def test_a_failure_is_remembered_until_doctor_runs(run):
+@each_route
+def test_an_aborted_command_buffer_is_never_kept_as_a_verdict(run, route):
+    program = """
+        x, packed = torch.randn(1, 64).to("mps"), random_weight(40, 64, "q4_0").to("mps")
+        with fake_mps.aborting():
+            try:
+                torch.ops.metalq.linear(x, packed, "q4_0")
+            except torch.AcceleratorError as error:
+                print(error)
+        linear()
+    """
+    result = run(program, mps_route=route)
+    # Only the bridge can tell an abort from a wrong result.
+    is_told = route == "bridge"
+    assert ("GPU Timeout" in result.stdout, not warnings_of(result)) == (is_told, is_told)
+    run("linear()", strict=True, mps_route=route)
+
+
+def test_a_failure_lasts_for_its_process_and_doctor_names_others(run):
     assert warnings_of(run("with inject('CodeProduct', edit=WRONG_OFFSET): linear()"))
-    assert warnings_of(run("linear()"))
+    assert not warnings_of(run("linear()"))
     doctor = """
         from tests.support.command import main
         with inject("^qmm.*bfloat", compile_error="no bfloat matrices"):

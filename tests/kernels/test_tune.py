@@ -301,6 +301,28 @@ def test_nothing_is_stored_where_the_planners_own_kernel_is_wrong(
 
 
 @pytest.mark.fake_mps
+@pytest.mark.parametrize(("owner", "name"), [(tuner.Tuner, "_wrongness"), (Device, "seconds")])
+def test_an_aborted_check_or_timing_gives_no_result(owner, name, rigged, monkeypatch):
+    from tests.doubles.fake_mps import aborting
+
+    usual = getattr(owner, name)
+
+    def aborted(*arguments):
+        with aborting():
+            usual(*arguments)
+        pytest.fail("it went unnoticed")
+
+    device = Metal(present_device("mps"))
+    tuning = tuner.Tuner(device.backend, device)
+    case = Case(Product("linear", torch.float32, (Matrix(Q4_0, 64, 64),)), ONE)
+    assert tuning.tune(case).geometry == SOUND
+    monkeypatch.setattr(owner, name, aborted)
+    with pytest.raises(torch.AcceleratorError, match="GPU Timeout"):
+        tuning.tune(case)
+    assert tuning.faults == []
+
+
+@pytest.mark.fake_mps
 def test_on_mps_a_wrong_or_unbuilt_candidate_never_wins(rigged):
     from tests.doubles.fake_mps import inject
 

@@ -12,6 +12,7 @@ import torch
 
 from tests.doubles.fake_mps import (
     abort_message,
+    aborting,
     counters,
     inject,
     kernels_off,
@@ -254,6 +255,61 @@ def test_the_stream_commits_at_the_interval(interval, commits):
     spent = counters() - before
     assert (spent.commits, spent.waits, spent.executions) == (commits, 0, 0)
     assert x[0] == 10
+
+
+@on_fake_device
+def test_each_command_buffer_gets_one_handler_and_ends_one_encoder():
+    affine, x = launcher("bridge"), counting()
+    before = counters()
+    bridge().set_commit_interval(4)
+    for _ in range(10):
+        affine([x, x], [1, 1])
+    bridge().set_commit_interval(0)
+    torch.mps.synchronize()
+    spent = counters() - before
+    assert (spent.handlers, spent.ended_encoders, spent.host_waits) == (3, 3, 1)
+
+
+@on_fake_device
+def test_only_the_waits_that_a_mac_would_make_are_the_hosts():
+    def host_waits(action):
+        before = counters()
+        action()
+        return (counters() - before).host_waits
+
+    x, source = counting(), torch.arange(32)
+    waiting = [x.tolist, x[0].item, lambda: x.copy_(source), torch.mps.synchronize]
+    queued = [x.neg, x.clone, lambda: x.copy_(source, non_blocking=True)]
+    assert list(map(host_waits, waiting + queued)) == [1] * 4 + [0] * 3
+    source += 1
+    assert x[0] == 1, "a copy that does not block reads its source late"
+
+
+@on_fake_device
+def test_confirming_waits_for_the_marked_work_and_no_more():
+    affine, x = launcher("bridge"), counting()
+    affine([x, x], [1, 1])
+    mark = bridge().watch_work()
+    counting().copy_(torch.arange(32))
+    affine([x, x], [1, 10])
+    bridge().confirm_work(mark)
+    assert peek(x)[0] == 1
+    bridge().confirm_work()
+    assert peek(x)[0] == 11
+
+
+@on_fake_device
+def test_an_abort_reaches_its_own_thread_even_if_another_hears_first():
+    affine, x = launcher("bridge"), counting()
+    with aborting():
+        affine([x, x], [1, 1])
+        assert x[0] == 0
+    with ThreadPoolExecutor(1) as pool:
+        assert "GPU Timeout" in str(pool.submit(affine, [x, x], [1, 1]).exception())
+    with pytest.raises(torch.AcceleratorError, match="GPU Timeout"):
+        affine([x, x], [1, 1])
+    affine([x, x], [1, 5])
+    assert x[0] == 5
 
 
 @on_fake_device

@@ -27,6 +27,8 @@ from .program import Call, Instruction, Program
 from .tuned import ProfileStore
 
 Run = Callable[[], object]
+# These tell of the GPU's state, and not of the kernel or the model that met them.
+GPU_FAILURES = (torch.OutOfMemoryError, torch.AcceleratorError)
 
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 # Loading a backend registers kernels, which two threads must not do at once.
@@ -150,9 +152,13 @@ class Device:
             return min(installed, int(_CONTAINER_LIMIT.read_text()))
         return installed
 
+    def memory_limit(self) -> int:
+        """The most of them that the system lets one process work with."""
+        return self.memory()
+
     def usable_memory(self) -> int:
         """The bytes that this process can expect to get."""
-        return self.memory()
+        return self.memory_limit()
 
     def release(self) -> None:
         """Give back the memory of tensors that are no longer used."""
@@ -176,6 +182,18 @@ class Device:
 
     def synchronize(self) -> None:
         torch.get_device_module(self.torch).synchronize()
+
+    def watch_work(self) -> int | None:
+        """Have `confirm_work` cover torch's next operator, as it does ours. Gives a mark for it."""
+        return None
+
+    def confirm_work(self, mark: int | None = None) -> int:
+        """Where a GPU can drop work in silence, wait for this thread's, up to the mark if given.
+
+        Raises one of GPU_FAILURES if some was dropped. Otherwise, gives how often that has
+        happened in this process.
+        """
+        return 0
 
     def replayable(self, run: Run) -> Run:
         """The same work with as little of Python as the device allows, for timing.

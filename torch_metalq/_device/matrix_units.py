@@ -29,7 +29,7 @@ from .._plan.problem import Matrix, Product, ProductProblem, plan_for
 from .._plan.profiles import APPLE, APPLE_TENSOR, Profile, Tiled
 from .._plan.source import metal_source
 from .backends import ShaderBackend, try_example
-from .device import Device, Run
+from .device import GPU_FAILURES, Device, Run
 from .metal_runtimes import MetalRuntime, machine_key
 from .runtime import Compiler
 
@@ -46,6 +46,7 @@ _FORMAT = FORMATS["q4_k"]
 # Less of a gain might be noise.
 _LEAST_SPEEDUP = 1.05
 _TOKENS, _SIZE, _EXPERTS, _ROUNDS, _CALLS = 512, 2048, 4, 5, 4
+_WRONG = "failed its self-test"
 
 
 def _darwin_version() -> tuple[int, ...]:
@@ -152,7 +153,9 @@ class MatrixUnits:
         if (stored := disk_cache.load(SECTION, key)) is not None:
             return Verdict(*json.loads(stored))
         verdict = self._judge(work, dtype)
-        disk_cache.store(SECTION, key, json.dumps([verdict.mode, verdict.findings]).encode())
+        # A wrong result may come from an aborted command buffer that nothing watched.
+        if not any(finding.startswith(_WRONG) for finding in verdict.findings.values()):
+            disk_cache.store(SECTION, key, json.dumps([verdict.mode, verdict.findings]).encode())
         return verdict
 
     def _fault(self, mode: str, work: str, dtype: torch.dtype) -> str | None:
@@ -160,6 +163,9 @@ class MatrixUnits:
         for problem in _checked_problems(work, dtype):
             try:
                 outcome = try_example(_WORKS[work], problem, backend.geometry, backend, device)
+                self._device.confirm_work()
+            except GPU_FAILURES:
+                raise
             except RuntimeError as error:
                 return str(error)
             if not outcome.passed:
@@ -167,7 +173,7 @@ class MatrixUnits:
                     f"torch-metalq leaves out its {mode} Metal 4 kernels, which gave {outcome}. "
                     "Results are unaffected. Please report this, with `torch-metalq doctor`."
                 )
-                return f"failed its self-test: {outcome}"
+                return f"{_WRONG}: {outcome}"
         return None
 
     def _judge(self, work: str, dtype: torch.dtype) -> Verdict:
@@ -185,6 +191,8 @@ class MatrixUnits:
         runs = {mode: run_of(self._backend(mode, work)) for mode in (None, *sound)}
         try:
             seconds = _best_seconds(self._device, runs)
+        except GPU_FAILURES:
+            raise
         except RuntimeError as error:
             return Verdict(None, findings | dict.fromkeys(sound, f"could not be timed: {error}"))
         speedups = {mode: seconds[None] / seconds[mode] for mode in sound}

@@ -47,6 +47,7 @@ class Metal(Device):
     largest_tensor = 2**31 - 1
     # From when the kernels are loaded.
     _self_test: SelfTest | None = None
+    _bridge: BridgeRuntime | None = None
 
     @staticmethod
     def present() -> list[str]:
@@ -54,6 +55,7 @@ class Metal(Device):
 
     def _load(self) -> Selection:
         runtime, how, is_fallback = _choose_runtime()
+        self._bridge = runtime if isinstance(runtime, BridgeRuntime) else None
         # The kernel's release, since a Python built with an older SDK is told a wrong macOS.
         system = f"{platform.system()} {platform.release()}"
         store = ProfileStore("mps", runtime.chip, system, APPLE)
@@ -83,8 +85,8 @@ class Metal(Device):
         forget_verdicts()
         return self._self_test.units.describe(dtypes) if self._self_test else ""
 
-    def usable_memory(self) -> int:
-        return torch.mps.recommended_max_memory()
+    def memory_limit(self) -> int:
+        return min(self.memory(), torch.mps.recommended_max_memory())
 
     def peak_growth(self, run: Run) -> int:
         # There is no peak to ask for, but the allocator keeps all that it has needed.
@@ -92,3 +94,13 @@ class Metal(Device):
         before = torch.mps.driver_allocated_memory()
         run()
         return max(0, torch.mps.driver_allocated_memory() - before)
+
+    def synchronize(self) -> None:
+        super().synchronize()
+        self.confirm_work()
+
+    def watch_work(self) -> int | None:
+        return self._bridge.watch_work() if self._bridge else None
+
+    def confirm_work(self, mark: int | None = None) -> int:
+        return self._bridge.confirm_work(mark) if self._bridge else 0

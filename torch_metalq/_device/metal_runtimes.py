@@ -89,6 +89,12 @@ class BridgeRuntime:
     def launch(self, plan: Plan, operands: Sequence[torch.Tensor]) -> None:
         self._bridge.launch(operands, len(operands) - len(plan.allocations), self._text(plan))
 
+    def watch_work(self) -> int:
+        return int(self._bridge.watch_work())
+
+    def confirm_work(self, mark: int | None) -> int:
+        return int(self._bridge.confirm_work(mark))
+
 
 class CompileShaderRuntime:
     """torch.mps.compile_shader, which needs no compiler but goes through Python for each launch."""

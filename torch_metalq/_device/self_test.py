@@ -18,6 +18,7 @@ from .runtime import Compiler
 from .tuned import ProfileStore
 
 _SECTION = "self-test"
+_PASSED = b""
 
 
 def forget_verdicts() -> None:
@@ -84,13 +85,16 @@ class SelfTest:
 
         sources = [metal_source(kernel) for kernel in plan.kernels]
         key = repr((machine_key(self._runtime), sources))
-        if (verdict := disk_cache.load(_SECTION, key)) is not None:
-            return verdict.decode()
+        if disk_cache.load(_SECTION, key) == _PASSED:
+            return ""
 
         backend = ShaderBackend("metal", self._runtime, APPLE)
         outcome = try_example(operator, problem, geometry, backend, self._device.torch)
         assert outcome.kernels == plan.kernels, "an example must run the kernels it vouches for"
+        self._device.confirm_work()
+        # A failure is not kept: it may come from an aborted command buffer that nothing watched.
+        if outcome.passed:
+            disk_cache.store(_SECTION, key, _PASSED)
+            return ""
         names = ", ".join(kernel.name for kernel in plan.kernels)
-        fault = "" if outcome.passed else f"{names} failed its self-test: {outcome}"
-        disk_cache.store(_SECTION, key, fault.encode())
-        return fault
+        return f"{names} failed its self-test: {outcome}"

@@ -81,6 +81,9 @@ class Directory:
             self._holders[slot] = self._nobody
         return slots
 
+    def forget(self) -> None:
+        self._holders[:] = self._nobody
+
     def settle(self, layer: int, placing: Placing) -> None:
         for expert, slot in placing.items():
             key = self._first_keys[layer] + expert
@@ -99,7 +102,6 @@ class _Pool:
     def __init__(
         self, plan: PoolPlan, layers: Sequence[StoredLayer], device: torch.device, loader: Loader
     ) -> None:
-        self.device = device
         self.directory = Directory([layers[index].experts for index in plan.layers], plan.slots)
         self.per_buffer = -(-plan.slots // plan.buffer_count)
         self.buffers = [
@@ -114,7 +116,6 @@ class _Tenant:
 
     def __init__(self, stored: StoredLayer, pool: _Pool, place: int) -> None:
         self.stored, self.pool, self.place = stored, pool, place
-        self._is_on_host = not device_for(pool.device).is_gpu
         self._no_slots = array("i", [-1]) * stored.experts
         # One for each buffer. A wave has run, or taken its copy, before its table is filled anew.
         self._tables = [self._no_slots[:] for _ in pool.buffers]
@@ -131,8 +132,7 @@ class _Tenant:
         shape, strides = (len(buffer), *matrix.shape[1:]), (buffer.stride(0), matrix.shape[2], 1)
         return buffer.as_strided(shape, strides, buffer.storage_offset() + start)
 
-    def waves(self, placing: Placing) -> list[Wave]:
-        """All at once, because sending a table to a GPU waits for the wave before it."""
+    def waves(self, placing: Placing, loader: Loader) -> list[Wave]:
         waves: dict[int, Wave] = {}
         tables, per_buffer = self._tables, self.pool.per_buffer
         for expert, slot in placing.items():
@@ -140,9 +140,7 @@ class _Tenant:
                 tables[buffer][:] = self._no_slots
                 waves[buffer] = self._host_waves[buffer]
             tables[buffer][expert] = slot % per_buffer
-        if self._is_on_host:
-            return list(waves.values())
-        return [Wave(slots.to(self.pool.device), weights) for slots, weights in waves.values()]
+        return [Wave(loader.send(slots), weights) for slots, weights in waves.values()]
 
 
 def _count_choices(tokens: Sequence[Sequence[int]], experts: int) -> dict[int, int]:
@@ -160,28 +158,38 @@ class Arena:
         self,
         layers: Sequence[StoredLayer],
         plans: Sequence[PoolPlan],
+        top_k: int,
         device: torch.device,
         traffic: Traffic,
     ) -> None:
         self._traffic = traffic
         largest, total = max(p.slot_bytes for p in plans), sum(p.nbytes for p in plans)
-        is_gpu = device_for(device).is_gpu
-        self._loader = StagedLoader(device, largest, total) if is_gpu else Loader()
+        self._hardware, self._known_aborts = device_for(device), 0
+        is_gpu = self._hardware.is_gpu
+        self._loader = StagedLoader(device, largest, total, top_k) if is_gpu else Loader()
         self._tenants: dict[int, _Tenant] = {}
         for plan in plans:
             pool = _Pool(plan, layers, device, self._loader)
             for place, index in enumerate(plan.layers):
                 self._tenants[index] = _Tenant(layers[index], pool, place)
 
+    def _forget_if_aborted(self) -> None:
+        """A copy that the GPU dropped has left the wrong bytes in its slot."""
+        if (aborts := self._hardware.confirm_work()) != self._known_aborts:
+            for tenant in self._tenants.values():
+                tenant.pool.directory.forget()
+            self._known_aborts = aborts
+
     def waves(self, layer: int, ids: Tensor) -> Iterator[Wave]:
         """Those that are here go first. Each batch of the others is read during the one before.
 
         A last batch that can be had at once joins the wave before it.
         """
-        self._loader.abandon()
+        tokens = self._loader.begin(ids)
+        self._forget_if_aborted()
         tenant = self._tenants[layer]
         stored, pool, directory = tenant.stored, tenant.pool, tenant.pool.directory
-        chosen = _count_choices(tokens := ids.tolist(), stored.experts)
+        chosen = _count_choices(tokens, stored.experts)
         directory.note_use(tenant.place, chosen, len(tokens))
         ready = directory.find(tenant.place, chosen)
         # In the file's order.
@@ -198,7 +206,7 @@ class Arena:
             slots = [pool.slots[slot] for slot in vacated]
             if absent or not self._loader.load_at_once(stored, batch, slots):
                 self._loader.start(stored, batch, slots)
-                yield from tenant.waves(ready)
+                yield from tenant.waves(ready, self._loader)
                 self._loader.finish()
                 ready = {}
             arrived = dict(zip(batch, vacated, strict=True))
@@ -206,7 +214,7 @@ class Arena:
             ready |= arrived
             self._traffic.misses += count
             self._traffic.bytes_read += count * stored.expert_bytes
-        yield from tenant.waves(ready)
+        yield from tenant.waves(ready, self._loader)
 
 
 class ExpertStore:
@@ -232,7 +240,7 @@ class ExpertStore:
         """Made at first use, so a model that is loaded and then moved never has two."""
         self.move_to(device)
         if self._arena is None:
-            self._arena = Arena(self.layers, self._plans, device, self.traffic)
+            self._arena = Arena(self.layers, self._plans, self.top_k, device, self.traffic)
         return self._arena
 
     def __deepcopy__(self, memo: Any) -> "ExpertStore":

@@ -2,6 +2,7 @@
 
 import os
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
 from queue import SimpleQueue
@@ -105,6 +106,15 @@ class Loader:
         self._reads = [_Read(partial(layer.read, *pair)) for pair in pairs]
         _hand_to_workers(self._reads)
 
+    def begin(self, ids: Tensor) -> list[list[int]]:
+        """A layer's call, with the experts that its tokens chose."""
+        self._abandon()
+        return ids.tolist()
+
+    def send(self, table: Tensor) -> Tensor:
+        """A table of slots as a wave will read it, until the host fills that table anew."""
+        return table
+
     def slots_in(self, buffer: Tensor) -> Sequence[Slot]:
         return _rows_of(buffer)
 
@@ -124,30 +134,64 @@ class Loader:
             read.finish()
         self._reads = []
 
-    def abandon(self) -> None:
+    def _abandon(self) -> None:
         """Ends whatever a call that failed or was interrupted has left under way."""
         for read in self._reads:
             read.cancel()
         self._reads = []
 
 
-class StagedLoader(Loader):
-    """For a GPU: workers fill host memory, and only the calling thread touches the device."""
+def _outlast_copies(device: torch.device, *sources: object) -> None:
+    torch.accelerator.synchronize(device)
 
-    def __init__(self, device: torch.device, slot_bytes: int, budget: int) -> None:
+
+class StagedLoader(Loader):
+    """For a GPU: workers fill host memory, and only the calling thread touches the device.
+
+    Reading the ids is the one wait that a call needs, and it ends all the copies of the call
+    before. A call waits again only to fill the staging a second time, which no single token needs.
+    """
+
+    def __init__(self, device: torch.device, slot_bytes: int, budget: int, top_k: int) -> None:
         super().__init__()
-        self._device = device
+        self._device, self._hardware = device, device_for(device)
         affordable = budget // (_BUDGET_PER_STAGING_BYTE * slot_bytes)
-        self.batch = min(max(2, affordable), _MOST_IN_A_BATCH)
-        pinned = device_for(device).copies_from_pinned_memory
+        self.batch = max(min(affordable, _MOST_IN_A_BATCH), top_k, 2)
+        pinned = self._hardware.copies_from_pinned_memory
         staging = page_aligned(self.batch, slot_bytes, torch.device("cpu"), pinned)
         self._staging = staging.unbind()
         self._places = _rows_of(staging)
         self._slots: Sequence[Tensor] = ()
+        # What queued copies may still read, and the stream that they are on.
+        self._is_staging_in_use = False
+        self._tables: list[Tensor] = []
+        self._stream = torch.accelerator.current_stream(device)
+        if not pinned:
+            # Before torch 2.13, a pending copy to MPS does not keep its source alive.
+            weakref.finalize(self, _outlast_copies, device, staging, self._tables).atexit = False
 
     def _wait_for_device(self) -> None:
-        # Unlike torch.mps.synchronize before torch 2.13, this lets the workers run meanwhile.
+        # Unlike torch.mps.synchronize before torch 2.13, this lets other threads run meanwhile.
         torch.accelerator.synchronize(self._device)
+
+    def _release_sources(self) -> None:
+        self._is_staging_in_use = False
+        self._tables.clear()
+
+    def begin(self, ids: Tensor) -> list[list[int]]:
+        tokens = super().begin(ids)
+        stream = torch.accelerator.current_stream(self._device)
+        # Reading the ids has waited for their own stream alone.
+        if ids.device != self._device or stream != self._stream:
+            self._wait_for_device()
+        self._stream = stream
+        self._release_sources()
+        return tokens
+
+    def send(self, table: Tensor) -> Tensor:
+        self._tables.append(kept := table.clone())
+        self._hardware.watch_work()
+        return kept.to(self._device, non_blocking=True)
 
     def slots_in(self, buffer: Tensor) -> Sequence[Slot]:
         return buffer.unbind()
@@ -159,22 +203,16 @@ class StagedLoader(Loader):
         return False
 
     def start(self, layer: StoredLayer, experts: Sequence[int], slots: Sequence[Slot]) -> None:
+        # This also ends the waves that read these slots, which torch might overwrite at once.
+        if experts and self._is_staging_in_use:
+            self._wait_for_device()
+            self._release_sources()
         self._slots = slots
         self._read(layer, experts, self._places)
 
     def finish(self) -> None:
-        # Queued work may still read these slots. A copy is ordered after it only on one stream,
-        # and not at all if torch writes into shared storage from the host.
-        self._wait_for_device()
         super().finish()
+        self._is_staging_in_use = True
         for slot, staged in zip(self._slots, self._staging, strict=False):
+            self._hardware.watch_work()
             slot.copy_(staged[: len(slot)], non_blocking=True)
-        # The next reads overwrite the staging.
-        self._wait_for_device()
-        self._slots = ()
-
-    def abandon(self) -> None:
-        super().abandon()
-        if self._slots:
-            self._wait_for_device()
-            self._slots = ()

@@ -19,8 +19,10 @@ from .budget import Amount, least_bytes, parse_budget, whole_bytes
 from .files import Locate, StoredLayer, StoredMatrix, locate_in_safetensors
 from .layer import find_store, make_streamed
 
-# The rest is for caches, activations and the system. A Mac gives its GPU two thirds or more.
+# The rest is for caches, activations and the system.
 _SHARE_FOR_WEIGHTS = 0.6
+# Of what the system allows a process, which on a Mac leaves the system's own share out already.
+_SHARE_OF_LIMIT = 0.9
 _OUT_OF_MEMORY = ("out of memory", "allocate memory", "invalid buffer size")
 _TOP_K_NAMES = ("num_experts_per_tok", "num_experts_per_token", "moe_topk", "top_k_experts")
 
@@ -34,7 +36,8 @@ class _Needs:
     least_budget: int
 
     def _advice(self, device: torch.device, tried: int) -> str:
-        room = int(_SHARE_FOR_WEIGHTS * device_for(device).memory()) - self.other_weights
+        memory, limit = device_for(device).memory(), device_for(device).memory_limit()
+        room = int(min(_SHARE_FOR_WEIGHTS * memory, _SHARE_OF_LIMIT * limit)) - self.other_weights
         budget = room if room < tried else tried // 2
         unit, size = ("GB", 10**9) if budget >= 4 * 10**9 else ("MB", 10**6)
         count = max(budget // size, -(-self.least_budget // size))
@@ -49,7 +52,7 @@ class _Needs:
 
     def check(self, device: torch.device, budget: int | None) -> None:
         held = self.experts if budget is None else min(budget, self.experts)
-        memory = device_for(device).memory()
+        memory = device_for(device).memory_limit()
         if self.other_weights + held <= memory:
             return
         can_help = self.other_weights + self.least_budget <= memory

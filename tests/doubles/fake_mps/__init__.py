@@ -13,11 +13,14 @@ from .build import missing_tools
 from .child import abort_message, on_fake_device
 from .compiler import inject
 from .installation import install
-from .probes import Counters, counters, kernels_off, peek
+from .probes import OUT_OF_MEMORY, TIMEOUT, Counters, aborting, counters, kernels_off, peek
 
 __all__ = [
+    "OUT_OF_MEMORY",
+    "TIMEOUT",
     "Counters",
     "abort_message",
+    "aborting",
     "counters",
     "inject",
     "install",

@@ -1,7 +1,7 @@
 """The fake's shared library, as ctypes sees it. The GIL is released during every call."""
 
 import ctypes
-from ctypes import c_char_p, c_size_t, c_uint64, c_void_p
+from ctypes import c_char_p, c_int64, c_size_t, c_uint64, c_void_p
 from functools import cache
 
 from .build import fake_library
@@ -14,6 +14,7 @@ _SIGNATURES = {
     "fake_mps_new_pipeline": (c_void_p, c_void_p),
     "fake_mps_call_shader": (None, c_void_p, c_void_p, c_size_t, c_void_p, c_void_p),
     "fake_mps_count_compile": (None,),
+    "fake_mps_abort": (None, c_int64, c_int64, c_int64, c_char_p),
     "fake_mps_contents": (c_void_p, c_void_p),
     "fake_mps_make_mistake": (None, c_char_p, c_char_p, c_char_p),
 }

@@ -1,4 +1,4 @@
-"""What a test can see of the device, and the switch that stops its kernels."""
+"""What a test can see of the device, and the switches that stop its kernels."""
 
 import ctypes
 from contextlib import contextmanager
@@ -7,6 +7,10 @@ from dataclasses import astuple, dataclass, fields
 import torch
 
 from .native import native
+
+# Metal's codes, with the descriptions that Macs are reported to give.
+OUT_OF_MEMORY = 8, "Insufficient Memory (00000008:kIOGPUCommandBufferCallbackErrorOutOfMemory)"
+TIMEOUT = 2, "Caused GPU Timeout Error (00000002:kIOGPUCommandBufferCallbackErrorTimeout)"
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,10 @@ class Counters:
     fallbacks: int  # ATen ops run on the CPU.
     allocations: int
     encoders: int
+    ended_encoders: int
+    host_waits: int  # The waits that a Mac would make too: not those of fallbacks.
+    handlers: int  # Added to command buffers.
+    aborts: int  # Command buffers.
 
     def __sub__(self, earlier):
         return Counters(*(a - b for a, b in zip(astuple(self), astuple(earlier), strict=True)))
@@ -39,6 +47,17 @@ def kernels_off():
         yield
     finally:
         switch.value = before
+
+
+@contextmanager
+def aborting(error=TIMEOUT, after=0, count=1):
+    """Of the command buffers that run launches or copies meanwhile, `count` fail and run none."""
+    code, description = error
+    native().fake_mps_abort(after, count, code, description.encode())
+    try:
+        yield
+    finally:
+        native().fake_mps_abort(0, 0, 0, b"")
 
 
 def peek(tensor: torch.Tensor) -> torch.Tensor:

@@ -8,8 +8,8 @@ from functools import cache
 from . import wheels
 from .cross_build import FRAMEWORKS
 
-# metal-cpp makes strings and objects in other ways, so it cannot vouch for these.
-_NOT_IN_METAL_CPP = {"stringWithUTF8String:", "new"}
+# metal-cpp makes strings and objects in other ways, and does not cover MetalPerformanceShaders.
+_NOT_IN_METAL_CPP = {"stringWithUTF8String:", "new", "rootCommandBuffer"}
 
 _OBJC_TYPE = re.compile(r"^@(?:interface|protocol) (\w+)[^;\n]*\n(.*?)^@end", re.M | re.S)
 _OBJC_METHOD = re.compile(r"^[-+] \(([^)]*)\)([^;]*);", re.M)

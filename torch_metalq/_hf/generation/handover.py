@@ -5,6 +5,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from ..._device import device_for
+
 
 class Handover:
     def __init__(self, chosen: Tensor) -> None:
@@ -13,6 +15,8 @@ class Handover:
         self._chosen, self._device = chosen, device
         self._on_host = torch.empty_like(chosen, device="cpu", pin_memory=device.type == "cuda")
         self._arrival = torch.Event(device) if device.type in ("cuda", "mps") else None
+        self._hardware = device_for(device)
+        self._sent: int | None = None
 
     @property
     def is_asynchronous(self) -> bool:
@@ -23,6 +27,7 @@ class Handover:
             self._arrival.record(torch.accelerator.current_stream(self._device))
 
     def send(self) -> None:
+        self._sent = self._hardware.watch_work()
         self._on_host.copy_(self._chosen, non_blocking=self.is_asynchronous)
         self._mark()
 
@@ -34,11 +39,14 @@ class Handover:
         # before torch 2.13, a pending copy from MPS does not keep its target alive.
         if self._arrival is not None:
             self._mark()
+            self._hardware.confirm_work()
             self._arrival.synchronize()
 
     def receive(self) -> tuple[list[int], bool]:
         """The tokens, and whether every sequence has ended."""
         if self._arrival is not None:
+            # First, since an aborted command buffer might never signal the event.
+            self._hardware.confirm_work(self._sent)
             self._arrival.synchronize()
         tokens, ended = self._on_host.tolist()
         if min(tokens) < 0:

@@ -1,12 +1,13 @@
 """Gives a packed model our methods and decoding loop, through a subclass of the same name."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, wraps
 from typing import Any
 
 from torch import Tensor
 from transformers.generation import GenerationMode  # type: ignore[attr-defined]
 
+from ..._device import device_for
 from ..._nn.packed_module import change_class
 from ..._step.recorder import UnrecordableError
 from .. import compat
@@ -49,12 +50,27 @@ class _Generating(PackedModel, compat.OwnLoop):
         return super()._apply(*args, **kwargs)  # type: ignore[misc]
 
 
+def _confirming_generate(usual: Any) -> Callable[..., Any]:
+    """Whichever loop ran, no tokens are returned from work that the GPU dropped."""
+
+    @wraps(usual.generate)
+    def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
+        result = usual.generate(self, *args, **kwargs)
+        device = device_for(self.device)
+        device.confirm_work(device.watch_work())
+        return result
+
+    return generate
+
+
 @cache
 def generating_class(usual: Any, unpickled: Callable[[type], Any]) -> type:
     # transformers looks a model up by its class's name and module, and its config's class too.
     names = ("__module__", "__qualname__", "__doc__", "config_class")
     fields = {name: getattr(usual, name) for name in names}
     fields |= {"_usual_class": usual, "_unpickled": unpickled}
+    if hasattr(usual, "generate"):
+        fields["generate"] = _confirming_generate(usual)
     ours = _Generating if compat.has_usual_loop(usual) else PackedModel
     return type(usual.__name__, (ours, usual), fields)
 

@@ -11,6 +11,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..._base.settings import fall_back
+from ..._device import device_for
+from ..._device.device import GPU_FAILURES
 from ..._step.comparing import first_difference
 from ..._step.recorder import UnrecordableError, record
 from ..._step.step import Step, compile_as_recorded
@@ -169,7 +171,7 @@ class Trial:
         """Raises UnrecordableError."""
         try:
             tape = self._record_twice()
-        except (UnrecordableError, MemoryError, torch.OutOfMemoryError):
+        except (UnrecordableError, MemoryError, *GPU_FAILURES):
             raise
         except Exception as error:
             # The model's code assumes something that a cache written in place does not give it.
@@ -187,9 +189,11 @@ class Trial:
                 "a replay of its step gave other logits than the model's own code "
                 f"({miss:.0%} apart)"
             )
-        except torch.OutOfMemoryError:
+        except GPU_FAILURES:
             raise
         except RuntimeError as error:
             problem = f"a replay of its step failed: {_first_line(error)}"
+        # Or the recording would be blamed for work that the GPU dropped.
+        device_for(self._model.device).confirm_work()
         fall_back(f"{problem}. Please report this.", "eager decoding")
         raise UnrecordableError(problem)

@@ -94,6 +94,7 @@ class Tuner:
         watched = Watched(self._backend.runtime)
         backend = replace(self._backend, runtime=watched, geometry=geometry)
         y, again = backend.run(call), backend.run(call)
+        self._device.confirm_work()
         outcome = Outcome.of(y, calls.expected, call.bound(geometry), watched)
         names = ", ".join(dict.fromkeys(kernel.name for kernel in outcome.kernels))
         if not outcome.passed:

@@ -6,6 +6,7 @@
 #include <c10/core/CPUAllocator.h>
 #include <torch/library.h>
 
+#include <optional>
 #include <unordered_map>
 #include <vector>
 
@@ -94,6 +95,12 @@ bool takes_cpu_tensors(const std::string& op) {
   return op == "aten::index" || op == "aten::_index_put_impl_";
 }
 
+// On a Mac too, since the host needs their results or their results' sizes.
+bool makes_the_host_wait(const std::string& op) {
+  return op == "aten::_local_scalar_dense" || op == "aten::equal" || op == "aten::nonzero" ||
+         op == "aten::masked_select" || op == "aten::_unique2" || op == "aten::bincount";
+}
+
 void run_on_cpu(const c10::OperatorHandle& op, c10::Stack* stack) {
   const c10::FunctionSchema& schema = op.schema();
   TORCH_CHECK_NOT_IMPLEMENTED(schema.name().starts_with("aten::"), schema.name(),
@@ -105,6 +112,8 @@ void run_on_cpu(const c10::OperatorHandle& op, c10::Stack* stack) {
   TORCH_CHECK(!call.has_cpu_operand() || takes_cpu_tensors(schema.name()), schema.name(),
               " was given tensors on both mps and cpu");
   ++fake_mps_counters.fallbacks;
+  if (makes_the_host_wait(schema.name())) ++fake_mps_counters.host_waits;
+  const StandingIn standing_in;
   commit_and_wait();
   op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
   call.adopt_new_shapes();
@@ -114,7 +123,16 @@ void run_on_cpu(const c10::OperatorHandle& op, c10::Stack* stack) {
   leave_encoder_open();
 }
 
-at::Tensor& copy(at::Tensor& to, const at::Tensor& from, bool /*non_blocking*/) {
+at::Tensor& copy(at::Tensor& to, const at::Tensor& from, bool non_blocking) {
+  const bool is_plain = to.is_contiguous() && from.is_contiguous() && to.numel() > 0 &&
+                        to.dtype() == from.dtype() && to.sizes() == from.sizes();
+  if (non_blocking && from.is_cpu() && is_plain) {
+    commit_copy(to.storage().mutable_data(), to.storage_offset() * to.itemsize(),
+                from.const_data_ptr(), from.nbytes());
+    return to;
+  }
+  std::optional<StandingIn> standing_in;
+  if (non_blocking || to.device() == from.device()) standing_in.emplace();
   HostCall call;
   const at::Tensor host_to = call.to_host(to).toTensor();
   const at::Tensor host_from = call.to_host(from).toTensor();
@@ -126,6 +144,7 @@ at::Tensor& copy(at::Tensor& to, const at::Tensor& from, bool /*non_blocking*/) 
 
 // Attention picks its kernel by device above autograd, so it moves to the CPU differentiably.
 void attend_on_cpu(const c10::OperatorHandle& op, c10::Stack* stack) {
+  const StandingIn standing_in;
   for (auto value = stack->end() - op.schema().arguments().size(); value != stack->end(); ++value) {
     if (value->isTensor() && value->toTensor().defined()) *value = value->toTensor().cpu();
   }

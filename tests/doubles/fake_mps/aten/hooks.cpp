@@ -27,6 +27,7 @@ struct Hooks : at::MPSHooksInterface {
   void emptyCache() const override { empty_buffer_pool(); }
   size_t getCurrentAllocatedMemory() const override { return taken_bytes(); }
   size_t getDriverAllocatedMemory() const override { return taken_bytes(); }
+  size_t getRecommendedMaxMemory() const override { return size_t{16} << 30; }
   c10::Allocator* getPinnedMemoryAllocator() const override { return c10::GetCPUAllocator(); }
   // Random ops run on the CPU.
   const at::Generator& getDefaultGenerator(c10::DeviceIndex) const override {

@@ -95,7 +95,7 @@ void* take_buffer(size_t length) {
     const auto& memory = pool.buffers[buffer].memory;
     lock.unlock();
     // In stream order, because the last owner's work may still be pending.
-    run_on_queue([&] { enqueue_poisoning(memory); });
+    run_on_queue([&] { enqueue(Poisoning{memory}); });
   }
   return buffer;
 }

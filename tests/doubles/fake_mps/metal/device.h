@@ -14,7 +14,7 @@ namespace fake_mps {
 // In the order of the fields in probes.py.
 struct Counters {
   std::atomic<int64_t> compiles, dispatches, executions, commits, waits, fallbacks, allocations,
-      encoders;
+      encoders, ended_encoders, host_waits, handlers, aborts;
 };
 
 // Python reads and writes these two in place.
@@ -31,6 +31,19 @@ char* contents_of(void* buffer);
 
 // Runs all that has been encoded.
 void commit_and_wait();
+
+// While one lives, this thread's waits are the fake's own: a Mac would only have encoded work.
+struct StandingIn {
+  StandingIn() { ++depth; }
+  ~StandingIn() { --depth; }
+  static inline thread_local int depth = 0;
+};
+
+void count_wait();
+
+// A copy from the host that does not block. As before torch 2.13, it reads `source` only when it
+// runs, and does not keep that memory alive.
+void commit_copy(void* buffer, size_t offset, const void* source, size_t length);
 
 // Torch's own kernels leave the stream's encoder open for the next op.
 void leave_encoder_open();

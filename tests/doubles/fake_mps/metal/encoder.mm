@@ -89,6 +89,7 @@ id<MTLComputeCommandEncoder> lend_encoder() {
 }
 
 void end_encoder() {
+  if (open_encoder.object) ++fake_mps_counters.ended_encoders;
   [std::exchange(open_encoder.object, nil) release];
   open_encoder.lent_in_turn = 0;
 }

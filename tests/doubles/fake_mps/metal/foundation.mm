@@ -117,6 +117,17 @@ void* refuse_message(id, SEL selector) {
 @end
 
 @implementation NSError
++ (NSError*)saying:(const char*)text code:(NSInteger)code {
+  NSError* error = [self new];
+  error->message = [[NSString stringWithUTF8String:text] retain];
+  error->number = code;
+  return [error autorelease];
+}
+
+- (NSInteger)code {
+  return number;
+}
+
 - (NSString*)localizedDescription {
   return message;
 }

@@ -3,8 +3,10 @@
 
 #include <array>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <string>
+#include <variant>
 #include <vector>
 
 #include "memory.h"
@@ -31,9 +33,14 @@ struct Dispatch {
   std::array<uint32_t, 3> groups, threads;
 };
 
+struct Poisoning {
+  std::shared_ptr<Memory> memory;
+};
+
+using Command = std::variant<Dispatch, Poisoning, std::function<void()>>;
+
 // These belong on the queue.
-void enqueue(Dispatch dispatch);
-void enqueue_poisoning(std::shared_ptr<Memory> memory);
-void run_pending_work();
+void enqueue(Command command);
+void execute(Command& command);
 
 }  // namespace fake_mps

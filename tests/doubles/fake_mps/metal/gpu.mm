@@ -3,7 +3,6 @@
 #include <signal.h>
 
 #include <cstring>
-#include <variant>
 
 #include "../../simulator/native/scheduler.h"
 #include "device.h"
@@ -11,11 +10,6 @@
 namespace fake_mps {
 namespace {
 
-struct Poisoning {
-  std::shared_ptr<Memory> memory;
-};
-
-std::vector<std::variant<Dispatch, Poisoning>> pending_work;
 const Kernel* running_kernel;
 
 void report_stray_access(int) {
@@ -62,19 +56,14 @@ void run(const Poisoning& poisoning) {
   std::memset(poisoning.memory->data(), 0xFF, poisoning.memory->length());
 }
 
+void run(const std::function<void()>& copy) {
+  copy();
+}
+
 }  // namespace
 
-void enqueue(Dispatch dispatch) {
-  pending_work.emplace_back(std::move(dispatch));
-}
-
-void enqueue_poisoning(std::shared_ptr<Memory> memory) {
-  pending_work.emplace_back(Poisoning{std::move(memory)});
-}
-
-void run_pending_work() {
-  for (auto& work : pending_work) std::visit([](auto& step) { run(step); }, work);
-  pending_work.clear();
+void execute(Command& command) {
+  std::visit([](auto& step) { run(step); }, command);
 }
 
 }  // namespace fake_mps

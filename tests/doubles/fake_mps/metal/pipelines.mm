@@ -81,18 +81,6 @@ void fake_mps_finish_compilation(Compilation* result,
 }
 @end
 
-@interface CompileFailure : NSError
-+ (NSError*)saying:(const char*)text;
-@end
-
-@implementation CompileFailure
-+ (NSError*)saying:(const char*)text {
-  CompileFailure* failure = [self new];
-  failure->message = [[NSString stringWithUTF8String:text] retain];
-  return [failure autorelease];
-}
-@end
-
 @interface FakeFunction : NSObject <MTLFunction> {
  @public
   const fake_mps::Kernel* kernel;
@@ -162,7 +150,7 @@ void fake_mps_finish_compilation(Compilation* result,
   fake_mps::compile_in_python([source UTF8String], &result);
   if (!result.finished) fake_mps::breach("the compiler raised an exception of its own");
   if (result.error) {
-    if (error) *error = [CompileFailure saying:result.error->c_str()];
+    if (error) *error = [NSError saying:result.error->c_str() code:0];
     return nil;
   }
   FakeLibrary* library = [FakeLibrary new];

@@ -1,6 +1,10 @@
 // The members of torch's MPSStream that an extension may call, behind torch's own header.
 #include <ATen/mps/MPSStream.h>
 
+#include <cstring>
+
+#include "buffers.h"
+#include "command_buffers.h"
 #include "device.h"
 #include "encoder.h"
 #include "gpu.h"
@@ -11,6 +15,11 @@
 // A Mac objects only if another op has just left the stream's encoder open.
 - (id<MTLComputeCommandEncoder>)computeCommandEncoder {
   fake_mps::breach("a second encoder was made; take the stream's");
+}
+
+- (id<MTLCommandBuffer>)rootCommandBuffer {
+  fake_mps::require_queue("the command buffer was used");
+  return fake_mps::open_command_buffer();
 }
 @end
 
@@ -45,10 +54,12 @@ void MPSStream::synchronize(SyncType type) {
   fake_mps::require_queue("the stream was synchronised");
   fake_mps::end_encoder();
   if (type == SyncType::COMMIT_AND_WAIT) {
-    ++fake_mps::fake_mps_counters.waits;
-    fake_mps::run_pending_work();
+    fake_mps::count_wait();
+    fake_mps::commit_command_buffer();
+    fake_mps::finish_command_buffers();
   } else if (type == SyncType::COMMIT || type == SyncType::COMMIT_AND_CONTINUE) {
     ++fake_mps::fake_mps_counters.commits;
+    fake_mps::commit_command_buffer();
   }
 }
 
@@ -59,6 +70,14 @@ namespace fake_mps {
 void commit_and_wait() {
   run_on_queue(
       [] { at::mps::getCurrentMPSStream()->synchronize(at::mps::SyncType::COMMIT_AND_WAIT); });
+}
+
+void commit_copy(void* buffer, size_t offset, const void* source, size_t length) {
+  run_on_queue([&] {
+    const auto memory = memory_to_bind(static_cast<id<MTLBuffer>>(buffer));
+    enqueue([=] { std::memcpy(memory->data() + offset, source, length); });
+    at::mps::getCurrentMPSStream()->synchronize(at::mps::SyncType::COMMIT);
+  });
 }
 
 void leave_encoder_open() {

@@ -4,6 +4,7 @@
 #include <dispatch/dispatch.h>
 
 typedef bool BOOL;
+typedef long NSInteger;
 typedef unsigned long NSUInteger;
 
 #define YES true
@@ -37,7 +38,11 @@ __attribute__((objc_root_class))
 
 @interface NSError : NSObject {
   NSString* message;
+  NSInteger number;
 }
+// The fake's own.
++ (NSError*)saying:(const char*)text code:(NSInteger)code;
+- (NSInteger)code;
 - (NSString*)localizedDescription;
 @end
 

@@ -58,8 +58,23 @@ enum MTLLanguageVersion : NSUInteger { MTLLanguageVersion3_1 = (3 << 16) + 1 };
 - (void)endEncoding;
 @end
 
-@protocol MTLCommandBuffer <NSObject>
-- (id<MTLComputeCommandEncoder>)computeCommandEncoder;
-@end
-
+@protocol MTLCommandBuffer;
 typedef void (^MTLCommandBufferHandler)(id<MTLCommandBuffer>);
+
+enum MTLCommandBufferStatus : NSUInteger {
+  MTLCommandBufferStatusNotEnqueued = 0,
+  MTLCommandBufferStatusCommitted = 2,
+  MTLCommandBufferStatusCompleted = 4,
+  MTLCommandBufferStatusError = 5,
+};
+
+enum MTLCommandBufferError : NSUInteger {
+  MTLCommandBufferErrorOutOfMemory = 8,
+};
+
+@protocol MTLCommandBuffer <NSObject>
+- (void)addCompletedHandler:(MTLCommandBufferHandler)handler;
+- (void)waitUntilCompleted;
+- (MTLCommandBufferStatus)status;
+- (NSError*)error;
+@end

@@ -1,7 +1,9 @@
-// What torch's MPSStream.h names of this framework.
+// What the bridge and torch's MPSStream.h name of this framework.
 #pragma once
 
 #include <Metal/Metal.h>
 
-@interface MPSCommandBuffer : NSObject <MTLCommandBuffer>
+@interface MPSCommandBuffer : NSObject
+- (id<MTLComputeCommandEncoder>)computeCommandEncoder;
+- (id<MTLCommandBuffer>)rootCommandBuffer;
 @end

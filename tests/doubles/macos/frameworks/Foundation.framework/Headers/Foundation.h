@@ -14,5 +14,6 @@
 @end
 
 @interface NSError : NSObject
+- (NSInteger)code;
 - (NSString*)localizedDescription;
 @end

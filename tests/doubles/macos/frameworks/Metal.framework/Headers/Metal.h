@@ -15,6 +15,17 @@ enum MTLLanguageVersion : NSUInteger {
   MTLLanguageVersion3_1 = 0x30001,
 };
 
+enum MTLCommandBufferStatus : NSUInteger {
+  MTLCommandBufferStatusNotEnqueued = 0,
+  MTLCommandBufferStatusCommitted = 2,
+  MTLCommandBufferStatusCompleted = 4,
+  MTLCommandBufferStatusError = 5,
+};
+
+enum MTLCommandBufferError : NSUInteger {
+  MTLCommandBufferErrorOutOfMemory = 8,
+};
+
 struct MTLSize {
   NSUInteger width, height, depth;
 };
@@ -26,6 +37,13 @@ inline MTLSize MTLSizeMake(NSUInteger width, NSUInteger height, NSUInteger depth
 @interface MTLCompileOptions : NSObject
 - (void)setFastMathEnabled:(BOOL)enabled;
 - (void)setLanguageVersion:(MTLLanguageVersion)version;
+@end
+
+@protocol MTLCommandBuffer <NSObject>
+- (void)addCompletedHandler:(MTLCommandBufferHandler)handler;
+- (void)waitUntilCompleted;
+- (MTLCommandBufferStatus)status;
+- (NSError*)error;
 @end
 
 @protocol MTLFunction <NSObject>

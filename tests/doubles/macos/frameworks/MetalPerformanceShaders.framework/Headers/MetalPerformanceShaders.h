@@ -1,4 +1,8 @@
-// Only torch's headers name this.
+// What the bridge and torch's headers name of this framework.
 #pragma once
 
-@class MPSCommandBuffer;
+#include <Metal/Metal.h>
+
+@interface MPSCommandBuffer : NSObject <MTLCommandBuffer>
+- (id<MTLCommandBuffer>)rootCommandBuffer;
+@end
