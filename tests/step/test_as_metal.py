@@ -47,4 +47,4 @@ def test_a_token_costs_one_wait_and_no_aten_operator(kind):
     # Choosing takes two launches, and scratch that is freed at once.
     assert more.dispatches == 100 * (mq.explain(model).launches + 2)
     assert (more.allocations, more.fallbacks, more.compiles) == (100, 0, 0)
-    assert more.waits <= 100
+    assert more.host_waits <= 100
