@@ -23,6 +23,14 @@ from tests.support.replaying import GGUF_KINDS, check_replays, errors_by_step, p
 from tests.support.targets import DEVICES
 
 LOGITS = {"output_logits": True, "return_dict_in_generate": True}
+
+
+def is_recorded_if_it_can_be(report):
+    """transformers 5.17 replaces a long rotary embedding's frequencies at every step."""
+    is_oldest = transformers.__version__.startswith("5.17.")
+    return report.recorded or (is_oldest and "(long_inv_freq)" in report.reason)
+
+
 GPUS = [device for device in DEVICES if device != "cpu"]
 
 
@@ -107,7 +115,7 @@ def test_a_gguf_file_is_replayed_as_it_is_loaded(name):
     report = mq.explain(model)
     # One file has heads of 12, and our attention reads 8 values at a time.
     has_odd_heads = getattr(model.config, "head_dim", 0) == 12
-    assert report.recorded
+    assert is_recorded_if_it_can_be(report)
     assert bool(report.leftovers) == has_odd_heads
 
 
@@ -479,9 +487,11 @@ def test_a_rotary_embedding_that_changes_with_the_length(kind, rope, eagerly):
     ours, theirs = (packed_model(kind, rope_parameters=dict(rope), **sizes) for _ in range(2))
     for count in (4, 12, 4):
         inputs = prompts(batch=1, padding=0) | LOGITS | {"max_new_tokens": count}
-        found, expected = generate(ours, inputs), eagerly(theirs, inputs)
+        # In transformers 5.17 Phi-3's cached loop loses its context where the embedding changes.
+        uncached = {"use_cache": kind != "phi3"}
+        found, expected = generate(ours, inputs), eagerly(theirs, inputs | uncached)
         torch.testing.assert_close(found.logits, expected.logits, atol=5e-3, rtol=0)
-        assert mq.explain(ours).recorded or (kind, count) == ("llama", 12)
+        assert is_recorded_if_it_can_be(mq.explain(ours)) or (kind, count) == ("llama", 12)
 
 
 def test_threads_that_share_a_model_each_get_their_own_tokens(eagerly):

@@ -78,10 +78,17 @@ class Steps:
         return self._arguments.get(cache_name(self._arguments))
 
     def _prepared(self) -> dict[str, Any]:
-        count = 1 if self._arguments["use_cache"] else None
-        prepared: dict[str, Any] = self._model.prepare_inputs_for_generation(
-            self._chooser.sequences, next_sequence_length=count, **self._arguments
+        arguments = self._arguments
+        prepare = partial(
+            self._model.prepare_inputs_for_generation, self._chooser.sequences, **arguments
         )
+        prepared: dict[str, Any] = prepare(
+            next_sequence_length=1 if arguments["use_cache"] else None
+        )
+        is_at_switch = self._chooser.length - 1 == self._forgetting_at
+        if is_at_switch and prepared.get(cache_name(arguments)) is None:
+            # In transformers 5.17 Phi-3 drops its cache here, but still takes just one token.
+            prepared = prepare(next_sequence_length=None)
         return prepared
 
     def _inputs(self, cache: Any) -> Inputs:
