@@ -151,7 +151,7 @@ def test_control_a_misspelt_selector_is_unknown(control):
         ("threadExecutionWidth", "threadWidth", "threadWidth"),
         ("@protocol MTLLibrary <", "@protocol MTLBuffer <", "newFunctionWithName:"),
         ("length:(NSUInteger)", "length:(int)", "setBytes:length:atIndex:"),
-        ("(NSString*)name;\n- (id<MTLL", "(char*)name;\n- (id<MTLL", "name"),
+        ("- (NSString*)name;", "- (char*)name;", "name"),
         ("0x30001", "0x30002", "MTLLanguageVersion3_1"),
         ("Version3_1", "Version3_9", "MTLLanguageVersion3_9"),
     ],
