@@ -33,6 +33,10 @@ def note(text: str) -> None:
     print(escaped_prose(text), file=sys.stderr, flush=True)
 
 
+def first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0]
+
+
 def dtype_name(dtype: object) -> str:
     return str(dtype).removeprefix("torch.")
 

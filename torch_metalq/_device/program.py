@@ -4,7 +4,7 @@ Each call is resolved once, into an instruction. A `Replayer` turns instructions
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -30,12 +30,10 @@ _MEMORY_FORMATS = (
 Program = Callable[[], None]
 
 
-def _tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, tuple | list):
-        for item in value:
-            yield from _tensors_in(item)
+def tensors_in(value: Any) -> list[Tensor]:
+    if isinstance(value, tuple | list):
+        return [tensor for item in value for tensor in tensors_in(item)]
+    return [value] if isinstance(value, Tensor) else []
 
 
 class Call(NamedTuple):
@@ -47,7 +45,7 @@ class Call(NamedTuple):
 
     def tensors(self) -> list[Tensor]:
         """Those among its arguments."""
-        return list(_tensors_in(self.arguments))
+        return tensors_in(self.arguments)
 
     def check(self) -> None:
         expected, given = len(self.op._schema.arguments), len(self.arguments)
@@ -70,7 +68,7 @@ class Call(NamedTuple):
         pairs = list(zip(self.op._schema.arguments, self.arguments, strict=True))
         positional = [value for argument, value in pairs if not argument.kwarg_only]
         named = {argument.name: value for argument, value in pairs if argument.kwarg_only}
-        made = list(_tensors_in(self.op(*positional, **named)))
+        made = tensors_in(self.op(*positional, **named))
         self.check_results(made)
         for result, place in zip(made, self.results, strict=True):
             if place is not None:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._base.text import first_line
 from .._nn.packed_module import plain_settings
 from .fused_module import Bystanders, unfused_class
 
@@ -37,7 +38,7 @@ def probing() -> Iterator[None]:
         except UnconfirmedError:
             raise
         except Exception as error:
-            detail = str(error).partition("\n")[0]
+            detail = first_line(error)
             raise UnconfirmedError(f"a trial raised {type(error).__name__}: {detail}") from error
 
 

@@ -17,6 +17,7 @@ from .._plan.launch import (
     Plan,
     divide_up,
     float_param,
+    power_of_two_from,
 )
 from .._plan.operands import StridedRows, dense, present, strided_rows
 from .._plan.problem import Problem
@@ -70,7 +71,7 @@ class AttentionProblem(Problem):
     def _shared_heads(self, sizes: Attention) -> int:
         # A large table leaves less threadgroup memory for the heads' sums.
         most = 2 if self.cache.per_coordinate and self.cache.size > 128 else 4
-        return min(most, sizes.heads, 1 << (self.group - 1).bit_length())
+        return min(most, sizes.heads, power_of_two_from(self.group))
 
     def plan(self, profile: Profile, geometry: Geometry | None) -> Plan:
         sizes = profile.attention

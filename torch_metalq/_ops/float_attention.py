@@ -18,6 +18,7 @@ from .._plan.launch import (
     Plan,
     divide_up,
     float_param,
+    power_of_two_from,
 )
 from .._plan.operands import WIDE_LOAD_BYTES, Rows, present, strided_rows
 from .._plan.problem import Problem
@@ -46,10 +47,6 @@ _OPTIONAL = ("sinks", "keys", "values", "cos", "sin", "query_norm", "key_norm")
 def serves_heads(size: int) -> bool:
     """Whether keys or values may have heads of this size."""
     return 0 < size <= _LARGEST_HEAD and size % RUN_VALUES == 0
-
-
-def _power_of_two_from(count: int) -> int:
-    return 1 << (count - 1).bit_length()
 
 
 class Heads(NamedTuple):
@@ -95,7 +92,7 @@ class FloatAttentionProblem(Problem):
     def _cuts(self, sizes: TokenAttention) -> Iterator[_Cut]:
         """By rising heads that share a read."""
         heads = self.heads
-        lanes = _power_of_two_from(max(heads.key_size, heads.value_size) // RUN_VALUES)
+        lanes = power_of_two_from(max(heads.key_size, heads.value_size) // RUN_VALUES)
         team, runs = min(LANES, max(_LEAST_TEAM, lanes)), divide_up(lanes, LANES)
         # A lane's registers hold fewer heads of two runs, and fewer positions of more bytes.
         for power, depth in enumerate(sizes.depths[runs - 1 :]):

@@ -10,6 +10,7 @@ from torch import Tensor, UntypedStorage, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from .._device.program import tensors_in
 from .._nn.weight_view import WeightView
 from .._ops.operator import OPERATORS
 from .tape import Buffer, Node, Ref, Tape, bind_arguments, refs_in
@@ -43,15 +44,10 @@ def _is_composite(op: Any) -> bool:
     return op not in _KEPT_WHOLE and bool(op.has_kernel_for_dispatch_key(key))
 
 
-def _tensors_in(value: Any) -> list[Tensor]:
-    items = value if isinstance(value, tuple | list) else [value]
-    return [item for item in items if isinstance(item, Tensor)]
-
-
 def _hazard(op: Any, named: dict[str, Any]) -> str | None:
     """Why no replay could stand for this call, unless its arguments are constants."""
     if op is aten.index.Tensor:
-        has_mask = any(index.dtype == torch.bool for index in _tensors_in(named["indices"]))
+        has_mask = any(index.dtype == torch.bool for index in tensors_in(named["indices"]))
         return "a shape in it depends on data (indexing by a mask)" if has_mask else None
     if torch.Tag.dynamic_output_shape in op.tags:
         return f"a shape in it depends on data ({op})"
@@ -142,7 +138,7 @@ class _Recorder(TorchDispatchMode):
 
     def _run_on_constants(self, op: Any, args: Any, kwargs: Any) -> Any:
         result = op(*args, **kwargs)
-        for tensor in _tensors_in(result):
+        for tensor in tensors_in(result):
             if tensor.untyped_storage() in self._numbers:
                 continue
             if op.overloadpacket in _UNFILLED:
@@ -157,8 +153,8 @@ class _Recorder(TorchDispatchMode):
             self.refuse(f"it draws random numbers ({op})")
         if op.namespace.startswith(("c10d", "_c10d")):
             self.refuse("it communicates with other processes")
-        tensors = [tensor for value in named.values() for tensor in _tensors_in(value)]
-        written = [tensor for name in written_names for tensor in _tensors_in(named[name])]
+        tensors = tensors_in(list(named.values()))
+        written = tensors_in([named[name] for name in written_names])
         reads_nothing = op.overloadpacket in _UNFILLED or op.overloadpacket in _FILLED_LIKE
         is_pure = not written and op.namespace == "aten"
         if reads_nothing or (is_pure and all(map(self.is_constant, tensors))):
@@ -176,7 +172,7 @@ class _Recorder(TorchDispatchMode):
             self.refuse("it launches a kernel that PyTorch's dispatcher does not see")
 
         result = _blank_result(op, named) if op.namespace == "metalq" else op(*args, **kwargs)
-        returned = _tensors_in(result)
+        returned = tensors_in(result)
         if torch.Tag.data_dependent_output in op.tags and not returned:
             self._note_host_read(node, result)
             return result

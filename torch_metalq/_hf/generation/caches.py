@@ -17,6 +17,7 @@ from transformers import (
     StaticSlidingWindowLayer,
 )
 
+from ..._plan.launch import power_of_two_from
 from ..compat import CacheLayerMixin
 
 _LEAST_COMPILED_CAPACITY = 1024
@@ -105,7 +106,7 @@ def check_room(cache: Any, cached_tokens: int, prompt_length: int) -> None:
 
 def cache_to_compile_for(config: Any, tokens: int) -> Any:
     """A static one for `tokens` or more. Its sizes are few, because each is compiled for."""
-    capacity = max(_LEAST_COMPILED_CAPACITY, 1 << (tokens - 1).bit_length())
+    capacity = max(_LEAST_COMPILED_CAPACITY, power_of_two_from(tokens))
     context = getattr(config.get_text_config(), "max_position_embeddings", None) or capacity
     capacity = max(tokens, min(capacity, context))
     cache = StaticCache(config=config, max_cache_len=capacity)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..._plan.launch import divide_up
+from ..._plan.launch import divide_up, power_of_two_from
 from ..._step.recorder import UnrecordableError
 from ..._step.step import Replay, Step
 from .. import compat
@@ -45,7 +45,7 @@ def _next_capacity(final_length: int, needed: int) -> int:
 
 def _next_power(needed: int) -> int:
     """For the model's own attention, whose step is recorded anew for each capacity."""
-    return max(_GROWTH_STEP, 1 << (needed - 1).bit_length())
+    return max(_GROWTH_STEP, power_of_two_from(needed))
 
 
 class Steps:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..._base.settings import fall_back
+from ..._base.text import first_line
 from ..._device import device_for
 from ..._device.device import GPU_FAILURES
 from ..._step.comparing import first_difference
@@ -35,10 +36,6 @@ _ROUNDING, _SENSITIVITY_MARGIN = 2**-7, 1.5
 
 def config_of(module: Any) -> Any:
     return vars(module).get("config")
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).partition("\n")[0]
 
 
 def _replayed(step: Step, state: State) -> Tensor:
@@ -176,7 +173,7 @@ class Trial:
         except Exception as error:
             # The model's code assumes something that a cache written in place does not give it.
             kind = ForeignAttentionError if self._capacity is None else UnrecordableError
-            detail = _first_line(error)
+            detail = first_line(error)
             raise kind(f"it raised {type(error).__name__} on a fixed cache: {detail}") from error
         compile_as_recorded(tape)
         try:
@@ -192,7 +189,7 @@ class Trial:
         except GPU_FAILURES:
             raise
         except RuntimeError as error:
-            problem = f"a replay of its step failed: {_first_line(error)}"
+            problem = f"a replay of its step failed: {first_line(error)}"
         # Or the recording would be blamed for work that the GPU dropped.
         device_for(self._model.device).confirm_work()
         fall_back(f"{problem}. Please report this.", "eager decoding")
