@@ -12,48 +12,48 @@ struct Block {
 };
 
 template <uint BYTES, bool WIDE>
-inline Block<BYTES> block_at(PackedRow<WIDE> row, Index index) {
+INLINE Block<BYTES> block_at(PackedRow<WIDE> row, Index index) {
   return {row.bytes, {index.start * BYTES, index.step * BYTES}};
 }
 
 template <uint BYTES>
-inline Block<BYTES> operator+(Block<BYTES> block, uint offset) {
+INLINE Block<BYTES> operator+(Block<BYTES> block, uint offset) {
   return {block.row, offset + block.offset};
 }
 
 template <uint BYTES>
-inline Block<BYTES> operator+(Block<BYTES> block, Index offset) {
+INLINE Block<BYTES> operator+(Block<BYTES> block, Index offset) {
   return {block.row, offset + block.offset};
 }
 
 template <uint BYTES>
-inline const device uchar* address_of(Block<BYTES> place) {
+INLINE const device uchar* address_of(Block<BYTES> place) {
   return place.row + place.offset.start + place.offset.step;
 }
 
 template <typename T, uint BYTES>
-inline T load_at(Block<BYTES> place) {
+INLINE T load_at(Block<BYTES> place) {
   return *reinterpret_cast<const device T*>(address_of(place));
 }
 
 template <uint BYTES>
-inline uint byte_at(Block<BYTES> place) {
+INLINE uint byte_at(Block<BYTES> place) {
   return uint(load_at<uchar>(place));
 }
 
 template <uint BYTES>
-inline uint halfword_at(Block<BYTES> place) {
+INLINE uint halfword_at(Block<BYTES> place) {
   return uint(load_at<ushort>(place));
 }
 
 template <uint BYTES>
-inline uint word_at(Block<BYTES> place) {
+INLINE uint word_at(Block<BYTES> place) {
   if (BYTES % 4 == 0) return load_at<uint>(place);
   return halfword_at(place) | halfword_at(place + 2) << 16;
 }
 
 template <uint BYTES>
-inline uint2 two_words_at(Block<BYTES> place) {
+INLINE uint2 two_words_at(Block<BYTES> place) {
   if (BYTES % 8 == 0) return load_at<uint2>(place);
   if (BYTES % 2 == 1) return unaligned_words(address_of(place));
   return uint2(word_at(place), word_at(place + 4));
@@ -62,36 +62,36 @@ inline uint2 two_words_at(Block<BYTES> place) {
 // The same, for a block of halfwords whose mat-vec is limited by its count of loads. IS_INNER
 // promises that the block goes on for a word after them.
 template <bool IS_INNER, uint BYTES>
-inline uint2 straddling_words_at(Block<BYTES> place) {
+INLINE uint2 straddling_words_at(Block<BYTES> place) {
   static_assert(BYTES % 4 == 2, "other blocks have better loads");
   const uint step = place.offset.step;
   return even_words<IS_INNER>(place.row + (place.offset.start + step % 4), step / 4);
 }
 
-inline uint bit_field(uint bits, uint first, uint count) {
+INLINE uint bit_field(uint bits, uint first, uint count) {
   return bits >> first & ((1u << count) - 1);
 }
 
-inline uint bit_field(uint bits, Index first, uint count) {
+INLINE uint bit_field(uint bits, Index first, uint count) {
   return bit_field(bits, whole(first), count);
 }
 
 // The half in the low 16 bits.
-inline float low_half(uint bits) {
+INLINE float low_half(uint bits) {
   return float(as_type<half>(ushort(bits)));
 }
 
 constant constexpr uint EACH_BYTE = 0x01010101u;
 
 // Bit i of a nibble goes to bit `to` of byte i. No two of the four shifted copies overlap.
-inline uint spread_nibble(uint nibble, uint to) {
+INLINE uint spread_nibble(uint nibble, uint to) {
   return nibble * (0x00204081u << to) & EACH_BYTE << to;
 }
 
 // Codes of two parts: each byte's LOW_BITS bits from `low_shift` in `low`, and above them its
 // HIGH_BITS bits from `high_shift` in `high`.
 template <uint LOW_BITS, uint HIGH_BITS>
-inline uint2 join_fields(uint2 low, Index low_shift, uint2 high, Index high_shift) {
+INLINE uint2 join_fields(uint2 low, Index low_shift, uint2 high, Index high_shift) {
   constexpr uint LOW = ((1u << LOW_BITS) - 1) * EACH_BYTE;
   constexpr uint HIGH = ((1u << HIGH_BITS) - 1) * EACH_BYTE;
   return uint2((low.x >> whole(low_shift) & LOW) | (high.x >> whole(high_shift) & HIGH) << LOW_BITS,

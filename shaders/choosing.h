@@ -19,13 +19,13 @@ struct ChoiceParams {
 // A key is an integer that orders floats as torch does: NaN highest, and both zeros alike.
 constant constexpr uint KEY_OF_ZERO = 0x80000000u;
 
-inline uint key_of(float value) {
+INLINE uint key_of(float value) {
   const uint bits = as_type<uint>(value);
   if (value != value) return ~0u;
   return bits < KEY_OF_ZERO ? bits + KEY_OF_ZERO : 0u - bits;
 }
 
-inline float value_of(uint key) {
+INLINE float value_of(uint key) {
   return as_type<float>(key >= KEY_OF_ZERO ? key - KEY_OF_ZERO : 0u - key);
 }
 
@@ -35,16 +35,16 @@ struct Best {
   uint token;
 };
 
-inline Best no_best() {
+INLINE Best no_best() {
   return {0u, ~0u};
 }
 
-inline Best better(Best a, Best b) {
+INLINE Best better(Best a, Best b) {
   const uint key = max(a.key, b.key);
   return {key, min(a.key == key ? a.token : ~0u, b.key == key ? b.token : ~0u)};
 }
 
-inline Best simd_best(Best own) {
+INLINE Best simd_best(Best own) {
   const uint key = simd_max(own.key);
   return {key, ~simd_max(own.key == key ? ~own.token : 0u)};
 }
@@ -56,12 +56,12 @@ struct Group {
   threadgroup uint* shares;  // a word for each simdgroup
 };
 
-inline uint thread_of(Group group) {
+INLINE uint thread_of(Group group) {
   return group.simdgroup * LANES + group.lane;
 }
 
 // Lane s gets simdgroup s's value, and the lanes left over get zero.
-inline uint share_among(Group group, uint value) {
+INLINE uint share_among(Group group, uint value) {
   if (group.lane == 0) group.shares[group.simdgroup] = value;
   threadgroup_barrier(mem_flags::mem_threadgroup);
   const uint share = group.lane < CHOICE_SIMDGROUPS ? group.shares[group.lane] : 0u;
@@ -70,15 +70,15 @@ inline uint share_among(Group group, uint value) {
 }
 
 template <typename T>
-inline T group_sum(Group group, T own) {
+INLINE T group_sum(Group group, T own) {
   return simd_sum(as_type<T>(share_among(group, as_type<uint>(simd_sum(own)))));
 }
 
-inline uint group_max(Group group, uint own) {
+INLINE uint group_max(Group group, uint own) {
   return simd_max(share_among(group, simd_max(own)));
 }
 
-inline Best group_best(Group group, Best own) {
+INLINE Best group_best(Group group, Best own) {
   const uint key = group_max(group, own.key);
   return {key, ~group_max(group, own.key == key ? ~own.token : 0u)};
 }
@@ -91,7 +91,7 @@ struct Sequence {
 };
 
 template <typename Id>
-inline Sequence<Id> read_sequence(const device Id* chosen,
+INLINE Sequence<Id> read_sequence(const device Id* chosen,
                                   const device Id* ends,
                                   uint row,
                                   constant ChoiceParams& params,
@@ -101,7 +101,7 @@ inline Sequence<Id> read_sequence(const device Id* chosen,
 }
 
 template <typename Id>
-inline void record(Id token,
+INLINE void record(Id token,
                    Sequence<Id> sequence,
                    device Id* chosen,
                    const device Id* ends,

@@ -19,14 +19,14 @@ struct RunCodes {
 };
 
 template <typename Layout>
-inline RunCodes slice_codes(PackedRow<true> row, uint slice, uint j) {
+INLINE RunCodes slice_codes(PackedRow<true> row, uint slice, uint j) {
   const Index run = Layout::Slice::run(slice, j);
   return Layout::read(row, run / GROUP_RUNS, run % GROUP_RUNS);
 }
 
 // A run's codes, with those of the quad first.
 template <typename Layout, uint CODE_STRIDE, bool WIDE>
-inline RunCodes quad_codes(PackedRow<WIDE> row, uint quad) {
+INLINE RunCodes quad_codes(PackedRow<WIDE> row, uint quad) {
   RunCodes codes = Layout::read(row, {quad / 2 / GROUP_RUNS, 0}, {quad / 2 % GROUP_RUNS, 0});
   if (quad % 2 == 1) {
     codes.words.x = CODE_STRIDE == 8 ? codes.words.y : codes.words.x >> (4 * CODE_STRIDE % 32);
@@ -52,10 +52,10 @@ struct CodeFields {
   };
 
   // The halfword that holds code i, in the low bits, and the code's place in it.
-  static uint halfword(uint2 words, uint i) {
+  INLINE static uint halfword(uint2 words, uint i) {
     return (i * CODE_STRIDE < 32 ? words.x : words.y) >> (i * CODE_STRIDE & 16);
   }
-  static constexpr uint position(uint i) { return i * CODE_STRIDE % 16; }
+  INLINE static constexpr uint position(uint i) { return i * CODE_STRIDE % 16; }
 };
 
 template <typename Layout>
@@ -65,20 +65,20 @@ struct LinearCodes {
   using Fields = typename Layout::Fields;
   enum : uint { SLICE_VALUES = Slice::RUNS * RUN_VALUES };
 
-  static float value(RunCodes codes, uint i) {
+  INLINE static float value(RunCodes codes, uint i) {
     const float code = centred_code(Fields::halfword(codes.words, i) >> whole(codes.shift),
                                     Fields::MASK, Fields::position(i), float(Fields::ZERO));
     return Fields::HAS_OFFSET ? fma(code, codes.scale, codes.offset) : code * codes.scale;
   }
 
   template <bool WIDE>
-  static void decode(PackedRow<WIDE> row, uint group, uint run, thread float* values) {
+  INLINE static void decode(PackedRow<WIDE> row, uint group, uint run, thread float* values) {
     const RunCodes codes = Layout::read(row, {group, 0}, {run, 0});
     UNROLL for (uint i = 0; i < RUN_VALUES; ++i) { values[i] = value(codes, i); }
   }
 
   template <bool WIDE>
-  static void decode_quad(PackedRow<WIDE> row, uint quad, thread float* values) {
+  INLINE static void decode_quad(PackedRow<WIDE> row, uint quad, thread float* values) {
     const RunCodes codes = quad_codes<Layout, Fields::STRIDE>(row, quad);
     UNROLL for (uint i = 0; i < 4; ++i) { values[i] = value(codes, i); }
   }
@@ -94,13 +94,13 @@ struct LinearCodes {
     float unit;
   };
 
-  static constexpr bool ends_scale(uint j) {
+  INLINE static constexpr bool ends_scale(uint j) {
     return j + 1 == Slice::RUNS ||
            Slice::step(j) / Fields::SCALE_RUNS != Slice::step(j + 1) / Fields::SCALE_RUNS;
   }
 
   template <bool ARE_HALVES>
-  static Activations prepare(PackedRow<true> any_row, const thread float* x, uint slice) {
+  INLINE static Activations prepare(PackedRow<true> any_row, const thread float* x, uint slice) {
     Activations out;
     const Lift lift = choose_lift<ARE_HALVES, SLICE_VALUES>(x);
     float sum = 0.0f;
@@ -119,7 +119,7 @@ struct LinearCodes {
     return out;
   }
 
-  static float dot(PackedRow<true> row, uint slice, const thread Activations& x) {
+  INLINE static float dot(PackedRow<true> row, uint slice, const thread Activations& x) {
     // Adding to a negative zero changes nothing, so the compiler may drop it.
     float total = -0.0f;
     float sum = -0.0f;
@@ -150,19 +150,19 @@ struct LevelCodes {
   static_assert(Slice::step(Slice::RUNS - 1) < GROUP_RUNS, "a slice has one scale");
 
   template <bool WIDE>
-  static float level(PackedRow<WIDE> row, RunCodes codes, uint i) {
+  INLINE static float level(PackedRow<WIDE> row, RunCodes codes, uint i) {
     const uint nibbles = (i < 4 ? codes.words.x : codes.words.y) >> whole(codes.shift);
     return as_type<float>(Codebook::look_up(row, bit_field(nibbles, 8 * (i % 4), 4)));
   }
 
   template <bool WIDE>
-  static void decode(PackedRow<WIDE> row, uint group, uint run, thread float* values) {
+  INLINE static void decode(PackedRow<WIDE> row, uint group, uint run, thread float* values) {
     const RunCodes codes = Layout::read(row, {group, 0}, {run, 0});
     UNROLL for (uint i = 0; i < RUN_VALUES; ++i) { values[i] = codes.scale * level(row, codes, i); }
   }
 
   template <bool WIDE>
-  static void decode_quad(PackedRow<WIDE> row, uint quad, thread float* values) {
+  INLINE static void decode_quad(PackedRow<WIDE> row, uint quad, thread float* values) {
     const RunCodes codes = quad_codes<Layout, 8>(row, quad);
     UNROLL for (uint i = 0; i < 4; ++i) { values[i] = codes.scale * level(row, codes, i); }
   }
@@ -172,13 +172,13 @@ struct LevelCodes {
   };
 
   template <bool ARE_HALVES>
-  static Activations prepare(PackedRow<true>, const thread float* x, uint) {
+  INLINE static Activations prepare(PackedRow<true>, const thread float* x, uint) {
     Activations out;
     UNROLL for (uint k = 0; k < SLICE_VALUES; ++k) { out.values[k] = x[k]; }
     return out;
   }
 
-  static float dot(PackedRow<true> row, uint slice, const thread Activations& x) {
+  INLINE static float dot(PackedRow<true> row, uint slice, const thread Activations& x) {
     float sum = -0.0f;
     float scale = 0.0f;
     UNROLL for (uint j = 0; j < Slice::RUNS; ++j) {

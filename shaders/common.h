@@ -2,8 +2,11 @@
 #include <metal_stdlib>
 using namespace metal;
 
+// compat/ has NVIDIA's spelling of both.
 #ifndef UNROLL
 #define UNROLL _Pragma("clang loop unroll(full)")
+// Arrays stay in registers, and runs share their loads, only where every helper is inlined.
+#define INLINE inline __attribute__((always_inline))
 #endif
 
 constant constexpr uint LANES = 32;
@@ -16,11 +19,11 @@ constant constexpr uint GROUP_VALUES = GROUP_RUNS * RUN_VALUES;
 // A tile that is partly empty skips its tokens this many at a time.
 constant constexpr uint LIVE_STEP = 16;
 
-inline uint divide_up(uint count, uint step) {
+INLINE uint divide_up(uint count, uint step) {
   return (count + step - 1) / step;
 }
 
 // Parameters are all integers, so a float comes as its bits.
-inline float float_param(long bits) {
+INLINE float float_param(long bits) {
   return as_type<float>(uint(bits));
 }

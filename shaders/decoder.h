@@ -34,7 +34,7 @@ struct PackedRow {
 
 struct NoCodebook {
   enum : uint { WORDS = 0 };
-  static uint word(uint) { return 0; }
+  INLINE static uint word(uint) { return 0; }
 };
 
 // A Table comes from the header codebooks/NAME.h, which _plan/source.py writes. One that is too
@@ -46,17 +46,17 @@ struct CodebookOf {
     ZERO = Table::ZERO,
     WORDS = Table::WORDS <= MOST_CODEBOOK_WORDS ? uint(Table::WORDS) : 0u,
   };
-  static uint word(uint index) { return Table::word(index); }
+  INLINE static uint word(uint index) { return Table::word(index); }
 
   template <bool WIDE>
-  static uint look_up(PackedRow<WIDE> row, uint index) {
+  INLINE static uint look_up(PackedRow<WIDE> row, uint index) {
     return WORDS == 0 ? word(index) : uint(row.codebook[index]);
   }
 };
 
 // Every thread of the threadgroup must call this before it decodes.
 template <typename Codebook, uint THREADS>
-inline void stage_codebook(threadgroup uint* codebook, uint thread_index) {
+INLINE void stage_codebook(threadgroup uint* codebook, uint thread_index) {
   if (Codebook::WORDS == 0) return;
   for (uint i = thread_index; i < Codebook::WORDS; i += THREADS) codebook[i] = Codebook::word(i);
   threadgroup_barrier(mem_flags::mem_threadgroup);

@@ -21,12 +21,12 @@ struct Summary {
   float mass;  // relative to the block's highest logit
 };
 
-inline uint4 pack(Summary summary) {
+INLINE uint4 pack(Summary summary) {
   return uint4(summary.token, summary.key, as_type<uint>(summary.noise),
                as_type<uint>(summary.mass));
 }
 
-inline Summary unpack(uint4 words) {
+INLINE Summary unpack(uint4 words) {
   return {words[0], words[1], as_type<float>(uint(words[2])), as_type<float>(uint(words[3]))};
 }
 
@@ -36,11 +36,11 @@ struct Scale {
   float coldness;
 };
 
-inline float weight_of(uint key, Scale scale) {
+INLINE float weight_of(uint key, Scale scale) {
   return exp((value_of(key) - scale.top) * scale.coldness);
 }
 
 // The fastest token wins. The limit keeps a weight of zero from winning on a noise of zero.
-inline uint speed_of(float weight, float noise) {
+INLINE uint speed_of(float weight, float noise) {
   return key_of(weight / max(noise, 1e-30f));
 }

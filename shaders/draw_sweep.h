@@ -13,7 +13,7 @@ struct Keys {
 };
 
 // The blocks whose bits are set in the threads' `wanted`. They replace the last list.
-inline Keys list_blocks(uint wanted,
+INLINE Keys list_blocks(uint wanted,
                         const device uint4* quads,
                         threadgroup ushort* list,
                         Group group) {
@@ -36,7 +36,7 @@ inline Keys list_blocks(uint wanted,
 // Calls Tally::add with this thread's share of the keys, and maybe some of -inf. It loads LOADS
 // quads at a time.
 template <uint LOADS, typename Tally>
-inline void sweep(Keys keys, thread Tally& tally, Group group) {
+INLINE void sweep(Keys keys, thread Tally& tally, Group group) {
   for (uint first = thread_of(group); first < keys.count; first += LOADS * CHOICE_THREADS) {
     uint places[LOADS];
     uint4 quads[LOADS];

@@ -18,15 +18,15 @@ struct Row {
   threadgroup ushort* list;
 };
 
-inline ulong rank_of(uint key, uint token) {
+INLINE ulong rank_of(uint key, uint token) {
   return ulong(key) << 32 | token;
 }
 
-inline uint key_at(ulong rank) {
+INLINE uint key_at(ulong rank) {
   return uint(rank >> 32);
 }
 
-inline Keys blocks_reaching(uint key, Row row, Group group) {
+INLINE Keys blocks_reaching(uint key, Row row, Group group) {
   uint wanted = 0;
   for (uint block = thread_of(group); block < row.blocks; block += CHOICE_THREADS) {
     wanted |= uint(row.maxima[block] >= key) << block / CHOICE_THREADS;
@@ -41,7 +41,7 @@ struct Census {
   uint above;
   uint below;
 
-  static void add(thread Census& census, uint key, uint) {
+  INLINE static void add(thread Census& census, uint key, uint) {
     const bool reaches = key >= census.pivot;
     census.count += uint(reaches);
     census.above = min(census.above, reaches ? key : ~0u);
@@ -51,7 +51,7 @@ struct Census {
 
 // The k-th highest key, or `low` if that is higher. No key exceeds `high`.
 template <uint LOADS>
-inline uint kth_highest(uint k, uint low, uint high, Keys keys, Group group) {
+INLINE uint kth_highest(uint k, uint low, uint high, Keys keys, Group group) {
   while (low < high) {
     Census census = {high - (high - low) / 2, 0u, ~0u, 0u};
     sweep<LOADS>(keys, census, group);
@@ -63,7 +63,7 @@ inline uint kth_highest(uint k, uint low, uint high, Keys keys, Group group) {
   return low;
 }
 
-inline uint least_key_of_top_k(uint k, uint low, uint top, Row row, Group group) {
+INLINE uint least_key_of_top_k(uint k, uint low, uint top, Row row, Group group) {
   // At least k tokens reach the k-th highest of the blocks' maxima, and about k blocks do.
   const Keys maxima = {reinterpret_cast<const device uint4*>(row.maxima), row.blocks / QUAD_TOKENS,
                        false, row.list};
@@ -76,19 +76,19 @@ struct Mass {
   Scale scale;
   float sum;
 
-  static void add(thread Mass& mass, uint key, uint token) {
+  INLINE static void add(thread Mass& mass, uint key, uint token) {
     const float weight = weight_of(key, mass.scale);
     mass.sum += rank_of(key, token) >= mass.from ? weight : 0.0f;
   }
 };
 
-inline float mass_from(ulong rank, Scale scale, Row row, Group group) {
+INLINE float mass_from(ulong rank, Scale scale, Row row, Group group) {
   Mass mass = {rank, scale, 0.0f};
   sweep<8>(blocks_reaching(key_at(rank), row, group), mass, group);
   return group_sum(group, mass.sum);
 }
 
-inline float whole_mass(Scale scale, Row row, Group group) {
+INLINE float whole_mass(Scale scale, Row row, Group group) {
   float sum = 0.0f;
   for (uint block = thread_of(group); block < row.blocks; block += CHOICE_THREADS) {
     sum += unpack(row.summaries[block]).mass * weight_of(row.maxima[block], scale);
@@ -102,19 +102,19 @@ struct Race {
   const device float* noise;
   Best best;
 
-  static void add(thread Race& race, uint key, uint token) {
+  INLINE static void add(thread Race& race, uint key, uint token) {
     if (rank_of(key, token) < race.from) return;
     const uint speed = speed_of(weight_of(key, race.scale), race.noise[token]);
     race.best = better(race.best, Best{speed, token});
   }
 };
 
-inline Best fastest_of(Summary summary, Scale scale) {
+INLINE Best fastest_of(Summary summary, Scale scale) {
   return {speed_of(weight_of(summary.key, scale), summary.noise), summary.token};
 }
 
 // The rank of the fastest token from `rank` up. There must be one, and -inf must rank lower.
-inline ulong fastest_from(ulong rank, Scale scale, Row row, Group group) {
+INLINE ulong fastest_from(ulong rank, Scale scale, Row row, Group group) {
   Best best = no_best();
   for (uint block = thread_of(group); block < row.blocks; block += CHOICE_THREADS) {
     const Summary summary = unpack(row.summaries[block]);
@@ -137,7 +137,7 @@ inline ulong fastest_from(ulong rank, Scale scale, Row row, Group group) {
   return rank_of(reinterpret_cast<const device uint*>(row.quads)[token], token);
 }
 
-inline int draw(Row row, constant DrawParams& params, Group group) {
+INLINE int draw(Row row, constant DrawParams& params, Group group) {
   uint top = 0;
   for (uint block = thread_of(group); block < row.blocks; block += CHOICE_THREADS) {
     top = max(top, row.maxima[block]);

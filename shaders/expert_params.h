@@ -24,11 +24,11 @@ struct ExpertParams {
 constant constexpr int NOT_IN_WAVE = -1;
 
 // A kernel cannot raise, and must not follow a bad slot: that expert's entries become NaN.
-inline bool is_bad_slot(int slot, constant ExpertParams& params) {
+INLINE bool is_bad_slot(int slot, constant ExpertParams& params) {
   return slot < 0 || long(slot) >= params.arena_slots;
 }
 
-inline ulong x_offset_of(uint entry, constant ExpertParams& params) {
+INLINE ulong x_offset_of(uint entry, constant ExpertParams& params) {
   return ulong(params.x_start) + entry / uint(params.x_entries) * ulong(params.x_stride);
 }
 
@@ -36,19 +36,19 @@ inline ulong x_offset_of(uint entry, constant ExpertParams& params) {
 // holds them. Past the edge the last output is read again, which keeps branches out of the loop.
 // `matrix` is the expert, or in a wave its slot.
 template <typename Gate, bool WAVE>
-inline ulong weight_offset_of(uint matrix, uint row, constant ExpertParams& params) {
+INLINE ulong weight_offset_of(uint matrix, uint row, constant ExpertParams& params) {
   const uint output = min(row / Gate::PARTS, uint(params.outputs) - 1);
   const ulong part = (WAVE ? 0 : matrix * Gate::PARTS) + row % Gate::PARTS;
   const ulong start = WAVE ? matrix * ulong(params.arena_stride) : 0;
   return start + (part * ulong(params.outputs) + output) * ulong(params.weight_stride);
 }
 
-inline ulong y_offset_of(uint entry, uint output, constant ExpertParams& params) {
+INLINE ulong y_offset_of(uint entry, uint output, constant ExpertParams& params) {
   return ulong(params.y_start) + entry * ulong(params.outputs) + output;
 }
 
 template <typename T>
-inline float bias_at(const device T* bias,
+INLINE float bias_at(const device T* bias,
                      uint expert,
                      uint output,
                      constant ExpertParams& params) {

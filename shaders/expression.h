@@ -35,7 +35,7 @@ struct Position {
   __attribute__((always_inline)) static Value at(const thread Position& here, \
                                                  constant ElementwiseParams& params)
 
-inline ulong offset_at(const thread Position& here, constant OperandLayout& layout) {
+INLINE ulong offset_at(const thread Position& here, constant OperandLayout& layout) {
   ulong offset = 0;
   UNROLL for (uint dim = 0; dim < MOST_DIMENSIONS; ++dim) {
     offset += here.place[dim] * ulong(layout.strides[dim]);
@@ -47,35 +47,35 @@ inline ulong offset_at(const thread Position& here, constant OperandLayout& layo
 template <typename T>
 struct Dtype {
   using Value = float;
-  static T from(float value) { return static_cast<T>(value); }
-  static T from(long value) { return static_cast<T>(float(value)); }
-  static float missing() { return NAN; }
+  INLINE static T from(float value) { return static_cast<T>(value); }
+  INLINE static T from(long value) { return static_cast<T>(float(value)); }
+  INLINE static float missing() { return NAN; }
 };
 
 template <>
 struct Dtype<long> {
   using Value = long;
-  static long from(float value) {
+  INLINE static long from(float value) {
     return long(fabs(value) < 9223372036854775808.0f ? value : 0.0f);
   }
-  static long from(long value) { return value; }
-  static long missing() { return 0; }
+  INLINE static long from(long value) { return value; }
+  INLINE static long missing() { return 0; }
 };
 
 template <>
 struct Dtype<int> {
   using Value = long;
-  static int from(float value) { return int(Dtype<long>::from(value)); }
-  static int from(long value) { return int(value); }
-  static long missing() { return 0; }
+  INLINE static int from(float value) { return int(Dtype<long>::from(value)); }
+  INLINE static int from(long value) { return int(value); }
+  INLINE static long missing() { return 0; }
 };
 
 template <>
 struct Dtype<uchar> {
   using Value = long;
-  static uchar from(float value) { return uchar(value != 0.0f); }
-  static uchar from(long value) { return uchar(value != 0); }
-  static long missing() { return 0; }
+  INLINE static uchar from(float value) { return uchar(value != 0.0f); }
+  INLINE static uchar from(long value) { return uchar(value != 0); }
+  INLINE static long missing() { return 0; }
 };
 
 template <uint INPUT, typename T>
@@ -131,24 +131,24 @@ struct Where {
 };
 
 // Integers are added and multiplied as unsigned ones, which wrap round.
-inline ulong wrapping(long value) {
+INLINE ulong wrapping(long value) {
   return ulong(value);
 }
 
-inline float wrapping(float value) {
+INLINE float wrapping(float value) {
   return value;
 }
 
-inline long magnitude(long value) {
+INLINE long magnitude(long value) {
   return value < 0 ? long(-ulong(value)) : value;
 }
 
-inline float magnitude(float value) {
+INLINE float magnitude(float value) {
   return fabs(value);
 }
 
 // Metal has no log1p. The quotient undoes the rounding of the sum.
-inline float log_one_plus(float value) {
+INLINE float log_one_plus(float value) {
   const float sum = 1.0f + value;
   if (sum == 1.0f || sum == INFINITY) return value;
   return precise::log(sum) * (value / (sum - 1.0f));
@@ -156,7 +156,7 @@ inline float log_one_plus(float value) {
 
 struct SumOf {
   template <typename T>
-  static T two(T a, T b) {
+  INLINE static T two(T a, T b) {
     return T(wrapping(a) + wrapping(b));
   }
 };
@@ -164,7 +164,7 @@ struct SumOf {
 struct MaxOf {
   // Metal's own would drop a NaN.
   template <typename T>
-  static T two(T a, T b) {
+  INLINE static T two(T a, T b) {
     return a > b || a != a ? a : b;
   }
 };

@@ -6,11 +6,11 @@
 #include "team_softmax.h"
 
 // Runs lie a word apart in threadgroup memory, so that a team's lanes use different banks.
-inline uint spaced(uint column) {
+INLINE uint spaced(uint column) {
   return column + column / RUN_VALUES;
 }
 
-inline ulong offset_of_head(constant HeadStrides& strides, uint sequence, uint head) {
+INLINE ulong offset_of_head(constant HeadStrides& strides, uint sequence, uint head) {
   return sequence * ulong(uint(strides.sequence)) + head * ulong(uint(strides.head));
 }
 
@@ -24,7 +24,7 @@ struct Turn {
 
 // Each load is made whether or not it is wanted, so that no branch keeps it waiting for another.
 template <typename T>
-inline Turn turn_of(uint column, const device T* cosines, const device T* sines, uint turned) {
+INLINE Turn turn_of(uint column, const device T* cosines, const device T* sines, uint turned) {
   const bool is_turned = column < turned;
   const bool is_low = column < turned / 2;
   const float cosine = float(cosines[is_turned ? column : 0]);
@@ -34,7 +34,7 @@ inline Turn turn_of(uint column, const device T* cosines, const device T* sines,
 }
 
 template <typename T>
-inline Turn weighed(Turn turn, const device T* norm, bool has_norm, bool one_plus) {
+INLINE Turn weighed(Turn turn, const device T* norm, bool has_norm, bool one_plus) {
   const float own = float(norm[turn.column]) + (one_plus ? 1.0f : 0.0f);
   const float partner = float(norm[turn.partner]) + (one_plus ? 1.0f : 0.0f);
   turn.own_factor *= has_norm ? own : 1.0f;
@@ -43,13 +43,13 @@ inline Turn weighed(Turn turn, const device T* norm, bool has_norm, bool one_plu
 }
 
 template <uint PARTS>
-inline float norm_scale(const threadgroup float* squares, constant FloatAttentionParams& params) {
+INLINE float norm_scale(const threadgroup float* squares, constant FloatAttentionParams& params) {
   float sum = 0.0f;
   UNROLL for (uint part = 0; part < PARTS; ++part) { sum += squares[part]; }
   return rsqrt(fma(sum, float_param(params.inverse_key_size), float_param(params.eps)));
 }
 
-inline uint slot_of(uint position, constant FloatAttentionParams& params) {
+INLINE uint slot_of(uint position, constant FloatAttentionParams& params) {
   const uint capacity = uint(params.capacity);
   return position < capacity ? position : position % capacity;
 }
@@ -63,7 +63,7 @@ struct Span {
 
 // Each split has a multiple of STEP, until none are left.
 template <uint STEP>
-inline Span span_of(uint length, uint split, constant FloatAttentionParams& params) {
+INLINE Span span_of(uint length, uint split, constant FloatAttentionParams& params) {
   const uint window = uint(params.window);
   const uint oldest = window != 0 && length >= window ? length + 1 - window : 0;
   const uint cached = length - oldest + (params.has_token != 0 ? 0 : 1);
@@ -83,7 +83,7 @@ struct CacheHead {
 
 // Counted in bytes, a slot's address is one multiply-add from the lane's own start.
 template <typename T>
-inline Run<T> run_of_slot(const device T* head, uint slot, uint column, uint size) {
+INLINE Run<T> run_of_slot(const device T* head, uint slot, uint column, uint size) {
   const device uchar* start =
       reinterpret_cast<const device uchar*>(head + min(column, size - RUN_VALUES));
   const ulong offset = slot * ulong(size * uint(sizeof(T)));
@@ -93,7 +93,7 @@ inline Run<T> run_of_slot(const device T* head, uint slot, uint column, uint siz
 // A team's positions of a round: `first`, and others as far apart as there are teams. Lanes beyond
 // the span or the head read its end again, and nothing comes of it.
 template <uint TEAM, uint DEPTH, typename T, uint RUNS>
-inline void load_round(thread KeyValue<T, RUNS>* positions,
+INLINE void load_round(thread KeyValue<T, RUNS>* positions,
                        CacheHead<T> cache,
                        Span span,
                        uint first,

@@ -9,7 +9,7 @@ struct Divisor {
 };
 
 // Never too small, and exact while `count` times the divisor is below 2^32.
-inline uint quotient(uint count, constant Divisor& divisor) {
+INLINE uint quotient(uint count, constant Divisor& divisor) {
   return uint(count * ulong(divisor.inverse) >> 32);
 }
 
@@ -55,6 +55,6 @@ enum : uint { SPLIT_LARGEST, SPLIT_TOTAL, SPLIT_EXTRAS = RUN_VALUES };
 constant constexpr float NO_SCORE = -3e38f;
 
 // A query that sees nothing gives zeros.
-inline float inverse_of_total(float total) {
+INLINE float inverse_of_total(float total) {
   return total == 0.0f ? 0.0f : 1.0f / total;
 }

@@ -20,7 +20,10 @@ struct TeamSums {
   enum : uint { SIMDGROUPS = (SHARERS + LANES - 1) / LANES };
 
   // Every thread of the threadgroup calls this, and then those that need a sum call `total`.
-  static void share(thread float* sums, threadgroup float* shares, uint simdgroup, uint lane) {
+  INLINE static void share(thread float* sums,
+                           threadgroup float* shares,
+                           uint simdgroup,
+                           uint lane) {
     UNROLL for (uint i = 0; i < COUNT; ++i) {
       if (SHARERS >= LANES) {
         sums[i] = simd_sum(sums[i]);
@@ -37,7 +40,10 @@ struct TeamSums {
     threadgroup_barrier(mem_flags::mem_threadgroup);
   }
 
-  static float total(const thread float* sums, const threadgroup float* shares, uint team, uint i) {
+  INLINE static float total(const thread float* sums,
+                            const threadgroup float* shares,
+                            uint team,
+                            uint i) {
     if (SIMDGROUPS == 1) return sums[i];
     float sum = 0.0f;
     UNROLL for (uint s = 0; s < SIMDGROUPS; ++s) {
@@ -50,7 +56,7 @@ struct TeamSums {
 // A thread's runs of one row in a round. Past the row's end it reads the row's start again, which
 // keeps branches from between the loads.
 template <bool WIDE, uint SHARERS, uint RUNS, typename T>
-inline void read_round(const device T* row, uint first, uint width, thread Run<T>* runs) {
+INLINE void read_round(const device T* row, uint first, uint width, thread Run<T>* runs) {
   UNROLL for (uint run = 0; run < RUNS; ++run) {
     const uint k = first + run * SHARERS * RUN_VALUES;
     runs[run] = read_run<WIDE>(row, k < width ? k : 0, width);
@@ -58,7 +64,7 @@ inline void read_round(const device T* row, uint first, uint width, thread Run<T
 }
 
 template <typename A, typename B>
-inline float dot_runs(Run<A> a, Run<B> b) {
+INLINE float dot_runs(Run<A> a, Run<B> b) {
   float left[RUN_VALUES], right[RUN_VALUES];
   widen(a, left);
   widen(b, right);
@@ -68,7 +74,7 @@ inline float dot_runs(Run<A> a, Run<B> b) {
 }
 
 template <uint SHARERS, uint RUNS, typename A, typename B>
-inline float dot_round(const thread Run<A>* a, const thread Run<B>* b, uint first, uint width) {
+INLINE float dot_round(const thread Run<A>* a, const thread Run<B>* b, uint first, uint width) {
   float sum = 0.0f;
   UNROLL for (uint run = 0; run < RUNS; ++run) {
     const float term = dot_runs(a[run], b[run]);
@@ -80,7 +86,7 @@ inline float dot_round(const thread Run<A>* a, const thread Run<B>* b, uint firs
 // Rounded to T as rms_norm.metal rounds it, so that folding the norm in does not change which
 // experts a router picks.
 template <typename Norm, typename T>
-inline Run<T> normalise(Run<T> x, Run<T> gain, float scale) {
+INLINE Run<T> normalise(Run<T> x, Run<T> gain, float scale) {
   float values[RUN_VALUES], gains[RUN_VALUES];
   widen(x, values);
   widen(gain, gains);

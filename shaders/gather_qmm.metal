@@ -15,12 +15,12 @@ struct ExpertPlaces {
   uint tokens;
   constant ExpertParams* params;
 
-  static PackedRow<WIDE> row(const thread ExpertPlaces& at, uint row) {
+  INLINE static PackedRow<WIDE> row(const thread ExpertPlaces& at, uint row) {
     PackedRow<WIDE> found = at.weight;
     found.bytes += weight_offset_of<Gate, WAVE>(at.matrix, at.first_row + row, *at.params);
     return found;
   }
-  static const device T* token(const thread ExpertPlaces& at, uint token) {
+  INLINE static const device T* token(const thread ExpertPlaces& at, uint token) {
     return at.x + x_offset_of(uint(at.entries[min(token, at.tokens - 1)]), *at.params);
   }
 };

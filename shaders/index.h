@@ -8,27 +8,27 @@ struct Index {
   uint step;
 };
 
-inline uint whole(Index index) {
+INLINE uint whole(Index index) {
   return index.start + index.step;
 }
 
-inline Index operator+(Index a, Index b) {
+INLINE Index operator+(Index a, Index b) {
   return {a.start + b.start, a.step + b.step};
 }
 
-inline Index operator+(uint a, Index b) {
+INLINE Index operator+(uint a, Index b) {
   return {b.start, a + b.step};
 }
 
-inline Index operator*(uint a, Index b) {
+INLINE Index operator*(uint a, Index b) {
   return {a * b.start, a * b.step};
 }
 
 // Only by a power of two, and only for an index whose two parts share no bit.
-inline Index operator/(Index a, uint b) {
+INLINE Index operator/(Index a, uint b) {
   return {a.start / b, a.step / b};
 }
 
-inline Index operator%(Index a, uint b) {
+INLINE Index operator%(Index a, uint b) {
   return {a.start % b, a.step % b};
 }

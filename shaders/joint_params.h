@@ -13,6 +13,6 @@ struct JointParams {
 };
 
 template <typename Norm>
-inline float normalised(OutputSum sum, constant JointParams& params) {
+INLINE float normalised(OutputSum sum, constant JointParams& params) {
   return sum.product * Norm::scale(sum.squares, uint(params.width), float_param(params.eps));
 }

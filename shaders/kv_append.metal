@@ -12,7 +12,7 @@ struct AppendParams {
 
 // A simdgroup writes the codes, and returns the scale at which they have the vector's own norm.
 template <typename Codes, typename Table, typename Rotate, uint SIZE>
-inline float encode_vector(const threadgroup float* parts,
+INLINE float encode_vector(const threadgroup float* parts,
                            const device float* centroids,
                            device uchar* codes,
                            uint lane) {

@@ -5,7 +5,7 @@
 
 // The largest, or the sum, over the threads of each head. The last call's `room` must be read out.
 template <bool IS_MAX, uint HEADS, uint SIMDGROUPS>
-inline float over_head(float value, threadgroup float* room, uint simdgroup, uint lane) {
+INLINE float over_head(float value, threadgroup float* room, uint simdgroup, uint lane) {
   UNROLL for (uint mask = HEADS; mask < LANES; mask *= 2) {
     const float other = simd_shuffle_xor(value, ushort(mask));
     value = IS_MAX ? max(value, other) : value + other;
@@ -21,7 +21,7 @@ inline float over_head(float value, threadgroup float* room, uint simdgroup, uin
 }
 
 // A fast tanh gives NaN for large arguments. This one loses digits near zero, so a series serves.
-inline float soft_capped(float score, float cap) {
+INLINE float soft_capped(float score, float cap) {
   const float x = score / cap;
   const float square = x * x;
   const float series =

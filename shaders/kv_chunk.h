@@ -13,13 +13,13 @@ struct Queries {
 };
 
 template <uint SIZE>
-inline const device float* query_of(Queries<SIZE> queries, uint head) {
+INLINE const device float* query_of(Queries<SIZE> queries, uint head) {
   return queries.first +
          min(head, queries.last_head) * ulong(queries.tokens) * (SIZE + QUERY_EXTRAS);
 }
 
 template <uint SIZE>
-inline Lift lift_of(const device float* query) {
+INLINE Lift lift_of(const device float* query) {
   const float largest = query[SIZE + QUERY_LARGEST];
   return choose_lift<false, 1>(&largest);
 }
@@ -31,12 +31,12 @@ struct CacheChunk {
 
   // Each query's dot product with each key's terms.
   template <typename Codes>
-  static void score(const device uchar* keys,
-                    uint count,
-                    Queries<SIZE> queries,
-                    const threadgroup float* table,
-                    threadgroup float* weights,
-                    uint thread_index) {
+  INLINE static void score(const device uchar* keys,
+                           uint count,
+                           Queries<SIZE> queries,
+                           const threadgroup float* table,
+                           threadgroup float* weights,
+                           uint thread_index) {
     if (HAS_BYTE_PRODUCTS && Codes::BITS == 8) {
       const uint lane = thread_index % LANES;
       const device float* query = query_of(queries, lane / 8 % HEADS);
@@ -95,12 +95,12 @@ struct CacheChunk {
   // Sums the values' levels by `weights`, which are zero from `count` to the end of its batch.
   // `next` is the first batch. The weights then give way to each simdgroup's sums, [SIZE, HEADS].
   template <typename Codes>
-  static void weigh(const device uchar* values,
-                    uint count,
-                    thread typename Codes::Words* next,
-                    const threadgroup float* table,
-                    threadgroup float* weights,
-                    uint thread_index) {
+  INLINE static void weigh(const device uchar* values,
+                           uint count,
+                           thread typename Codes::Words* next,
+                           const threadgroup float* table,
+                           threadgroup float* weights,
+                           uint thread_index) {
     const uint span = Team::span(thread_index);
     float sums[SPAN_VALUES * HEADS];
     UNROLL for (uint i = 0; i < SPAN_VALUES * HEADS; ++i) { sums[i] = 0.0f; }

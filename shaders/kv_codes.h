@@ -12,18 +12,20 @@ struct Centroids {
     FLOATS = PER_COORDINATE ? 16 * SIZE : 16,
   };
 
-  static float given(const device float* centroids, uint code, uint coordinate) {
+  INLINE static float given(const device float* centroids, uint code, uint coordinate) {
     return centroids[PER_COORDINATE ? code * SIZE + coordinate : code];
   }
 
   // A team's entries are neighbours, so they fall in different banks whatever their codes.
-  static uint place(uint code, uint span, uint i) {
+  INLINE static uint place(uint code, uint span, uint i) {
     return PER_COORDINATE ? (i * 16 + code) * SPANS + span : code;
   }
 
   // A barrier must follow.
   template <uint THREADS>
-  static void stage(threadgroup float* table, const device float* centroids, uint thread_index) {
+  INLINE static void stage(threadgroup float* table,
+                           const device float* centroids,
+                           uint thread_index) {
     for (uint i = thread_index; i < FLOATS; i += THREADS) {
       const uint code = PER_COORDINATE ? i / SIZE : i;
       table[place(code, i % SIZE / SPAN_VALUES, i % SPAN_VALUES)] = centroids[i];
@@ -36,7 +38,7 @@ struct ByteCodes {
   using Words = uint4;
 
   template <typename Table>
-  static void levels(Words words, const threadgroup float*, uint, thread float* out) {
+  INLINE static void levels(Words words, const threadgroup float*, uint, thread float* out) {
     UNROLL for (uint i = 0; i < SPAN_VALUES; ++i) {
       out[i] = centred_code(uint(words[i / 4]) >> (i % 4 / 2 * 16), 255, i % 2 * 8, 128.0f);
     }
@@ -45,20 +47,22 @@ struct ByteCodes {
   // Scores take the codes masked in place, one instruction each. The query carries their place
   // values and the lift for `masked_to_float`, and `dot` takes out the lift and the zero point.
   template <typename Table>
-  static void terms(Words words, const threadgroup float*, uint, thread float* out) {
+  INLINE static void terms(Words words, const threadgroup float*, uint, thread float* out) {
     UNROLL for (uint i = 0; i < SPAN_VALUES; ++i) {
       const uint word = words[i / 4];
       out[i] = masked_to_float(i % 4 == 3 ? word >> 24 : word & 255u << (i % 4 * 8));
     }
   }
-  static float query_gain(Lift lift, uint i) { return lift.gain / float(1u << (i % 4 % 3 * 8)); }
-  static float dot(float products, Lift lift, float query_sum) {
+  INLINE static float query_gain(Lift lift, uint i) {
+    return lift.gain / float(1u << (i % 4 % 3 * 8));
+  }
+  INLINE static float dot(float products, Lift lift, float query_sum) {
     return fma(query_sum, -128.0f, lower(products, lift.unit));
   }
 
   // `unit` is the coordinate over the largest one, and `standard` over their root mean square.
   template <typename Table>
-  static uint encode(float unit, float, const device float*, uint, thread float& level) {
+  INLINE static uint encode(float unit, float, const device float*, uint, thread float& level) {
     const uint code = uint(min(max(fma(unit, 127.0f, 128.5f), 0.0f), 255.0f));
     level = float(code) - 128.0f;
     return code;
@@ -70,7 +74,10 @@ struct NibbleCodes {
   using Words = uint2;
 
   template <typename Table>
-  static void levels(Words words, const threadgroup float* table, uint span, thread float* out) {
+  INLINE static void levels(Words words,
+                            const threadgroup float* table,
+                            uint span,
+                            thread float* out) {
     UNROLL for (uint i = 0; i < SPAN_VALUES; ++i) {
       // Four codes at once become offsets in bytes, which leaves one instruction for each.
       const uint word = i < 8 ? words.x : words.y;
@@ -83,14 +90,17 @@ struct NibbleCodes {
   }
 
   template <typename Table>
-  static void terms(Words words, const threadgroup float* table, uint span, thread float* out) {
+  INLINE static void terms(Words words,
+                           const threadgroup float* table,
+                           uint span,
+                           thread float* out) {
     levels<Table>(words, table, span, out);
   }
-  static float query_gain(Lift, uint) { return 1.0f; }
-  static float dot(float products, Lift, float) { return products; }
+  INLINE static float query_gain(Lift, uint) { return 1.0f; }
+  INLINE static float dot(float products, Lift, float) { return products; }
 
   template <typename Table>
-  static uint encode(
+  INLINE static uint encode(
       float, float standard, const device float* centroids, uint coordinate, thread float& level) {
     uint nearest = 0;
     level = Table::given(centroids, 0, coordinate);
@@ -119,14 +129,16 @@ struct Teams {
   };
 
   // A member past the last span reads that span again.
-  static uint span(uint thread_index) { return min(thread_index % MEMBERS, uint(SPANS) - 1); }
-  static uint vector(uint first, uint ahead, uint thread_index) {
+  INLINE static uint span(uint thread_index) {
+    return min(thread_index % MEMBERS, uint(SPANS) - 1);
+  }
+  INLINE static uint vector(uint first, uint ahead, uint thread_index) {
     return first + ahead * COUNT + thread_index / MEMBERS;
   }
 
   // Past `count` vectors the last span is read again, which keeps branches out of the loop.
   template <typename Words>
-  static void fetch(
+  INLINE static void fetch(
       thread Words* words, const device uchar* vectors, uint first, uint count, uint thread_index) {
     constexpr uint SPAN_BYTES = sizeof(Words);
     constexpr uint STEP = COUNT * SPANS * SPAN_BYTES;
@@ -138,7 +150,7 @@ struct Teams {
   }
 
   // Over the teams of a simdgroup.
-  static float sum(float value) {
+  INLINE static float sum(float value) {
     UNROLL for (uint mask = MEMBERS; mask < LANES; mask *= 2) {
       value += simd_shuffle_xor(value, ushort(mask));
     }

@@ -22,7 +22,7 @@ constant constexpr uint SPLIT_EXTRAS = 2;
 constant constexpr float NO_SCORE = -3e38f;
 
 // Whether the cache lacks a position that some query needs.
-inline bool is_lost(long length, constant AttentionParams& params) {
+INLINE bool is_lost(long length, constant AttentionParams& params) {
   const long first = length - params.queries.inner_size;
   const long oldest = params.window != 0 && first >= params.window ? first + 1 - params.window : 0;
   return first < 0 || length - oldest > params.capacity;

@@ -13,7 +13,7 @@ struct Halves {
   };
 
   template <typename Table>
-  static void levels(Words words, const threadgroup float*, uint, thread float* out) {
+  INLINE static void levels(Words words, const threadgroup float*, uint, thread float* out) {
     widen(words.runs[0], out);
     widen(words.runs[1], out + RUN_VALUES);
   }

@@ -22,29 +22,31 @@ struct LinearParams {
 };
 
 template <typename T>
-inline float bias_at(const device T* bias, uint row, long has_bias) {
+INLINE float bias_at(const device T* bias, uint row, long has_bias) {
   return has_bias != 0 ? float(bias[row]) : 0.0f;
 }
 
 // The ways to finish a sum.
 struct KeepSum {
   enum : uint { READS_OTHER = 0 };
-  static float apply(float sum, float, float) { return sum; }
+  INLINE static float apply(float sum, float, float) { return sum; }
 };
 
 struct AddResidual {
   enum : uint { READS_OTHER = 1 };
-  static float apply(float sum, float residual, float scale) { return fma(sum, scale, residual); }
+  INLINE static float apply(float sum, float residual, float scale) {
+    return fma(sum, scale, residual);
+  }
 };
 
 template <typename Gate>
 struct GateSum {
   enum : uint { READS_OTHER = 1 };
-  static float apply(float sum, float gate, float) { return Gate::apply(gate, sum); }
+  INLINE static float apply(float sum, float gate, float) { return Gate::apply(gate, sum); }
 };
 
 template <typename Finish, typename T, typename Out>
-inline void write_sum(float sum,
+INLINE void write_sum(float sum,
                       const device T* other,
                       device Out* y,
                       uint token,

@@ -17,7 +17,7 @@ struct Operands {
   ulong x_offsets[TOKENS];
   const device T* norm_weight;
 
-  static void set_rows(
+  INLINE static void set_rows(
       thread Operands& in, PackedRow<WIDE> row_zero, long stride, uint first, uint count) {
     UNROLL for (uint r = 0; r < ROWS; ++r) {
       in.rows[r] = row_zero;
@@ -25,7 +25,7 @@ struct Operands {
     }
   }
 
-  static void set_tokens(
+  INLINE static void set_tokens(
       thread Operands& in, const device T* x, long stride, uint first, uint count) {
     in.x = x;
     UNROLL for (uint t = 0; t < TOKENS; ++t) {
@@ -39,13 +39,13 @@ template <typename Format>
 struct CodeProduct {
   using Codebook = typename Format::Codebook;
 
-  static uint slices(uint width) { return width / Format::SLICE_VALUES; }
+  INLINE static uint slices(uint width) { return width / Format::SLICE_VALUES; }
 
   template <typename Norm, typename T, uint ROWS>
-  static void add(const thread Operands<T, true, 1, ROWS>& in,
-                  uint slice,
-                  thread float* sums,
-                  thread float* squares) {
+  INLINE static void add(const thread Operands<T, true, 1, ROWS>& in,
+                         uint slice,
+                         thread float* sums,
+                         thread float* squares) {
     float values[Format::SLICE_VALUES];
     read_slice<typename Format::Slice>(in.x + in.x_offsets[0], slice, values);
     if (Norm::ON) {
@@ -68,13 +68,13 @@ struct DecodedProduct {
   using Codebook = typename Format::Codebook;
   enum : uint { GROUP_SLICES = GROUP_RUNS / RUNS };
 
-  static uint slices(uint width) { return divide_up(width, GROUP_VALUES) * GROUP_SLICES; }
+  INLINE static uint slices(uint width) { return divide_up(width, GROUP_VALUES) * GROUP_SLICES; }
 
   template <typename Norm, typename T, bool WIDE, uint TOKENS, uint ROWS>
-  static void add(const thread Operands<T, WIDE, TOKENS, ROWS>& in,
-                  uint slice,
-                  thread float* sums,
-                  thread float* squares) {
+  INLINE static void add(const thread Operands<T, WIDE, TOKENS, ROWS>& in,
+                         uint slice,
+                         thread float* sums,
+                         thread float* squares) {
     const uint group = slice / GROUP_SLICES;
     const uint width = in.rows[0].width;
     UNROLL for (uint j = 0; j < RUNS; ++j) {
@@ -106,7 +106,7 @@ struct OutputSum {
 
 // Sums one of SHARERS shares of K. Lane t * ROWS + r gets the sum for token t and row r.
 template <typename Product, typename Norm, uint SHARERS, typename In>
-inline OutputSum sum_share(const thread In& in, uint share, uint lane) {
+INLINE OutputSum sum_share(const thread In& in, uint share, uint lane) {
   float sums[In::OUTPUTS];
   float squares[In::TOKENS];
   UNROLL for (uint i = 0; i < In::OUTPUTS; ++i) { sums[i] = 0.0f; }
@@ -135,7 +135,7 @@ struct Shares {
   enum : uint { FLOATS = Norm::ON ? 2 * OUTPUTS : OUTPUTS };
 
   // Every thread of the threadgroup must call this.
-  static void publish(OutputSum own, threadgroup float* shares, uint simdgroup, uint lane) {
+  INLINE static void publish(OutputSum own, threadgroup float* shares, uint simdgroup, uint lane) {
     if (lane < OUTPUTS) {
       shares[simdgroup * FLOATS + lane] = own.product;
       if (Norm::ON) shares[simdgroup * FLOATS + OUTPUTS + lane] = own.squares;
@@ -145,7 +145,10 @@ struct Shares {
 
   // Adds those of COUNT simdgroups, in a fixed order.
   template <uint COUNT>
-  static OutputSum add(OutputSum sum, const threadgroup float* shares, uint first, uint lane) {
+  INLINE static OutputSum add(OutputSum sum,
+                              const threadgroup float* shares,
+                              uint first,
+                              uint lane) {
     UNROLL for (uint s = 0; s != COUNT; ++s) {
       sum.product += shares[(first + s) * FLOATS + lane];
       if (Norm::ON) sum.squares += shares[(first + s) * FLOATS + OUTPUTS + lane];
@@ -156,7 +159,7 @@ struct Shares {
 
 // SHARERS neighbouring simdgroups split K between them, and the first gets the whole sums.
 template <typename Product, typename Norm, uint SHARERS, typename In>
-inline OutputSum multiply_rows(const thread In& in,
+INLINE OutputSum multiply_rows(const thread In& in,
                                threadgroup float* shares,
                                uint simdgroup,
                                uint lane) {

@@ -6,19 +6,21 @@ template <bool IS_ON, bool ONE_PLUS>
 struct Normalisation {
   enum : uint { ON = IS_ON };
 
-  static float weighed(float value, float weight) {
+  INLINE static float weighed(float value, float weight) {
     return ONE_PLUS ? fma(value, weight, value) : value * weight;
   }
 
   template <uint COUNT>
-  static void weigh(thread float* values, const thread float* weights, thread float& squares) {
+  INLINE static void weigh(thread float* values,
+                           const thread float* weights,
+                           thread float& squares) {
     UNROLL for (uint i = 0; i < COUNT; ++i) {
       squares = fma(values[i], values[i], squares);
       values[i] = weighed(values[i], weights[i]);
     }
   }
 
-  static float scale(float squares, uint width, float eps) {
+  INLINE static float scale(float squares, uint width, float eps) {
     return ON ? rsqrt(squares / float(width) + eps) : 1.0f;
   }
 };

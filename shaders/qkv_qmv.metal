@@ -2,7 +2,7 @@
 #include "joint_params.h"
 
 template <typename Product, typename Norm, uint SIMDGROUPS, uint SHARERS, typename In>
-inline OutputSum stage_and_multiply(const thread In& in,
+INLINE OutputSum stage_and_multiply(const thread In& in,
                                     threadgroup uint* codebook,
                                     threadgroup float* shares,
                                     uint simdgroup,
@@ -13,11 +13,11 @@ inline OutputSum stage_and_multiply(const thread In& in,
 }
 
 template <typename Choice>
-inline Choice one_of(uint index, Choice first, Choice second, Choice third) {
+INLINE Choice one_of(uint index, Choice first, Choice second, Choice third) {
   return index == 0 ? first : index == 1 ? second : third;
 }
 
-constexpr uint larger(uint a, uint b) {
+INLINE constexpr uint larger(uint a, uint b) {
   return a > b ? a : b;
 }
 

@@ -12,16 +12,16 @@ struct DensePlaces {
   ulong token_stride;
   uint tokens;
 
-  static PackedRow<WIDE> row(const thread DensePlaces& at, uint row) {
+  INLINE static PackedRow<WIDE> row(const thread DensePlaces& at, uint row) {
     PackedRow<WIDE> found = at.first_row;
     found.bytes += min(row, at.rows - 1) * at.row_stride;
     return found;
   }
-  static const device T* token(const thread DensePlaces& at, uint token) {
+  INLINE static const device T* token(const thread DensePlaces& at, uint token) {
     return at.first_token + min(token, at.tokens - 1) * at.token_stride;
   }
   // A lone token has a stride of zero.
-  static uint stride(const thread DensePlaces& at) {
+  INLINE static uint stride(const thread DensePlaces& at) {
     return max(uint(at.token_stride), at.first_row.width);
   }
 };

@@ -17,30 +17,30 @@ constant constexpr uint NO_KEY = 0;
 constant constexpr uint SIGN_BIT = 0x80000000u;
 
 // Keys order logits as torch does: NaN is the largest, and the two zeros are equal.
-inline uint key_of(float logit) {
+INLINE uint key_of(float logit) {
   const uint bits = as_type<uint>(logit), size = bits & ~SIGN_BIT;
   if (size > 0x7F800000u) return 0xFFFFFFFFu;
   return bits > SIGN_BIT ? ~bits : size | SIGN_BIT;
 }
 
-inline float logit_of(uint key) {
+INLINE float logit_of(uint key) {
   return as_type<float>(key >= SIGN_BIT ? key - SIGN_BIT : ~key);
 }
 
 // `score` may use the largest logit to stay in range, where a division will cancel the factor.
 struct NoScoring {
   enum : uint { SUMS_ALL = false };
-  static float score(float logit, float, bool) { return logit; }
+  INLINE static float score(float logit, float, bool) { return logit; }
 };
 
 struct SoftmaxScoring {
   enum : uint { SUMS_ALL = true };
-  static float score(float logit, float largest, bool) { return exp(logit - largest); }
+  INLINE static float score(float logit, float largest, bool) { return exp(logit - largest); }
 };
 
 struct SigmoidScoring {
   enum : uint { SUMS_ALL = false };
-  static float score(float logit, float largest, bool is_divided) {
+  INLINE static float score(float logit, float largest, bool is_divided) {
     const float shift = is_divided && largest < 0.0f ? largest : 0.0f;
     return 1.0f / (exp(shift) + exp(shift - logit));
   }

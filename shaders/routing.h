@@ -25,7 +25,7 @@ struct Scan {
 
 // Every thread of the threadgroup must call this. `totals` has a word for each simdgroup.
 template <uint SIMDGROUPS>
-inline Scan scan_threads(uint value, threadgroup uint* totals, uint simdgroup, uint lane) {
+INLINE Scan scan_threads(uint value, threadgroup uint* totals, uint simdgroup, uint lane) {
   Scan scan = {0, 0};
   UNROLL for (uint distance = 1; distance < LANES; distance *= 2) {
     const uint neighbours = simd_shuffle_xor(value, ushort(distance));

@@ -7,13 +7,13 @@ struct Run {
   uint4 words[sizeof(T) / 2];
 };
 
-inline void widen(Run<float> run, thread float* values) {
+INLINE void widen(Run<float> run, thread float* values) {
   UNROLL for (uint i = 0; i < RUN_VALUES; ++i) {
     values[i] = as_type<float>(uint(run.words[i / 4][i % 4]));
   }
 }
 
-inline void widen(Run<half> run, thread float* values) {
+INLINE void widen(Run<half> run, thread float* values) {
   UNROLL for (uint i = 0; i < 4; ++i) {
     const half2 pair = as_type<half2>(uint(run.words[0][i]));
     values[2 * i] = float(pair.x);
@@ -21,7 +21,7 @@ inline void widen(Run<half> run, thread float* values) {
   }
 }
 
-inline void widen(Run<bfloat> run, thread float* values) {
+INLINE void widen(Run<bfloat> run, thread float* values) {
   UNROLL for (uint i = 0; i < 4; ++i) {
     const uint pair = run.words[0][i];
     values[2 * i] = as_type<float>(pair << 16);
@@ -30,7 +30,7 @@ inline void widen(Run<bfloat> run, thread float* values) {
 }
 
 template <typename T>
-inline Run<T> narrow(const thread float* values) {
+INLINE Run<T> narrow(const thread float* values) {
   Run<T> run;
   run.words[0] = uint4(round_pair<T>(values[0], values[1]), round_pair<T>(values[2], values[3]),
                        round_pair<T>(values[4], values[5]), round_pair<T>(values[6], values[7]));
@@ -38,7 +38,7 @@ inline Run<T> narrow(const thread float* values) {
 }
 
 template <>
-inline Run<float> narrow<float>(const thread float* values) {
+INLINE Run<float> narrow<float>(const thread float* values) {
   Run<float> run;
   UNROLL for (uint i = 0; i < RUN_VALUES; ++i) {
     run.words[i / 4][i % 4] = as_type<uint>(values[i]);
@@ -48,7 +48,7 @@ inline Run<float> narrow<float>(const thread float* values) {
 
 template <typename To, typename From>
 struct RunCast {
-  static Run<To> of(Run<From> run) {
+  INLINE static Run<To> of(Run<From> run) {
     float values[RUN_VALUES];
     widen(run, values);
     return narrow<To>(values);
@@ -57,13 +57,13 @@ struct RunCast {
 
 template <typename T>
 struct RunCast<T, T> {
-  static Run<T> of(Run<T> run) { return run; }
+  INLINE static Run<T> of(Run<T> run) { return run; }
 };
 
 // The run that starts at row[k]. WIDE promises whole groups in 16-byte aligned rows; without it
 // values are read one by one, and those past `width` are zero.
 template <bool WIDE, typename T>
-inline Run<T> read_run(const device T* row, uint k, uint width) {
+INLINE Run<T> read_run(const device T* row, uint k, uint width) {
   if (WIDE) {
     Run<T> run;
     UNROLL for (uint i = 0; i < sizeof(T) / 2; ++i) {
@@ -80,7 +80,7 @@ inline Run<T> read_run(const device T* row, uint k, uint width) {
 
 // The four values from row[4 * quad], on the same terms.
 template <bool WIDE, typename T>
-inline void read_quad(const device T* row, uint quad, uint width, thread float* values) {
+INLINE void read_quad(const device T* row, uint quad, uint width, thread float* values) {
   UNROLL for (uint i = 0; i < 4; ++i) {
     const uint k = 4 * quad + i;
     values[i] = WIDE || k < width ? float(row[k]) : 0.0f;
@@ -88,7 +88,7 @@ inline void read_quad(const device T* row, uint quad, uint width, thread float* 
 }
 
 template <bool WIDE, typename T>
-inline void write_run(device T* row, uint k, uint width, const thread float* values) {
+INLINE void write_run(device T* row, uint k, uint width, const thread float* values) {
   if (WIDE) {
     const Run<T> run = narrow<T>(values);
     UNROLL for (uint i = 0; i < sizeof(T) / 2; ++i) {

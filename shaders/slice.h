@@ -7,18 +7,20 @@ template <uint SPAN, uint PARTS = 1, uint DISTANCE = SPAN>
 struct SliceShape {
   enum : uint { RUNS = SPAN * PARTS, INTERLEAVED = DISTANCE / SPAN };
 
-  static constexpr uint step(uint j) { return j / SPAN * DISTANCE + j % SPAN; }
+  INLINE static constexpr uint step(uint j) { return j / SPAN * DISTANCE + j % SPAN; }
 
-  static uint first_run(uint slice) {
+  INLINE static uint first_run(uint slice) {
     return slice / INTERLEAVED * (DISTANCE * PARTS) + slice % INTERLEAVED * SPAN;
   }
 
   // The slice's run j, counted from the start of the row.
-  static Index run(uint slice, uint j) { return {first_run(slice), step(j)}; }
+  INLINE static Index run(uint slice, uint j) {
+    return {first_run(slice), step(j)};
+  }
 };
 
 template <typename Shape, typename T>
-inline void read_slice(const device T* x, uint slice, thread float* values) {
+INLINE void read_slice(const device T* x, uint slice, thread float* values) {
   UNROLL for (uint j = 0; j < Shape::RUNS; ++j) {
     const device T* first = x + Shape::first_run(slice) * RUN_VALUES;
     widen(read_run<true>(first, Shape::step(j) * RUN_VALUES, 0), values + j * RUN_VALUES);

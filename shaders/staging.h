@@ -14,14 +14,15 @@ struct StagedRows {
     STRIDE = ROW_WORDS * 16 / sizeof(Element),
   };
 
-  static void store(threadgroup uint4* tile, uint row, uint run, Run<Element> values, bool inside) {
+  INLINE static void store(
+      threadgroup uint4* tile, uint row, uint run, Run<Element> values, bool inside) {
     UNROLL for (uint i = 0; i < RUN_WORDS; ++i) {
       if (DEPTH > GROUP_VALUES && !inside) values.words[i] = uint4(0u, 0u, 0u, 0u);
       tile[row * ROW_WORDS + run * RUN_WORDS + i] = values.words[i];
     }
   }
 
-  static const threadgroup Element* row_at(const threadgroup uint4* tile, uint row) {
+  INLINE static const threadgroup Element* row_at(const threadgroup uint4* tile, uint row) {
     return reinterpret_cast<const threadgroup Element*>(tile + row * ROW_WORDS);
   }
 };
@@ -46,34 +47,34 @@ struct WeightStage {
 
   // Eight neighbouring threads store at once. Two groups from each of two rows that are two apart
   // fall in different banks, so where a row has more, the threads are renumbered.
-  static uint place_of(uint thread_index) {
+  INLINE static uint place_of(uint thread_index) {
     if (ROW_THREADS <= 4) return thread_index;
     const uint within = thread_index % (2 * ROW_THREADS);
     return thread_index - within + within / 4 % 2 * ROW_THREADS + within / 8 * 4 + within % 4;
   }
-  static uint row_of(uint thread_index, uint pass) {
+  INLINE static uint row_of(uint thread_index, uint pass) {
     const uint row = place_of(thread_index) / ROW_THREADS + pass * (THREADS / ROW_THREADS);
     return (row & ~3u) | (row & 1u) << 1 | (row & 2u) >> 1;
   }
-  static uint group_of(uint thread_index) {
+  INLINE static uint group_of(uint thread_index) {
     return place_of(thread_index) % ROW_THREADS / GROUP_THREADS;
   }
-  static uint run_of(uint thread_index, uint j) {
+  INLINE static uint run_of(uint thread_index, uint j) {
     return thread_index % GROUP_THREADS + j * GROUP_THREADS;
   }
 
   template <typename Places>
-  static void locate(thread PackedRow<Shape::WIDE>* rows,
-                     const thread Places& places,
-                     uint thread_index) {
+  INLINE static void locate(thread PackedRow<Shape::WIDE>* rows,
+                            const thread Places& places,
+                            uint thread_index) {
     UNROLL for (uint pass = 0; pass < PASSES; ++pass) {
       rows[pass] = Places::row(places, row_of(thread_index, pass));
     }
   }
 
-  static WeightStage fetch(const thread PackedRow<Shape::WIDE>* rows,
-                           uint step,
-                           uint thread_index) {
+  INLINE static WeightStage fetch(const thread PackedRow<Shape::WIDE>* rows,
+                                  uint step,
+                                  uint thread_index) {
     const uint groups = divide_up(rows[0].width, GROUP_VALUES);
     const uint group = min(step + group_of(thread_index), groups - 1);
     WeightStage stage;
@@ -87,10 +88,10 @@ struct WeightStage {
     return stage;
   }
 
-  static void store(WeightStage stage,
-                    threadgroup uint4* tile,
-                    uint groups_left,
-                    uint thread_index) {
+  INLINE static void store(WeightStage stage,
+                           threadgroup uint4* tile,
+                           uint groups_left,
+                           uint thread_index) {
     const uint group = group_of(thread_index);
     UNROLL for (uint pass = 0; pass < PASSES; ++pass) {
       UNROLL for (uint j = 0; j < RUNS; ++j) {
@@ -118,28 +119,28 @@ struct TokenStage {
 
   Run<T> runs[RUNS];
 
-  static uint token_of(uint thread_index, uint j) {
+  INLINE static uint token_of(uint thread_index, uint j) {
     return (thread_index + j * THREADS) / TOKEN_RUNS;
   }
 
-  static bool is_live(uint thread_index, uint j, uint live) {
+  INLINE static bool is_live(uint thread_index, uint j, uint live) {
     // The first test is for the compiler, which does not know the range of a thread's index.
     return (j + 1) * THREADS <= live * TOKEN_RUNS || token_of(thread_index, j) < live;
   }
 
   template <typename Places>
-  static void locate(thread Start* starts, const thread Places& places, uint thread_index) {
+  INLINE static void locate(thread Start* starts, const thread Places& places, uint thread_index) {
     UNROLL for (uint j = 0; j < RUNS; ++j) {
       starts[j] = Places::token(places, token_of(thread_index, j));
     }
   }
 
-  static void fetch(thread TokenStage& stage,
-                    const thread Start* starts,
-                    uint live,
-                    uint width,
-                    uint step,
-                    uint thread_index) {
+  INLINE static void fetch(thread TokenStage& stage,
+                           const thread Start* starts,
+                           uint live,
+                           uint width,
+                           uint step,
+                           uint thread_index) {
     const uint run = thread_index % TOKEN_RUNS;
     const uint group = min(step + run / GROUP_RUNS, divide_up(width, GROUP_VALUES) - 1);
     const uint k = group * GROUP_VALUES + run % GROUP_RUNS * RUN_VALUES;
@@ -149,11 +150,11 @@ struct TokenStage {
     }
   }
 
-  static void store(const thread TokenStage& stage,
-                    threadgroup uint4* tile,
-                    uint live,
-                    uint groups_left,
-                    uint thread_index) {
+  INLINE static void store(const thread TokenStage& stage,
+                           threadgroup uint4* tile,
+                           uint live,
+                           uint groups_left,
+                           uint thread_index) {
     const uint run = thread_index % TOKEN_RUNS;
     UNROLL for (uint j = 0; j < RUNS; ++j) {
       if (!is_live(thread_index, j, live)) return;

@@ -11,7 +11,7 @@ struct StridedRows {
   long inner_stride;
 };
 
-inline ulong offset_of_row(uint row, constant StridedRows& rows) {
+INLINE ulong offset_of_row(uint row, constant StridedRows& rows) {
   const uint above = row / uint(rows.inner_size);
   return above / uint(rows.middle_size) * ulong(rows.outer_stride) +
          above % uint(rows.middle_size) * ulong(rows.middle_stride) +

@@ -9,7 +9,7 @@
 
 // A fast tanh gives NaN for large arguments. The quotient loses digits near zero, where a series
 // takes over.
-inline float soft_capped(float score, float cap) {
+INLINE float soft_capped(float score, float cap) {
   const float x = score * (1.0f / cap);
   const float square = x * x;
   const float series =
@@ -36,7 +36,7 @@ struct TeamSoftmax {
   float largest;
   float total;
 
-  static float score_of(const thread TeamSoftmax& state, const thread Run<T>* key) {
+  INLINE static float score_of(const thread TeamSoftmax& state, const thread Run<T>* key) {
     float dots[HEADS];
     UNROLL for (uint h = 0; h < HEADS; ++h) { dots[h] = 0.0f; }
     UNROLL for (uint r = 0; r < RUNS; ++r) {
@@ -60,12 +60,12 @@ struct TeamSoftmax {
   }
 
   // What the lanes that own the head in place `h` have found for it.
-  static float of_place(float own, uint h) {
+  INLINE static float of_place(float own, uint h) {
     return h == 0 ? own : simd_shuffle_xor(own, ushort(h));
   }
 
   // Makes room for a score, which every team must agree on.
-  static void raise(thread TeamSoftmax& state, float score) {
+  INLINE static void raise(thread TeamSoftmax& state, float score) {
     const float largest = max(state.largest, score);
     const float fade = exp2(state.largest - largest);
     state.largest = largest;
@@ -76,9 +76,9 @@ struct TeamSoftmax {
     }
   }
 
-  static void mix(thread TeamSoftmax& state,
-                  const thread KeyValue<T, RUNS>& position,
-                  float score) {
+  INLINE static void mix(thread TeamSoftmax& state,
+                         const thread KeyValue<T, RUNS>& position,
+                         float score) {
     const float weight = exp2(score - state.largest);
     state.total += weight;
     float weights[HEADS];
@@ -103,10 +103,10 @@ struct TeamSoftmax {
 
   // `least` is a score that is to be added without a value.
   template <uint COUNT>
-  static void attend(thread TeamSoftmax& state,
-                     const thread KeyValue<T, RUNS>* positions,
-                     float softcap,
-                     float least) {
+  INLINE static void attend(thread TeamSoftmax& state,
+                            const thread KeyValue<T, RUNS>* positions,
+                            float softcap,
+                            float least) {
     float scores[COUNT];
     UNROLL for (uint p = 0; p < COUNT; ++p) { scores[p] = score_of(state, positions[p].key); }
     if (softcap != 0.0f) {
@@ -125,7 +125,7 @@ struct TeamSoftmax {
   }
 
   // Leaves the whole simdgroup's sums and totals with every team.
-  static void join_teams(thread TeamSoftmax& state) {
+  INLINE static void join_teams(thread TeamSoftmax& state) {
     UNROLL for (uint distance = TEAM; distance < LANES; distance *= 2) {
       state.total += simd_shuffle_xor(state.total, ushort(distance));
       UNROLL for (uint h = 0; h < HEADS; ++h) {

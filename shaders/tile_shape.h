@@ -48,8 +48,12 @@ struct TileShape {
   };
 
   // Where a simdgroup's outputs start in the tile.
-  static uint first_token(uint simdgroup) { return simdgroup / (ROWS / SIMD_ROWS) * SIMD_TOKENS; }
-  static uint first_row(uint simdgroup) { return simdgroup % (ROWS / SIMD_ROWS) * SIMD_ROWS; }
+  INLINE static uint first_token(uint simdgroup) {
+    return simdgroup / (ROWS / SIMD_ROWS) * SIMD_TOKENS;
+  }
+  INLINE static uint first_row(uint simdgroup) {
+    return simdgroup % (ROWS / SIMD_ROWS) * SIMD_ROWS;
+  }
 };
 
 // The groups of K to sum over. Only the first `live` tokens, a multiple of LIVE_STEP, need sums.

@@ -20,12 +20,12 @@ struct TiledProduct<SimdgroupMatrices, Shape> {
                 "the results leave through the operands' memory");
 
   template <typename Places>
-  static void multiply(thread Sums& sums,
-                       const thread Places& places,
-                       Stretch stretch,
-                       threadgroup uint4* staging,
-                       uint simdgroup,
-                       uint lane) {
+  INLINE static void multiply(thread Sums& sums,
+                              const thread Places& places,
+                              Stretch stretch,
+                              threadgroup uint4* staging,
+                              uint simdgroup,
+                              uint lane) {
     threadgroup uint4* weight_tile = staging;
     threadgroup uint4* token_tile = staging + Shape::ROWS * Staged::ROW_WORDS;
     const uint thread_index = simdgroup * LANES + lane;
@@ -56,7 +56,7 @@ struct TiledProduct<SimdgroupMatrices, Shape> {
   }
 
   // Which lane holds which sum is unspecified, so they pass through memory.
-  static const threadgroup float* strip(
+  INLINE static const threadgroup float* strip(
       thread Sums& sums, uint index, threadgroup uint4* staging, uint simdgroup, uint lane) {
     threadgroup float* out =
         reinterpret_cast<threadgroup float*>(staging) + simdgroup * 8 * STRIP_STRIDE;

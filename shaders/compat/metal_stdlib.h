@@ -5,6 +5,7 @@
 #define constant const
 #define kernel __forceinline__
 #define UNROLL _Pragma("unroll")
+#define INLINE __forceinline__
 
 // CUDA has vector types of these names, without constructors or subscripts.
 #define uint2 metal_uint2

@@ -2,7 +2,7 @@
 #include "codes.h"
 
 template <uint BYTES>
-inline uint2 five_bit_codes(Block<BYTES> block, uint offset, Index run) {
+INLINE uint2 five_bit_codes(Block<BYTES> block, uint offset, Index run) {
   const uint2 nibbles = two_words_at(block + (offset + 4 + 8 * (run % 2)));
   const uint fifths = word_at(block + offset) >> whole(8 * run);
   const uint shift = whole(4 * (run / 2));

@@ -9,7 +9,7 @@ struct IQ2_S_Layout {
   using Fields = CodeFields<7, Codebook::ZERO, 16>;
 
   template <bool WIDE>
-  static RunCodes read(PackedRow<WIDE> row, Index group, Index run) {
+  INLINE static RunCodes read(PackedRow<WIDE> row, Index group, Index run) {
     const Block<82> block = block_at<82>(row, group / 8);
     const Index part = group % 8;
     const uint index = bit_field(word_at(block + (2 + 4 * part)), 8 * run, 8) |

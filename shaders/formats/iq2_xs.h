@@ -9,7 +9,7 @@ struct IQ2_XS_Layout {
   using Fields = CodeFields<7, Codebook::ZERO, 16>;
 
   template <bool WIDE>
-  static RunCodes read(PackedRow<WIDE> row, Index group, Index run) {
+  INLINE static RunCodes read(PackedRow<WIDE> row, Index group, Index run) {
     const Block<74> block = block_at<74>(row, group / 8);
     const Index part = group % 8;
     const uint entry = halfword_at(block + (2 + 8 * part + 2 * run));

@@ -9,7 +9,7 @@ struct IQ2_XXS_Layout {
   using Fields = CodeFields<7, Codebook::ZERO, 32>;
 
   template <bool WIDE>
-  static RunCodes read(PackedRow<WIDE> row, Index group, Index run) {
+  INLINE static RunCodes read(PackedRow<WIDE> row, Index group, Index run) {
     const Block<66> block = block_at<66>(row, group / 8);
     const uint2 words = two_words_at(block + (2 + 8 * (group % 8)));
     const uint signs = with_parity(bit_field(words.y, 7 * run, 7));

@@ -9,7 +9,7 @@ struct IQ3_XXS_Layout {
   using Fields = CodeFields<7, Codebook::ZERO, 32>;
 
   template <bool WIDE>
-  static RunCodes read(PackedRow<WIDE> row, Index group, Index run) {
+  INLINE static RunCodes read(PackedRow<WIDE> row, Index group, Index run) {
     const Block<98> block = block_at<98>(row, group / 8);
     const Index part = group % 8;
     const uint indices = halfword_at(block + (2 + 8 * part + 2 * run));

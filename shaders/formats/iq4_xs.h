@@ -8,7 +8,7 @@ struct IQ4_XS_Layout {
   using Slice = SliceShape<4>;
 
   template <bool WIDE>
-  static RunCodes read(PackedRow<WIDE> row, Index group, Index run) {
+  INLINE static RunCodes read(PackedRow<WIDE> row, Index group, Index run) {
     const Block<136> block = block_at<136>(row, group / 8);
     const Index part = group % 8;
     const uint2 head = two_words_at(block);

@@ -5,13 +5,13 @@
 // have nibbles in the fourth word, and the two bits that those words have to spare.
 #include "codes.h"
 
-inline uint six_bit_factor(uint own, uint nibbles, Index part) {
+INLINE uint six_bit_factor(uint own, uint nibbles, Index part) {
   const uint late = (nibbles & 15 * EACH_BYTE) | (own >> 2 & 48 * EACH_BYTE);
   return byte_of(whole(part / 4) == 0 ? own & 63 * EACH_BYTE : late, whole(part % 4));
 }
 
 template <uint BYTES>
-inline RunCodes with_k_scales(uint2 codes, Index shift, Block<BYTES> block, Index part) {
+INLINE RunCodes with_k_scales(uint2 codes, Index shift, Block<BYTES> block, Index part) {
   const uint4 head = load_at<uint4>(block);
   return {codes, shift, low_half(head[0]) * float(six_bit_factor(head[1], head[3], part)),
           -(low_half(head[0] >> 16) * float(six_bit_factor(head[2], head[3] >> 4, part)))};

@@ -8,7 +8,7 @@ struct MXFP4_Layout {
   using Slice = SliceShape<1, 2, 2>;
 
   template <bool WIDE>
-  static RunCodes read(PackedRow<WIDE> row, Index group, Index run) {
+  INLINE static RunCodes read(PackedRow<WIDE> row, Index group, Index run) {
     const Block<17> block = block_at<17>(row, group);
     const uint exponent = byte_at(block);
     // The two smallest scales are subnormal.

@@ -7,7 +7,7 @@ struct Q2_0_Layout {
   using Fields = CodeFields<2, 1, 64, false, 2>;
 
   template <bool WIDE>
-  static RunCodes read(PackedRow<WIDE> row, Index group, Index run) {
+  INLINE static RunCodes read(PackedRow<WIDE> row, Index group, Index run) {
     const Block<18> block = block_at<18>(row, group / 2);
     const uint codes = halfword_at(block + (2 + 8 * (group % 2) + 2 * run));
     return {uint2(codes, 0u), {}, low_half(halfword_at(block)), 0.0f};

@@ -8,7 +8,7 @@ struct Q2_K_Layout {
   using Fields = CodeFields<2, 0, 16, true>;
 
   template <bool WIDE>
-  static RunCodes read(PackedRow<WIDE> row, Index group, Index run) {
+  INLINE static RunCodes read(PackedRow<WIDE> row, Index group, Index run) {
     const Block<84> block = block_at<84>(row, group / 8);
     const Index part = group % 8;
     const uint nibbles = word_at(block + 4 * (part / 2)) >> whole(16 * (part % 2) + 8 * (run / 2));

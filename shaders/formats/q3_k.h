@@ -9,7 +9,7 @@ struct Q3_K_Layout {
   using Fields = CodeFields<3, 4, 16>;
 
   template <bool WIDE>
-  static RunCodes read(PackedRow<WIDE> row, Index group, Index run) {
+  INLINE static RunCodes read(PackedRow<WIDE> row, Index group, Index run) {
     const Block<110> block = block_at<110>(row, group / 8);
     const Index part = group % 8;
     const uint2 low = two_words_at(block + (32 + 32 * (part / 4) + 8 * run));

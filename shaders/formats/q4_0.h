@@ -8,7 +8,7 @@ struct Q4_0_Layout {
   using Fields = CodeFields<4, 8, 32>;
 
   template <bool WIDE>
-  static RunCodes read(PackedRow<WIDE> row, Index group, Index run) {
+  INLINE static RunCodes read(PackedRow<WIDE> row, Index group, Index run) {
     const Block<18> block = block_at<18>(row, group);
     const float scale = low_half(halfword_at(block));
     return {two_words_at(block + (2 + 8 * (run % 2))), 4 * (run / 2), scale, 0.0f};

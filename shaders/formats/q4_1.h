@@ -7,7 +7,7 @@ struct Q4_1_Layout {
   using Fields = CodeFields<4, 0, 32, true>;
 
   template <bool WIDE>
-  static RunCodes read(PackedRow<WIDE> row, Index group, Index run) {
+  INLINE static RunCodes read(PackedRow<WIDE> row, Index group, Index run) {
     const Block<20> block = block_at<20>(row, group);
     const uint factors = word_at(block);
     return {two_words_at(block + (4 + 8 * (run % 2))), 4 * (run / 2), low_half(factors),

@@ -7,7 +7,7 @@ struct Q4_K_Layout {
   using Fields = CodeFields<4, 0, 32, true>;
 
   template <bool WIDE>
-  static RunCodes read(PackedRow<WIDE> row, Index group, Index run) {
+  INLINE static RunCodes read(PackedRow<WIDE> row, Index group, Index run) {
     const Block<144> block = block_at<144>(row, group / 8);
     const Index part = group % 8;
     const uint2 codes = two_words_at(block + (16 + 32 * (part / 2) + 8 * run));

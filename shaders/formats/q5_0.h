@@ -7,7 +7,7 @@ struct Q5_0_Layout {
   using Fields = CodeFields<5, 16, 32>;
 
   template <bool WIDE>
-  static RunCodes read(PackedRow<WIDE> row, Index group, Index run) {
+  INLINE static RunCodes read(PackedRow<WIDE> row, Index group, Index run) {
     const Block<22> block = block_at<22>(row, group);
     return {five_bit_codes(block, 2, run), {}, low_half(halfword_at(block)), 0.0f};
   }

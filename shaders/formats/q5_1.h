@@ -7,7 +7,7 @@ struct Q5_1_Layout {
   using Fields = CodeFields<5, 0, 32, true>;
 
   template <bool WIDE>
-  static RunCodes read(PackedRow<WIDE> row, Index group, Index run) {
+  INLINE static RunCodes read(PackedRow<WIDE> row, Index group, Index run) {
     const Block<24> block = block_at<24>(row, group);
     const uint factors = word_at(block);
     return {five_bit_codes(block, 4, run), {}, low_half(factors), low_half(factors >> 16)};

@@ -7,7 +7,7 @@ struct Q5_K_Layout {
   using Fields = CodeFields<5, 0, 32, true>;
 
   template <bool WIDE>
-  static RunCodes read(PackedRow<WIDE> row, Index group, Index run) {
+  INLINE static RunCodes read(PackedRow<WIDE> row, Index group, Index run) {
     const Block<176> block = block_at<176>(row, group / 8);
     const Index part = group % 8;
     const uint2 low = two_words_at(block + (48 + 32 * (part / 2) + 8 * run));

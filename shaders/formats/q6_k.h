@@ -8,7 +8,7 @@ struct Q6_K_Layout {
   using Fields = CodeFields<6, 32, 16>;
 
   template <bool WIDE>
-  static RunCodes read(PackedRow<WIDE> row, Index group, Index run) {
+  INLINE static RunCodes read(PackedRow<WIDE> row, Index group, Index run) {
     const Block<210> block = block_at<210>(row, group / 8);
     const Index part = group % 8;
     const uint2 low =

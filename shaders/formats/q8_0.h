@@ -7,7 +7,7 @@ struct Q8_0_Layout {
   using Fields = CodeFields<8, 128, 32>;
 
   template <bool WIDE>
-  static RunCodes read(PackedRow<WIDE> row, Index group, Index run) {
+  INLINE static RunCodes read(PackedRow<WIDE> row, Index group, Index run) {
     const Block<34> block = block_at<34>(row, group);
     const uint2 codes = straddling_words_at<false>(block + (2 + 8 * run));
     // Flipping the sign bit gives code + 128, which a mask alone can pick out.

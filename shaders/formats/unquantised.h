@@ -6,13 +6,13 @@ struct Unquantised {
   using Codebook = NoCodebook;
 
   template <bool WIDE>
-  static void decode(PackedRow<WIDE> row, uint group, uint run, thread float* values) {
+  INLINE static void decode(PackedRow<WIDE> row, uint group, uint run, thread float* values) {
     const device Stored* stored = reinterpret_cast<const device Stored*>(row.bytes);
     widen(read_run<WIDE>(stored, group * GROUP_VALUES + run * RUN_VALUES, row.width), values);
   }
 
   template <bool WIDE>
-  static void decode_quad(PackedRow<WIDE> row, uint quad, thread float* values) {
+  INLINE static void decode_quad(PackedRow<WIDE> row, uint quad, thread float* values) {
     read_quad<WIDE>(reinterpret_cast<const device Stored*>(row.bytes), quad, row.width, values);
   }
 };

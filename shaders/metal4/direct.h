@@ -8,7 +8,7 @@ struct DirectTensors {};
 template <typename Shape>
 struct WeightQuads {
   template <typename Places>
-  static void read(const thread Places& places, uint row, uint quad, thread float* values) {
+  INLINE static void read(const thread Places& places, uint row, uint quad, thread float* values) {
     Shape::Format::decode_quad(Places::row(places, row), quad, values);
   }
 };
@@ -16,7 +16,10 @@ struct WeightQuads {
 template <typename Shape>
 struct TokenQuads {
   template <typename Places>
-  static void read(const thread Places& places, uint token, uint quad, thread float* values) {
+  INLINE static void read(const thread Places& places,
+                          uint token,
+                          uint quad,
+                          thread float* values) {
     read_quad<Shape::WIDE>(Places::token(places, token), quad, Places::row(places, 0).width,
                            values);
   }
@@ -25,7 +28,7 @@ struct TokenQuads {
 // Which lane holds what differs by chip, so it is asked. Where a lane's elements lie four in a row
 // along K they are made together, and otherwise one by one.
 template <typename Quads, typename Element, typename Input, typename Places>
-inline void fill_input(thread Input& input,
+INLINE void fill_input(thread Input& input,
                        const thread Places& places,
                        uint first_row,
                        uint group) {
@@ -63,12 +66,12 @@ struct TiledProduct<DirectTensors, Shape> {
   enum : uint { STAGING_WORDS = Tile::SUM_WORDS, STRIP_STRIDE = Shape::SIMD_ROWS };
 
   template <typename Places>
-  static void multiply(thread Sums&,
-                       const thread Places& places,
-                       Stretch stretch,
-                       threadgroup uint4* staging,
-                       uint simdgroup,
-                       uint) {
+  INLINE static void multiply(thread Sums&,
+                              const thread Places& places,
+                              Stretch stretch,
+                              threadgroup uint4* staging,
+                              uint simdgroup,
+                              uint) {
     typename Tile::Multiply product;
     auto left = product.template get_left_input_cooperative_tensor<Element, Element, float>();
     auto right = product.template get_right_input_cooperative_tensor<Element, Element, float>();
@@ -85,7 +88,7 @@ struct TiledProduct<DirectTensors, Shape> {
     Tile::store(sums, staging, simdgroup);
   }
 
-  static const threadgroup float* strip(
+  INLINE static const threadgroup float* strip(
       thread Sums&, uint index, threadgroup uint4* staging, uint simdgroup, uint) {
     return Tile::strip(staging, simdgroup, index);
   }

@@ -11,14 +11,14 @@ struct TokenTensor {
   using Staged = StagedRows<Element, GROUP_VALUES>;
   using Type = tensor<threadgroup Element, dextents<int32_t, 2>, tensor_inline>;
 
-  static Type rows_of(threadgroup uint4* tile, uint first, uint count) {
+  INLINE static Type rows_of(threadgroup uint4* tile, uint first, uint count) {
     return Type(reinterpret_cast<threadgroup Element*>(tile + first * Staged::ROW_WORDS),
                 dextents<int32_t, 2>(int(GROUP_VALUES), int(count)),
                 array<int, 2>{1, int(Staged::STRIDE)});
   }
 
   template <typename Places>
-  static Type at(const thread Places&, threadgroup uint4* tile, uint first, uint) {
+  INLINE static Type at(const thread Places&, threadgroup uint4* tile, uint first, uint) {
     return rows_of(tile, first, Shape::SIMD_TOKENS);
   }
 };
@@ -30,7 +30,7 @@ struct TokenTensor<Shape, true> {
 
   // A tensor's elements may not be const. Its extent stops the read at the last token.
   template <typename Places>
-  static Type at(const thread Places& places, threadgroup uint4*, uint first, uint group) {
+  INLINE static Type at(const thread Places& places, threadgroup uint4*, uint first, uint group) {
     const uint count = min(places.tokens - first, uint(Shape::SIMD_TOKENS));
     return Type(const_cast<device Element*>(Places::token(places, first)) + group * GROUP_VALUES,
                 dextents<int32_t, 2>(int(GROUP_VALUES), int(count)),
@@ -53,12 +53,12 @@ struct TiledProduct<StagedTensors, Shape> {
   };
 
   template <typename Places>
-  static void multiply(thread Sums&,
-                       const thread Places& places,
-                       Stretch stretch,
-                       threadgroup uint4* staging,
-                       uint simdgroup,
-                       uint lane) {
+  INLINE static void multiply(thread Sums&,
+                              const thread Places& places,
+                              Stretch stretch,
+                              threadgroup uint4* staging,
+                              uint simdgroup,
+                              uint lane) {
     constexpr bool IN_PLACE = Places::IS_STRIDED != 0 && Shape::WIDE != 0 &&
                               is_same_v<typename Shape::T, typename Shape::Element>;
     using Left = TokenTensor<Shape, IN_PLACE>;
@@ -91,7 +91,7 @@ struct TiledProduct<StagedTensors, Shape> {
     Tile::store(sums, staging, simdgroup);
   }
 
-  static const threadgroup float* strip(
+  INLINE static const threadgroup float* strip(
       thread Sums&, uint index, threadgroup uint4* staging, uint simdgroup, uint) {
     return Tile::strip(staging, simdgroup, index);
   }

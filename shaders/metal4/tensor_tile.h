@@ -23,18 +23,18 @@ struct TensorTile {
   struct Sums {};
   enum : uint { SUM_WORDS = Shape::TOKENS * Shape::ROWS / 4 };
 
-  static threadgroup float* strip(threadgroup uint4* staging, uint simdgroup, uint index) {
+  INLINE static threadgroup float* strip(threadgroup uint4* staging, uint simdgroup, uint index) {
     return reinterpret_cast<threadgroup float*>(staging) +
            (simdgroup * Shape::SIMD_TOKENS + 8 * index) * Shape::SIMD_ROWS;
   }
 
   template <typename Destination>
-  static void clear(thread Destination& sums) {
+  INLINE static void clear(thread Destination& sums) {
     UNROLL for (uint16_t i = 0; i < sums.get_capacity(); ++i) { sums[i] = 0.0f; }
   }
 
   template <typename Destination>
-  static void store(thread Destination& sums, threadgroup uint4* staging, uint simdgroup) {
+  INLINE static void store(thread Destination& sums, threadgroup uint4* staging, uint simdgroup) {
     threadgroup float* out = strip(staging, simdgroup, 0);
     UNROLL for (uint16_t i = 0; i < sums.get_capacity(); ++i) {
       const auto index = sums.get_multidimensional_index(i);

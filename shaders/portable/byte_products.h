@@ -6,6 +6,6 @@ constant constexpr bool HAS_BYTE_PRODUCTS = false;
 
 template <uint SIZE, uint HEADS, uint SIMDGROUPS>
 struct ByteProducts {
-  static void multiply(
+  INLINE static void multiply(
       const device uchar*, uint, const device float*, float, threadgroup float*, uint, uint) {}
 };

@@ -9,7 +9,7 @@ struct MatrixTile {
     simdgroup_matrix<float, 8, 8> parts[TOKENS / 8][ROWS / 8];
   };
 
-  static void clear(thread Sums& sums) {
+  INLINE static void clear(thread Sums& sums) {
     UNROLL for (uint t = 0; t < TOKENS / 8; ++t) {
       UNROLL for (uint r = 0; r < ROWS / 8; ++r) {
         sums.parts[t][r] = make_filled_simdgroup_matrix<float, 8>(0.0f);
@@ -20,11 +20,11 @@ struct MatrixTile {
   // sums += x[TOKENS, DEPTH] * weights[ROWS, DEPTH]^T, each with STRIDE elements to a row, for
   // the first `live` tokens.
   template <uint DEPTH, uint STRIDE>
-  static void multiply_add(thread Sums& sums,
-                           const threadgroup Element* x,
-                           const threadgroup Element* weights,
-                           uint live,
-                           uint) {
+  INLINE static void multiply_add(thread Sums& sums,
+                                  const threadgroup Element* x,
+                                  const threadgroup Element* weights,
+                                  uint live,
+                                  uint) {
     if (live == 0) return;
     UNROLL for (uint k = 0; k < DEPTH; k += 8) {
       simdgroup_matrix<Element, 8, 8> left[TOKENS / 8];
@@ -45,7 +45,7 @@ struct MatrixTile {
 
   // Writes the eight tokens from 8 * strip to out[8, ROWS], with STRIDE floats to a token.
   template <uint STRIDE>
-  static void store_strip(thread Sums& sums, uint strip, threadgroup float* out, uint) {
+  INLINE static void store_strip(thread Sums& sums, uint strip, threadgroup float* out, uint) {
     UNROLL for (uint r = 0; r < ROWS / 8; ++r) {
       simdgroup_store(sums.parts[strip][r], out + 8 * r, STRIDE, ulong2(0, 0), false);
     }

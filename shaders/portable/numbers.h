@@ -6,33 +6,33 @@ constant constexpr uint MOST_CODEBOOK_WORDS = 1024;
 
 // Two floats rounded to a 16-bit type, the first in the low half.
 template <typename T>
-inline uint round_pair(float low, float high) {
+INLINE uint round_pair(float low, float high) {
   return uint(as_type<ushort>(static_cast<T>(low))) | uint(as_type<ushort>(static_cast<T>(high)))
                                                           << 16;
 }
 
-inline uint byte_of(uint word, uint index) {
+INLINE uint byte_of(uint word, uint index) {
   return word >> (8 * index) & 255u;
 }
 
 // Byte i is all ones if bit i of the eight is set, and zero if not.
-inline uint2 bits_to_masks(uint bits) {
+INLINE uint2 bits_to_masks(uint bits) {
   return uint2(((bits & 15u) * 0x00204081u & 0x01010101u) * 255u,
                ((bits >> 4) * 0x00204081u & 0x01010101u) * 255u);
 }
 
-inline uint minus_twice(uint from, uint amount) {
+INLINE uint minus_twice(uint from, uint amount) {
   return from - 2 * amount;
 }
 
 // `(bits >> position & mask) - zero`, exactly, for a code within the low 16 bits.
-inline float centred_code(uint bits, uint mask, uint position, float zero) {
+INLINE float centred_code(uint bits, uint mask, uint position, float zero) {
   return fma(float(bits & (mask << position)), 1.0f / float(1u << position), -zero);
 }
 
 // A float proportional to `masked`, which is below 2^24. A target may return a tiny multiple;
 // the other factor is then multiplied by `Lift::gain` first, and `lower` undoes both.
-inline float masked_to_float(uint masked) {
+INLINE float masked_to_float(uint masked) {
   return float(masked);
 }
 
@@ -42,10 +42,10 @@ struct Lift {
 };
 
 template <bool ARE_HALVES, uint COUNT>
-inline Lift choose_lift(const thread float*) {
+INLINE Lift choose_lift(const thread float*) {
   return {1.0f, 1.0f};
 }
 
-inline float lower(float products, float) {
+INLINE float lower(float products, float) {
   return products;
 }

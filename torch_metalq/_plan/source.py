@@ -33,7 +33,7 @@ def _codebook_header(name: str) -> str:
         f"{{{', '.join(f'{word:#x}u' for word in words.tolist())}}};\n"
         f"struct {name.upper()}_Table {{\n"
         f"  enum : uint {{ ENTRIES = {len(entries)}, WORDS = {len(words)}, ZERO = {zero} }};\n"
-        f"  static uint word(uint index) {{ return {name.upper()}_WORDS[index]; }}\n"
+        f"  INLINE static uint word(uint index) {{ return {name.upper()}_WORDS[index]; }}\n"
         "};\n"
     )
 
