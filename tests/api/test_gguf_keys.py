@@ -218,6 +218,16 @@ def test_phi_with_queries_keys_and_values_apart(path):
     assert error(logits_of(model), EXPECTED["phi3"]) < EXACT
 
 
+def test_layers_that_predict_further_tokens_are_skipped(path):
+    names = ("blk.2.nextn.eh_proj.weight", "blk.2.attn_q.weight", "blk.3.attn_q.weight")
+    *drafting, stray = (tensor_source(name, torch.ones(4, 32)) for name in names)
+    keys = {"block_count": 3, "nextn_predict_layers": 1}
+    model = load(with_keys("llama3", path, keys, add=drafting))
+    assert error(logits_of(model), EXPECTED["llama3"]) < EXACT
+    with pytest.raises(ValueError, match=r"nothing in the model takes 'blk\.3\.attn_q\.weight'$"):
+        load(with_keys("llama3", path, keys, add=[*drafting, stray]))
+
+
 def test_a_bias_that_llama_cpp_needs_is_not_made_up(path):
     with pytest.raises(ValueError, match=r"lacks blk\.0\.attn_output\.bias"):
         load(altered("gpt-oss", path, drop=["blk.0.attn_output.bias"]))

@@ -3,8 +3,8 @@
 Each was a transformers model with weights that its file's type holds exactly, and a tokenizer
 trained on Newton's Opticks. It was saved and put through the `convert_hf_to_gguf.py` of
 llama-cpp-python 0.3.38, which was told the byte-level tokenizers' `pre` names.
-`logits.safetensors` is from those transformers models in float32, and `sentencepiece_ids.json` from
-the sentencepiece library.
+`logits*.safetensors` are from those transformers models in float32, under each file's name, and
+`sentencepiece_ids.json` is from the sentencepiece library.
 
 | File | Besides its architecture, it has |
 |---|---|
@@ -29,7 +29,7 @@ import torch_metalq as mq
 from torch_metalq._gguf import TensorSource, open_gguf, write_gguf
 
 FOLDER = Path(__file__).parents[1] / "fixtures" / "gguf"
-EXPECTED = load_file(FOLDER / "logits.safetensors")
+EXPECTED = {k: v for path in FOLDER.glob("logits*.safetensors") for k, v in load_file(path).items()}
 IDS = EXPECTED.pop("ids")
 NAMES = sorted(EXPECTED)
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from types import SimpleNamespace
 from typing import Any
 
@@ -23,7 +24,7 @@ from .leftovers import (
 from .splitting import Splitting
 from .traits import WINDOW_KEY, Direction, Trait
 from .variants import as_held
-from .weights import Placement
+from .weights import Placement, layer_of
 
 _KIND = re.compile(r"[._](weight|bias)$")
 _IN_A_LAYER = re.compile(r"model\.layers\.(\d+)\.(.+)")
@@ -47,6 +48,8 @@ class Architecture:
     tensor_names: Mapping[str, str] = field(default_factory=dict)
     # Given the config too, corrects how a parameter lies in the file.
     adjust: Callable[[Placement, Any], Placement] = lambda placement, config: placement
+    # Given the config too, whether a file may have this tensor though nothing reads it.
+    is_spare: Callable[[str, Any], bool] = lambda name, config: False
     # llama.cpp wants `output.weight` even if it repeats the token table.
     needs_head: bool = False
 
@@ -96,11 +99,25 @@ class Architecture:
         tensors = {name: value for name, value in stated.items() if isinstance(value, Tensor)}
         return {f"{self.name}.{k}": v for k, v in stated.items() if k not in tensors}, tensors
 
+    def spare_tensors(self, file: GgufFile, config: Any) -> set[str]:
+        """With those of the layers that predict further tokens, which only a drafter runs."""
+        keys = Metadata(file.metadata, self.name)
+        end = keys.count("block_count", 0, least=0)
+        drafting = range(end - keys.count("nextn_predict_layers", 0, least=0), end)
+        return {
+            name
+            for name in file.tensors
+            if self.is_spare(name, config)
+            or ((layer := layer_of(name)) is not None and layer in drafting)
+        }
+
     def placements(self, config: Any, held: Container[str] | None = None) -> list[Placement]:
-        """One for each parameter, a tied head excepted. `held` names a given file's tensors."""
+        """One for each stored tensor, a tied head excepted. `held` names a given file's tensors."""
         names = gguf.get_tensor_name_map(_GGUF_IDS[self.name], config.num_hidden_layers)
-        parameters = empty_packed_model(config, {}, torch.float32).named_parameters()
-        placed = (self._place(key, tuple(p.shape), names) for key, p in parameters)
+        model = empty_packed_model(config, {}, torch.float32)
+        state = model.state_dict()
+        tensors = chain(model.named_parameters(), model.named_buffers())
+        placed = (self._place(key, tuple(t.shape), names) for key, t in tensors if key in state)
         return [as_held(self.adjust(each, config), config, held) for each in placed]
 
     def _place(self, key: str, shape: tuple[int, ...], names: gguf.TensorNameMap) -> Placement:

@@ -110,7 +110,7 @@ def _match(file: GgufFile, given: Any = None) -> tuple[Any, list[Placement]]:
         architecture.fit_config(config, file)
     _set_token_ids(config, file)
     placements = architecture.placements(config, file.tensors)
-    check_tensors(file, placements)
+    check_tensors(file, placements, architecture.spare_tensors(file, config))
     return config, placements
 
 

@@ -1,7 +1,8 @@
 """A model's parameters as a file's tensors: matching the two, reading them and writing them."""
 
+import re
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import dropwhile
@@ -90,12 +91,17 @@ def _without_leading_ones(shape: Sequence[int]) -> list[int]:
     return list(dropwhile(lambda size: size == 1, shape))
 
 
-def check_tensors(file: GgufFile, placements: Sequence[Placement]) -> None:
+def layer_of(name: str) -> int | None:
+    """That of a file's tensor."""
+    return int(found[1]) if (found := re.match(r"blk\.([0-9]{1,9})\.", name)) else None
+
+
+def check_tensors(file: GgufFile, placements: Sequence[Placement], spare: Iterable[str]) -> None:
     wanted = {name: placement for placement in placements for name in placement.names}
     faults = []
     if missing := [f"{n} (for {p.key})" for n, p in wanted.items() if n not in file.tensors]:
         faults.append(f"it lacks {format_names(missing)}")
-    known = {*wanted, *FACTOR_TENSORS, *_OTHER_HEADS}
+    known = {*wanted, *FACTOR_TENSORS, *_OTHER_HEADS, *spare}
     if unused := [quote(name) for name in file.tensors if name not in known]:
         faults.append(f"nothing in the model takes {format_names(unused)}")
     if faults:
