@@ -32,9 +32,17 @@ def test_each_stack_has_its_own_depth_and_sparsity():
         "text.layers.2.mlp.experts.gate_up_proj": set(),
         "text.layers.2.mlp.shared_experts.up_proj.weight": {Role.BESIDE_EXPERTS},
         "text.layers.10.mlp.experts.7.w2.weight": {Role.DOWN, Role.LAST_EXPERTS},
-        "vision.layers.2.mlp.fc1.weight": {Role.LAST_MLP},
+        "encoder.layers.2.mlp.fc1.weight": {Role.LAST_MLP},
     }
     assert find_roles(expected) == expected
+
+
+def test_a_tower_is_one_only_beside_other_layers():
+    tower, projector, text = "visual.blocks.0.attn.proj", "vocab_projector", "layers.0.attn.q_proj"
+    assert find_roles([tower, projector]) == {tower: set(), projector: set()}
+    assert find_roles([text, projector]) == {text: set(), projector: set()}
+    roles = find_roles([tower, projector, text])
+    assert roles == {tower: {Role.TOWER}, projector: {Role.TOWER}, text: set()}
 
 
 @pytest.mark.parametrize("width", [256, 576])

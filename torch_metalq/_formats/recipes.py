@@ -24,6 +24,8 @@ class Role(Enum):
     LAST_EXPERTS = auto()
     # Attention and shared experts in a sparse model: few weights, which every token goes through.
     BESIDE_EXPERTS = auto()
+    # What turns images or sound into a language model's input: it runs once, and errors add up.
+    TOWER = auto()
 
 
 _NAMES = ("iq2_m", "q3_k_m", "iq4_xs_m", "q4_k_m", "q5_k_m")
@@ -39,6 +41,7 @@ _RAISED = {
     Role.LAST_MLP:       ("q4_k",    "q5_k", "q5_k",   "q6_k", "q6_k"),
     Role.LAST_EXPERTS:   ("iq3_s",   "q4_k", "q5_k",   "q5_k", "q6_k"),
     Role.BESIDE_EXPERTS: ("q4_k",    "q5_k", "q5_k",   "q5_k", "q6_k"),
+    Role.TOWER:          ("q8_0",    "q8_0", "q8_0",   "q8_0", "q8_0"),
 }
 # fmt: on
 
@@ -55,11 +58,26 @@ _IN_ATTENTION = {
 _DOWN = r"down(_proj)?|w2|wo|fc2|fc_out|lin2|c_proj|dense_4h_to_h|output_linear|output\.dense"
 _MLP = r"mlp|ffn|feed_?forward|moe|expert|densereludense|intermediate|(^|\.)fc\d"
 _ATTENTION = r"attn|attention|mixer\.[qkvo]_proj"
+# Each is matched against the words of a name.
+_SENSES = r"vision|visual|vit|image|img|video|audio|speech|vqmodel"
+_PROJECTORS = r"projector|connector|aligner|adapter|merger|resampler|qformer|mm|modal"
 _LAYER = re.compile(r"(?P<stack>.*?)(^|\.)(?P<index>\d+)\.(?P<rest>.+)")
 
 
 def _ends_with(pattern: str, name: str) -> bool:
     return re.search(rf"(^|\.)({pattern})$", name) is not None
+
+
+def _has_word(words: str, name: str) -> bool:
+    return re.search(rf"(^|[._])({words})([._]|$)", name) is not None
+
+
+def _in_towers(names: Iterable[str]) -> set[str]:
+    """Empty unless the model also has layers that are in none."""
+    names = set(names)
+    sensing = {name for name in names if _has_word(_SENSES, name)}
+    towers = sensing and sensing | {name for name in names if _has_word(_PROJECTORS, name)}
+    return towers if any(map(_LAYER.fullmatch, names - towers)) else set()
 
 
 def _is_routed(name: str) -> bool:
@@ -88,8 +106,11 @@ def find_roles(names: Iterable[str]) -> dict[str, set[Role]]:
     for layer in layers.values():
         last[layer["stack"]] = max(last.get(layer["stack"], 0), int(layer["index"]))
     sparse = {layer["stack"] for layer in layers.values() if _is_routed(layer["rest"])}
+    towers = _in_towers(plain.values())
 
     def roles(name: str) -> Iterable[Role]:
+        if plain[name] in towers:
+            return [Role.TOWER]
         if name not in layers:
             return (r for r, known in _OUTSIDE_LAYERS.items() if _ends_with(known, plain[name]))
         stack, index, rest = layers[name].group("stack", "index", "rest")

@@ -10,10 +10,14 @@ from .._formats import quantize
 from .._ops.dense import linear
 from .._ops.rows import embedding
 from .packed_module import PackedMatrixModule
+from .subclasses import spells_out_the_product
 
 
 class QuantLinear(PackedMatrixModule, nn.Linear):
     """An `nn.Linear` whose weight stays packed. A new one is all zeros, ready for a state dict."""
+
+    # The subclass of nn.Linear that this class was made from, if any.
+    _float_class: type[nn.Linear] | None = None
 
     def __init__(
         self,
@@ -56,10 +60,16 @@ class QuantLinear(PackedMatrixModule, nn.Linear):
         y: torch.Tensor = linear(input, self._parameters["weight"], self._formats["weight"], bias)
         return y
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if self._float_class is None:
+            return super().__reduce_ex__(protocol)
+        # Pickle cannot import a class that was made at run time.
+        return QuantLinear._blank, (self._float_class,), self.__getstate__()  # type: ignore[no-untyped-call]
+
     @classmethod
-    def _blank(cls, conv1d_class: type) -> nn.Module:
+    def _blank(cls, float_class: type) -> nn.Module:
         """Named in pickles, so it must stay."""
-        return object.__new__(packed_conv1d_class(conv1d_class))
+        return object.__new__(packed_linear_class(float_class))
 
 
 def is_conv1d(float_class: type) -> bool:
@@ -94,8 +104,16 @@ class _PackedConv1D(PackedMatrixModule):
 
 
 @cache
-def packed_conv1d_class(float_class: type) -> type[_PackedConv1D]:
-    return type("QuantConv1D", (_PackedConv1D, float_class), {"_float_class": float_class})
+def packed_linear_class(float_class: type) -> type[PackedMatrixModule]:
+    """A subclass keeps its forward method, unless that would multiply by a decoded weight."""
+    if float_class is nn.Linear:
+        return QuantLinear
+    bases: tuple[type, ...] = (float_class, QuantLinear)
+    if is_conv1d(float_class):
+        bases = (_PackedConv1D, float_class)
+    elif spells_out_the_product(float_class):
+        bases = (QuantLinear, float_class)
+    return type(f"Quant{float_class.__name__}", bases, {"_float_class": float_class})
 
 
 def _check_max_norm(max_norm: float | None) -> None:

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from .._base.settings import warn_once
 from .._formats import find_format
 from .._ops.dense import linear
-from .._ops.rows import dequantize
+from .._ops.rows import dequantize, embedding
 
 READ_ONLY = (
     "a packed weight cannot be changed in place, trained or parametrised. To merge an adapter or "
@@ -34,6 +34,18 @@ def _linear(input: Any, weight: Any, bias: Any = None) -> Any:
     return linear(input, weight.packed, weight.format, bias)
 
 
+def _embedding(input: Any, weight: Any, max_norm: Any = None, **_: Any) -> Any:
+    if not isinstance(weight, WeightView) or weight.dim() != 2 or weight.transposed:
+        return NotImplemented
+    if weight.requires_grad or max_norm is not None:
+        return NotImplemented
+    return embedding(input, weight.packed, weight.format, weight.dtype)
+
+
+# These need no decoded copy of the weight.
+_ON_PACKED: dict[Any, Callable[..., Any]] = {F.linear: _linear, F.embedding: _embedding}
+
+
 def _decode(
     packed: torch.Tensor, format: str, dtype: torch.dtype, transposed: bool
 ) -> torch.Tensor:
@@ -41,7 +53,7 @@ def _decode(
     return values.mT.contiguous() if transposed else values
 
 
-class _ReadOnly(torch.Tensor):
+class ReadOnlyWeight(torch.Tensor):
     """A write to it, or to any view of it, would reach only a copy of the weight, so it raises."""
 
     def _decoded(self) -> torch.Tensor:
@@ -55,9 +67,9 @@ class _ReadOnly(torch.Tensor):
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func is F.linear and (y := _linear(*args, **kwargs)) is not NotImplemented:
+        if func in _ON_PACKED and (y := _ON_PACKED[func](*args, **kwargs)) is not NotImplemented:
             return y
-        if args and isinstance(args[0], _ReadOnly):
+        if args and isinstance(args[0], ReadOnlyWeight):
             # Its layer would never give it a gradient.
             trains = func in _TRAINING and (*args[1:], *kwargs.values(), True)[0]
             if func in _ASSIGNMENTS or (trains and id(args[0]) in map(id, _views.values())):
@@ -81,12 +93,17 @@ class _ReadOnly(torch.Tensor):
             return args[0]._detached()
         for i, argument in enumerate(func._schema.arguments):
             value = args[i] if i < len(args) else kwargs.get(argument.name)
-            if argument.is_write and any(isinstance(t, _ReadOnly) for t in tree_leaves(value)):
+            if argument.is_write and any(isinstance(t, ReadOnlyWeight) for t in tree_leaves(value)):
                 raise RuntimeError(READ_ONLY)
         source = args[0] if func.is_view else None
-        args, kwargs = tree_map_only(_ReadOnly, lambda t: t._decoded(), (args, kwargs))
+        is_row = func is torch.ops.aten.select.int and args[1] == 0
+        if is_row and isinstance(source, WeightView) and not source.transposed:
+            # As when a model wants one token's embedding, from a table of gigabytes.
+            row = dequantize(source.packed[args[2]], source.format, source.dtype)
+            return _WeightPart(row, source.is_inference())
+        args, kwargs = tree_map_only(ReadOnlyWeight, lambda t: t._decoded(), (args, kwargs))
         result = func(*args, **kwargs)
-        if not isinstance(source, _ReadOnly):
+        if not isinstance(source, ReadOnlyWeight):
             return result
 
         def guarded(values: torch.Tensor) -> torch.Tensor:
@@ -103,7 +120,7 @@ class _ReadOnly(torch.Tensor):
         return self.detach().clone()
 
 
-class _WeightPart(_ReadOnly):
+class _WeightPart(ReadOnlyWeight):
     """A slice, transpose or other view of a weight, over a decoded copy."""
 
     _plain: torch.Tensor
@@ -127,7 +144,7 @@ class _WeightPart(_ReadOnly):
         return _WeightPart(self._plain, self.is_inference())
 
 
-class WeightView(_ReadOnly):
+class WeightView(ReadOnlyWeight):
     """A read-only `[..., rows, K]` float tensor, or its transpose, that holds no values."""
 
     packed: nn.Parameter

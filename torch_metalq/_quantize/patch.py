@@ -16,7 +16,7 @@ from tqdm.auto import tqdm
 
 from .._formats import Format, check_encodable, encode, find_format
 from .._formats.recipes import DEFAULT_RECIPE
-from .._nn.dense import QuantLinear, is_conv1d, packed_conv1d_class, packed_embedding_class
+from .._nn.dense import packed_embedding_class, packed_linear_class
 from .._nn.moe import QuantMoE, float_experts, packed_experts_class
 from .._nn.packed_module import PackedModule, change_class, frozen
 from .._nn.weight_view import WeightView
@@ -44,7 +44,7 @@ def _packed_class(module: nn.Module) -> type:
         return packed_experts_class(float_class)
     if isinstance(module, nn.Embedding):
         return packed_embedding_class(float_class)
-    return packed_conv1d_class(float_class) if is_conv1d(float_class) else QuantLinear
+    return packed_linear_class(float_class)
 
 
 def _make_packed(

@@ -12,6 +12,7 @@ from .._formats import FORMATS
 from .._nn.dense import is_conv1d
 from .._nn.moe import FloatExperts, float_experts
 from .._nn.packed_module import PackedModule
+from .._nn.subclasses import spells_out_the_product, wraps_its_base
 from .._ops.checks import FLOAT_DTYPES
 from .._ops.experts import MOST_EXPERTS
 
@@ -198,6 +199,17 @@ def _is_token_table(model: nn.Module, matrix: Matrix) -> bool:
     return any(use.module is tokens for use in matrix.uses)
 
 
+def _is_known_layer(model: nn.Module, matrix: Matrix, module: nn.Module) -> bool:
+    """A subclass may do anything with its weight, so it is tried out."""
+    if type(module) in (nn.Linear, nn.Embedding) or is_conv1d(type(module)):
+        return True
+    if isinstance(module, nn.Embedding):
+        return _is_token_table(model, matrix) or wraps_its_base(module)
+    return isinstance(module, nn.Linear) and (
+        spells_out_the_product(type(module)) or wraps_its_base(module)
+    )
+
+
 def _obstacle_in_use(model: nn.Module, matrix: Matrix, use: Use) -> str | None:
     module = use.module
     if use.format is not None:
@@ -213,16 +225,9 @@ def _obstacle_in_use(model: nn.Module, matrix: Matrix, use: Use) -> str | None:
         return ROUTER_OBSTACLE
     if isinstance(module, nn.Embedding) and module.max_norm is not None:
         return "max_norm rewrites its rows"
-    # A subclass may do anything with its weight. Token tables, which only scale what they look
-    # up and are often a model's largest matrix, are the exception.
     if is_conv1d(type(module)) != matrix.is_transposed:
         return "shared by layers that store it different ways round"
-    is_known = (
-        type(module) in (nn.Linear, nn.Embedding)
-        or is_conv1d(type(module))
-        or (isinstance(module, nn.Embedding) and _is_token_table(model, matrix))
-    )
-    if not is_known or use.parameter_name != "weight":
+    if use.parameter_name != "weight" or not _is_known_layer(model, matrix, module):
         return f"not the weight of a plain Linear, Embedding or MoE ({type(module).__name__})"
     return None
 

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from .._device.program import tensors_in
-from .._nn.weight_view import WeightView
+from .._nn.weight_view import ReadOnlyWeight
 from .._ops.operator import OPERATORS
 from .tape import Buffer, Node, Ref, Tape, bind_arguments, refs_in
 
@@ -194,7 +194,7 @@ class _Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if WeightView in types:
+        if any(issubclass(kind, ReadOnlyWeight) for kind in types):
             # It then decodes itself under this mode, so that each replay decodes it too.
             return NotImplemented
         if _is_composite(op):
