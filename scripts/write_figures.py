@@ -20,6 +20,7 @@ GPU_REPORT = "h100"
 GPU_MODELS = {
     "1b": "Llama-3.2-1B's shape",
     "granite": "granite-3.1-1b-a400m's shape",
+    "qwen3-moe": "Qwen3-30B-A3B's shape",
     "8b": "Llama-3-8B's shape",
     "8b-long": "the same at 8,192 tokens of context",
     "8b-mac-shaders": "Llama-3-8B's shape, with a Mac's shaders and tiles",
