@@ -193,12 +193,12 @@ def test_a_failed_compile_says_what_to_do():
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 @pytest.mark.parametrize("kind", ["llama", "granitemoe"])
 @pytest.mark.parametrize("loop", [{}, LEAN], ids=["transformers", "lean"])
-def test_a_step_replays_as_a_cuda_graph(kind, loop, monkeypatch):
+def test_a_step_that_is_compiled_on_request_replays_as_a_cuda_graph(kind, loop, monkeypatch):
     model, inputs = fused(kind).cuda(), prompts(device="cuda")
-    expected = generate(model, inputs)
-    generate(model, inputs, STATIC, loop)
+    expected, compiled = generate(model, inputs), {**STATIC, "compile_config": CompileConfig()}
+    generate(model, inputs, compiled, loop)
     replays, replay = [], torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: replays.append(replay(g)))
-    assert torch.equal(generate(model, inputs, STATIC, loop), expected)
+    assert torch.equal(generate(model, inputs, compiled, loop), expected)
     # The first token comes with the prefill. A new cache may take two steps to record.
     assert len(replays) >= inputs["max_new_tokens"] - (1 if loop else 3)

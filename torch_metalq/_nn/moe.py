@@ -50,15 +50,19 @@ def _has_hooks(module: nn.Module) -> bool:
     return bool(forward or module._backward_hooks or module._backward_pre_hooks)
 
 
-def _gate_state(experts: Any) -> tuple[Any, ...]:
-    """All that decides whether a converted module's gate is a fused one, and which."""
+def _gate_state(experts: Any, settings: tuple[str, ...]) -> tuple[Any, ...]:
+    """All that decides whether a converted module's gate is a fused one, and which.
+
+    The activation's `settings` come by name, since torch 2.11 cannot trace a walk over `__dict__`.
+    """
     flags = (experts.has_gate, experts.has_bias, experts.has_post_expert_norm)
     gate = (type(experts)._apply_gate, "_apply_gate" in experts.__dict__)
     activation = experts.act_fn
     if not isinstance(activation, nn.Module):
         return *flags, *gate, activation
     forward = (type(activation).forward, activation.__dict__.get("forward"))
-    return *flags, *gate, *forward, _has_hooks(activation), plain_settings(activation)
+    values = tuple(getattr(activation, name, None) for name in settings)
+    return *flags, *gate, *forward, _has_hooks(activation), values
 
 
 class QuantMoE(PackedModule):
@@ -141,11 +145,17 @@ class QuantMoE(PackedModule):
     def _find_fused_gate(self: Any) -> None:
         """For a converted module."""
         self._fused_activation = _fused_activation_of(self)
-        self._fused_state = _gate_state(self) if self._fused_activation else None
+        self._fused_state = None
+        if self._fused_activation:
+            own = plain_settings(self.act_fn) if isinstance(self.act_fn, nn.Module) else ()
+            settings = tuple(name for name, _ in own)
+            self._fused_state = settings, _gate_state(self, settings)
 
     def _runs_own_gate(self) -> bool:
-        has_changed = self._fused_state is not None and self._fused_state != _gate_state(self)
-        return has_changed or self._fused_activation is None
+        if self._fused_state is None:
+            return self._fused_activation is None
+        settings, state = self._fused_state
+        return bool(state != _gate_state(self, settings)) or self._fused_activation is None
 
     def _route(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         if x.dim() > 2 and ids.shape[:-1] == x.shape[:-1]:
