@@ -2,6 +2,7 @@
 // float or long, and computes it `at` a position. _ops/expression.py defines the language, and has
 // already cast each operand to the kind that its word takes.
 #include "gate.h"
+#include "softplus.h"
 
 constant constexpr uint MOST_DIMENSIONS = 4;
 constant constexpr uint MOST_INPUTS = 8;
@@ -147,13 +148,6 @@ INLINE float magnitude(float value) {
   return fabs(value);
 }
 
-// Metal has no log1p. The quotient undoes the rounding of the sum.
-INLINE float log_one_plus(float value) {
-  const float sum = 1.0f + value;
-  if (sum == 1.0f || sum == INFINITY) return value;
-  return precise::log(sum) * (value / (sum - 1.0f));
-}
-
 struct SumOf {
   template <typename T>
   INLINE static T two(T a, T b) {
@@ -204,7 +198,7 @@ UNARY_WORD(Sigmoid, float, logistic(a));
 UNARY_WORD(Silu, float, SiluGate::apply(a, 1.0f));
 UNARY_WORD(Gelu, float, GeluGate::apply(a, 1.0f));
 UNARY_WORD(GeluTanh, float, GeluTanhGate::apply(a, 1.0f));
-UNARY_WORD(Softplus, float, a > 20.0f ? a : log_one_plus(exp(a)));
+UNARY_WORD(Softplus, float, softplus(a));
 UNARY_WORD(Floor, float, floor(a));
 
 BINARY_WORD(Add, typename A::Value, SumOf::two(a, b));

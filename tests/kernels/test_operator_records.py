@@ -21,6 +21,8 @@ from torch_metalq._ops.elementwise import ElementwiseProblem, Operand
 from torch_metalq._ops.experts import GroupedProblem, MoeProblem
 from torch_metalq._ops.float_attention import FloatAttentionProblem, Heads
 from torch_metalq._ops.float_linear import FloatLinearProblem
+from torch_metalq._ops.gated_delta import GatedDeltaProblem
+from torch_metalq._ops.gated_norm import GatedNormProblem
 from torch_metalq._ops.gates import GATES
 from torch_metalq._ops.joint import JointProblem
 from torch_metalq._ops.norm import NormKind, NormProblem
@@ -29,6 +31,8 @@ from torch_metalq._ops.rotary import RotaryProblem
 from torch_metalq._ops.router import SCORINGS, RouteProblem
 from torch_metalq._ops.routing import Choices, ExpertMatrix, Slots
 from torch_metalq._ops.rows import RowsProblem
+from torch_metalq._ops.short_conv import ShortConvProblem
+from torch_metalq._ops.state_space import StateSpaceProblem
 from torch_metalq._ops.waves import CombineProblem, WaveProblem
 from torch_metalq._plan.launch import Allocation
 from torch_metalq._plan.operands import StridedRows
@@ -82,6 +86,10 @@ def problems(draw):
         "_kv_append": AppendProblem(cache, dtype, heads, heads, False),
         "_kv_attention": AttentionProblem(cache, dtype, heads, False, 1.0, pick(0, 70), 0.0),
         "_kv_read": ReadProblem(tokens, cache.size, pick(False, True)),
+        "_short_conv": ShortConvProblem(dtype, (2, tokens, m.width), pick(1, 3, 8)),
+        "_gated_norm": GatedNormProblem(dtype, shape, rows, rows, m.wide, pick(False, True)),
+        "_gated_delta": GatedDeltaProblem(dtype, pick(*DTYPES), rows, rows, pick(8, 128, 136), 64),
+        "_state_space_step": StateSpaceProblem(dtype, pick(*DTYPES), (tokens, 8, 64, 128), 2),
         "linear": linear,
         "residual_linear": replace(linear, residual=Residual(0, 1.0)),
         "qkv_linear": JointProblem(qkv, None, pick(None, norm)),

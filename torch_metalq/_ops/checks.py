@@ -74,3 +74,21 @@ def check_ids(ids: Tensor, what: str, packed: Tensor) -> None:
     check_device(ids, what, packed)
     if ids.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"{what} must be int32 or int64, got {ids.dtype}")
+
+
+def check_state(x: Tensor, state: Tensor, dtype: torch.dtype, shape: Sequence[int]) -> None:
+    if state.device != x.device:
+        raise ValueError(f"the state is on {state.device} but the input is on {x.device}")
+    check_layout(state, "the state", dtype, shape)
+    if not state.is_contiguous():
+        raise ValueError("the state is written in place, so it must be contiguous")
+
+
+def check_head_parameters(x: Tensor, heads: int, **parameters: Tensor) -> None:
+    """They share a float dtype, which may be wider than the input's."""
+    dtype = next(iter(parameters.values())).dtype
+    for name, parameter in parameters.items():
+        if parameter.device != x.device:
+            raise ValueError(f"{name} is on {parameter.device} but the input is on {x.device}")
+        check_float_dtype(parameter.dtype, name)
+        check_layout(parameter, name, dtype, (heads,))
