@@ -47,6 +47,20 @@ def test_a_random_model_is_laid_out_as_a_quantised_one_and_stays_finite(shape, f
     assert logits.std() > 0
 
 
+@pytest.mark.parametrize(("shape", "billions"), [("qwen3.5-9b", 9), ("qwen3.5-35b-a3b", 35)])
+def test_a_hybrid_shape_is_of_its_size_and_stays_finite(shape, billions, monkeypatch):
+    assert round(subject(shape).outline().num_parameters() / 1e9) == billions
+    narrow = {"vocab_size": 320, "hidden_size": 64, "intermediate_size": 96, "num_experts": 8}
+    monkeypatch.setitem(SHAPES, shape, SHAPES[shape] | narrow)
+    model = subject(shape, layers=4).packed("q4_k_m")[0]
+    assert model.config.layer_types == ["linear_attention"] * 3 + ["full_attention"]
+    net = model.model.layers[0].linear_attn
+    fades = (-net.A_log.exp() * torch.nn.functional.softplus(net.dt_bias)).exp()
+    assert 0.5 < fades.min() <= fades.max() < 1
+    with torch.no_grad():
+        assert model(torch.arange(40)[None]).logits.isfinite().all()
+
+
 def test_a_token_reads_its_own_experts_and_one_row_of_an_untied_table(monkeypatch):
     monkeypatch.setitem(SHAPES, "untied", SHAPES["tiny-moe"] | {"tie_word_embeddings": False})
     attention, two_experts, router, norms = 2 * 64 * (64 + 32), 2 * 3 * 64 * 32, 4 * 64, 2 * 64

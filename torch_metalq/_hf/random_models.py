@@ -20,6 +20,8 @@ from . import compat
 from .assembly import empty_packed_model, fill_model
 
 _DEVIATION = 0.02
+# The ranges of a recurrent layer's parameters. Its state then lasts for tens of tokens or more.
+_RECURRENT_RANGES = {".A_log": (0.0, 2.0), ".dt_bias": (-7.0, -3.0), ".conv1d.weight": (-0.5, 0.5)}
 
 
 def config_of(settings: Mapping[str, Any]) -> Any:
@@ -43,6 +45,9 @@ def random_model(config: Any, format: str | None, device: torch.device, dtype: t
         if key in formats:
             return random_packed(FORMATS[formats[key]], shapes[key], device)
         values = torch.empty(shapes[key], dtype=dtype, device=device)
+        for ending, bounds in _RECURRENT_RANGES.items():
+            if key.endswith(ending):
+                return values.uniform_(*bounds)
         return values.normal_(1 if "norm" in key else 0, _DEVIATION)
 
     if formats:

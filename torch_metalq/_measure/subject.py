@@ -44,6 +44,15 @@ _QWEN3_MOE = {
     "tie_word_embeddings": False,
 }
 
+# transformers' defaults give the rest: the delta nets' heads, and attention in every fourth layer.
+_QWEN3_5 = {"head_dim": 256, "tie_word_embeddings": False}
+_QWEN3_5_MOE = _QWEN3_5 | {
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+}
+
 # Their configs, as far as they bear on speed.
 SHAPES = {
     "llama-3-8b": _shape("llama", 32, 4096, 14336, 32, 8, 128256, tie_word_embeddings=False),
@@ -51,6 +60,8 @@ SHAPES = {
     "smollm2-135m": _shape("llama", 30, 576, 1536, 9, 3, 49152),
     "granite-3.1-1b-a400m": _shape("granitemoe", 24, 1024, 512, 16, 8, 49155, **_granite(32, 8)),
     "qwen3-30b-a3b": _shape("qwen3_moe", 48, 2048, 6144, 32, 4, 151936, **_QWEN3_MOE),
+    "qwen3.5-9b": _shape("qwen3_5_text", 32, 4096, 12288, 16, 4, 248320, **_QWEN3_5),
+    "qwen3.5-35b-a3b": _shape("qwen3_5_moe_text", 40, 2048, 512, 16, 2, 248320, **_QWEN3_5_MOE),
     "tiny": _shape("llama", 2, 64, 96, 4, 2, 320),
     "tiny-moe": _shape("granitemoe", 2, 64, 32, 4, 2, 320, **_granite(4, 2)),
 }
