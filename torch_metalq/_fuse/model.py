@@ -7,6 +7,8 @@ from torch import nn
 
 from .._nn.packed_module import PackedModule, change_class
 from .._quantize.patch import AFTER_PACKING
+from .delta_net import FusedDeltaNet, looks_like_delta_net
+from .delta_net_trial import confirm_delta_net
 from .fused_module import FusedModule, unfused_class
 from .layer import FusedLayer, confirm_layer, looks_like_layer
 from .mlp import FusedMlp, confirm_mlp, looks_like_mlp
@@ -18,6 +20,7 @@ from .report import FusionReport
 _KINDS = (
     (looks_like_norm, confirm_norm, FusedNorm),
     (looks_like_mlp, confirm_mlp, FusedMlp),
+    (looks_like_delta_net, confirm_delta_net, FusedDeltaNet),
     (looks_like_layer, confirm_layer, FusedLayer),
 )
 
@@ -47,6 +50,18 @@ def _fuse_module(module: nn.Module) -> str | None:
             return str(reason)
         break
     return None
+
+
+def fuse_delta_nets(model: nn.Module) -> None:
+    """One that is left alone runs its own code, and `fuse` says why."""
+    for module in filter(looks_like_delta_net, model.modules()):
+        _fuse_module(module)
+
+
+def unfuse_delta_nets(model: nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(module, FusedDeltaNet):
+            change_class(module, unfused_class(module))
 
 
 class FusedOnLoad(FusedModule):

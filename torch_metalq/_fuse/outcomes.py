@@ -5,6 +5,7 @@ from typing import Any
 from torch import nn
 
 from .attention import can_bypass
+from .delta_net import FusedDeltaNet
 from .fused_module import Bystanders, can_skip, why_called, why_linear_is_called
 from .layer import FusedLayer, LayerPlan
 from .mlp import FusedMlp
@@ -86,6 +87,13 @@ class _Survey:
             plan = module._plan
             is_fused = self._can_skip(module, plan.bystanders)
             return ["gate + up"] if is_fused and self._are_packed(module, plan.inputs) else []
+        if isinstance(module, FusedDeltaNet):
+            reason = (
+                None if module._is_as_confirmed() else "one of its parts has hooks or has changed"
+            )
+            if self._passes(module, reason):
+                self.left.pop(module._modules["norm"], None)
+                return ["convolution", "delta rule", "gated norm"]
         return ["norm"] if isinstance(module, FusedNorm) else []
 
 

@@ -8,7 +8,8 @@ The packages below `_hf` cannot import this, so these few stay where they are, a
 - `_nn/moe.py`: `_experts_implementation`, `_apply_gate`, `_default_apply_gate` and
   `_apply_post_expert_norm`;
 - `_fuse`: `_attn_implementation`, `output_capturing_hook`, and three names in a model's own file:
-  `ALL_ATTENTION_FUNCTIONS`, `eager_attention_forward` and `apply_rotary_pos_emb`.
+  `ALL_ATTENTION_FUNCTIONS`, `eager_attention_forward` and `apply_rotary_pos_emb`;
+- `_fuse/delta_net.py`: the `RECURRENT_FIELDS` of a cache's layer, and its `record_past`.
 
 The quantizer, and so this file, is imported while `transformers.modeling_utils` is importing
 itself. Whatever needs that module, or the quantizers, is therefore imported where it is used.

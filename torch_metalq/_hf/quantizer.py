@@ -18,6 +18,7 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 
 from .._formats import find_format
 from .._formats.recipes import DEFAULT_RECIPE, find_recipe
+from .._fuse.model import fuse_delta_nets, unfuse_delta_nets
 from .._nn.moe import TRIAL_IMPLEMENTATION, trial_experts
 from .._quantize import QuantizationReport
 from .._quantize.patch import AFTER_PACKING, adopt_packed, completely, unpack_model
@@ -250,6 +251,7 @@ class MetalQQuantizer(HfQuantizer):
         from .generation.model import give_usual_loop
 
         def detach() -> None:
+            unfuse_delta_nets(model)
             for part in _transformers_models(model):
                 give_usual_loop(part)
                 vars(part).pop("_is_inner", None)
@@ -291,6 +293,7 @@ def attach_quantizer(model: nn.Module) -> None:
             continue
         # As from_pretrained does. By this, Trainer refuses a model that has no adapter.
         part.is_quantized = True
+        fuse_delta_nets(part)
         for inner in _transformers_models(part)[1:]:
             inner._is_inner = True
         if getattr(part, "hf_quantizer", None) is None:
