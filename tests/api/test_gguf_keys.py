@@ -1,6 +1,5 @@
 """A key, a tensor or a config field that changes the maths is honoured, or else it is named."""
 
-import ctypes
 import dataclasses
 import math
 import warnings
@@ -26,8 +25,9 @@ from tests.support.gguf_fixtures import (
     rope,
     tensor_source,
     values_of,
-    widen_in_place,
+    with_keys,
 )
+from tests.support.llama_cpp_runs import llama_cpp_logits
 from tests.support.models import fill_repeatably, tiny_model
 
 EXACT = 1e-5
@@ -49,30 +49,10 @@ def tokenizer():
     return mq.load_gguf_tokenizer(fixture("qwen3"))
 
 
-def with_keys(name, path, keys, **tensors):
-    prefix = contents(fixture(name))[0]["general.architecture"]
-    return altered(name, path, {f"{prefix}.{k}": value for k, value in keys.items()}, **tensors)
-
-
 def assert_llama_cpp_agrees(model, path):
-    api = pytest.importorskip("llama_cpp")
-    # With 16-bit weights it would round the activations.
-    widen_in_place(path)
-    theirs = api.llama_model_load_from_file(bytes(path), api.llama_model_default_params())
-    assert theirs
-    settings = api.llama_context_default_params()
-    settings.n_threads = settings.n_threads_batch = 1
-    settings.type_k = settings.type_v = api.GGML_TYPE_F32
-    settings.flash_attn_type = api.LLAMA_FLASH_ATTN_TYPE_DISABLED
-    context = api.llama_init_from_model(theirs, settings)
-    ids = (ctypes.c_int32 * IDS.shape[1])(*IDS[0].tolist())
-    assert api.llama_decode(context, api.llama_batch_get_one(ids, len(ids))) == 0
-    expected = torch.tensor(api.llama_get_logits_ith(context, -1)[: model.config.vocab_size])
-    api.llama_free(context)
-    api.llama_model_free(theirs)
     # Its GELU is a float16 table.
-    bound = 5e-3 if model.config.model_type == "gemma3_text" else 1e-4
-    assert error(logits_of(model)[1, -1], expected) < bound
+    bound = 5e-3 if model.config.model_type.startswith("gemma") else 1e-4
+    assert error(logits_of(model)[1, -1], llama_cpp_logits(path, IDS[0])[-1]) < bound
 
 
 def biases(rows, *stems):

@@ -72,7 +72,9 @@ def test_matrices_keep_their_size_and_routers_are_float(name):
     packed = [p for p in parameters.values() if p.dtype == torch.uint8]
     assert sum(p.nbytes for p in packed) == sum(t.nbytes for t in stored if t.shape[0] > 1)
     assert all(
-        p.is_floating_point() for k, p in parameters.items() if re.search("router|gate\\.", k)
+        p.is_floating_point()
+        for k, p in parameters.items()
+        if re.search(r"router|(mlp|expert)[._]gate\.", k)
     )
 
 

@@ -13,6 +13,8 @@ llama-cpp-python 0.3.38, which was told the byte-level tokenizers' `pre` names.
 | mistral | Q8_0, and linear rope scaling |
 | qwen2, qwen3 | YaRN; qwen3 with its own betas and attention factor |
 | gemma3 | seven layers, a window of 5, two rope bases, and capped logits |
+| gemma4 | per-layer embeddings, and two layers that share keys and values and have a doubled MLP |
+| gemma4-moe | experts beside the MLP, and a full layer whose one key head is also its value head |
 | phi3 | LongRoPE from 16 tokens on three quarters of each head, and a window of 9 |
 | granite | F32 |
 | gpt-oss | MXFP4 experts, a window of 5, and YaRN without rounding |
@@ -71,13 +73,22 @@ def altered(name, path, metadata=None, add=(), drop=()):
     return path
 
 
+def with_keys(name, path, keys, **tensors):
+    """As `altered`, for the keys under the architecture's name."""
+    prefix = contents(fixture(name))[0]["general.architecture"]
+    return altered(name, path, {f"{prefix}.{k}": value for k, value in keys.items()}, **tensors)
+
+
 def widen_in_place(path):
     keys, tensors = contents(path)
-    write_gguf(path, keys, [tensor_source(n, each.load().float()) for n, each in tensors.items()])
+    write_gguf(path, keys, [tensor_source(n, _values(each)) for n, each in tensors.items()])
 
 
 def values_of(name, tensor):
-    source = contents(fixture(name))[1][tensor]
+    return _values(contents(fixture(name))[1][tensor])
+
+
+def _values(source):
     stored = source.load()
     if stored.is_floating_point():
         return stored.float()

@@ -43,6 +43,8 @@ class Architecture:
     traits: Sequence[Trait]
     # Tells apart the rows that share a name. The first that applies is taken, else the one without.
     applies: Callable[[GgufFile], bool] | None = None
+    # The fields of the config that may differ between kinds of layer.
+    per_layer: Sequence[str] = ()
 
     # By their path in a layer, tensors' names that the gguf package lacks or has otherwise.
     tensor_names: Mapping[str, str] = field(default_factory=dict)
@@ -55,7 +57,9 @@ class Architecture:
 
     # The values of `tokenizer.ggml.pre` that came with it. Any architecture's file may have them.
     splittings: Sequence[Splitting] = ()
-    # Values of that key which the converter writes in error, and the true ones.
+    # Its value of `tokenizer.ggml.model` for SentencePiece's symbols, joined by listed merges.
+    merging_tokenizer: str | None = None
+    # Values of `tokenizer.ggml.pre` which the converter writes in error, and the true ones.
     mistaken_splittings: Mapping[str, str] = field(default_factory=dict)
     # Whether a SentencePiece marker takes the white space after it, which no file records.
     swallows_space: Callable[[str], bool] = lambda token: False
@@ -87,8 +91,8 @@ class Architecture:
 
     def describe_config(self, config: Any) -> tuple[dict[str, Any], dict[str, Tensor]]:
         """Its metadata, and what GGUF keeps of it as tensors."""
-        if getattr(config, "is_heterogeneous", False):
-            raise ValueError(f"a {self.name} GGUF cannot state a per_layer_config")
+        if varied := sorted(set(config.per_layer_attributes or ()) - set(self.per_layer)):
+            raise ValueError(f"a {self.name} GGUF cannot state a per_layer_config of {varied[0]}")
         stated: dict[str, Any] = {}
         watched = WatchedConfig(config)
         for trait in self._all_traits:

@@ -106,6 +106,12 @@ class WatchedConfig:
         self._asked.update((name, self._config.attribute_map.get(name, name)))
         return getattr(self._config, name)
 
+    def of_layers(self, kind: str) -> "WatchedConfig":
+        """The config as the layers of this type see it. What they ask for is noted here."""
+        view = WatchedConfig(self._config.per_layer_config[kind])
+        view._asked = self._asked
+        return view
+
     def unasked_fields(self) -> list[str]:
         """Those of the model's own class that may change its maths."""
         passed = self._asked | _fields(PreTrainedConfig)

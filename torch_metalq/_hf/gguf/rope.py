@@ -14,12 +14,14 @@ from torch import Tensor
 from ..._gguf import GgufError, GgufFile, Metadata, quote, shortest_float
 from .traits import Trait, head_size
 
-_FIXED, _SHORT, _LONG = "rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight"
-FACTOR_TENSORS = (_FIXED, _SHORT, _LONG)
+FIXED_FACTORS = "rope_freqs.weight"
+_SHORT, _LONG = "rope_factors_short.weight", "rope_factors_long.weight"
+FACTOR_TENSORS = (FIXED_FACTORS, _SHORT, _LONG)
 
 ORIGINAL = "original_max_position_embeddings"
 ORIGINAL_KEY = "rope.scaling.original_context_length"
 ATTENTION_KEY = "rope.scaling.attn_factor"
+LOCAL_BASE_KEY = "rope.freq_base_swa"
 _YARN_ATTENTION_KEY = "rope.scaling.yarn_attn_factor"
 _YARN_BETAS = {
     "beta_fast": "rope.scaling.yarn_beta_fast",
@@ -31,6 +33,12 @@ _LLAMA3_BAND = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, ORIGINAL: 8192}
 
 def original_context(keys: Metadata) -> int:
     return keys.count(ORIGINAL_KEY, 0, least=0) or keys.count("context_length")
+
+
+def partial_rotary_factor(size: int, whole: int) -> float:
+    share = size / whole
+    # transformers truncates the product.
+    return share if whole * share >= size else share + 1e-9
 
 
 def _llama3_factors(rope: dict[str, Any], size: int) -> Tensor:
@@ -84,7 +92,7 @@ def _describe_longrope(rope: dict[str, Any], factor: float, may_be_fixed: bool) 
     if attention is None:
         attention = math.sqrt(1 + math.log(max(factor, 1), rope[ORIGINAL]))
     if may_be_fixed and attention == 1 and torch.equal(short, long):
-        return {_FIXED: short}
+        return {FIXED_FACTORS: short}
     return {
         "rope.scaling.type": "longrope",
         ORIGINAL_KEY: rope[ORIGINAL],
@@ -169,12 +177,12 @@ def _read_scaling(
     # llama.cpp applies it under every kind of scaling, and under none.
     attention = keys.number(ATTENTION_KEY, 1.0)
     held = [name for name in FACTOR_TENSORS if name in file.tensors]
-    if held and (kind == "yarn" or (held[0] == _FIXED and len(held) > 1)):
+    if held and (kind == "yarn" or (held[0] == FIXED_FACTORS and len(held) > 1)):
         other = "YaRN" if kind == "yarn" else held[1]
         raise GgufError(f"transformers cannot apply {held[0]} together with {other}")
 
-    if held == [_FIXED]:
-        factors = factor * _read_factors(file, _FIXED, size)
+    if held == [FIXED_FACTORS]:
+        factors = factor * _read_factors(file, FIXED_FACTORS, size)
         llama3 = {"rope_type": "llama3", "factor": shortest_float(float(factors.max()))}
         llama3 |= _LLAMA3_BAND
         usual = _llama3_factors(llama3 | {"rope_theta": theta}, size)
@@ -208,9 +216,7 @@ class Rope(Trait):
         theta = keys.number("rope.freq_base", 10_000.0)
         rope = {"rope_theta": theta, **_read_scaling(file, keys, theta, size, self)}
         if self.may_be_partial:
-            share = size / whole
-            # transformers truncates the product.
-            rope["partial_rotary_factor"] = share if whole * share >= size else share + 1e-9
+            rope["partial_rotary_factor"] = partial_rotary_factor(size, whole)
         return {"rope_parameters": rope}
 
     def fit(self, file: GgufFile, keys: Metadata, config: Any) -> dict[str, Any]:
@@ -233,7 +239,7 @@ class Rope(Trait):
         if kind == "default":
             return keys
         if kind == "llama3":
-            return keys | {_FIXED: _llama3_factors(rope, size)}
+            return keys | {FIXED_FACTORS: _llama3_factors(rope, size)}
         factor = float(rope.get("factor") or config.max_position_embeddings / rope[ORIGINAL])
         if kind == "linear":
             return keys | {"rope.scaling.type": "linear", "rope.scaling.factor": factor}

@@ -91,7 +91,9 @@ def save_gguf(model: Any, tokenizer: Any, path: str | os.PathLike[str]) -> None:
     metadata = {
         **_general(model, architecture.name, tensors),
         **keys,
-        **describe_tokenizer(tokenizer, model.config.vocab_size, ends),
+        **describe_tokenizer(
+            tokenizer, model.config.vocab_size, ends, architecture.merging_tokenizer
+        ),
     }
     if suppressed := model.generation_config.suppress_tokens:
         metadata[f"{PREFIX}.suppress_tokens"] = list(suppressed)

@@ -188,11 +188,12 @@ def _implied_merges(keys: Metadata, vocabulary: Vocabulary) -> list[tuple[str, s
     return list(generate_merges(ids, ranked))
 
 
-def _read_sentencepiece(keys: Metadata, vocabulary: Vocabulary) -> Tokenizer:
-    unknown = vocabulary.tokens[vocabulary.ids["unknown"]]
-    ids, merges = _ids_by_token(vocabulary), _implied_merges(keys, vocabulary)
+def _read_sentencepiece(keys: Metadata, vocabulary: Vocabulary, lists_merges: bool) -> Tokenizer:
+    unknown = vocabulary.tokens[vocabulary.ids["unknown"]] if "unknown" in vocabulary.ids else None
+    ids = _ids_by_token(vocabulary)
+    merges = _read_merges(keys, ids) if lists_merges else _implied_merges(keys, vocabulary)
     tokenizer = Tokenizer(BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
-    has_prefix = keys.flag("add_space_prefix", True)
+    has_prefix = keys.flag("add_space_prefix", not lists_merges)
     if has_prefix and keys.text("metaspace.prepend_scheme", "always") == "first":
         tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, "first", split=False)
     else:
@@ -215,8 +216,11 @@ def _read_templates(metadata: Mapping[str, Any]) -> str | dict[str, str] | None:
     return {"default": default, **named} if default else named
 
 
-def _adds(keys: Metadata, vocabulary: Vocabulary, role: str, default: bool) -> bool:
-    adds = keys.flag(f"add_{role}_token", default)
+def _adds(
+    keys: Metadata, vocabulary: Vocabulary, role: str, default: bool, is_forced: bool = False
+) -> bool:
+    """Where llama.cpp forces a token on, it is because early files wrongly turn it off."""
+    adds = keys.flag(f"add_{role}_token", default) or is_forced
     if adds and role not in vocabulary.ids:
         name = keys.name(f"{role}_token_id")
         warnings.warn(f"{name} names no token, so none is added to a text", stacklevel=4)
@@ -227,10 +231,9 @@ def _adds(keys: Metadata, vocabulary: Vocabulary, role: str, default: bool) -> b
 def read_tokenizer(metadata: Mapping[str, Any]) -> Any:
     keys = Metadata(metadata, PREFIX)
     kind = keys.text("model")
-    if kind not in (known := (_BYTE_LEVEL, _SENTENCEPIECE)):
-        raise GgufError(
-            f"unknown tokenizer {quote(kind)}; the known ones are {' and '.join(known)}"
-        )
+    merging = {row.merging_tokenizer for row in architectures().values() if row.merging_tokenizer}
+    if kind not in (known := (_BYTE_LEVEL, _SENTENCEPIECE, *sorted(merging))):
+        raise GgufError(f"unknown tokenizer {quote(kind)}; the known ones are {', '.join(known)}")
     vocabulary = _mended(read_vocabulary(metadata))
     name = Metadata(metadata, "general").text("architecture", "")
     # A tokenizer can be read even if its model cannot.
@@ -240,7 +243,7 @@ def read_tokenizer(metadata: Mapping[str, Any]) -> Any:
         splitting = _find_splitting(keys, architecture)
         backend, adds_bos = _read_byte_level(keys, vocabulary, splitting), splitting.adds_bos
     else:
-        backend, adds_bos = _read_sentencepiece(keys, vocabulary), True
+        backend, adds_bos = _read_sentencepiece(keys, vocabulary, kind in merging), True
     title = str(metadata.get("general.name"))
     named = (row for row in architectures().values() if row.claims_tokenizer(title))
     architecture = next(named, architecture)
@@ -265,7 +268,7 @@ def read_tokenizer(metadata: Mapping[str, Any]) -> Any:
         settings["model_max_length"] = sizes.count("context_length")
     return PreTrainedTokenizerFast(
         tokenizer_object=backend,
-        add_bos_token=_adds(keys, vocabulary, "bos", adds_bos),
+        add_bos_token=_adds(keys, vocabulary, "bos", adds_bos, is_forced=kind in merging),
         add_eos_token=_adds(keys, vocabulary, "eos", False),
         chat_template=_read_templates(metadata),
         clean_up_tokenization_spaces=False,
@@ -331,6 +334,10 @@ def _check_normalizer(parts: dict[str, Any], allowed: set[str]) -> set[str]:
     return kinds
 
 
+def _list_merges(parts: dict[str, Any]) -> list[str]:
+    return [" ".join(pair) for pair in parts["model"]["merges"]]
+
+
 def _describe_byte_level(backend: Any, parts: dict[str, Any]) -> dict[str, Any]:
     composes = bool(_check_normalizer(parts, {"NFC"}))
     alike = backend.pre_tokenizer and splittings_like(backend.pre_tokenizer, known_splittings())
@@ -344,23 +351,26 @@ def _describe_byte_level(backend: Any, parts: dict[str, Any]) -> dict[str, Any]:
     return {
         "model": _BYTE_LEVEL,
         "pre": best.names[0],
-        "merges": [" ".join(pair) for pair in parts["model"]["merges"]],
+        "merges": _list_merges(parts),
         "normalizer.nfc": composes,
         "add_space_prefix": False,
     }
 
 
 def _describe_sentencepiece(
-    backend: Any, parts: dict[str, Any], tokens: Sequence[str]
+    backend: Any, parts: dict[str, Any], tokens: Sequence[str], merging_kind: str | None
 ) -> dict[str, Any]:
     _check_normalizer(parts, {"Prepend", "Replace"})
+    has_prefix = backend.encode("a", add_special_tokens=False).tokens[0][0] == _SPACE
+    if merging_kind and not has_prefix:
+        return {"model": merging_kind, "merges": _list_merges(parts), "add_space_prefix": False}
     merged = dict.fromkeys(left + right for left, right in parts["model"]["merges"])
     ranks = {token: rank for rank, token in enumerate(merged)}
     keys = {
         "model": _SENTENCEPIECE,
         "pre": "default",
         "scores": [float(-ranks.get(token, len(ranks))) for token in tokens],
-        "add_space_prefix": backend.encode("a", add_special_tokens=False).tokens[0][0] == _SPACE,
+        "add_space_prefix": has_prefix,
     }
     steps = _steps(parts["pre_tokenizer"], "pretokenizers")
     if any(step.get("prepend_scheme") == "first" for step in steps):
@@ -388,8 +398,13 @@ def _describe_templates(templates: str | dict[str, str] | None) -> dict[str, Any
     return metadata | ({"tokenizer.chat_template": default} if default else {})
 
 
-def describe_tokenizer(tokenizer: Any, rows: int, end_ids: Sequence[int]) -> dict[str, Any]:
-    """`rows` is the height of the model's token table, and `end_ids` stop its generation."""
+def describe_tokenizer(
+    tokenizer: Any, rows: int, end_ids: Sequence[int], merging_kind: str | None = None
+) -> dict[str, Any]:
+    """`rows` is the height of the model's token table, and `end_ids` stop its generation.
+
+    `merging_kind` is the architecture's `merging_tokenizer`.
+    """
     backend = getattr(tokenizer, "backend_tokenizer", None)
     if backend is None:
         raise TypeError(
@@ -402,7 +417,7 @@ def describe_tokenizer(tokenizer: Any, rows: int, end_ids: Sequence[int]) -> dic
     is_sentencepiece = parts["model"]["byte_fallback"]
     vocabulary = _list_tokens(tokenizer, rows, is_sentencepiece)
     if is_sentencepiece:
-        keys = _describe_sentencepiece(backend, parts, vocabulary.tokens)
+        keys = _describe_sentencepiece(backend, parts, vocabulary.tokens, merging_kind)
     else:
         keys = _describe_byte_level(backend, parts)
     ids = vocabulary.ids | _end_roles(vocabulary, end_ids)

@@ -8,7 +8,7 @@ from ..._gguf import GgufError, GgufFile, Metadata, quote
 
 TOKEN_TABLE, HEAD = "token_embd.weight", "output.weight"
 WINDOW_KEY = "attention.sliding_window"
-_WINDOW_PATTERN_KEY = "attention.sliding_window_pattern"
+WINDOW_PATTERN_KEY = "attention.sliding_window_pattern"
 _CAUSAL_KEY = "attention.causal"
 
 
@@ -32,7 +32,7 @@ def head_size(config: Any) -> int:
     return int(getattr(config, "head_dim", 0) or config.hidden_size // config.num_attention_heads)
 
 
-def _longest_side(file: GgufFile) -> int:
+def longest_side(file: GgufFile) -> int:
     """No true size exceeds it, which keeps a false one from being allocated."""
     return max((max(t.shape, default=1) for t in file.tensors.values() if t.nbytes), default=1)
 
@@ -52,6 +52,16 @@ def check_same(keys: Metadata, key: str, value: object, other: str) -> None:
         )
 
 
+def layer_counts(
+    keys: Metadata, key: str, layers: int, default: int | None = None, *, most: int
+) -> list[int]:
+    """A count that is stated once, or for each layer."""
+    if not isinstance(keys.peek(key), list):
+        return [keys.count(key, default, most=most)] * layers
+    listed = keys.items(key, int, keys.count("block_count"))[:layers]
+    return [Metadata({keys.name(key): each}, keys.prefix).count(key, most=most) for each in listed]
+
+
 class Dimensions(Trait):
     """The depth, the widths and the heads."""
 
@@ -65,10 +75,10 @@ class Dimensions(Trait):
             raise GgufError(
                 f"{keys.name('block_count')} is {layers}, but it has tensors for {len(held)} layers"
             )
-        longest = _longest_side(file)
+        longest = longest_side(file)
         hidden = keys.count("embedding_length", most=longest)
         heads = keys.layer_count("attention.head_count", most=longest)
-        shared = keys.layer_count("attention.head_count_kv", heads, most=heads)
+        shared = self.key_heads(keys, heads)
         if heads % shared:
             name = keys.name("attention.head_count_kv")
             raise GgufError(f"{name} is {shared}, which does not divide its {heads} heads")
@@ -85,6 +95,9 @@ class Dimensions(Trait):
             "max_position_embeddings": keys.count("context_length"),
             "rms_norm_eps": keys.number("attention.layer_norm_rms_epsilon", may_be_zero=True),
         }
+
+    def key_heads(self, keys: Metadata, heads: int) -> int:
+        return keys.layer_count("attention.head_count_kv", heads, most=heads)
 
     def describe(self, config: Any, architecture: str) -> dict[str, Any]:
         return {
@@ -118,7 +131,7 @@ class Size(Trait):
     tensor: str
 
     def read(self, file: GgufFile, keys: Metadata, config: Any) -> dict[str, Any]:
-        stated = keys.layer_count(self.key, 0, least=0, most=_longest_side(file))
+        stated = keys.layer_count(self.key, 0, least=0, most=longest_side(file))
         if not (size := stated or _width(file, self.tensor)):
             raise GgufError(f"it lacks both {keys.name(self.key)} and the tensor {self.tensor}")
         return {self.attribute: size}
@@ -137,16 +150,17 @@ class UnusedFeedForward(Trait):
 
 @dataclass(frozen=True)
 class Experts(Trait):
-    # Configs differ in what they call the count.
+    # Configs differ in what they call the count, and the number that a token takes.
     attribute: str
+    chosen: str = "num_experts_per_tok"
 
     def read(self, file: GgufFile, keys: Metadata, config: Any) -> dict[str, Any]:
-        count = keys.count("expert_count", most=_longest_side(file))
+        count = keys.count("expert_count", most=longest_side(file))
         chosen = keys.layer_count("expert_used_count", most=count)
         return {
             **self.fit(file, keys, config),
             self.attribute: count,
-            "num_experts_per_tok": chosen,
+            self.chosen: chosen,
         }
 
     def fit(self, file: GgufFile, keys: Metadata, config: Any) -> dict[str, Any]:
@@ -159,7 +173,7 @@ class Experts(Trait):
 
     def describe(self, config: Any, architecture: str) -> dict[str, Any]:
         count = getattr(config, self.attribute)
-        return {"expert_count": count, "expert_used_count": config.num_experts_per_tok}
+        return {"expert_count": count, "expert_used_count": getattr(config, self.chosen)}
 
 
 @dataclass(frozen=True)
@@ -220,8 +234,16 @@ class Window(Trait):
         return {WINDOW_KEY: config.sliding_window} if config.sliding_window else {}
 
 
-def _sliding_layers(layers: int, period: int) -> list[bool]:
+def _periodic(layers: int, period: int) -> list[bool]:
     return [period == 0 or (layer + 1) % period != 0 for layer in range(layers)]
+
+
+def sliding_layers(keys: Metadata, layers: int, period: int) -> list[bool]:
+    """One layer in `period` sees everything, unless the file differs."""
+    if not isinstance(listed := keys.peek(WINDOW_PATTERN_KEY), list):
+        return _periodic(layers, keys.count(WINDOW_PATTERN_KEY, period, least=0))
+    kind = int if int in map(type, listed) else bool
+    return list(map(bool, keys.items(WINDOW_PATTERN_KEY, kind, layers)))
 
 
 @dataclass(frozen=True)
@@ -233,12 +255,7 @@ class PeriodicWindow(Trait):
 
     def read(self, file: GgufFile, keys: Metadata, config: Any) -> dict[str, Any]:
         window = keys.count(WINDOW_KEY, None if self.is_required else 0, least=0)
-        layers = config.num_hidden_layers
-        if isinstance(keys.peek(_WINDOW_PATTERN_KEY), list):
-            kind = int if int in map(type, keys.peek(_WINDOW_PATTERN_KEY)) else bool
-            slides = list(map(bool, keys.items(_WINDOW_PATTERN_KEY, kind, layers)))
-        else:
-            slides = _sliding_layers(layers, keys.count(_WINDOW_PATTERN_KEY, self.period, least=0))
+        slides = sliding_layers(keys, config.num_hidden_layers, self.period)
         kinds = ["sliding_attention" if window and s else "full_attention" for s in slides]
         for key in ("attention.key_length", "attention.value_length", "rope.dimension_count"):
             check_same(keys, f"{key}_swa", config.head_dim, "the other layers' head size")
@@ -247,11 +264,11 @@ class PeriodicWindow(Trait):
 
     def describe(self, config: Any, architecture: str) -> dict[str, Any]:
         slides = [kind != "full_attention" for kind in config.layer_types or ()]
-        if slides == _sliding_layers(len(slides), self.period):
+        if slides == _periodic(len(slides), self.period):
             return {WINDOW_KEY: config.sliding_window}
         # Older releases of llama.cpp read a period, but pass over a list.
-        periods = (n for n in range(len(slides) + 1) if slides == _sliding_layers(len(slides), n))
-        return {WINDOW_KEY: config.sliding_window, _WINDOW_PATTERN_KEY: next(periods, slides)}
+        periods = (n for n in range(len(slides) + 1) if slides == _periodic(len(slides), n))
+        return {WINDOW_KEY: config.sliding_window, WINDOW_PATTERN_KEY: next(periods, slides)}
 
 
 def _has_sliding_layers(config: Any) -> bool:

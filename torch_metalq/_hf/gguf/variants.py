@@ -7,7 +7,7 @@ from typing import Any
 
 from ..._gguf import GgufError, GgufFile, quote
 from .traits import head_size
-from .weights import Placement
+from .weights import Placement, layer_of
 
 _PROJECTION = re.compile(r"(blk\.\d+\.attn_)(q|k|v|qkv)(\.weight|\.bias)")
 _ONE_EXPERT = re.compile(r"blk\.\d+\.ffn_(gate|up|down)\.\d+\.weight")
@@ -36,6 +36,7 @@ def _with_projections_as_held(placement: Placement, config: Any, held: Container
     if not found or found[0] in held:
         return placement
     start, own, end = found.groups()
+    config = config.per_layer_config[layer_of(start)]
     heads = (config.num_attention_heads, config.num_key_value_heads, config.num_key_value_heads)
     heights = tuple(count * head_size(config) for count in heads)
     if own == "qkv" and f"{start}q{end}" in held:
@@ -48,9 +49,9 @@ def _with_projections_as_held(placement: Placement, config: Any, held: Container
 
 def as_held(placement: Placement, config: Any, held: Container[str] | None) -> Placement:
     """`held` names a given file's tensors, and is None for a file that is yet to be written."""
-    placement = _with_gate_and_up_apart(placement, held or ())
     if held is None:
-        return placement
+        return placement if placement.is_written_whole else _with_gate_and_up_apart(placement, ())
+    placement = _with_gate_and_up_apart(placement, held)
     placement = _with_projections_as_held(placement, config, held)
     is_left_out = placement.is_optional and placement.names[0] not in held
     return replace(placement, names=()) if is_left_out else placement

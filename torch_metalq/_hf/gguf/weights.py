@@ -46,7 +46,7 @@ class Transform:
 
 @dataclass(frozen=True)
 class Placement:
-    """One parameter, and the tensors that hold it. With none, it is zero."""
+    """One parameter, and the tensors that hold it. With none, it is filled with `default`."""
 
     key: str
     names: tuple[str, ...]
@@ -59,8 +59,11 @@ class Placement:
     # Whether the rows of its two parts alternate, or follow one another.
     is_interleaved: bool = False
     transform: Transform | None = None
-    # A bias that llama.cpp can do without.
+    # A bias or a scale that llama.cpp can do without.
     is_optional: bool = False
+    default: float = 0.0
+    # The experts' gate and up rows are otherwise written as two tensors.
+    is_written_whole: bool = False
     # The rows of each part of a matrix. Without them, two parts are halves of each expert.
     heights: tuple[int, ...] = ()
     # In a tensor that holds other parameters too: its first row, and the rows of them all.
@@ -190,7 +193,7 @@ def _read_packed(file: GgufFile, info: TensorInfo, format: Format) -> Tensor:
 
 def _read_parts(file: GgufFile, placement: Placement, format: Format | None) -> Tensor:
     if not placement.names:
-        return torch.zeros(placement.shape, dtype=torch.float32, device=_CPU)
+        return torch.full(placement.shape, placement.default, dtype=torch.float32, device=_CPU)
     if placement.within:
         joined = replace(placement, shape=placement.part_shapes[0], within=None)
         own = _read_parts(file, joined, format).narrow(0, placement.within[0], placement.shape[0])

@@ -8,11 +8,11 @@ import torch
 
 from ...._gguf import GgufFile, Metadata
 from ..architecture import Architecture
-from ..rope import ATTENTION_KEY, Rope, fixed_scaling
+from ..rope import ATTENTION_KEY, LOCAL_BASE_KEY, Rope, fixed_scaling
 from ..traits import FEED_FORWARD, QKV_BIAS_ON_LOADING, Dimensions, Implied, PeriodicWindow, Trait
 from ..weights import Placement, Transform
 
-_LOCAL_BASE, _CAP = "rope.freq_base_swa", "final_logit_softcapping"
+_CAP = "final_logit_softcapping"
 
 
 class _TwoRopes(Rope):
@@ -20,7 +20,7 @@ class _TwoRopes(Rope):
 
     def read(self, file: GgufFile, keys: Metadata, config: Any) -> dict[str, Any]:
         full = super().read(file, keys, config)["rope_parameters"]
-        local = {"rope_type": "default", "rope_theta": keys.number(_LOCAL_BASE, 10_000.0)}
+        local = {"rope_type": "default", "rope_theta": keys.number(LOCAL_BASE_KEY, 10_000.0)}
         if (attention := keys.number(ATTENTION_KEY, 1.0)) != 1:
             ones = torch.ones(config.head_dim // 2, device="cpu")
             local |= fixed_scaling(ones, config.max_position_embeddings, attention)
@@ -41,10 +41,10 @@ class _TwoRopes(Rope):
                 f"a {architecture} GGUF cannot state an attention_factor or mscale for its full "
                 "layers alone"
             )
-        return {_LOCAL_BASE: float(local["rope_theta"]), **full}
+        return {LOCAL_BASE_KEY: float(local["rope_theta"]), **full}
 
 
-class _CappedLogits(Trait):
+class CappedLogits(Trait):
     def read(self, file: GgufFile, keys: Metadata, config: Any) -> dict[str, Any]:
         return {_CAP: keys.number(_CAP)} if keys.peek(_CAP) else {}
 
@@ -80,7 +80,7 @@ ROWS = (
             ),
             PeriodicWindow(6),
             _TwoRopes(),
-            _CappedLogits(),
+            CappedLogits(),
         ),
         adjust=_add_one_to_norms,
     ),
