@@ -123,7 +123,7 @@ def test_a_chat_outlives_bytes_that_are_not_text(capsys, monkeypatch):
     lines = [b"\xef\xbb\xbfcaf\xc3\xa9\r", b"\x81", "Hi".encode("utf-16"), b"caf\xe9"]
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"\n".join(lines)), "utf-8"))
     status, out, err = run(capsys, "generate", str(fixture("llama")), *SHORT)
-    assert (status, err.count("prefill:"), err.count("give it as UTF-8")) == (0, 2, 2)
+    assert (status, err.count("prefill:"), err.count("; give it as UTF-8")) == (0, 2, 2)
     assert out[: len(out) // 2] == out[len(out) // 2 :]
 
 

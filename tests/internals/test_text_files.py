@@ -44,7 +44,7 @@ def test_windows_1252_is_read_and_named(read, text, plain_lines):
 
 
 def test_another_code_page_is_told_how_to_save_the_file(read):
-    with pytest.warns(UserWarning, match="save it as UTF-8"):
+    with pytest.warns(UserWarning, match="give it as UTF-8"):
         read("Это написано по-русски.".encode("cp1251"))
 
 
@@ -66,7 +66,7 @@ def test_only_the_start_of_a_long_file_is_read_even_if_that_splits_a_character(r
         (gzip.compress(PROSE.encode(), mtime=0), "binary.*gzip"),
         ((Path(__file__).parents[1] / "fixtures" / "imatrix" / "llama.dat").read_bytes(), "binary"),
         (b"%PDF-1.7\n1 0 obj", "binary.*pdf"),
-        ("吾輩は猫である。名前はまだ無い。".encode("shift_jis"), "save it again as UTF-8"),
+        ("吾輩は猫である。名前はまだ無い。".encode("shift_jis"), "give it as UTF-8"),
         (PROSE.encode() + b"caf\xe9 au lait", "not valid UTF-8 in line 4"),
     ],
     ids=lambda value: value if isinstance(value, str) else len(value),

@@ -3,31 +3,21 @@
 import io
 import re
 import sys
-import warnings
+
+from .text_files import decode
 
 # Python's stand-ins for bytes that it could not decode.
-_UNDECODED = re.compile("[\ud800-\udfff]+")
+_UNDECODED = re.compile("[\ud800-\udfff]")
 
 
 def decoded(text: str, what: str) -> str:
-    """Such bytes are read as those of a text file are: as UTF-8, or else as Windows-1252."""
-
-    def decode(run: re.Match[str]) -> str:
-        data = run[0].encode("ascii", "surrogateescape")
-        try:
-            return data.decode("utf-8")
-        except UnicodeDecodeError:
-            guess = data.decode("cp1252")
-        warnings.warn(f"{what} is not UTF-8, so it is read as Windows-1252", stacklevel=1)
-        return guess
-
+    """Such bytes are read as those of a text file are."""
     if "\0" in text:
         raise ValueError(f"{what} has zero bytes, as UTF-16 does; give it as UTF-8")
-    try:
-        # An editor may begin a file that is piped in with a mark.
-        return _UNDECODED.sub(decode, text).removeprefix("\ufeff")
-    except UnicodeError:
-        raise ValueError(f"{what} is in an unknown encoding; give it as UTF-8") from None
+    if _UNDECODED.search(text):
+        text = decode(text.encode("utf-8", "surrogateescape"), what)
+    # An editor may begin a file that is piped in with a mark.
+    return text.removeprefix("\ufeff")
 
 
 def keep_undecodable_input() -> None:

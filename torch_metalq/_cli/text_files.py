@@ -17,29 +17,34 @@ _ENCODINGS = (
 _MOST_BYTES_A_TOKEN = 64
 
 
+def decode(data: bytes, what: str, is_whole: bool = True) -> str:
+    """`what` names the text in errors. The start of a longer one may end within a character."""
+    found = chardet.detect(
+        data, max_bytes=len(data) or 1, include_encodings=_ENCODINGS, no_match_encoding="utf-8"
+    )
+    if (encoding := found["encoding"]) is None:
+        raise ValueError(f"{what} is a binary file, not plain text ({found['mime_type']})")
+    try:
+        text = codecs.getincrementaldecoder(encoding)().decode(data, final=is_whole)
+    except UnicodeDecodeError as error:
+        line = data[: error.start].decode(encoding, "replace").count("\n") + 1
+        raise ValueError(
+            f"{what} is not valid {encoding.upper()} in line {line}; give it as UTF-8"
+        ) from None
+    if encoding == "Windows-1252":
+        warnings.warn(
+            f"{what} is not UTF-8, so it is read as Windows-1252; if it is not, give it as UTF-8",
+            stacklevel=3,
+        )
+    return text
+
+
 def read_text(path: Path, tokens: int) -> str:
     """Enough of the file's start for this many tokens, with `\\n` ending each line."""
     most = max(1 << 20, _MOST_BYTES_A_TOKEN * tokens)
     with path.expanduser().open("rb") as file:
         data = file.read(most)
-    found = chardet.detect(
-        data, max_bytes=most, include_encodings=_ENCODINGS, no_match_encoding="utf-8"
-    )
-    if (encoding := found["encoding"]) is None:
-        raise ValueError(f"{path} is a binary file, not plain text ({found['mime_type']})")
-    try:
-        # The start of a longer file may end within a character.
-        text = codecs.getincrementaldecoder(encoding)().decode(data, final=len(data) < most)
-    except UnicodeDecodeError as error:
-        line = data[: error.start].decode(encoding, "replace").count("\n") + 1
-        raise ValueError(
-            f"{path} is not valid {encoding.upper()} in line {line}; save it again as UTF-8"
-        ) from None
-    if encoding == "Windows-1252":
-        warnings.warn(
-            f"{path} is not UTF-8, so it is read as Windows-1252; if it is not, save it as UTF-8",
-            stacklevel=2,
-        )
+    text = decode(data, str(path), is_whole=len(data) < most)
     # Joined files keep their marks, and DOS ends a file with Ctrl-Z.
     text = re.sub(r"\r+\n|\r", "\n", text.replace("\ufeff", "").removesuffix("\x1a"))
     if not text.strip():
