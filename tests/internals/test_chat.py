@@ -39,7 +39,7 @@ def test_kv_bits_keeps_a_chat_in_a_packed_cache(tiny, capsys, monkeypatch):
 
 @pytest.mark.slow
 def test_a_chat_remembers_without_computing_old_turns_again():
-    loaded = load_quantized(SMOLLM2, "q8_0", torch.device("cpu"), None)
+    loaded = load_quantized(Source.named(SMOLLM2), "q8_0", torch.device("cpu"), None)
     chat, pieces = Conversation(loaded.model, loaded.tokenizer, Sampling(24), None), []
     first = chat.reply("My cat is called Pixel. Say OK.", pieces.append)
     assert "".join(pieces) == first.text

@@ -34,7 +34,7 @@ def note(text: str) -> None:
 
 
 def first_line(error: Exception) -> str:
-    return str(error).partition("\n")[0]
+    return str(error).strip().partition("\n")[0]
 
 
 def dtype_name(dtype: object) -> str:

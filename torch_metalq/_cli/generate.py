@@ -1,9 +1,12 @@
 """`torch-metalq generate`. The reply goes to standard output, and all else to standard error."""
 
 import argparse
+import shlex
 import sys
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import fields
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -19,13 +22,15 @@ from .prompts import decoded, keep_undecodable_input
 
 if TYPE_CHECKING:
     from .._hf.conversation import Conversation, Reply
+    from .._hf.loading import Source
 
 
 def add_parser(commands: Any) -> None:
     parser = commands.add_parser(
         "generate",
         help="quantise a model, and answer a prompt or chat",
-        description="Load a causal language model, quantise it, and stream its answer.",
+        description="Load a causal language model or an image-text model, quantise it, and stream "
+        "its answer.",
     )
     parser.set_defaults(run=_run)
     options.add_model(parser)
@@ -54,6 +59,22 @@ def add_parser(commands: Any) -> None:
     )
     options.add_importance(parser)
 
+    pictures = parser.add_argument_group("pictures (for an image-text model)")
+    pictures.add_argument(
+        "--image",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="a picture for the prompt, or for a chat's first message; may be repeated",
+    )
+    pictures.add_argument(
+        "--max-megapixels",
+        type=options.number(float, "a number above 0", lambda value: value > 0),
+        default=2.5,
+        metavar="N",
+        help="a larger picture is shrunk to this size first (default: %(default)s)",
+    )
+
     sampling = parser.add_argument_group("sampling (default: the model's generation config)")
     fraction = options.number(float, "a number from 0 to 1", lambda value: 0 <= value <= 1)
     sampling.add_argument(
@@ -78,8 +99,8 @@ def add_parser(commands: Any) -> None:
     )
 
 
-def _answer(conversation: "Conversation", prompt: str) -> "Reply":
-    reply = conversation.reply(prompt, lambda text: print(text, end="", flush=True))
+def _answer(conversation: "Conversation", prompt: str, images: Sequence[Any]) -> "Reply":
+    reply = conversation.reply(prompt, lambda text: print(text, end="", flush=True), images)
     print(flush=True)
     if reply.was_cut:
         note(f"[cut after {reply.new_tokens} tokens; see --max-new-tokens]")
@@ -87,7 +108,7 @@ def _answer(conversation: "Conversation", prompt: str) -> "Reply":
 
 
 def _speeds(reply: "Reply") -> list[str]:
-    steps = reply.new_tokens - 1
+    steps = reply.timed_tokens
     decode = f"{steps / reply.decode_seconds:.1f} tokens/s" if steps else "not measured"
     return [
         f"prefill: {reply.prompt_tokens / reply.prefill_seconds:.1f} tokens/s "
@@ -101,34 +122,72 @@ def _streaming(model: Any) -> list[str]:
     return [f"experts: {streaming_report(model, reset=True)}"] if find_store(model) else []
 
 
-def _chat(conversation: "Conversation", model: Any) -> None:
+def _file_name(typed: str) -> str:
+    """A terminal quotes or escapes the name of a file that is dropped on it."""
+    if not typed:
+        raise ValueError("give a file after /image")
+    with suppress(ValueError):
+        if not Path(typed).expanduser().exists() and len(words := shlex.split(typed)) == 1:
+            return words[0]
+    return typed
+
+
+def _chat(
+    conversation: "Conversation", model: Any, images: list[Any], read: Callable[[str], Any]
+) -> None:
+    """`images` wait for the next message, and `read` gives another from its file's name."""
     at_terminal = sys.stdin.isatty() and sys.stdout.isatty()
     if at_terminal:
         with suppress(ImportError):
             import readline  # noqa: F401 (importing it gives `input` line editing)
     note("Type a message. /clear forgets the conversation; /exit or Ctrl-D ends it.")
+    if conversation.takes_images:
+        note("/image FILE adds a picture to your next message.")
     while True:
         try:
             line = input("\n> " if at_terminal else "")
         except EOFError:
             return
         try:
+            command, _, rest = line.strip().partition(" ")
+            if command == "/image":
+                images.append(read(_file_name(rest.strip())))
+                continue
             prompt = decoded(line, "the message").strip()
-        except ValueError as error:
+        except (ValueError, OSError) as error:
             note(str(error))
             continue
         if prompt in ("/exit", "/quit"):
             return
         if prompt == "/clear":
             conversation.clear()
+            images.clear()
         elif prompt:
             try:
-                speeds = "   ".join(_speeds(_answer(conversation, prompt)))
+                speeds = "   ".join(_speeds(_answer(conversation, prompt, images)))
+                images.clear()
                 note("\n".join([speeds, *_streaming(model)]))
             except KeyboardInterrupt:
                 note("\n[stopped]")
             except ValueError as error:
                 note(f"{error}; /clear starts again")
+
+
+def _read_image(name: str, arguments: argparse.Namespace) -> Any:
+    # Not at the top, since most commands have no use for Pillow.
+    from .image_files import read_image
+
+    return read_image(name, arguments.max_megapixels)
+
+
+def _find_processor(source: "Source", is_needed: bool) -> tuple[Any, str]:
+    """The model's processor, or else None and the reason. Text is answered without one."""
+    try:
+        return source.load_processor(), ""
+    except ValueError as error:
+        if is_needed:
+            raise
+        return None, str(error)
 
 
 def _run(arguments: argparse.Namespace) -> None:
@@ -139,19 +198,24 @@ def _run(arguments: argparse.Namespace) -> None:
     elif not prompt.strip():
         raise ValueError("the prompt is empty; leave it out to chat")
     device = present_device(arguments.device)
-    source = options.read_importance(arguments)
+    importance = options.read_importance(arguments)
+    images = [_read_image(name, arguments) for name in arguments.image]
     note(f"Loading {arguments.model}")
     from .._hf.conversation import Conversation, Sampling
     from .._hf.generation import explain
-    from .._hf.loading import activation_dtype, load_quantized
+    from .._hf.loading import Source, activation_dtype, load_quantized
 
+    source = Source.named(arguments.model)
+    if images or prompt is None:
+        source = source.with_vision()
+    processor, why_no_images = _find_processor(source, is_needed=bool(images))
     activations = activation_dtype(device, arguments.dtype)
     loaded = load_quantized(
-        arguments.model,
+        source,
         arguments.format,
         device,
         activations,
-        source,
+        importance,
         expert_budget=arguments.expert_budget,
     )
     if arguments.report:
@@ -161,7 +225,9 @@ def _run(arguments: argparse.Namespace) -> None:
         if arguments.report:
             note(f"\n{fusion}")
     sampling = Sampling(**{f.name: getattr(arguments, f.name) for f in fields(Sampling)})
-    conversation = Conversation(loaded.model, loaded.tokenizer, sampling, system, arguments.kv_bits)
+    conversation = Conversation(
+        loaded.model, loaded.tokenizer, sampling, system, arguments.kv_bits, processor
+    )
     if not conversation.has_template:
         note("This model has no chat template, so it will continue your text.")
     dtype = dtype_name(loaded.model.dtype)
@@ -172,7 +238,7 @@ def _run(arguments: argparse.Namespace) -> None:
     ]
     if arguments.kv_bits:
         facts.append("cache:   {}-bit keys, {}-bit values".format(*arguments.kv_bits))
-    conversation.warm_up(prompt)
+    conversation.warm_up(prompt, images)
     step = explain(loaded.model)
     if arguments.report:
         note(f"\n{step}")
@@ -183,10 +249,17 @@ def _run(arguments: argparse.Namespace) -> None:
     # The warm-up's reads are no part of an answer.
     _streaming(loaded.model)
 
+    def read_another(name: str) -> Any:
+        if processor is None:
+            raise ValueError(why_no_images)
+        return _read_image(name, arguments)
+
     note("")
     if prompt is None:
         note("\n".join(facts))
-        _chat(conversation, loaded.model)
+        _chat(conversation, loaded.model, images, read_another)
     else:
-        reply = _answer(conversation, prompt)
+        reply = _answer(conversation, prompt, images)
+        if step.recorded and reply.new_tokens > 1 and not (last := explain(loaded.model)).recorded:
+            facts.append(f"step:    not recorded, because {last.reason}")
         note("\n".join(["", *facts, *_speeds(reply), *_streaming(loaded.model)]))

@@ -19,8 +19,9 @@ def add_parser(commands: Any) -> None:
     parser = commands.add_parser(
         "quantize",
         help="quantise a model, and save it as a folder or a GGUF file",
-        description="Quantise a causal language model and save it. Without --format, one that is "
-        "already packed is converted between the two kinds of output with its weights unchanged.",
+        description="Quantise a causal language model or an image-text model, and save it. "
+        "Without --format, one that is already packed is converted between the two kinds of "
+        "output with its weights unchanged.",
     )
     parser.set_defaults(run=_run)
     options.add_model(parser, "source")
@@ -66,12 +67,14 @@ def _run(arguments: argparse.Namespace) -> None:
         from .._hf.stored_tokenizers import check_in_folder, check_in_gguf
 
         source = Source.named(arguments.source)
+        if not to_gguf:
+            source = source.with_vision()
         check_not_an_input(output, [*source.gguf_files(), arguments.imatrix, arguments.calibrate])
         if to_gguf and not source.is_gguf:
             check_exportable(source.config)
         host = torch.device("cpu")
         loaded = load_quantized(
-            *(arguments.source, arguments.format, host, "auto", source_of_importance, device),
+            *(source, arguments.format, host, "auto", source_of_importance, device),
             keeps_float_gguf=False,
         )
         if to_gguf:
@@ -79,6 +82,8 @@ def _run(arguments: argparse.Namespace) -> None:
             check_in_gguf(loaded.tokenizer, target)
         else:
             _save_folder(loaded.model, loaded.tokenizer, target, output)
+            if source.loads_vision:
+                source.save_processor(target)
             check_in_folder(loaded.tokenizer, target, output)
     if arguments.report:
         print(describe_layers(loaded))

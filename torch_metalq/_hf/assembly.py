@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM
 
 from .._quantize.patch import adopt_packed, reserve_packed
 from . import compat
+from .model_classes import auto_class
 from .quantizer import attach_quantizer
 
 
@@ -22,10 +22,12 @@ def _compute_buffers(model: Any) -> None:
             compat.initialise(model, module)
 
 
-def empty_packed_model(config: Any, formats: Mapping[str, str], dtype: torch.dtype) -> Any:
-    """A causal LM with its parameters on meta, packed where `formats` names their key."""
+def empty_packed_model(
+    config: Any, formats: Mapping[str, str], dtype: torch.dtype, with_vision: bool = False
+) -> Any:
+    """A language model with its parameters on meta, packed where `formats` names their key."""
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config, dtype=dtype)
+        model = auto_class(config, with_vision).from_config(config, dtype=dtype)
     model.tie_weights()
     _compute_buffers(model)
     reserved = reserve_packed(model, formats)

@@ -2,17 +2,18 @@
 
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
-from transformers import LogitsProcessor, LogitsProcessorList, TextStreamer
+from transformers import BatchFeature, LogitsProcessor, LogitsProcessorList, TextStreamer
 
 from .._device import device_for
 from .cache import QuantKVCache
 from .generation import cache_argument, explain
 from .generation.finite import require_finite, total_probability
+from .prompting import Message, Prompt, Prompter
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,9 @@ class Reply:
     # Those that were computed: a chat's earlier turns are already in the cache.
     prompt_tokens: int
     prefill_seconds: float
-    # The first new token comes with the prefill, so the decode time covers the others.
     new_tokens: int
+    # Those that the decode time covers. The first new token comes with the prefill.
+    timed_tokens: int
     decode_seconds: float
     was_cut: bool
 
@@ -57,8 +59,12 @@ class _TimingStreamer(TextStreamer):
         self._write = write
         # When the prompt, and then each new token, reached the host.
         self.arrivals: list[float] = []
+        # Not every model that sees pictures gives its prompt back before these.
+        self.new_ids: list[int] = []
 
     def put(self, value: Any) -> None:
+        if self.arrivals:
+            self.new_ids += value.flatten().tolist()
         self.arrivals.append(time.perf_counter())
         super().put(value)  # type: ignore[no-untyped-call]
 
@@ -87,14 +93,18 @@ class Conversation:
         sampling: Sampling,
         system: str | None,
         kv_bits: tuple[int, int] | None = None,
+        processor: Any = None,
     ) -> None:
+        """Pictures need the model's `processor`."""
         self._model, self._tokenizer, self._sampling = model, tokenizer, sampling
         self._kv_bits = kv_bits
-        self.has_template = tokenizer.chat_template is not None
+        self._prompter = Prompter(tokenizer, processor)
+        self.has_template, self.takes_images = self._prompter.has_template, processor is not None
         if system is not None and not self.has_template:
             raise ValueError("this model has no chat template, so it cannot take a system prompt")
-        self._opening = [] if system is None else [{"role": "system", "content": system}]
-        if system and self._apply_template(self._opening, "Hi") == self._apply_template([], "Hi"):
+        self._opening = [] if system is None else [Message("system", system)]
+        encode, greeting = self._prompter.encode, Message("user", "Hi")
+        if system and encode([*self._opening, greeting]) == encode([greeting]):
             warnings.warn("this model's chat template ignores the system prompt", stacklevel=2)
         # Our own loop does that itself, and the warm-up shows whether it runs.
         self._checks_logits = False
@@ -106,29 +116,28 @@ class Conversation:
         self._cache: dict[str, Any] = {}
         self._cached_ids: list[int] = []
 
-    def warm_up(self, prompt: str | None) -> None:
+    def warm_up(self, prompt: str | None, images: Sequence[Any] = ()) -> None:
         """Compile kernels and record the step now, so that a reply's times do not include that."""
         self.clear()
-        length = len(self._encode(prompt or "Hello"))
+        encoded = self._encode(Message("user", prompt or "Hello", images))
         # The CPU's kernels do not depend on the token count, and its prefill is slow.
-        for count in {1, length if device_for(self._model.device).is_gpu else 1}:
-            self._generate([1] * count, 2, min_new_tokens=2, **self._empty_cache())
+        is_gpu = device_for(self._model.device).is_gpu
+        # A model with no chat template may not run without a picture.
+        if images and (is_gpu or not self.has_template):
+            prompts = [encoded]
+        else:
+            prompts = [Prompt([1] * count) for count in {1, len(encoded.ids) if is_gpu else 1}]
+        for each in prompts:
+            self._generate(each, 2, min_new_tokens=2, **self._empty_cache())
         self._checks_logits = not explain(self._model).recorded
 
     def _empty_cache(self) -> dict[str, Any]:
         bits = self._kv_bits
         return {cache_argument(): QuantKVCache(self._model, *bits)} if bits else {}
 
-    def _apply_template(self, earlier: list[dict[str, str]], prompt: str) -> list[int]:
-        messages = [*earlier, {"role": "user", "content": prompt}]
-        encoded = self._tokenizer.apply_chat_template(messages, add_generation_prompt=True)
-        return list(encoded["input_ids"])
-
-    def _encode(self, prompt: str) -> list[int]:
-        if self.has_template:
-            ids = self._apply_template(self._messages, prompt)
-        else:
-            ids = list(self._tokenizer(prompt)["input_ids"])
+    def _encode(self, message: Message) -> Prompt:
+        prompt = self._prompter.encode([*self._messages, message])
+        ids = prompt.ids
         if not ids:
             raise ValueError("the prompt has no tokens")
         if self._room(len(ids)) < 1:
@@ -136,7 +145,7 @@ class Conversation:
                 f"the conversation is {len(ids)} tokens long, which leaves no room for a reply "
                 f"in this model's context of {self._context()}"
             )
-        return ids
+        return prompt
 
     def _context(self) -> int | None:
         return getattr(self._model.config.get_text_config(), "max_position_embeddings", None)
@@ -145,7 +154,7 @@ class Conversation:
         most, context = self._sampling.max_new_tokens, self._context()
         return most if context is None else min(most, context - used)
 
-    def _generate(self, ids: list[int], max_new_tokens: int, **others: Any) -> Any:
+    def _generate(self, prompt: Prompt, max_new_tokens: int, **others: Any) -> Any:
         arguments = self._sampling.generate_arguments() | others
         config = self._model.generation_config
         if config.pad_token_id is None:
@@ -155,45 +164,53 @@ class Conversation:
         if self._checks_logits:
             arguments["logits_processor"] = LogitsProcessorList([_FiniteLogits(self._model.dtype)])
         with torch.inference_mode():
-            batch = torch.tensor([ids], device=self._model.device)
+            device = self._model.device
+            batch = torch.tensor([prompt.ids], device=device)
             return self._model.generate(
-                batch,
+                input_ids=batch,
+                **BatchFeature(prompt.for_images).to(device, dtype=self._model.dtype),
                 **arguments | {"max_new_tokens": max_new_tokens},
                 attention_mask=torch.ones_like(batch),
                 return_dict_in_generate=True,
             )
 
-    def reply(self, prompt: str, write: Callable[[str], None]) -> Reply:
+    def reply(self, prompt: str, write: Callable[[str], None], images: Sequence[Any] = ()) -> Reply:
         """Pass the reply to `write` piece by piece. If interrupted, the turn is forgotten."""
-        ids = self._encode(prompt)
+        message = Message("user", prompt, tuple(images))
+        encoded = self._encode(message)
+        ids = encoded.ids
         # A template may rewrite earlier turns, and then the cache no longer matches.
         known = len(self._cached_ids)
         room = self._room(len(ids))
         reuse = 0 < known < len(ids) and ids[:known] == self._cached_ids
+        # Models differ in how they take a new picture beside a filled cache.
+        reuse = reuse and not images and encoded.is_plain_from(known)
         cache = self._cache if reuse else self._empty_cache()
         self._cache, self._cached_ids = {}, []
 
         streamer = _TimingStreamer(self._tokenizer, write)
-        output = self._generate(ids, room, streamer=streamer, **cache)
-        sequence = output.sequences[0].tolist()
-        new_ids = sequence[len(ids) :]
+        given = Prompt(ids) if reuse else encoded
+        output = self._generate(given, room, streamer=streamer, **cache)
+        new_ids = streamer.new_ids
         text = self._tokenizer.decode(
             new_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
         )
 
         if self.has_template:
-            self._messages.append({"role": "user", "content": prompt})
-            self._messages.append({"role": "assistant", "content": text})
+            self._messages += [message, Message("assistant", text)]
             # A cache that the generation config names is sized for one call.
             if self._kv_bits or self._model.generation_config.cache_implementation is None:
                 self._cache = {k: v for k, v in output.items() if k in ("cache", "past_key_values")}
-                self._cached_ids = sequence[:-1] if self._cache else []
-        start, first, last = streamer.arrivals[0], streamer.arrivals[1], streamer.arrivals[-1]
+                self._cached_ids = (ids + new_ids)[:-1] if self._cache else []
+        start, first, *later = streamer.arrivals
+        # The step after a picture has other inputs than the warm-up's, and is recorded anew.
+        timed = later if given.for_images and later else [first, *later]
         return Reply(
             text=text,
             prompt_tokens=len(ids) - (known if reuse else 0),
             prefill_seconds=first - start,
             new_tokens=len(new_ids),
-            decode_seconds=last - first,
+            timed_tokens=len(timed) - 1,
+            decode_seconds=timed[-1] - timed[0],
             was_cut=len(new_ids) == room and new_ids[-1] not in self._tokenizer.all_special_ids,
         )

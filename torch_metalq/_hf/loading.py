@@ -2,15 +2,17 @@
 
 import gc
 import re
+import shutil
+import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 
 from .._base.text import note
 from .._device import device_for
@@ -20,6 +22,8 @@ from .._quantize import QuantizationReport, quantize_model
 from .._quantize.survey import packed_formats
 from .._stream import NOT_PACKED, Amount, advising_a_budget
 from .contents import METHOD, naming_damaged_file
+from .model_classes import auto_class, has_vision, needs_vision
+from .processors import load_processor, processor_files
 from .quantizer import MetalQConfig
 from .stored_tokenizers import as_saved
 
@@ -44,6 +48,8 @@ class Source:
     name: str
     is_gguf: bool = False
     hub_file: str | None = None
+    # Whether to load a vision tower even if the model can answer text without it.
+    wants_vision: bool = False
 
     @classmethod
     def named(cls, name: str) -> "Source":
@@ -60,6 +66,9 @@ class Source:
         if match := _HUB_FILE.fullmatch(name):
             return cls(match[1], is_gguf=True, hub_file=match[2])
         return cls(name)
+
+    def with_vision(self) -> "Source":
+        return replace(self, wants_vision=True)
 
     def _on_disk(self, name: str) -> Path | None:
         """A file of the folder, or of the repository if it has been downloaded."""
@@ -92,6 +101,36 @@ class Source:
             raise ValueError(f"{self.name} is quantised with {method}; give the float model")
         return method is not None
 
+    @property
+    def loads_vision(self) -> bool:
+        """A packed folder is loaded whole, as it was saved."""
+        if self.is_gguf or not has_vision(self.config):
+            return False
+        return self.wants_vision or self.comes_packed or needs_vision(self.config)
+
+    def load_processor(self) -> Any:
+        """Raises ValueError, with the reason, if the model cannot be given pictures."""
+        if not self.loads_vision:
+            kind = "GGUF" if self.is_gguf else self.config.model_type
+            raise ValueError(f"{self.name} is a {kind} model that takes only text, not pictures")
+        with naming_damaged_file(self._folder):
+            processor = load_processor(self.name, self.config)
+        if folder := self._folder():
+            processor.tokenizer = as_saved(processor.tokenizer, folder)
+        return processor
+
+    def save_processor(self, folder: Path) -> None:
+        try:
+            processor = self.load_processor()
+        except ValueError as error:
+            # It may lack only a package, which whoever opens the folder can install.
+            if not [
+                shutil.copyfile(file, folder / file.name) for file in processor_files(self.name)
+            ]:
+                warnings.warn(f"{error}, so the output will take only text", stacklevel=1)
+        else:
+            processor.save_pretrained(folder)
+
     def load(
         self, device: torch.device, dtype: Any, expert_budget: Amount | None = None, **settings: Any
     ) -> tuple[Any, Any]:
@@ -107,7 +146,8 @@ class Source:
         if expert_budget is not None:
             settings["quantization_config"] = MetalQConfig(expert_budget=expert_budget)
         with naming_damaged_file(self._folder):
-            model = AutoModelForCausalLM.from_pretrained(self.name, dtype=dtype, **settings)
+            kind = auto_class(self.config, self.loads_vision)
+            model = kind.from_pretrained(self.name, dtype=dtype, **settings)
             tokenizer = AutoTokenizer.from_pretrained(self.name)
         if folder := self._folder():
             tokenizer = as_saved(tokenizer, folder)
@@ -136,7 +176,7 @@ def as_float(model: Any, name: str) -> Any:
 
 
 def load_quantized(
-    name: str,
+    source: Source,
     format: str | None,
     device: torch.device,
     dtype: torch.dtype | str,
@@ -149,7 +189,6 @@ def load_quantized(
 
     A GGUF file of 16 or 32 bits can run as it is, so `keeps_float_gguf` says which it counts as.
     """
-    source = Source.named(name)
     if expert_budget is not None and not source.comes_packed:
         raise ValueError(NOT_PACKED)
     if expert_budget is not None and (format is not None or importance is not None):
@@ -162,7 +201,7 @@ def load_quantized(
         is_float = source.is_gguf and not keeps_float_gguf and not is_quantised(model)
         if format is None and importance is None and not is_float:
             return LoadedModel(model, tokenizer, None)
-        model = as_float(model, name)
+        model = as_float(model, source.hub_file or source.name)
         collected = importance(model, tokenizer) if callable(importance) else importance
         settings: dict[str, Any] = {"importance": collected, "progress": True}
         return LoadedModel(

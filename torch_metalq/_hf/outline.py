@@ -37,7 +37,7 @@ def model_outline(name: str, format: str | None, dtype: torch.dtype | None) -> A
     if dtype is None:
         dtype = torch.bfloat16 if source.is_gguf else config.dtype or torch.float32
     if formats:
-        model = empty_packed_model(config, formats, dtype)
+        model = empty_packed_model(config, formats, dtype, source.loads_vision)
         if format is None:
             return model
         if is_quantised(model):

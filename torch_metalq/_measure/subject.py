@@ -97,14 +97,18 @@ class Subject:
 
     def packed(self, format: str | None) -> tuple[Any, Any, str]:
         """The model, its tokenizer, and a name for its weights."""
-        from .._hf.loading import load_quantized
+        from .._hf.loading import Source, load_quantized
         from .._hf.random_models import byte_tokenizer
 
         label = format or DEFAULT_RECIPE
         if self.is_shape:
             return self._random(label), byte_tokenizer(), label
         loaded = load_quantized(
-            self.name, format, self.device, self.dtype, expert_budget=self.expert_budget
+            Source.named(self.name),
+            format,
+            self.device,
+            self.dtype,
+            expert_budget=self.expert_budget,
         )
         return loaded.model, loaded.tokenizer, label if loaded.report else "as stored"
 
