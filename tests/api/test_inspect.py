@@ -188,7 +188,7 @@ def test_an_error_is_one_line(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"format_version": 2, "formats": "new"}, "format_version 2.*upgrade torch-metalq"),
+        ({"format_version": 3, "formats": "new"}, "format_version 3.*upgrade torch-metalq"),
         ({"format_version": "1"}, "positive integer"),
         ({"formats": ["head"]}, "formats is not a JSON object"),
         ({"formats": {"head": "q9"}}, "'head'.*unknown format 'q9'"),

@@ -228,7 +228,7 @@ def edit_tensors(folder, edit):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda c: c.update(format_version=2), "format_version 2.*upgrade torch-metalq"),
+        (lambda c: c.update(format_version=3), "format_version 3.*upgrade torch-metalq"),
         (lambda c: c.pop("formats"), "does not list its formats"),
         (lambda c: c["formats"].update({UP: "q9"}), "unknown format 'q9'"),
         (lambda c: c["formats"].update({UP: "q8_0"}), rf"{UP} is .*\[96, 36\].*q8_0 blocks"),

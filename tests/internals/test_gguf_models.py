@@ -44,6 +44,7 @@ def test_every_architecture_has_a_fixture():
     ("key", "value", "message"),
     [
         ("general.architecture", "mamba", "unknown architecture 'mamba'.* gpt-oss.* llama.* qwen2"),
+        ("general.architecture", "mamba", "give its original checkpoint"),
         ("general.architecture", None, "lacks general.architecture"),
         ("llama.embedding_length", None, "lacks llama.embedding_length"),
         ("llama.expert_count", None, "lacks llama.expert_count"),

@@ -18,6 +18,9 @@ llama-cpp-python 0.3.38, which was told the byte-level tokenizers' `pre` names.
 | phi3 | LongRoPE from 16 tokens on three quarters of each head, and a window of 9 |
 | granite | F32 |
 | gpt-oss | MXFP4 experts, a window of 5, and YaRN without rounding |
+| qwen35, qwen3next | three value heads for each key head; qwen35 with its tensors left apart |
+| qwen35-joined | the same model with joined tensors, and a block that predicts a further token |
+| qwen35moe | attention first, and YaRN on three eighths of each head |
 """
 
 from pathlib import Path

@@ -9,6 +9,7 @@ from .encoding import (
     row_chunks,
     wants_importance,
 )
+from .narrowing import narrow, narrowed_format
 from .table import CODEBOOK_NAMES, FORMATS, Format, codebook, find_format
 
 __all__ = [
@@ -23,6 +24,8 @@ __all__ = [
     "find_format",
     "format_for",
     "from_ggml",
+    "narrow",
+    "narrowed_format",
     "quantize",
     "row_chunks",
     "wants_importance",

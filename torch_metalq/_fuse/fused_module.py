@@ -85,7 +85,7 @@ def can_skip(children: dict[str, Any], bystanders: Bystanders) -> bool:
 
 def linear_operands(linear: Any, dtype: torch.dtype) -> Operands | None:
     """None for a projection that has to be called."""
-    if type(linear) is not QuantLinear or is_watched(linear):
+    if type(linear) is not QuantLinear or linear._tiled_as or is_watched(linear):
         return None
     parameters: dict[str, Any] = linear._parameters
     # Reading `linear.bias` would take longer than all the rest.
@@ -104,7 +104,7 @@ def why_called(module: nn.Module) -> str | None:
 
 def why_linear_is_called(linear: nn.Module) -> str | None:
     if type(linear) is QuantLinear:
-        return why_called(linear)
+        return "it reorders its input" if linear._tiled_as else why_called(linear)
     if any(isinstance(inner, QuantLinear) for inner in linear.modules()):
         return "it is wrapped, as by an adapter"
     return "it is not packed"

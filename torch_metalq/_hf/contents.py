@@ -20,7 +20,7 @@ from .weight_files import SAMPLE_DIGEST, check_readable, check_saved_together, o
 
 # How a saved folder's config.json names this library, and the layout that the folder has.
 METHOD = "metalq"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _SINGLE_FILE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"

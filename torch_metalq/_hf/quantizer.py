@@ -10,6 +10,7 @@ import warnings
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, Self
 
 import torch
@@ -21,8 +22,8 @@ from .._formats.recipes import DEFAULT_RECIPE, find_recipe
 from .._fuse.model import fuse_delta_nets, unfuse_delta_nets
 from .._nn.moe import TRIAL_IMPLEMENTATION, trial_experts
 from .._quantize import QuantizationReport
-from .._quantize.patch import AFTER_PACKING, adopt_packed, completely, unpack_model
-from .._quantize.survey import packed_formats
+from .._quantize.patch import AFTER_PACKING, adopt_packed, adopt_tilings, completely, unpack_model
+from .._quantize.survey import packed_formats, packed_tilings
 from .._stream import (
     NOT_PACKED,
     Amount,
@@ -43,6 +44,16 @@ from .weight_files import SAMPLE_DIGEST, as_metadata, check_readable, sample_dig
 _CPU = torch.device("cpu")
 
 
+def _read_tilings(stored: Any) -> dict[str, tuple[int, int]]:
+    def is_pair(value: Any) -> bool:
+        is_sized = isinstance(value, list | tuple) and len(value) == 2
+        return is_sized and all(type(count) is int and count > 0 for count in value)
+
+    if not isinstance(stored, Mapping) or not all(map(is_pair, stored.values())):
+        raise ValueError("quantization_config's tilings must give each weight two positive counts")
+    return {key: tuple(pair) for key, pair in stored.items()}
+
+
 class MetalQConfig(QuantizationConfigMixin):
     """For `from_pretrained(name, quantization_config=...)`. The arguments are `quantize_model`'s.
 
@@ -56,6 +67,8 @@ class MetalQConfig(QuantizationConfigMixin):
     expert_budget: Amount | None = None
     # Of the weights that this was read with, or last saved with.
     _sample_digest: str | None = None
+    # By state-dict key, for the matrices whose columns are in a GGUF file's order.
+    _tilings: Mapping[str, tuple[int, int]] = MappingProxyType({})
 
     def __init__(
         self,
@@ -78,14 +91,17 @@ class MetalQConfig(QuantizationConfigMixin):
         self._formats: dict[str, str] | None = None
 
     def to_dict(self) -> dict[str, Any]:
+        tilings = {key: list(pair) for key, pair in self._tilings.items()}
         return {
             "quant_method": METHOD,
-            "format_version": FORMAT_VERSION,
+            # A release that knows nothing of tilings must refuse them, and can read all else.
+            "format_version": FORMAT_VERSION if tilings else 1,
             "format": self.format,
             "skip": list(self.skip),
             # As pairs, because their order matters and config.json's keys are sorted.
             "overrides": [list(pair) for pair in self.overrides.items()],
             "formats": None if self._formats is None else dict(self._formats),
+            **({"tilings": tilings} if tilings else {}),
             **({SAMPLE_DIGEST: self._sample_digest} if self._sample_digest else {}),
         }
 
@@ -103,6 +119,7 @@ class MetalQConfig(QuantizationConfigMixin):
             if not isinstance(formats, Mapping):
                 raise ValueError("quantization_config's formats must give each weight's format")
             config._formats = {key: find_format(name).name for key, name in formats.items()}
+        config._tilings = _read_tilings(config_dict.get("tilings", {}))
         config._sample_digest = config_dict.get(SAMPLE_DIGEST)
         return (config, kwargs) if return_unused_kwargs else config
 
@@ -218,6 +235,9 @@ class MetalQQuantizer(HfQuantizer):
         if self._shared:
             self._shared.finish()
         adopt_packed(model, self._incoming.formats, self._dtypes)
+        if isinstance(self._incoming, PackedWeights):
+            rename, tilings = self._incoming.key_in_model, self.quantization_config._tilings
+            adopt_tilings(model, {rename(key): pair for key, pair in tilings.items()})
         if self._streamed:
             self._streamed.finish(model)
         align_floats(model)
@@ -227,6 +247,7 @@ class MetalQQuantizer(HfQuantizer):
         self._incoming, self._streamed, self._shared, self._dtypes = None, None, None, {}
         self.quantization_config.importance = self.quantization_config.expert_budget = None
         self.quantization_config._formats = packed_formats(model)
+        self.quantization_config._tilings = packed_tilings(model)
         attach_quantizer(model)
         if self._device == _CPU:
             return model
@@ -238,6 +259,7 @@ class MetalQQuantizer(HfQuantizer):
         refuse_if_streamed(model, "saving")
         config = self.quantization_config
         config._formats = formats = packed_formats(model)
+        config._tilings = packed_tilings(model)
         state = model.state_dict()
         config._sample_digest = digest = sample_digest(state[k] for k in formats if k in state)
         model.config.quantization_config = config

@@ -11,6 +11,7 @@ from .._ops.dense import linear
 from .._ops.rows import embedding
 from .packed_module import PackedMatrixModule
 from .subclasses import spells_out_the_product
+from .tiling import Tiling
 
 
 class QuantLinear(PackedMatrixModule, nn.Linear):
@@ -57,6 +58,8 @@ class QuantLinear(PackedMatrixModule, nn.Linear):
         # Under autocast, activations arrive in another float type than the layer's.
         if bias is not None and bias.dtype != input.dtype:
             bias = bias.to(input.dtype)
+        if self._tiled_as:
+            input = Tiling(*self._tiled_as).tile(input)
         y: torch.Tensor = linear(input, self._parameters["weight"], self._formats["weight"], bias)
         return y
 

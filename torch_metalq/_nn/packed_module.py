@@ -10,6 +10,7 @@ from torch import nn
 
 from .._formats import Format, find_format
 from .._ops.checks import check_float_dtype
+from .tiling import Tiling
 from .weight_view import READ_ONLY, WeightView, weight_view
 
 
@@ -20,6 +21,12 @@ class PackedModule(nn.Module):
     _formats: dict[str, str]
     # The dtype that the float layer would have now.
     _dtype: torch.dtype
+    # For a linear layer, the fields of its `Tiling`: plain numbers, which any pickle can hold.
+    _tiled_as: tuple[int, int] | None = None
+
+    @property
+    def _tiling(self) -> Tiling | None:
+        return None if self._tiled_as is None else Tiling(*self._tiled_as)
 
     def _hold(self, name: str, packed: nn.Parameter, format: Format, dtype: torch.dtype) -> None:
         check_float_dtype(dtype, "a packed layer's dtype")
@@ -40,7 +47,9 @@ class PackedModule(nn.Module):
         return self._parameters[name]  # type: ignore[return-value]
 
     def _view(self, name: str, transposed: bool = False) -> torch.Tensor:
-        return weight_view(self._packed(name), self._formats[name], self._dtype, transposed)
+        return weight_view(
+            self._packed(name), self._formats[name], self._dtype, transposed, self._tiling
+        )
 
     def reset_parameters(self) -> None:
         raise RuntimeError(READ_ONLY)
@@ -63,8 +72,11 @@ class PackedModule(nn.Module):
         if name not in self.__dict__.get("_formats", ()):
             super().__setattr__(name, value)
             return
-        layout = (self._formats[name], getattr(self, "is_transposed", False))
-        if isinstance(value, WeightView) and (value.format, value.transposed) == layout:
+        layout = (self._formats[name], getattr(self, "is_transposed", False), self._tiled_as)
+        if (
+            isinstance(value, WeightView)
+            and (value.format, value.transposed, value.tiling) == layout
+        ):
             value = value.packed
         if problem := self._misfit(name, value):
             raise ValueError(problem)
@@ -99,6 +111,8 @@ class PackedModule(nn.Module):
         # Two formats can have rows of the same length.
         if hasattr(destination, "_metadata"):
             destination._metadata[prefix[:-1]]["formats"] = dict(self._formats)
+            if self._tiled_as:
+                destination._metadata[prefix[:-1]]["tiling"] = self._tiled_as
 
     def _overwrites(self, name: str, value: torch.Tensor) -> bool:
         packed = self._packed(name)
@@ -114,6 +128,11 @@ class PackedModule(nn.Module):
             key, saved = prefix + name, metadata.get("formats", {}).get(name, format)
             if saved != format:
                 problems.append(f"{key}: saved as {saved}, but this layer is {format}")
+            elif "formats" in metadata and metadata.get("tiling") != self._tiled_as:
+                problems.append(
+                    f"{key}: saved with its columns in another order than this layer's; only one "
+                    "of the two has that of a GGUF file"
+                )
             elif key in state and (problem := self._misfit(name, state[key])):
                 problems.append(f"{key}: {problem}")
             elif key in state and "formats" not in metadata and self._overwrites(name, state[key]):
@@ -150,7 +169,8 @@ class PackedMatrixModule(PackedModule):
         self.__setattr__("weight", value)
 
     def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, format={self.format}"
+        tiling = f", tiling={self._tiled_as}" if self._tiled_as else ""
+        return f"{super().extra_repr()}, format={self.format}{tiling}"
 
 
 def frozen(packed: torch.Tensor) -> nn.Parameter:

@@ -17,6 +17,7 @@ from .._base.settings import warn_once
 from .._formats import find_format
 from .._ops.dense import linear
 from .._ops.rows import dequantize, embedding
+from .tiling import Tiling
 
 READ_ONLY = (
     "a packed weight cannot be changed in place, trained or parametrised. To merge an adapter or "
@@ -31,13 +32,15 @@ def _linear(input: Any, weight: Any, bias: Any = None) -> Any:
         return NotImplemented
     if weight.requires_grad:
         return NotImplemented
+    if weight.tiling:
+        input = weight.tiling.tile(input)
     return linear(input, weight.packed, weight.format, bias)
 
 
 def _embedding(input: Any, weight: Any, max_norm: Any = None, **_: Any) -> Any:
     if not isinstance(weight, WeightView) or weight.dim() != 2 or weight.transposed:
         return NotImplemented
-    if weight.requires_grad or max_norm is not None:
+    if weight.requires_grad or weight.tiling or max_norm is not None:
         return NotImplemented
     return embedding(input, weight.packed, weight.format, weight.dtype)
 
@@ -46,10 +49,13 @@ def _embedding(input: Any, weight: Any, max_norm: Any = None, **_: Any) -> Any:
 _ON_PACKED: dict[Any, Callable[..., Any]] = {F.linear: _linear, F.embedding: _embedding}
 
 
-def _decode(
-    packed: torch.Tensor, format: str, dtype: torch.dtype, transposed: bool
+def decode_weight(
+    packed: torch.Tensor, format: str, dtype: torch.dtype, transposed: bool, tiling: Tiling | None
 ) -> torch.Tensor:
+    """As the float layer would hold it."""
     values = dequantize(packed, format, dtype)
+    if tiling:
+        values = tiling.untile(values)
     return values.mT.contiguous() if transposed else values
 
 
@@ -97,7 +103,7 @@ class ReadOnlyWeight(torch.Tensor):
                 raise RuntimeError(READ_ONLY)
         source = args[0] if func.is_view else None
         is_row = func is torch.ops.aten.select.int and args[1] == 0
-        if is_row and isinstance(source, WeightView) and not source.transposed:
+        if is_row and isinstance(source, WeightView) and not (source.transposed or source.tiling):
             # As when a model wants one token's embedding, from a table of gigabytes.
             row = dequantize(source.packed[args[2]], source.format, source.dtype)
             return _WeightPart(row, source.is_inference())
@@ -150,17 +156,23 @@ class WeightView(ReadOnlyWeight):
     packed: nn.Parameter
     format: str
     transposed: bool
+    tiling: Tiling | None
     # Passes for a Parameter, so `get_parameter` finds it and transformers can tie it.
     _is_param = True
 
     def __new__(
-        cls, packed: nn.Parameter, format: str, dtype: torch.dtype, transposed: bool
+        cls,
+        packed: nn.Parameter,
+        format: str,
+        dtype: torch.dtype,
+        transposed: bool,
+        tiling: Tiling | None,
     ) -> "WeightView":
         shape = (*packed.shape[:-1], find_format(format).row_width(packed.shape[-1]))
         if transposed:
             shape = (*shape[:-2], shape[-1], shape[-2])
         view = cls._make_wrapper_subclass(cls, shape, dtype=dtype, device=packed.device)
-        view.packed, view.format, view.transposed = packed, format, transposed
+        view.packed, view.format, view.transposed, view.tiling = packed, format, transposed, tiling
         return view
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
@@ -171,11 +183,11 @@ class WeightView(ReadOnlyWeight):
             "a packed layer's .weight was used as a tensor, so each such use decodes a float copy "
             "of it. If that is slow, name the layer in quantize_model's `skip`."
         )
-        return _decode(self.packed, self.format, self.dtype, self.transposed)
+        return decode_weight(self.packed, self.format, self.dtype, self.transposed, self.tiling)
 
     def _detached(self) -> torch.Tensor:
         with torch.inference_mode(self.is_inference()):
-            return WeightView(self.packed, self.format, self.dtype, self.transposed)
+            return WeightView(self.packed, self.format, self.dtype, self.transposed, self.tiling)
 
     def data_ptr(self) -> int:
         return self.packed.data_ptr()
@@ -194,13 +206,13 @@ _views: WeakValueDictionary[tuple[object, ...], WeightView] = WeakValueDictionar
 
 
 def weight_view(
-    packed: nn.Parameter, format: str, dtype: torch.dtype, transposed: bool
+    packed: nn.Parameter, format: str, dtype: torch.dtype, transposed: bool, tiling: Tiling | None
 ) -> torch.Tensor:
     if torch.compiler.is_compiling():
         # The compiler drops this when only its dtype, shape or device is read.
-        return _decode(packed, format, dtype, transposed)
-    key = (id(packed), packed.device, format, dtype, transposed)
+        return decode_weight(packed, format, dtype, transposed, tiling)
+    key = (id(packed), packed.device, format, dtype, transposed, tiling)
     view = _views.get(key)
     if view is None:
-        view = _views[key] = WeightView(packed, format, dtype, transposed)
+        view = _views[key] = WeightView(packed, format, dtype, transposed, tiling)
     return view

@@ -16,12 +16,11 @@ from tqdm.auto import tqdm
 
 from .._formats import Format, check_encodable, encode, find_format
 from .._formats.recipes import DEFAULT_RECIPE
-from .._nn.dense import packed_embedding_class, packed_linear_class
+from .._nn.dense import QuantLinear, packed_embedding_class, packed_linear_class
 from .._nn.moe import QuantMoE, float_experts, packed_experts_class
 from .._nn.packed_module import PackedModule, change_class, frozen
-from .._nn.weight_view import WeightView
+from .._nn.weight_view import WeightView, decode_weight
 from .._ops.checks import check_float_dtype
-from .._ops.rows import dequantize
 from .plan import Decision, PackingPlan, QuantizationReport, plan_packing
 from .survey import Matrix, Use, find_matrices
 
@@ -155,6 +154,19 @@ def adopt_packed(
             _make_packed({module: _packed_class(module)}, own, dtypes[keys[next(iter(own))]])
 
 
+def adopt_tilings(model: nn.Module, tilings: Mapping[str, tuple[int, int]]) -> None:
+    """Tell the packed linear layers with these keys that their columns are tiled."""
+    layers = {f"{name}.weight": module for name, module in model.named_modules()}
+    for key, (groups, heads_per_group) in tilings.items():
+        layer = layers.get(key)
+        if not isinstance(layer, QuantLinear) or layer.in_features % (groups * heads_per_group):
+            raise ValueError(
+                f"{key} is said to be tiled, but is not a packed linear layer whose input can be "
+                f"{groups} groups of {heads_per_group} heads"
+            )
+        layer._tiled_as = (groups, heads_per_group)
+
+
 def _float_class(name: str, module: PackedModule) -> type:
     known: type | None = getattr(module, "_float_class", None)
     plain = (kind for kind in (nn.Linear, nn.Embedding) if isinstance(module, kind))
@@ -167,7 +179,7 @@ def _make_float(classes: Mapping[nn.Module, type], weights: Mapping[Use, nn.Para
     for use, weight in weights.items():
         use.module._parameters[use.parameter_name] = weight
     for module, float_class in classes.items():
-        for attribute in ("_formats", "_dtype", "_fused_activation", "_fused_state"):
+        for attribute in ("_formats", "_dtype", "_tiled_as", "_fused_activation", "_fused_state"):
             module.__dict__.pop(attribute, None)
         change_class(module, float_class)
 
@@ -198,8 +210,8 @@ def _sharing_groups(model: nn.Module) -> list[list[list[Use]]]:
 def _decoded(use: Use) -> Tensor:
     module: Any = use.module
     name = use.parameter_name
-    values: Tensor = dequantize(module._packed(name), module._formats[name], module._dtype)
-    return values.mT.contiguous() if getattr(module, "is_transposed", False) else values
+    layout = getattr(module, "is_transposed", False), module._tiling
+    return decode_weight(module._packed(name), module._formats[name], module._dtype, *layout)
 
 
 def unpack_model(model: nn.Module, dtype: torch.dtype | None = None) -> None:

@@ -148,6 +148,15 @@ def packed_formats(model: nn.Module) -> dict[str, str]:
     }
 
 
+def packed_tilings(model: nn.Module) -> dict[str, tuple[int, int]]:
+    """The tiling of each packed parameter that has one, by its key in the state dict."""
+    return {
+        Use(module_name, module, "weight").key: module._tiled_as
+        for module_name, module in model.named_modules(remove_duplicate=False)
+        if isinstance(module, PackedModule) and module._tiled_as
+    }
+
+
 def _count_experts(module: nn.Module) -> int | None:
     if count := getattr(module, "num_experts", None):
         return int(count)

@@ -14,6 +14,7 @@ from ..._base.text import format_names
 from ..._device import present_device
 from ..._gguf import GgufError, GgufFile, Metadata, about, open_gguf, shard_names
 from ..._ops.checks import check_float_dtype
+from ..._quantize.patch import adopt_tilings
 from ..._stream import (
     Amount,
     advising_a_budget,
@@ -150,6 +151,8 @@ def load_gguf(
         suppressed = _suppressed_tokens(file, settings)
 
     model = empty_packed_model(settings, {key: f.name for key, f in formats.items()}, dtype)
+    tilings = {p.key: p.fixed_tiling(formats.get(p.key)) for p in placements}
+    adopt_tilings(model, {key: tiling for key, tiling in tilings.items() if tiling})
     if suppressed:
         model.generation_config.suppress_tokens = suppressed
     if expert_budget is not None:

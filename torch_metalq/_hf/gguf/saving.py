@@ -3,23 +3,26 @@
 import copy
 import math
 import os
+import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import PurePath
 from typing import Any
 
 import gguf
 from torch import Tensor
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
 from ..._base.text import format_names
 from ..._formats import FORMATS
 from ..._gguf import TensorSource, tensor_type, write_gguf
-from ..._quantize.survey import packed_formats
+from ..._quantize.survey import packed_formats, packed_tilings
 from .architecture import Architecture
 from .families import architecture_to_save
 from .tokenizer import PREFIX, describe_tokenizer
 from .traits import HEAD
-from .weights import FLOAT32, Placement, tensor_sources
+from .weights import FLOAT32, Placement, stored_format, tensor_sources
 
 
 def _placements(model: Any, architecture: Architecture) -> list[Placement]:
@@ -35,7 +38,29 @@ def _placements(model: Any, architecture: Architecture) -> list[Placement]:
         )
     if others := sorted(held - set(wanted)):
         raise ValueError(f"a {architecture.name} GGUF has no place for {format_names(others)}")
-    return placements
+    tilings = packed_tilings(model)
+    for placement in placements:
+        if tilings.get(placement.key, placement.tiling) != placement.tiling:
+            raise ValueError(f"{placement.key} has its columns tiled for another model's heads")
+    # These have the file's order already.
+    return [replace(p, tiling=None) if p.key in tilings else p for p in placements]
+
+
+def _warn_of_narrowing(placements: Sequence[Placement], formats: Mapping[str, str]) -> None:
+    changes = [
+        f"{placement.key} ({format.name} to {stored.name})"
+        for placement in placements
+        if (format := FORMATS.get(formats.get(placement.key, "")))
+        and (stored := stored_format(placement, format))
+        and stored is not format
+    ]
+    if changes:
+        warnings.warn(
+            "a GGUF holds some matrices' columns in another order, which their blocks are too "
+            "long to take, so these are encoded again with more bits and next to no loss: "
+            f"{format_names(changes)}",
+            stacklevel=3,
+        )
 
 
 def _is_tied(state: Mapping[str, Tensor]) -> bool:
@@ -65,14 +90,19 @@ def _general(model: Any, name: str, tensors: Sequence[TensorSource]) -> dict[str
 
 def check_exportable(config: Any) -> None:
     """Raise ValueError, with the reason, unless `save_gguf` can write a model of this config."""
+    kind = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    if kind and kind.config_class is config.sub_configs.get("text_config"):
+        # Such a checkpoint also takes images, but is loaded as its text model alone.
+        config = config.get_text_config()
     architecture_to_save(config).describe_config(config)
 
 
 def save_gguf(model: Any, tokenizer: Any, path: str | os.PathLike[str]) -> None:
     """Write a transformers causal language model and its tokenizer as one GGUF file.
 
-    Packed matrices are written byte for byte, and float ones in their dtype. The model may be on
-    any device, and is left as it was. So is a file at `path`, until the new one is whole.
+    Packed matrices are written byte for byte, unless a warning says otherwise, and float ones in
+    their dtype. The model may be on any device, and is left as it was. So is a file at `path`,
+    until the new one is whole.
     """
     if not hasattr(getattr(model, "config", None), "model_type"):
         raise TypeError(f"expected a transformers model, got {type(model).__name__}")
@@ -80,6 +110,7 @@ def save_gguf(model: Any, tokenizer: Any, path: str | os.PathLike[str]) -> None:
     keys, config_tensors = architecture.describe_config(model.config)
     placements = _placements(model, architecture)
     state, formats = model.state_dict(), packed_formats(model)
+    _warn_of_narrowing(placements, formats)
     omits_head = _is_tied(state) and not architecture.needs_head
     tensors = [TensorSource(n, t.shape, FLOAT32, t.clone) for n, t in config_tensors.items()]
     for placement in placements:

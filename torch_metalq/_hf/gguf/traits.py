@@ -105,7 +105,7 @@ class Dimensions(Trait):
             "context_length": config.max_position_embeddings,
             "vocab_size": config.vocab_size,
             "embedding_length": config.hidden_size,
-            "feed_forward_length": config.intermediate_size,
+            "feed_forward_length": getattr(config, "intermediate_size", 0),
             "attention.head_count": config.num_attention_heads,
             "attention.head_count_kv": config.num_key_value_heads,
             "attention.key_length": head_size(config),

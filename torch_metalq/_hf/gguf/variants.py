@@ -52,6 +52,9 @@ def as_held(placement: Placement, config: Any, held: Container[str] | None) -> P
     if held is None:
         return placement if placement.is_written_whole else _with_gate_and_up_apart(placement, ())
     placement = _with_gate_and_up_apart(placement, held)
+    other = placement.otherwise
+    if other and placement.names[0] not in held and other.names[0] in held:
+        return other
     placement = _with_projections_as_held(placement, config, held)
     is_left_out = placement.is_optional and placement.names[0] not in held
     return replace(placement, names=()) if is_left_out else placement

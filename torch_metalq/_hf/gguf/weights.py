@@ -20,9 +20,12 @@ from ..._formats import (
     encode,
     format_for,
     from_ggml,
+    narrow,
+    narrowed_format,
     row_chunks,
 )
 from ..._gguf import GgufError, GgufFile, TensorInfo, TensorSource, quote
+from ..._nn.tiling import Tiling
 from .rope import FACTOR_TENSORS
 
 FLOAT32 = int(gguf.GGMLQuantizationType.F32)
@@ -68,6 +71,18 @@ class Placement:
     heights: tuple[int, ...] = ()
     # In a tensor that holds other parameters too: its first row, and the rows of them all.
     within: tuple[int, int] | None = None
+    # That of a float parameter which the model holds in another shape than `shape`.
+    model_shape: tuple[int, ...] | None = None
+    # For a matrix whose columns the file holds tiled.
+    tiling: Tiling | None = None
+    # How it lies in a file that lacks the first of `names`.
+    otherwise: "Placement | None" = None
+
+    def fixed_tiling(self, format: Format | None) -> Tiling | None:
+        """Its tiling, if a block of `format` would span heads, so that columns cannot move."""
+        if self.tiling is None or format is None:
+            return None
+        return self.tiling if self.shape[-1] // self.tiling.heads % format.block_size else None
 
     @property
     def part_shapes(self) -> list[tuple[int, ...]]:
@@ -219,6 +234,10 @@ def read_parameter(file: GgufFile, placement: Placement, format: Format | None) 
     whole = _read_parts(file, placement, format)
     if placement.transform:
         whole = placement.transform.to_model(whole)
+    if placement.tiling and not placement.fixed_tiling(format):
+        whole = placement.tiling.untile(whole)
+    if placement.model_shape:
+        whole = whole.view(placement.model_shape)
     return whole.mT.contiguous() if placement.is_transposed and format is None else whole
 
 
@@ -234,7 +253,18 @@ def _check_weight(placement: Placement, weight: Tensor, format: Format | None) -
         )
 
 
+def stored_format(placement: Placement, format: Format | None) -> Format | None:
+    """The model's own, unless its blocks must be cut shorter so that columns can move."""
+    if format and (tiling := placement.fixed_tiling(format)):
+        return narrowed_format(format, placement.shape[-1] // tiling.heads)
+    return format
+
+
 def _stored_part(placement: Placement, weight: Tensor, format: Format | None, index: int) -> Tensor:
+    if format and (stored := stored_format(placement, format)) and stored is not format:
+        weight = narrow(weight.cpu(), format, stored, placement.key)
+    if placement.tiling:
+        weight = placement.tiling.tile(weight.cpu())
     if not placement.is_packable:
         # ggml computes with these in float32 only. The sum writes every zero without a sign.
         weight = (decode(weight.cpu(), format) if format else weight.cpu().float()) + 0.0
@@ -250,9 +280,11 @@ def tensor_sources(
     """For a parameter that the model holds packed in `format`, or else in float."""
     if placement.is_transposed and format is None:
         weight = weight.mT
+    if weight.shape == placement.model_shape:
+        weight = weight.reshape(placement.shape)
     _check_weight(placement, weight, format)
-    stored = (format or _HALF_FORMATS.get(weight.dtype)) if placement.is_packable else None
-    ggml_type = stored.ggml_type if stored else FLOAT32
+    stored = stored_format(placement, format) or _HALF_FORMATS.get(weight.dtype)
+    ggml_type = stored.ggml_type if stored and placement.is_packable else FLOAT32
     load = partial(_stored_part, placement, weight, format)
     return [
         TensorSource(name, placement.part_shapes[index], ggml_type, partial(load, index))

@@ -25,13 +25,17 @@ def architecture_of(file: GgufFile) -> Architecture:
         if row.name == name and (row.applies is None or row.applies(file)):
             return row
     known = ", ".join(sorted({row.name for row in architectures().values()}))
-    raise GgufError(f"unknown architecture {quote(name)}; the known ones are {known}")
+    raise GgufError(
+        f"unknown architecture {quote(name)}; the known ones are {known}. If transformers runs "
+        "this model, give its original checkpoint in place of the GGUF file, and that is "
+        "quantized as it loads"
+    )
 
 
 def architecture_to_save(config: Any) -> Architecture:
     if config.model_type not in architectures():
         raise ValueError(
             f"a {config.model_type} model cannot be saved as GGUF; those that can are "
-            f"{', '.join(sorted(architectures()))}"
+            f"{', '.join(sorted(architectures()))}. Any model can be saved as a folder"
         )
     return architectures()[config.model_type]
