@@ -37,6 +37,7 @@ def narrow_sums():
 def products(monkeypatch):
     """For each call of torch's matmul: the weight's rows, and whether sums were in float32."""
     seen = []
+    monkeypatch.setattr(vendor_matmul, "_MOST_WARPGROUP_WORK", 0)
 
     def watched(product):
         def call(*operands, out):
@@ -51,11 +52,13 @@ def products(monkeypatch):
 
 
 def test_which_prompts_it_serves():
-    def serves(profile, tokens, format="q4_k", dtype=torch.half, width=4096):
-        return vendor_serves(profile, [mq.FORMATS[format]], dtype, width, tokens)
+    def serves(profile, tokens, format="q4_k", dtype=torch.half, width=4096, rows=28672):
+        return vendor_serves(profile, [mq.FORMATS[format]], dtype, width, tokens, rows)
 
     assert [serves(NVIDIA, 128), serves(NVIDIA, 129)] == [False, True]
     assert [serves(HOPPER, 256), serves(HOPPER, 257)] == [False, True]
+    assert [serves(HOPPER, tokens, rows=4096) for tokens in (1024, 1025)] == [False, True]
+    assert serves(NVIDIA, 512, rows=32)
     assert serves(HOPPER, 129, "q4_0", width=576)
     assert serves(HOPPER, 512, "bf16", torch.bfloat16)
     assert not serves(HOPPER, 512, "bf16")

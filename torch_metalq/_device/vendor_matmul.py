@@ -20,6 +20,8 @@ from .backends import ShaderBackend
 _MOST_DECODED_BYTES = 128 << 20
 # Chunks that start at a multiple of this keep cuBLAS on its aligned kernels.
 _CHUNK_ROWS = 256
+# Warpgroups do this many multiply-adds in about 0.1 ms, while the host prepares a call of cuBLAS.
+_MOST_WARPGROUP_WORK = 1 << 34
 _NARROW_SUMS = (
     "allow_fp16_reduced_precision_reduction",
     "allow_bf16_reduced_precision_reduction",
@@ -29,15 +31,21 @@ _settings_lock = threading.Lock()
 
 
 def vendor_serves(
-    profile: Profile, formats: Sequence[Format], dtype: torch.dtype, width: int, tokens: int
+    profile: Profile,
+    formats: Sequence[Format],
+    dtype: torch.dtype,
+    width: int,
+    tokens: int,
+    rows: int,
 ) -> bool:
-    """Whether a prompt is long enough to repay decoding the whole weight."""
+    """Whether a prompt is long enough to repay decoding the whole weight, of `rows` in all."""
     if profile.shader_tokens is None or tokens <= profile.shader_tokens:
         return False
     if any(tile_element(format, dtype) == torch.float32 for format in formats):
         return False
     if profile.warpgroup_tiles and takes_fragments(formats, dtype, [width]):
-        return tokens > profile.warpgroup_tiles[-1].tokens
+        is_brief = tokens * rows * width <= _MOST_WARPGROUP_WORK
+        return tokens > profile.warpgroup_tiles[-1].tokens and not is_brief
     return True
 
 
@@ -61,7 +69,8 @@ class VendorMatmulBackend(ShaderBackend):
         if not isinstance(call, DenseOperator) or self.geometry is not None or not call.x.numel():
             return False
         x, formats = call.x, [find_format(part.format) for part in call.parts]
-        return vendor_serves(self.profile, formats, x.dtype, x.shape[-1], x.numel() // x.shape[-1])
+        width, rows = x.shape[-1], sum(len(part.packed) for part in call.parts)
+        return vendor_serves(self.profile, formats, x.dtype, width, x.numel() // width, rows)
 
     def _run(self, call: Operator) -> Tensor:
         if self._is_vendors(call):

@@ -120,11 +120,12 @@ def ranges_of(demand: Demand, profile: Profile) -> Iterator[TokenRange]:
     """Those in which it runs on the shaders."""
     product = demand.product
     formats, width = [matrix.format for matrix in product.matrices], product.matrices[0].width
+    rows = sum(matrix.rows for matrix in product.matrices)
     for tokens in TOKEN_RANGES:
         if demand.role == "head" and tokens.most > _MOST_HEAD_TOKENS:
             break
         if product.experts or not vendor_serves(
-            profile, formats, product.dtype, width, tokens.least
+            profile, formats, product.dtype, width, tokens.least, rows
         ):
             yield tokens
 
