@@ -82,6 +82,17 @@ def test_generate_gives_the_float_models_tokens(settings):
     assert torch.equal(found, exact)
 
 
+def test_a_returned_cache_holds_what_transformers_own_would():
+    ours, theirs = (
+        generate(make(KIND), prompts(), return_dict_in_generate=True)[CACHE].layers[0]
+        for make in (packed_hybrid, float_hybrid)
+    )
+    held = [name for name, value in vars(theirs).items() if "tensor(" in repr(value)]
+    assert "recurrent_states" in held
+    for name in held:
+        torch.testing.assert_close(getattr(ours, name), getattr(theirs, name), atol=1e-4, rtol=0)
+
+
 def test_a_cache_that_keeps_its_past_is_left_to_transformers():
     model, inputs = packed_hybrid(KIND), prompts()
     cache = DynamicCache(config=model.config)

@@ -336,6 +336,11 @@ def test_the_layers_of_its_caches_hold_what_we_take_over():
     held = {name for name, v in vars(cache.layers[0]).items() if "tensor(" in repr(v)}
     assert "conv_states" in held
     assert held <= set(compat.RECURRENT_FIELDS)
+    assert compat.recurrent_count(cache.layers[1]) is None
+    if (count := compat.recurrent_count(cache.layers[0])) is not None:
+        assert compat.with_recurrent_count(cache.layers[0], count + 2).get_seq_length() == count + 2
+        assert cache.layers[0].get_seq_length() == IDS.shape[1]
+    assert (count is None) == (held == {"conv_states"})
     config = tiny_model("mistral", sliding_window=3).config
     static = transformers.StaticCache(config, 9).layers[0]
     for layer in (compat.dynamic_layer(3), static, transformers.StaticLayer(9)):

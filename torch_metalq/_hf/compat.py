@@ -351,6 +351,19 @@ def set_length(layer: Any, length: int) -> None:
             setattr(layer, name, length)
 
 
+def recurrent_count(layer: Any) -> Tensor | None:
+    """In newer releases a layer with a convolution counts its tokens, on the device."""
+    is_counting = getattr(layer, "conv_states", {}).get(0) is not None
+    return vars(layer).get("cumulative_length_linear") if is_counting else None
+
+
+def with_recurrent_count(layer: Any, count: Tensor) -> Any:
+    """A copy that shares all else."""
+    made = copy.copy(layer)
+    made.cumulative_length_linear = count
+    return made
+
+
 def is_callers_cache(cache: Any) -> bool:
     """Whether it was passed to `generate`, and not made there."""
     return bool(getattr(cache, "_is_user_defined", False))

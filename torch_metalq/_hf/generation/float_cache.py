@@ -172,6 +172,9 @@ class FloatStepping:
         if any(int(stored.layer.get_seq_length()) != held for stored in self._stored.values()):
             raise UnrecordableError("its cache's layers do not hold one key for each token")
         self._most = min((s.most for s in self._stored.values() if s.most), default=None)
+        # These repeat the length, so they are set once at the end and not by a launch at each step.
+        counts = enumerate(map(compat.recurrent_count, cache.layers if self._stored else ()))
+        self._counts = {index: count for index, count in counts if count is not None}
         # Which positions are not padding; and the same again, if the model is given it.
         self.keep: Tensor | None = None
         self.given_mask: Tensor | None = None
@@ -179,7 +182,12 @@ class FloatStepping:
         self._windows: list[tuple[Any, int | None]] = []
 
     def _recurrent(self) -> list[Tensor]:
-        return [tensor for layer in self._original.layers for tensor in _recurrent_tensors(layer)]
+        return [
+            tensor
+            for index, layer in enumerate(self._original.layers)
+            for tensor in _recurrent_tensors(layer)
+            if tensor is not self._counts.get(index)
+        ]
 
     @property
     def can_go_back(self) -> bool:
@@ -220,6 +228,8 @@ class FloatStepping:
     def finish(self, positions: int) -> None:
         for stored in self._stored.values():
             stored.hand_back(positions)
+        for count in self._counts.values():
+            count.fill_(positions)
 
     def widest_window(self, capacity: int) -> int:
         """Of those that slide within that many positions; 0 if none does."""
@@ -241,6 +251,9 @@ class FloatStepping:
         for index, stored in self._stored.items():
             layer = made.layers[index] = object.__new__(_in_place_class(stored.layer.__class__))
             vars(layer).update(vars(stored.layer), _stepping=self, _stored=stored)
+        for index in self._counts:
+            count = self.length[0].clone()
+            made.layers[index] = compat.with_recurrent_count(made.layers[index], count)
         return made
 
     def update(self, stored: _Stored, keys: Tensor, values: Tensor) -> tuple[Tensor, ...]:
@@ -317,4 +330,7 @@ def float_miniature(cache: Any, positions: int, final_length: int) -> Any:
             made.update(*pair)
         compat.set_length(made, positions)
         small.layers.append(made)
+    for count in map(compat.recurrent_count, small.layers):
+        if count is not None:
+            count.fill_(positions)
     return small
