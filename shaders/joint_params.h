@@ -10,6 +10,7 @@ struct JointParams {
   MatrixParams first;
   MatrixParams second;
   MatrixParams third;
+  MatrixParams fourth;
 };
 
 template <typename Norm>

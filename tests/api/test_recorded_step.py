@@ -97,7 +97,7 @@ def test_a_layer_takes_few_launches(kind, each, dtype, is_fused):
     [
         ("gpt2", {}, "aten::native_layer_norm"),
         ("deepseek_v3", MOE_SIZES | MOE_KINDS["deepseek_v3"], "aten::scaled_dot_product_attention"),
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}, None),
+        ("lfm2", {"layer_types": ["conv", "full_attention"], "conv_L_cache": 9}, None),
         ("llama4_text", {"num_local_experts": 4, "attention_chunk_size": 8}, None),
     ],
 )

@@ -93,6 +93,7 @@ def problems(draw):
         "linear": linear,
         "residual_linear": replace(linear, residual=Residual(0, 1.0)),
         "qkv_linear": JointProblem(qkv, None, pick(None, norm)),
+        "_four_linear": JointProblem((*qkv, other), None, pick(None, norm)),
         "gated_linear": JointProblem((linear, other), pick(*GATES), pick(None, norm)),
         "rms_norm": NormProblem(dtype, shape, rows, m.wide, norm),
         "rotary": RotaryProblem(dtype, rows, 32, 0),

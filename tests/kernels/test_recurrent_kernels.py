@@ -6,9 +6,10 @@ import torch.nn.functional as F
 from transformers.models.mamba2 import modeling_mamba2
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
+from tests.support.fused_cases import random_case
 from tests.support.nvrtc_builds import HOPPER, TURING, CompileOnly, are_binaries
 from tests.support.references import MAT_VEC_BOUNDS, relative_error
-from tests.support.targets import CPU_TARGETS, DTYPES, TARGETS, call_on, parametrize
+from tests.support.targets import CPU_TARGETS, DTYPES, TARGETS, TEST_ALL, call_on, parametrize
 from torch_metalq._device.backends import ShaderBackend
 from torch_metalq._ops.operator import OPERATORS
 from torch_metalq._plan.profiles import APPLE, NVIDIA
@@ -175,6 +176,16 @@ def test_a_state_space_step_is_transformers(target, case):
     assert relative_error(after, state) <= MAT_VEC_BOUNDS[F32]
 
 
+@parametrize("target", TARGETS)
+@parametrize("tokens", [1, 19] if TEST_ALL else [1])
+def test_a_delta_nets_four_projections_are_one_product(target, tokens):
+    x, formats = torch.randn(tokens, 96).half(), ["q8_0", "q4_0", "q4_0", "q4_0"]
+    case = random_case("_four_linear", x, formats, (61, 19, 5, 7), "one_plus", biased=(0, 3))
+    case.assert_is_right(target)
+    with pytest.raises(ValueError, match="w must be in v's format, q4_0, got q8_0"):
+        torch.ops.metalq._four_linear(*case.but(parts=case.parts[::-1]).op_arguments())
+
+
 def good_call(op, dtype=F32):
     arguments = {
         "_short_conv": conv_arguments(2, 3, 16, 4, dtype),
@@ -218,5 +229,9 @@ def test_they_compile_for_nvidia(profile, capability):
     runtime = CompileOnly(profile, capability)
     for op in ("_short_conv", "_gated_norm", "_gated_delta", "_state_space_step"):
         ShaderBackend("cuda", runtime, profile).run(good_call(op, BF16))
-    assert len(runtime.binaries) == 4
+    case = random_case(
+        "_four_linear", torch.randn(1, 256).bfloat16(), ["q5_k", *["q4_k"] * 3], [8] * 4
+    )
+    ShaderBackend("cuda", runtime, profile).run(OPERATORS[case.op](*case.op_arguments()))
+    assert len(runtime.binaries) == 5
     assert are_binaries(runtime.binaries)

@@ -6,7 +6,7 @@ import torch
 import torch_metalq as mq
 from tests.doubles import fake_mps
 from tests.support.generating import generate, prompts
-from tests.support.hybrids import DELTA_NET_KINDS, float_hybrid, packed_hybrid
+from tests.support.hybrids import HYBRID_KINDS, float_hybrid, packed_hybrid
 from tests.support.replaying import GGUF_KINDS, check_replays, errors_by_step, packed_model
 from tests.support.targets import SHADER_TARGETS, parametrize
 from torch_metalq._step import step
@@ -34,7 +34,7 @@ def test_a_step_is_nothing_but_launches_and_gives_the_logits(kind, target, monke
 
 
 @parametrize("target", [target for target in SHADER_TARGETS if target.name == "simulator"])
-@pytest.mark.parametrize("kind", DELTA_NET_KINDS)
+@pytest.mark.parametrize("kind", [kind for kind in HYBRID_KINDS if kind != "lfm2_moe"])
 def test_so_is_that_of_a_model_with_recurrent_layers(kind, target, monkeypatch):
     monkeypatch.setattr(step, "device_for", lambda _: Simulated(target.make_backend()))
     model, inputs = packed_hybrid(kind), prompts(4, padding=2)
@@ -44,9 +44,9 @@ def test_so_is_that_of_a_model_with_recurrent_layers(kind, target, monkeypatch):
 
 
 @pytest.mark.fake_mps
-@pytest.mark.parametrize("kind", ["qwen3_5_moe_text", "gemma3_text", "gpt_oss"])
+@pytest.mark.parametrize("kind", ["qwen3_5_moe_text", "nemotron_h", "gemma3_text", "gpt_oss"])
 def test_a_token_costs_one_wait_and_no_aten_operator(kind):
-    make = packed_hybrid if kind in DELTA_NET_KINDS else packed_model
+    make = packed_hybrid if kind in HYBRID_KINDS else packed_model
     model, inputs = make(kind).to("mps"), prompts(2, padding=1, device="mps")
     generate(model, inputs, max_new_tokens=3)
     spent = []

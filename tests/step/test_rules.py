@@ -130,6 +130,42 @@ def test_a_decoder_layers_products_take_four_launches(shape):
     assert check_replay(layer, shape, **PRODUCTS) == calls
 
 
+@pytest.mark.parametrize(
+    ("last", "calls"),
+    [("q8_0", {"_four_linear": 1}), ("q4_0", {"rms_norm": 1, "qkv_linear": 1, "linear": 1})],
+)
+def test_a_fourth_sibling_joins_if_it_has_the_format_of_the_third(last, calls):
+    first, second, third = (packed(seed=seed, bias=seed % 2) for seed in range(3))
+    fourth = mq.QuantLinear.from_float(torch.nn.Linear(K, K), last)
+
+    def function(x):
+        h = GAIN * unit(x)
+        return first(h) * second(h).tanh() + third(h) - fourth(h)
+
+    assert check_replay(function, X, **PRODUCTS) == calls | {"_elementwise": 1}
+
+
+def test_a_formula_takes_the_shape_in_which_its_operand_was_gathered():
+    def gated(x, both):
+        return x * both.chunk(2, dim=-1)[1].reshape(x.shape).sigmoid()
+
+    assert check_replay(gated, (2, 1, 24), (2, 1, 3, 16)) == {"_elementwise": 1}
+
+
+def test_a_shared_expert_with_a_gate_adds_three_products_and_one_formula():
+    experts = mq.QuantMoE.from_float(weight(8, 64, K), weight(8, K, 32), "q8_0")
+    gate, up, down = (packed(seed=seed) for seed in range(3))
+
+    def block(x):
+        h = GAIN * unit(x)
+        shared = down(F.silu(gate(h)) * up(h))
+        weights, ids = softmax_first(F.linear(h, ROUTER))
+        return x + (experts(h, ids, weights) + F.linear(h, ROUTER[:1]).sigmoid() * shared)
+
+    once = dict.fromkeys(("gated_linear", "linear", "_route", "moe", "_elementwise"), 1)
+    assert check_replay(block, (2, K), **PRODUCTS) == once | {"_float_linear": 2}
+
+
 def test_the_halves_of_one_product_are_gated_in_either_order():
     both = packed(2 * K)
     for order in (1, -1):

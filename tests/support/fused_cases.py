@@ -11,6 +11,7 @@ from tests.support.references import bound, exact_linear, random_weight, relativ
 from tests.support.targets import Norm, Projection
 
 OPS = ["qkv_linear", "gated_linear", "residual_linear"]
+_SIDE_BY_SIDE = {"qkv_linear": 3, "_four_linear": 4}
 NORMS = [None, "plain", "one_plus"]
 _GATES = {"silu": F.silu, "gelu": F.gelu, "gelu_tanh": lambda x: F.gelu(x, approximate="tanh")}
 
@@ -56,7 +57,7 @@ class Case:
             for packed, format, bias in self.parts
             if len(packed)
         ]
-        if self.op == "qkv_linear":
+        if self.op in _SIDE_BY_SIDE:
             return torch.cat(products, dim=-1)
         if self.op == "gated_linear":
             return _GATES[self.activation](products[0]) * products[1]
@@ -72,9 +73,9 @@ class Case:
 
 def random_case(op, x, formats, rows=(61, 19, 5), norm=None, activation="silu", biased=(0, 2)):
     """`formats` is one name, or one for each matrix. `biased` numbers those with a bias."""
-    width, count = x.shape[-1], {"qkv_linear": 3, "gated_linear": 2, "residual_linear": 1}[op]
+    width, count = x.shape[-1], (_SIDE_BY_SIDE | {"gated_linear": 2, "residual_linear": 1})[op]
     formats = [formats] * 3 if isinstance(formats, str) else formats
-    rows = rows if op == "qkv_linear" else [rows[0]] * 2
+    rows = rows if op in _SIDE_BY_SIDE else [rows[0]] * 2
     parts = [
         Projection(
             random_weight(max(1, rows[i]), width, formats[i])[: rows[i]],

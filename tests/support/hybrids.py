@@ -35,7 +35,8 @@ HYBRID_KINDS = DELTA_NET_KINDS | {
     "nemotron_h": {
         **{"layers_block_type": ["linear_attention", "mlp", "full_attention"], "chunk_size": 8},
         **{"mamba_num_heads": 6, "mamba_head_dim": 16, "ssm_state_size": 24, "n_groups": 2},
-        "num_hidden_layers": 3,
+        # Some releases clamp a time step to this in a prompt, but not afterwards.
+        **{"num_hidden_layers": 3, "time_step_min": 1e-12},
     },
 }
 

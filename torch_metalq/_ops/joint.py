@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from .._formats import Format
+from .._formats import Format, find_format
 from .._plan.bodies import MOST_SIMDGROUPS, mat_vec_product
 from .._plan.launch import METAL_TYPES, Allocation, Kernel, Launch, Plan, divide_up, float_param
 from .._plan.operands import StridedRows, dense
@@ -36,6 +36,8 @@ from .norm import DEFAULT_EPS, EXAMPLE_EPS, TYPICAL_NORM, NormKind, NormProblem,
 from .operator import Case, Needs, Prepared, define
 
 _CROWDING_BITS = 5
+# As in joint_params.h.
+_MOST_PARTS = 4
 
 
 class _Operands(NamedTuple):
@@ -51,7 +53,7 @@ class _Operands(NamedTuple):
 class JointProblem(ProductProblem):
     """The operands are x, the weights, the biases that there are, and the norm's weight."""
 
-    # Q, K and V; or, with an activation, the gate and up.
+    # Q, K and V, and perhaps a fourth in V's format; or, with an activation, the gate and up.
     parts: tuple[LinearProblem, ...]
     activation: str | None
     norm: NormKind | None
@@ -104,8 +106,10 @@ class JointProblem(ProductProblem):
 
     def _plan_mat_vec(self, geometry: MatVec) -> Plan:
         parts, first, operands = self.parts, self.parts[0], self._operands()
-        kinds = [mat_vec_product(part.format, geometry) for part in parts]
+        kinds = [mat_vec_product(part.format, geometry) for part in parts[:3]]
         matrices = [number for part in parts for number in part.matrix_params]
+        matrices += [0, 0, 0] * (_MOST_PARTS - len(parts))
+        absent: tuple[int, ...] = ()
         if self.activation:
             # The gate and up each have their own simdgroups.
             sharers = min(geometry.sharers, MOST_SIMDGROUPS // 2)
@@ -114,9 +118,8 @@ class JointProblem(ProductProblem):
             )
             family, row_tiles = "gated_qmv", divide_up(first.rows, geometry.group_rows // 2)
             kinds.append(GATES[self.activation])
-            matrices += [0, 0, 0]
         else:
-            family = "qkv_qmv"
+            family, absent = "qkv_qmv", (0,) * (_MOST_PARTS - len(parts))
             row_tiles = sum(divide_up(part.rows, geometry.group_rows) for part in parts)
         norm = self.norm
         kinds += [norm.type_name if norm else "NoNorm", METAL_TYPES[first.dtype]]
@@ -127,7 +130,7 @@ class JointProblem(ProductProblem):
                 family, arguments, geometry.threads, tuple(part.format._header for part in parts)
             ),
             divide_up(first.tokens, geometry.tokens) * row_tiles,
-            (0, *operands.weights, *operands.biases, operands.norm, operands.y),
+            (0, *operands.weights, *absent, *operands.biases, *absent, operands.norm, operands.y),
             (
                 first.tokens,
                 first.width,
@@ -240,7 +243,7 @@ class _Joint(DenseOperator):
         width = max(width_of(groups_for(geometry), part.format, part.wide) for part in parts)
         x = 2 * data.normal(geometry.tokens + 1, width)
         named: dict[str, Any] = {"x": x, "norm_eps": EXAMPLE_EPS}
-        sizes = (most, most) if problem.activation else (most, 5, 19)
+        sizes = (most, most) if problem.activation else (most, 5, 19, 7)[: len(parts)]
         for name, part, rows in zip(cls.matrices, parts, sizes, strict=True):
             projection = example_projection(data, part.format, rows if part.rows else 0, width)
             named |= zip((name, f"{name}_format", f"{name}_bias"), projection, strict=True)
@@ -261,8 +264,16 @@ class _Joint(DenseOperator):
         return Case(label, problem, geometry)
 
 
+class _SideBySide(_Joint):
+    def unfused(self, x: Tensor, multiply: Multiply, run: Run) -> Tensor:
+        return multiply(self._normalized(x, run), self.parts)
+
+    def prepare(self) -> Prepared:
+        return self._prepare(None)
+
+
 @dataclass(eq=False)
-class QkvLinear(_Joint):
+class QkvLinear(_SideBySide):
     """The three products, side by side."""
 
     name, tuned_as, matrices = "qkv_linear", "qkv", ("q", "k", "v")
@@ -284,12 +295,6 @@ class QkvLinear(_Joint):
         self._check_parts()
         return self._check(self.q.shape[0] + self.k.shape[0] + self.v.shape[0])
 
-    def unfused(self, x: Tensor, multiply: Multiply, run: Run) -> Tensor:
-        return multiply(self._normalized(x, run), self.parts)
-
-    def prepare(self) -> Prepared:
-        return self._prepare(None)
-
     def gradient(self, grad: Tensor, needs: Needs) -> dict[str, Tensor]:
         grads = grad.split([part.packed.shape[0] for part in self.parts], dim=-1)
         return self._through_parts(grads, needs)
@@ -299,6 +304,41 @@ class QkvLinear(_Joint):
         geometries = main_geometries(format, profile)
         yield cls._case("QKV", format, dtype, geometries["mat-vec"])
         yield cls._case("prompt", format, dtype, geometries["split-K"])
+
+
+@dataclass(eq=False)
+class FourLinear(_SideBySide):
+    """Four products side by side, as a gated delta net has. The last two have one format."""
+
+    name, matrices = "_four_linear", (*QkvLinear.matrices, "w")
+    # Its kernels are those that `doctor` checks for `qkv_linear`.
+    in_doctor = False
+
+    q: Tensor
+    q_format: str
+    k: Tensor
+    k_format: str
+    v: Tensor
+    v_format: str
+    w: Tensor
+    w_format: str
+    q_bias: Tensor | None = None
+    k_bias: Tensor | None = None
+    v_bias: Tensor | None = None
+    w_bias: Tensor | None = None
+    norm_weight: Tensor | None = None
+    norm_eps: float = DEFAULT_EPS
+    norm_one_plus: bool = False
+
+    def check(self) -> Allocation:
+        self._check_parts()
+        if find_format(self.v_format) != find_format(self.w_format):
+            raise ValueError(f"w must be in v's format, {self.v_format}, got {self.w_format}")
+        return self._check(sum(part.packed.shape[0] for part in self.parts))
+
+    @classmethod
+    def cases(cls, format: Format, dtype: torch.dtype, profile: Profile) -> Iterator[Case]:
+        yield cls._case("four", format, dtype, main_geometries(format, profile)["mat-vec"])
 
 
 @dataclass(eq=False)
@@ -349,4 +389,5 @@ class GatedLinear(_Joint):
 
 
 qkv_linear = define(QkvLinear)
+four_linear = define(FourLinear)
 gated_linear = define(GatedLinear)

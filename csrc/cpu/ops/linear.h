@@ -14,7 +14,7 @@ struct Projection {
   const void* bias = nullptr;  // [rows], or null
 };
 
-constexpr int kMostProjections = 3;
+constexpr int kMostProjections = 4;
 
 // Products of x with matrices of one width, side by side. Unused projections have no rows.
 struct LinearArgs {
@@ -349,6 +349,16 @@ inline at::Tensor qkv_linear_op(Arguments arguments) {
   return fits ? call.run() : at::Tensor();
 }
 
+// x, four matrices each with its format, their biases, the norm
+inline at::Tensor four_linear_op(Arguments arguments) {
+  LinearCall call(arguments[0]);
+  bool fits = find_format(arguments[6].toStringRef()) == find_format(arguments[8].toStringRef());
+  for (int i = 0; fits && i < 4; ++i) {
+    fits = call.add_projection(arguments[1 + 2 * i], arguments[2 + 2 * i], arguments[9 + i]);
+  }
+  return fits && call.set_norm(arguments.slice(13)) ? call.run() : at::Tensor();
+}
+
 // x, two matrices each with its format, the activation, their biases, the norm
 inline at::Tensor gated_linear_op(Arguments arguments) {
   LinearCall call(arguments[0]);
@@ -368,6 +378,7 @@ inline at::Tensor residual_linear_op(Arguments arguments) {
 
 const Operator<linear_op> kLinear("linear");
 const Operator<qkv_linear_op> kQkvLinear("qkv_linear");
+const Operator<four_linear_op> kFourLinear("_four_linear");
 const Operator<gated_linear_op> kGatedLinear("gated_linear");
 const Operator<residual_linear_op> kResidualLinear("residual_linear");
 

@@ -5,11 +5,14 @@ reads them. Whatever no rule knows stays a call of its own operator.
 """
 
 from ..graph import Graph
-from . import attention, norms, pointwise, products, routers
+from . import attention, norms, pointwise, products, recurrent, routers
 
 # A rule that looks for a pattern of formulas must come before they are merged.
 _RULES = (
     pointwise.drop_copies,
+    recurrent.find_convolutions,
+    recurrent.find_state_spaces,
+    norms.find_gated_norms,
     norms.find_norms,
     attention.find_rotations,
     pointwise.share_repeats,

@@ -1,12 +1,15 @@
 """RMS norms: each becomes one launch, and then goes inside the product that follows it."""
 
+import math
+
 import torch
 
 from ..._ops.checks import FLOAT_DTYPES
 from ..._ops.dense import linear
 from ..._ops.elementwise import elementwise
 from ..._ops.float_linear import float_linear
-from ..._ops.joint import gated_linear, qkv_linear
+from ..._ops.gated_norm import gated_norm
+from ..._ops.joint import four_linear, gated_linear, qkv_linear
 from ..._ops.norm import rms_norm
 from ..formulas import Expression
 from ..graph import Graph
@@ -86,6 +89,38 @@ def find_norms(graph: Graph) -> None:
             graph.replace(node, _norm(graph, out, x, eps, gain))
 
 
+def _as_gated_norm(graph: Graph, node: Node, scaled: Expression, weight: Expression) -> Node | None:
+    """`weight * unit(x * silu(gate))`, where each group of a row may have a norm of its own."""
+    up, out = Upstream(graph, node), node.result
+    flat = up.origin(scaled) if isinstance(scaled, Ref) else None
+    unit, gain = up.node(flat, elementwise), _gain(up, weight, out.dtype)
+    if flat is None or unit is None or gain is None or gain[1] or not unit.result.shape:
+        return None
+    shape, width = unit.result.shape, out.shape[-1]
+    is_same = unit.result.is_dense and flat == unit.result.viewed(out.shape)
+    group_shapes = [s for s in (shape[-1:], shape[-2:]) if math.prod(s) == width]
+    if not is_same or flat.numel != unit.result.numel or not group_shapes:
+        return None
+    if (found := _unit(up, unit.result, unit.result.dtype)) is None:
+        return None
+    for values, activated in up.either_way(found[0], "mul"):
+        for gates in up.operands(activated, "silu"):
+            x, gate = up.origin(values, out.dtype), up.origin(gates, out.dtype)
+            if x and gate and _is_readable(x) and _is_readable(gate):
+                args = {"x": x, "gate": gate, "weight": gain[0].viewed(group_shapes[0])}
+                y = out.viewed(shape)
+                return Node.call(gated_norm, y, **args, eps=found[1], gate_first=True)
+    return None
+
+
+def find_gated_norms(graph: Graph) -> None:
+    for node, expression in plain_formulas(graph.backwards(elementwise)):
+        for factors in Upstream(graph, node).either_way(expression, "mul"):
+            if norm := _as_gated_norm(graph, node, *factors):
+                graph.replace(node, norm)
+                break
+
+
 def _norm_before(graph: Graph, node: Node) -> tuple[Node, dict[str, object]] | None:
     """The norm that gives this product its input, and the arguments that would absorb it."""
     up, x = Upstream(graph, node), node.args["x"]
@@ -99,17 +134,21 @@ def _norm_before(graph: Graph, node: Node) -> tuple[Node, dict[str, object]] | N
 
 
 def fold_into_products(graph: Graph) -> None:
-    for node in graph.forwards(linear, qkv_linear, gated_linear, float_linear):
+    for node in graph.forwards(linear, qkv_linear, four_linear, gated_linear, float_linear):
         if (found := _norm_before(graph, node)) is None:
             continue
         (norm, absorbed), x = found, node.args["x"]
         op, args, readers = node.op, node.args, graph.readers(x)
         if op is float_linear:
             is_first = node is min(readers, key=lambda reader: reader.place)
-            if is_first and node.result.shape[-1] <= _MOST_FLOAT_ROWS:
+            weights = [ref for ref in node.reads if ref != x]
+            # A shared expert may come before the router, which then moves up to the norm's place.
+            can_move = len(graph.writers(node.result)) == 1 and not any(map(graph.writers, weights))
+            if (is_first or can_move) and node.result.shape[-1] <= _MOST_FLOAT_ROWS:
                 normed = {"normed": x} if len(readers) > 1 else {}
-                graph.replace(node, Node.call(op, node.result, **args | absorbed | normed))
-                graph.remove(norm)
+                stays, goes = (node, norm) if is_first else (norm, node)
+                graph.replace(stays, Node.call(op, node.result, **args | absorbed | normed))
+                graph.remove(goes)
             continue
         if op is linear:
             if node.result.shape[-1] > _MOST_ROWS_A_COLUMN * x.shape[-1]:

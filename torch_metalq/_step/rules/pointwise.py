@@ -134,12 +134,30 @@ def _inlined(graph: Graph, node: Node, leaf: Ref) -> Expression | None:
     return merged if fits_the_kernel(out, merged) else None
 
 
+def _in_shape_of_source(graph: Graph, node: Node, leaf: Ref) -> tuple[Node, Ref] | None:
+    """The node and the leaf, in the shape in which that was made, whose strides may need it."""
+    source = Upstream(graph, node).node(leaf, elementwise)
+    if source is None or node.args["reduction"] or (whole := source.result).shape == leaf.shape:
+        return None
+    if not (whole.is_dense and leaf == whole.viewed(leaf.shape) and leaf.numel == whole.numel):
+        return None
+    seen = {ref: ref.through(leaf, whole) for ref in (*node.reads, *node.outputs)}
+    return (node.mapped(seen.__getitem__), whole) if all(seen.values()) else None
+
+
+def _merged(graph: Graph, node: Node, leaf: Ref) -> Node | None:
+    expression = _inlined(graph, node, leaf)
+    if expression is None and (reshaped := _in_shape_of_source(graph, node, leaf)):
+        node, expression = reshaped[0], _inlined(graph, *reshaped)
+    args = node.args | {"expression": expression}
+    return None if expression is None else Node(elementwise, args, node.results, node.writes)
+
+
 def merge_formulas(graph: Graph) -> None:
     for node in graph.forwards(elementwise):
-        for leaf in dict.fromkeys(node.reads):
-            if (merged := _inlined(graph, node, leaf)) is not None:
-                new = Node(
-                    elementwise, node.args | {"expression": merged}, node.results, node.writes
-                )
+        # A change of shape changes the leaves, so they go by their buffers.
+        for buffer in [leaf.buffer for leaf in dict.fromkeys(node.reads)]:
+            leaves = (leaf for leaf in node.reads if leaf.buffer == buffer)
+            if new := next(filter(None, (_merged(graph, node, leaf) for leaf in leaves)), None):
                 graph.replace(node, new)
                 node = new

@@ -12,7 +12,7 @@ from ..._ops.elementwise import elementwise
 from ..._ops.experts import moe, residual_moe
 from ..._ops.float_linear import float_linear
 from ..._ops.gates import ACTIVATIONS
-from ..._ops.joint import QkvLinear, gated_linear, qkv_linear
+from ..._ops.joint import FourLinear, QkvLinear, four_linear, gated_linear, qkv_linear
 from ..formulas import Expression
 from ..graph import Graph
 from ..tape import Node, Ref
@@ -20,6 +20,7 @@ from .upstream import Upstream, aten, plain_formulas
 
 # With more, the vendor's matmul reads a float weight fewer times than our mat-vec.
 _MOST_FLOAT_TOKENS = 16
+_USUAL_SIBLINGS = len(QkvLinear.matrices)
 
 
 def _float_operands(node: Node) -> tuple[Ref, Ref, Ref | None] | None:
@@ -65,9 +66,9 @@ def _projection(name: str, product: Node, first: int, rows: int) -> dict[str, An
 
 
 def joint_arguments(products: Sequence[Node]) -> dict[str, Any]:
-    """Those of `qkv_linear`, for one to three products of the same input."""
+    """Those of `qkv_linear`, for one to three products of the same input, or of `four_linear`."""
     args = {"x": products[0].args["x"]}
-    for index, name in enumerate(QkvLinear.matrices):
+    for index, name in enumerate(FourLinear.matrices[: max(len(products), _USUAL_SIBLINGS)]):
         product = products[min(index, len(products) - 1)]
         args |= _projection(name, product, 0, product.result.shape[-1] * (index < len(products)))
     return args
@@ -115,6 +116,10 @@ def _as_residual(graph: Graph, node: Node, expression: Expression) -> Node | Non
         # Streamed experts must give the same bits, and a compiler may fuse these two operations.
         if product.op is moe and scale != 1 and out.dtype == torch.float32:
             continue
+        # With a gated shared expert, one formula can take this sum and those around it.
+        is_between = all(reader.op is elementwise for reader in graph.readers(out))
+        if product.op is moe and is_between and up.node(residual, elementwise, alone=True):
+            continue
         shape = product.result.shape
         is_alike = all(ref.dtype == out.dtype and ref.is_dense for ref in (y, residual))
         if is_alike and y.numel == product.result.numel:
@@ -136,7 +141,8 @@ def _join(graph: Graph, products: list[Node]) -> None:
     joined = graph.temporary(results[0].dtype, (*results[0].shape[:-1], sum(widths)))
     parts = [joined.narrow(-1, sum(widths[:i]), width) for i, width in enumerate(widths)]
     if all(map(graph.can_redirect, results, parts)):
-        graph.insert(Node.call(qkv_linear, joined, **joint_arguments(products)), first)
+        op = four_linear if len(products) > _USUAL_SIBLINGS else qkv_linear
+        graph.insert(Node.call(op, joined, **joint_arguments(products)), first)
         for result, part in zip(results, parts, strict=True):
             graph.redirect(result, part)
 
@@ -148,8 +154,10 @@ def join_siblings(graph: Graph) -> None:
         x, *weights = node.reads
         if len(graph.writers(x)) <= 1 and not any(map(graph.writers, weights)):
             by_input[x].append(node)
-    most = len(QkvLinear.matrices)
     for siblings in by_input.values():
+        formats = [node.args["format"] for node in siblings]
+        takes_all = len(formats) == len(FourLinear.matrices) and formats[-1] == formats[-2]
+        most = len(siblings) if takes_all else _USUAL_SIBLINGS
         for start in range(0, len(siblings) - 1, most):
             group = siblings[start : start + most]
             if graph.is_unchanged([group[0].args["x"]], group[0], group[-1]):
