@@ -2,9 +2,10 @@
 #include <metal_stdlib>
 using namespace metal;
 
-// compat/ has NVIDIA's spelling of both.
+// compat/ has NVIDIA's spelling of these.
 #ifndef UNROLL
 #define UNROLL _Pragma("clang loop unroll(full)")
+#define NO_UNROLL _Pragma("clang loop unroll(disable)")
 // Arrays stay in registers, and runs share their loads, only where every helper is inlined.
 #define INLINE inline __attribute__((always_inline))
 #endif

@@ -310,33 +310,21 @@ kernel void float_attend(const device T* queries [[buffer(0)]],
   const uint member = (simdgroup * LANES + lane) / SHARERS;
   const uint sharer = (simdgroup * LANES + lane) % SHARERS;
   if (member > last_member || sharer >= value_size) return;
-  float largest = NO_SCORE;
-  UNROLL for (uint s = 0; s < SIMDGROUPS; ++s) {
-    largest = max(largest, (largests + member)[s * HEADS]);
-  }
-  float fades[SIMDGROUPS];
-  float total = 0.0f;
-  UNROLL for (uint s = 0; s < SIMDGROUPS; ++s) {
-    fades[s] = exp2((largests + member)[s * HEADS] - largest);
-    total = fma(fades[s], (totals + member)[s * HEADS], total);
-  }
+  const SimdgroupWeights<SIMDGROUPS> joined =
+      weigh_simdgroups<SIMDGROUPS, HEADS>(largests + member, totals + member);
   const ulong row = ulong(cache_head * group + first_member + member);
   const ulong saved = (row * splits + split) * (value_size + SPLIT_EXTRAS);
   for (uint start = 0; start < WIDTH && start + sharer < value_size; start += SHARERS) {
     const uint column = start + sharer;
-    const threadgroup float* parts = sums + member * PITCH + spaced(column);
-    float sum = 0.0f;
-    UNROLL for (uint s = 0; s < SIMDGROUPS; ++s) {
-      sum = fma(fades[s], parts[s * HEADS * PITCH], sum);
-    }
+    const float sum = weighted_sum<HEADS * PITCH>(joined, sums + member * PITCH + spaced(column));
     if (splits == 1) {
-      y[row * value_size + column] = static_cast<T>(sum * inverse_of_total(total));
+      y[row * value_size + column] = static_cast<T>(sum * inverse_of_total(joined.total));
     } else {
       partial[saved + column] = sum;
     }
   }
   if (splits > 1 && sharer == 0) {
-    partial[saved + value_size + SPLIT_LARGEST] = largest;
-    partial[saved + value_size + SPLIT_TOTAL] = total;
+    partial[saved + value_size + SPLIT_LARGEST] = joined.largest;
+    partial[saved + value_size + SPLIT_TOTAL] = joined.total;
   }
 }

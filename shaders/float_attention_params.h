@@ -1,6 +1,6 @@
 // One token's attention over a float cache. float_attend attends to one split of the sequence. If
 // there are several, float_merge joins them.
-#include "common.h"
+#include "softmax.h"
 
 // A division takes dozens of instructions, which every load would wait for.
 struct Divisor {
@@ -46,15 +46,3 @@ struct FloatAttentionParams {
   long has_query_norm;
   long has_key_norm;
 };
-
-// Scores are kept multiplied by this, since a GPU's own exponential has the base 2.
-constant constexpr float LOG2_E = 1.44269504f;
-// After a split's weighted values come its largest score, the sum of its weights, and padding.
-enum : uint { SPLIT_LARGEST, SPLIT_TOTAL, SPLIT_EXTRAS = RUN_VALUES };
-// Below any score, but finite, so that a split which sees nothing has weights of zero.
-constant constexpr float NO_SCORE = -3e38f;
-
-// A query that sees nothing gives zeros.
-INLINE float inverse_of_total(float total) {
-  return total == 0.0f ? 0.0f : 1.0f / total;
-}

@@ -1,4 +1,4 @@
-// Rotates and encodes new keys and values into the cache. A threadgroup takes one vector.
+// Rotates and encodes new keys and values into the cache. A simdgroup takes one vector.
 #include "kv_codes.h"
 #include "kv_rotation.h"
 #include "strided_rows.h"
@@ -10,20 +10,18 @@ struct AppendParams {
   long has_keep;
 };
 
-// A simdgroup writes the codes, and returns the scale at which they have the vector's own norm.
-template <typename Codes, typename Table, typename Rotate, uint SIZE>
-INLINE float encode_vector(const threadgroup float* parts,
+// Writes the codes, and returns the scale at which they have the vector's own norm.
+template <typename Codes, typename Table, uint SIZE>
+INLINE float encode_vector(const thread float* rotated,
                            const device float* centroids,
                            device uchar* codes,
                            uint lane) {
-  // A lane takes pairs of coordinates, which may share a byte.
-  constexpr uint COUNT = (SIZE / 2 + LANES - 1) / LANES * 2;
+  constexpr uint COUNT = Pairs<SIZE>::COUNT;
   constexpr float TINY = 1.17549435e-38f;
   float units[COUNT];
   float largest = 0.0f;
   UNROLL for (uint i = 0; i < COUNT; ++i) {
-    const uint coordinate = 2 * (lane + i / 2 * LANES) + i % 2;
-    units[i] = coordinate < SIZE ? Rotate::total(parts, coordinate) : 0.0f;
+    units[i] = rotated[i];
     largest = max(largest, fabs(units[i]));
   }
   largest = simd_max(largest);
@@ -76,38 +74,45 @@ kernel void kv_append(device uchar* key_codes [[buffer(0)]],
                       uint simdgroup [[simdgroup_index_in_threadgroup]],
                       uint lane [[thread_index_in_simdgroup]]) {
   using Table = Centroids<SIZE, PER_COORDINATE>;
-  using Rotate = Rotation<SIZE, SIMDGROUPS>;
-  threadgroup float vector[SIZE];
-  threadgroup float parts[Rotate::PART_FLOATS];
+  using Own = Pairs<SIZE>;
+  using Rotate = Rotation<SIZE, SIMDGROUPS, SIMDGROUPS>;
+  threadgroup float room[Rotate::ROOM_FLOATS];
 
-  const uint row = tile / 2;
-  const bool is_value = tile % 2 == 1;
+  const long held = length[0];
+  const uint vector = tile * SIMDGROUPS + simdgroup;
+  const uint rows = uint(params.keys.count);
+  const uint row = min(vector / 2, rows - 1);
+  const bool is_value = vector % 2 == 1;
   const uint tokens = uint(params.keys.inner_size);
   const uint head = row / tokens;
-  const uint coordinate = min(simdgroup * LANES + lane, SIZE - 1);
-  const ulong channel = head * ulong(SIZE) + coordinate;
-  const float own =
-      is_value ? float(values[offset_of_row(row, params.values) + coordinate])
-               : (float(keys[offset_of_row(row, params.keys) + coordinate]) - key_mean[channel]) *
-                     key_gain[channel];
-  Rotate::apply(own, rotation, vector, parts, simdgroup, lane);
-  if (simdgroup != 0) return;
+  const device T* given = is_value ? values + offset_of_row(row, params.values)
+                                   : keys + offset_of_row(row, params.keys);
+  float own[Own::COUNT];
+  UNROLL for (uint i = 0; i < Own::COUNT; ++i) {
+    const uint coordinate = Own::clamped(i, lane);
+    const ulong channel = head * ulong(SIZE) + coordinate;
+    const float value = float(given[coordinate]);
+    const float centred = (value - key_mean[channel]) * key_gain[channel];
+    own[i] = (is_value ? value : centred) * Rotate::factor(rotation, coordinate);
+  }
+  Rotate::mix(own, rotation, room, simdgroup, lane);
+  if (vector / 2 >= rows) return;
 
   const ulong slot =
-      head * ulong(params.capacity) + (uint(length[0]) + row % tokens) % uint(params.capacity);
+      head * ulong(params.capacity) + (uint(held) + row % tokens) % uint(params.capacity);
   float scale;
   if (is_value) {
     device uchar* codes = value_codes + slot * (SIZE * ValueCodes::BITS / 8);
-    scale = encode_vector<ValueCodes, Table, Rotate, SIZE>(parts, centroids, codes, lane);
+    scale = encode_vector<ValueCodes, Table, SIZE>(own, centroids, codes, lane);
   } else {
     device uchar* codes = key_codes + slot * (SIZE * KeyCodes::BITS / 8);
-    scale = encode_vector<KeyCodes, Table, Rotate, SIZE>(parts, centroids, codes, lane);
+    scale = encode_vector<KeyCodes, Table, SIZE>(own, centroids, codes, lane);
   }
   if (lane != 0) return;
   const uint sequence = head / uint(params.keys.middle_size);
   if (params.has_keep != 0 && keep[sequence * ulong(tokens) + row % tokens] == 0) {
     scale = is_value ? 0.0f : -1.0f;
   }
-  scales[2 * slot + tile % 2] = scale;
-  if (tile == 0) new_length[0] = length[0] + long(tokens);
+  scales[2 * slot + vector % 2] = scale;
+  if (vector == 0) new_length[0] = held + long(tokens);
 }

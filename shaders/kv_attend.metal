@@ -1,151 +1,181 @@
-// Attention straight from the codes, with an online softmax. A threadgroup takes one split of the
-// sequence for HEADS heads of one token, CHUNK positions at a time. In the softmax and in the
-// result, each thread serves head thread_index % HEADS.
-#include "kv_chunk.h"
+// A threadgroup attends to one split of the packed cache, for HEADS queries of one token that share
+// a key head. It rotates those queries itself, while its first codes are on their way.
+#include "kv_rotation.h"
+#include "kv_team.h"
 
-// The largest, or the sum, over the threads of each head. The last call's `room` must be read out.
-template <bool IS_MAX, uint HEADS, uint SIMDGROUPS>
-INLINE float over_head(float value, threadgroup float* room, uint simdgroup, uint lane) {
-  UNROLL for (uint mask = HEADS; mask < LANES; mask *= 2) {
-    const float other = simd_shuffle_xor(value, ushort(mask));
-    value = IS_MAX ? max(value, other) : value + other;
-  }
-  if (lane < HEADS) room[simdgroup * HEADS + lane] = value;
-  threadgroup_barrier(mem_flags::mem_threadgroup);
-  value = room[lane % HEADS];
-  UNROLL for (uint s = 1; s < SIMDGROUPS; ++s) {
-    const float other = room[s * HEADS + lane % HEADS];
-    value = IS_MAX ? max(value, other) : value + other;
-  }
-  return value;
-}
+constant constexpr uint NOWHERE = ~0u;
 
-// A fast tanh gives NaN for large arguments. This one loses digits near zero, so a series serves.
-INLINE float soft_capped(float score, float cap) {
-  const float x = score / cap;
-  const float square = x * x;
-  const float series =
-      fma(square, fma(square, fma(square, -17.0f / 315, 2.0f / 15), -1.0f / 3), 1.0f);
-  return square < 0.04f ? score * series : cap * (1.0f - 2.0f / (1.0f + exp(2.0f * x)));
-}
-
-template <typename KeyCodes,
+template <typename T,
+          typename KeyCodes,
           typename ValueCodes,
           uint SIZE,
           bool PER_COORDINATE,
+          uint TEAM,
           uint HEADS,
-          uint SIMDGROUPS,
-          uint CHUNK>
+          uint DEPTH,
+          uint SIMDGROUPS>
 kernel void kv_attend(const device uchar* key_codes [[buffer(0)]],
                       const device uchar* value_codes [[buffer(1)]],
                       const device float* scales [[buffer(2)]],
                       const device long* length [[buffer(3)]],
-                      const device float* centroids [[buffer(4)]],
-                      const device float* rotated [[buffer(5)]],
-                      device float* partial [[buffer(6)]],
-                      constant AttentionParams& params [[buffer(7)]],
+                      const device float* rotation [[buffer(4)]],
+                      const device float* centroids [[buffer(5)]],
+                      const device float* key_mean [[buffer(6)]],
+                      const device float* key_gain [[buffer(7)]],
+                      const device T* queries [[buffer(8)]],
+                      device float* partial [[buffer(9)]],
+                      constant AttentionParams& params [[buffer(10)]],
                       uint tile [[threadgroup_position_in_grid]],
                       uint simdgroup [[simdgroup_index_in_threadgroup]],
                       uint lane [[thread_index_in_simdgroup]]) {
-  constexpr uint THREADS = SIMDGROUPS * LANES;
-  constexpr uint OWN_SUMS = (SIZE * HEADS + THREADS - 1) / THREADS;
   using Table = Centroids<SIZE, PER_COORDINATE>;
-  using Chunk = CacheChunk<Table, SIZE, HEADS, THREADS>;
-  using Team = typename Chunk::Team;
-  static_assert(CHUNK % Team::BATCH == 0 && CHUNK % THREADS == 0, "a chunk is whole rounds");
-  threadgroup float table[Table::FLOATS];
-  threadgroup float weights[(CHUNK > SIMDGROUPS * SIZE ? CHUNK : SIMDGROUPS * SIZE) * HEADS];
-  threadgroup float chunk_scales[2 * CHUNK];
-  threadgroup float room[SIMDGROUPS * HEADS];
+  using Softmax = PackedSoftmax<KeyCodes, ValueCodes, Table, SIZE, TEAM, HEADS, DEPTH>;
+  using Own = Pairs<SIZE>;
+  using Rotate = Rotation<SIZE, HEADS, SIMDGROUPS>;
+  constexpr uint THREADS = SIMDGROUPS * LANES;
+  constexpr uint RUNS = Softmax::RUNS;
+  constexpr uint WIDTH = TEAM * RUNS * RUN_VALUES;
+  constexpr uint SIMD_POSITIONS = LANES / TEAM * DEPTH;
+  static_assert(Rotate::ROOM_FLOATS <= SIMDGROUPS * HEADS * WIDTH, "it borrows the sums' memory");
+  threadgroup float staged[Table::FLOATS];
+  threadgroup uint4 query_words[HEADS * WIDTH / 4];
+  threadgroup float mean_scores[HEADS];
+  threadgroup float query_sums[HEADS];
+  threadgroup float query_peaks[HEADS];
+  // Where each head's result goes, or NOWHERE. This frees registers for the loop.
+  threadgroup uint destinations[HEADS];
+  threadgroup uint4 boards[THREADS / 4];
+  threadgroup uint4 sum_words[SIMDGROUPS * HEADS * WIDTH / 4];
+  threadgroup float largests[SIMDGROUPS * HEADS];
+  threadgroup float totals[SIMDGROUPS * HEADS];
+  threadgroup float* sums = reinterpret_cast<threadgroup float*>(sum_words);
+  const Table table = {centroids, staged};
   const uint thread_index = simdgroup * LANES + lane;
-  Table::template stage<THREADS>(table, centroids, thread_index);
 
   // Threadgroups that read the same codes are neighbours, so all but the first find them in cache.
+  const long held = length[0];
   const uint tokens = uint(params.queries.inner_size);
-  const uint splits = uint(params.splits);
   const uint group = uint(params.queries.middle_size) / uint(params.key_heads);
   const uint head_tiles = divide_up(group, HEADS);
-  const uint first_head = tile % head_tiles * HEADS;
+  const uint first_member = tile % head_tiles * HEADS;
   const uint token = tile / head_tiles % tokens;
-  const uint split = tile / head_tiles / tokens % splits;
-  const uint key_head = tile / head_tiles / tokens / splits;
-  const ulong first_row = (key_head * group + first_head) * ulong(tokens) + token;
-  const Queries<SIZE> queries = {rotated + first_row * (SIZE + QUERY_EXTRAS), tokens,
-                                 group - 1 - first_head};
-  const float softcap = float_param(params.softcap);
+  const uint cache_split = tile / (head_tiles * tokens);
+  const uint splits = uint(params.splits);
+  const uint split = cache_split % splits;
+  const uint cache_head = cache_split / splits;
+  // Spare places repeat the last head.
+  const uint last_member = min(HEADS, group - first_member) - 1;
+  const uint row =
+      (cache_head * group + first_member + min(simdgroup, last_member)) * tokens + token;
 
-  // The splits share what the cache holds now, not its capacity.
-  const uint capacity = uint(params.capacity);
-  const uint window = uint(params.window);
-  const uint seen_end = is_lost(length[0], params) ? 0 : uint(length[0]) - tokens + token + 1;
-  const uint seen_start = window != 0 && seen_end > window ? seen_end - window : 0;
-  const uint share = divide_up(seen_end - seen_start, splits * Team::BATCH) * Team::BATCH;
-  uint position = seen_start + split * share;
-  const uint end = min(seen_end, position + share);
-
-  float largest = NO_SCORE;
-  float total = 0.0f;
-  float sums[OWN_SUMS];
-  UNROLL for (uint k = 0; k < OWN_SUMS; ++k) { sums[k] = 0.0f; }
-  while (position < end) {
-    const uint count = min(min(CHUNK, end - position), capacity - position % capacity);
-    const uint entries = divide_up(count, Team::BATCH) * Team::BATCH * HEADS;
-    const ulong slot = key_head * ulong(capacity) + position % capacity;
-    position += count;
-
-    UNROLL for (uint k = 0; k < 2 * CHUNK / THREADS; ++k) {
-      const uint i = k * THREADS + thread_index;
-      chunk_scales[i] = i < 2 * count ? scales[2 * slot + i] : float(i % 2) - 1.0f;
-    }
-    threadgroup_barrier(mem_flags::mem_threadgroup);
-    Chunk::template score<KeyCodes>(key_codes + slot * (SIZE * KeyCodes::BITS / 8), count, queries,
-                                    table, weights, thread_index);
-    const device uchar* values = value_codes + slot * (SIZE * ValueCodes::BITS / 8);
-    typename ValueCodes::Words first_values[Team::AHEAD];
-    Team::fetch(first_values, values, 0, count, thread_index);
-    const device float* query = query_of(queries, lane % HEADS);
-    const float mean_score = query[SIZE + QUERY_MEAN_SCORE];
-    const float query_sum = query[SIZE + QUERY_SUM];
-    const Lift lift = lift_of<SIZE>(query);
-    threadgroup_barrier(mem_flags::mem_threadgroup);
-
-    const float before = largest;
-    for (uint i = thread_index; i < entries; i += THREADS) {
-      const float key_scale = chunk_scales[i / HEADS * 2];
-      float score = fma(KeyCodes::dot(weights[i], lift, query_sum), key_scale, mean_score);
-      if (softcap != 0.0f) score = soft_capped(score, softcap);
-      score = key_scale < 0.0f ? -INFINITY : score;
-      weights[i] = score;
-      largest = max(largest, score);
-    }
-    largest = over_head<true, HEADS, SIMDGROUPS>(largest, room, simdgroup, lane);
-    const float fade = exp(before - largest);
-    total *= fade;
-    for (uint i = thread_index; i < entries; i += THREADS) {
-      const float weight = exp(weights[i] - largest);
-      total += weight;
-      weights[i] = weight * chunk_scales[i / HEADS * 2 + 1];
-    }
-    threadgroup_barrier(mem_flags::mem_threadgroup);
-
-    Chunk::template weigh<ValueCodes>(values, count, first_values, table, weights, thread_index);
-    UNROLL for (uint k = 0; k < OWN_SUMS; ++k) {
-      const uint i = min(k * THREADS + thread_index, SIZE * HEADS - 1);
-      sums[k] *= fade;
-      UNROLL for (uint s = 0; s < SIMDGROUPS; ++s) { sums[k] += weights[s * SIZE * HEADS + i]; }
-    }
+  float query[Own::COUNT];
+  float mean_score = 0.0f;
+  UNROLL for (uint i = 0; i < Own::COUNT; ++i) { query[i] = 0.0f; }
+  if (simdgroup < HEADS) {
+    const ulong channel = cache_head * ulong(SIZE);
+    mean_score =
+        read_query<Rotate>(query, queries + offset_of_row(row, params.queries), key_mean + channel,
+                           key_gain + channel, rotation, float_param(params.scale) * LOG2_E, lane);
   }
 
-  total = over_head<false, HEADS, SIMDGROUPS>(total, room, simdgroup, lane);
-  if (first_head + lane % HEADS >= group) return;
-  const ulong row = first_row + lane % HEADS * ulong(tokens);
-  device float* out = partial + (row * splits + split) * (SIZE + SPLIT_EXTRAS);
-  UNROLL for (uint k = 0; k < OWN_SUMS; ++k) {
-    const uint coordinate = (k * THREADS + thread_index) / HEADS;
-    if (coordinate < SIZE) out[coordinate] = sums[k];
+  const ulong first_slot = cache_head * ulong(params.capacity);
+  const PackedHead head = {key_codes + first_slot * (SIZE * KeyCodes::BITS / 8),
+                           value_codes + first_slot * (SIZE * ValueCodes::BITS / 8),
+                           scales + 2 * first_slot};
+  const uint end = seen_end(held, token, params);
+  const Share share = share_of<SIMD_POSITIONS>(oldest_seen(end, params), end, split, params);
+  uint first = simdgroup * SIMD_POSITIONS;
+  typename Softmax::Keys keys;
+  typename Softmax::Values next_values;
+  if (first < share.count) Softmax::load(keys, next_values, head, share, first, lane, params);
+
+  // The last simdgroups may have no query to rotate.
+  Table::template stage<THREADS>(table, THREADS - 1 - thread_index);
+  Rotate::mix(query, rotation, sums, simdgroup, lane);
+  if (simdgroup < HEADS) {
+    float sum = 0.0f;
+    float peak = 0.0f;
+    UNROLL for (uint i = 0; i < Own::COUNT; ++i) {
+      sum += query[i];
+      peak = max(peak, fabs(query[i]));
+    }
+    sum = simd_sum(sum);
+    peak = simd_max(peak);
+    mean_score = simd_sum(mean_score);
+    const Lift lift = choose_lift<false, 1>(&peak);
+    threadgroup float* staged_query =
+        reinterpret_cast<threadgroup float*>(query_words) + simdgroup * WIDTH;
+    UNROLL for (uint i = 0; i < WIDTH / LANES; ++i) {
+      const uint coordinate = Own::coordinate(i, lane);
+      const float value = i < Own::COUNT ? query[i % Own::COUNT] : 0.0f;
+      staged_query[coordinate] = value * KeyCodes::query_gain(lift, coordinate);
+    }
+    if (lane == 0) {
+      mean_scores[simdgroup] = mean_score;
+      query_sums[simdgroup] = sum;
+      query_peaks[simdgroup] = peak;
+      destinations[simdgroup] = simdgroup > last_member ? NOWHERE : row * splits + split;
+    }
   }
-  if (thread_index < HEADS) {
-    out[SIZE] = largest;
-    out[SIZE + 1] = total;
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+
+  const uint own_member = lane % HEADS;
+  const uint own_word = lane % TEAM * 2;
+  const float peak = query_peaks[own_member];
+  Softmax state;
+  state.mean_score = mean_scores[own_member];
+  state.query_sum = query_sums[own_member];
+  state.lift = choose_lift<false, 1>(&peak);
+  state.largest = NO_SCORE;
+  state.total = 0.0f;
+  UNROLL for (uint h = 0; h < HEADS; ++h) {
+    UNROLL for (uint r = 0; r < RUNS; ++r) {
+      read_staged(query_words + (h ^ own_member) * (WIDTH / 4) + r * TEAM * 2 + own_word,
+                  state.queries[h] + r * RUN_VALUES);
+    }
+    UNROLL for (uint i = 0; i < Softmax::VALUES; ++i) { state.sums[h][i] = 0.0f; }
+  }
+
+  const float softcap = float_param(params.softcap) * LOG2_E;
+  while (first < share.count) {
+    const bool is_hidden = first + Softmax::own_position(lane) >= share.count || keys.scale < 0.0f;
+    const typename Softmax::Values values = next_values;
+    float score = Softmax::score_of(state, keys, table, lane);
+    // The next round's keys take the registers of this one's.
+    first += SIMDGROUPS * SIMD_POSITIONS;
+    Softmax::load(keys, next_values, head, share, first, lane, params);
+    if (softcap != 0.0f) score = soft_capped(score, softcap);
+    threadgroup uint4* board = boards + unhoisted(thread_index / TEAM, first) * (TEAM / 4);
+    Softmax::mix(state, values, is_hidden ? -INFINITY : score, table, board, lane);
+  }
+
+  Softmax::join_teams(state);
+  if (lane < TEAM) {
+    UNROLL for (uint h = 0; h < HEADS; ++h) {
+      UNROLL for (uint r = 0; r < RUNS; ++r) {
+        write_staged(sum_words + (simdgroup * HEADS + h) * (WIDTH / 4) + r * TEAM * 2 + own_word,
+                     state.sums[h] + r * RUN_VALUES);
+      }
+    }
+  }
+  if (lane < HEADS) {
+    largests[simdgroup * HEADS + lane] = state.largest;
+    totals[simdgroup * HEADS + lane] = state.total;
+  }
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+
+  // Each head has its share of the threads, which join the simdgroups' sums.
+  constexpr uint SHARERS = THREADS / HEADS;
+  const uint member = thread_index / SHARERS;
+  if (destinations[member] == NOWHERE) return;
+  const SimdgroupWeights<SIMDGROUPS> joined =
+      weigh_simdgroups<SIMDGROUPS, HEADS>(largests + member, totals + member);
+  device float* out = partial + destinations[member] * ulong(SIZE + SPLIT_EXTRAS);
+  NO_UNROLL for (uint column = thread_index % SHARERS; column < SIZE; column += SHARERS) {
+    out[column] = weighted_sum<HEADS * WIDTH>(joined, sums + member * WIDTH + column);
+  }
+  if (thread_index % SHARERS == 0) {
+    out[SIZE + SPLIT_LARGEST] = joined.largest;
+    out[SIZE + SPLIT_TOTAL] = joined.total;
   }
 }

@@ -1,60 +1,79 @@
 // How the packed cache holds a rotated vector of SIZE coordinates: a byte or a nibble for each.
-// A lane reads a span of 16 coordinates, and the lanes that share a vector are a team.
+// `Words` are the codes of one run.
 #include "run.h"
 
-constant constexpr uint SPAN_VALUES = 16;
-
-// The levels of a nibble: sixteen, or sixteen for each coordinate.
-template <uint SIZE, bool PER_COORDINATE>
+// The levels of a nibble: sixteen, or sixteen for each coordinate. A lane reads a span of SPAN
+// coordinates. A table of up to MOST_FLOATS is staged in threadgroup memory.
+template <uint SIZE, bool PER_COORDINATE, uint SPAN = RUN_VALUES, uint MOST_FLOATS = 4096>
 struct Centroids {
   enum : uint {
-    SPANS = SIZE / SPAN_VALUES,
-    FLOATS = PER_COORDINATE ? 16 * SIZE : 16,
+    SPANS = SIZE / SPAN,
+    GIVEN_FLOATS = PER_COORDINATE ? 16 * SIZE : 16,
+    IS_STAGED = GIVEN_FLOATS <= MOST_FLOATS,
+    FLOATS = IS_STAGED ? GIVEN_FLOATS : 1,
   };
+
+  const device float* centroids;
+  threadgroup float* staged;
 
   INLINE static float given(const device float* centroids, uint code, uint coordinate) {
     return centroids[PER_COORDINATE ? code * SIZE + coordinate : code];
   }
 
-  // A team's entries are neighbours, so they fall in different banks whatever their codes.
+  // Neighbouring lanes' entries are neighbours, so they fall in different banks whatever the codes.
   INLINE static uint place(uint code, uint span, uint i) {
     return PER_COORDINATE ? (i * 16 + code) * SPANS + span : code;
   }
 
   // A barrier must follow.
   template <uint THREADS>
-  INLINE static void stage(threadgroup float* table,
-                           const device float* centroids,
-                           uint thread_index) {
-    for (uint i = thread_index; i < FLOATS; i += THREADS) {
+  INLINE static void stage(Centroids table, uint thread_index) {
+    for (uint i = thread_index; IS_STAGED && i < FLOATS; i += THREADS) {
       const uint code = PER_COORDINATE ? i / SIZE : i;
-      table[place(code, i % SIZE / SPAN_VALUES, i % SPAN_VALUES)] = centroids[i];
+      table.staged[place(code, i % SIZE / SPAN, i % SPAN)] = table.centroids[i];
     }
+  }
+
+  // `offset` is the code times the size of a float.
+  INLINE static float level(Centroids table, uint offset, uint span, uint i) {
+    if (!IS_STAGED) return given(table.centroids, offset / 4, span * SPAN + i);
+    const threadgroup uchar* first =
+        reinterpret_cast<const threadgroup uchar*>(table.staged + place(0, span, i));
+    return *reinterpret_cast<const threadgroup float*>(first + offset * place(1, 0, 0));
   }
 };
 
+// Counted in bytes, a slot's address is one multiply-add from the lane's own start.
+template <typename Codes, uint SIZE>
+INLINE typename Codes::Words codes_of_slot(const device uchar* head, uint slot, uint run) {
+  const device uchar* start = head + run * Codes::BITS;
+  return *reinterpret_cast<const device typename Codes::Words*>(
+      start + slot * ulong(SIZE * Codes::BITS / 8));
+}
+
 struct ByteCodes {
   enum : uint { BITS = 8 };
-  using Words = uint4;
+  using Words = uint2;
 
   template <typename Table>
-  INLINE static void levels(Words words, const threadgroup float*, uint, thread float* out) {
-    UNROLL for (uint i = 0; i < SPAN_VALUES; ++i) {
-      out[i] = centred_code(uint(words[i / 4]) >> (i % 4 / 2 * 16), 255, i % 2 * 8, 128.0f);
+  INLINE static void levels(Words words, Table, uint, thread float* out) {
+    UNROLL for (uint i = 0; i < RUN_VALUES; ++i) {
+      const uint word = i < 4 ? words.x : words.y;
+      out[i] = centred_code(word >> (i % 4 / 2 * 16), 255, i % 2 * 8, 128.0f);
     }
   }
 
   // Scores take the codes masked in place, one instruction each. The query carries their place
   // values and the lift for `masked_to_float`, and `dot` takes out the lift and the zero point.
   template <typename Table>
-  INLINE static void terms(Words words, const threadgroup float*, uint, thread float* out) {
-    UNROLL for (uint i = 0; i < SPAN_VALUES; ++i) {
-      const uint word = words[i / 4];
+  INLINE static void terms(Words words, Table, uint, thread float* out) {
+    UNROLL for (uint i = 0; i < RUN_VALUES; ++i) {
+      const uint word = i < 4 ? words.x : words.y;
       out[i] = masked_to_float(i % 4 == 3 ? word >> 24 : word & 255u << (i % 4 * 8));
     }
   }
   INLINE static float query_gain(Lift lift, uint i) {
-    return lift.gain / float(1u << (i % 4 % 3 * 8));
+    return lift.gain * (i % 4 == 1 ? 0x1p-8f : i % 4 == 2 ? 0x1p-16f : 1.0f);
   }
   INLINE static float dot(float products, Lift lift, float query_sum) {
     return fma(query_sum, -128.0f, lower(products, lift.unit));
@@ -71,30 +90,21 @@ struct ByteCodes {
 
 struct NibbleCodes {
   enum : uint { BITS = 4 };
-  using Words = uint2;
+  using Words = uint;
 
+  // The run starts at coordinate `first` of the span.
   template <typename Table>
-  INLINE static void levels(Words words,
-                            const threadgroup float* table,
-                            uint span,
-                            thread float* out) {
-    UNROLL for (uint i = 0; i < SPAN_VALUES; ++i) {
+  INLINE static void levels(Words word, Table table, uint span, thread float* out, uint first = 0) {
+    UNROLL for (uint i = 0; i < RUN_VALUES; ++i) {
       // Four codes at once become offsets in bytes, which leaves one instruction for each.
-      const uint word = i < 8 ? words.x : words.y;
       const uint offsets = (i % 2 == 0 ? word << 2 : word >> 2) & 0x3C3C3C3Cu;
-      const threadgroup uchar* first =
-          reinterpret_cast<const threadgroup uchar*>(table + Table::place(0, span, i));
-      const uint offset = byte_of(offsets, i % 8 / 2) * Table::place(1, 0, 0);
-      out[i] = *reinterpret_cast<const threadgroup float*>(first + offset);
+      out[i] = Table::level(table, byte_of(offsets, i / 2), span, first + i);
     }
   }
 
   template <typename Table>
-  INLINE static void terms(Words words,
-                           const threadgroup float* table,
-                           uint span,
-                           thread float* out) {
-    levels<Table>(words, table, span, out);
+  INLINE static void terms(Words word, Table table, uint span, thread float* out) {
+    levels(word, table, span, out);
   }
   INLINE static float query_gain(Lift, uint) { return 1.0f; }
   INLINE static float dot(float products, Lift, float) { return products; }
@@ -112,48 +122,5 @@ struct NibbleCodes {
       }
     }
     return nearest;
-  }
-};
-
-// How THREADS threads share vectors. Each keeps AHEAD loads in flight while it works on the last.
-template <uint SIZE, uint THREADS>
-struct Teams {
-  enum : uint {
-    SPANS = SIZE / SPAN_VALUES,
-    MEMBERS = SPANS <= 4 ? 4
-    : SPANS <= 8         ? 8
-                         : 16,
-    COUNT = THREADS / MEMBERS,
-    AHEAD = 4,
-    BATCH = COUNT * AHEAD,
-  };
-
-  // A member past the last span reads that span again.
-  INLINE static uint span(uint thread_index) {
-    return min(thread_index % MEMBERS, uint(SPANS) - 1);
-  }
-  INLINE static uint vector(uint first, uint ahead, uint thread_index) {
-    return first + ahead * COUNT + thread_index / MEMBERS;
-  }
-
-  // Past `count` vectors the last span is read again, which keeps branches out of the loop.
-  template <typename Words>
-  INLINE static void fetch(
-      thread Words* words, const device uchar* vectors, uint first, uint count, uint thread_index) {
-    constexpr uint SPAN_BYTES = sizeof(Words);
-    constexpr uint STEP = COUNT * SPANS * SPAN_BYTES;
-    const uint own = (vector(first, 0, thread_index) * SPANS + span(thread_index)) * SPAN_BYTES;
-    const uint last = (count * SPANS - 1) * SPAN_BYTES;
-    UNROLL for (uint a = 0; a < AHEAD; ++a) {
-      words[a] = *reinterpret_cast<const device Words*>(vectors + min(own + a * STEP, last));
-    }
-  }
-
-  // Over the teams of a simdgroup.
-  INLINE static float sum(float value) {
-    UNROLL for (uint mask = MEMBERS; mask < LANES; mask *= 2) {
-      value += simd_shuffle_xor(value, ushort(mask));
-    }
-    return value;
   }
 };

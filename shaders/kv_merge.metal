@@ -2,6 +2,54 @@
 #include "kv_params.h"
 #include "kv_rotation.h"
 
+// Values weighted by 2^(score - largest), and the sum of those weights.
+template <uint SIZE>
+struct Weighted {
+  float sums[Pairs<SIZE>::COUNT];
+  float largest;
+  float total;
+};
+
+// From a split in device memory, or from a simdgroup's in threadgroup memory.
+template <uint SIZE, typename Pointer>
+INLINE Weighted<SIZE> read_weighted(Pointer saved, uint lane) {
+  Weighted<SIZE> part;
+  UNROLL for (uint i = 0; i < Pairs<SIZE>::COUNT; ++i) {
+    part.sums[i] = saved[Pairs<SIZE>::clamped(i, lane)];
+  }
+  part.largest = saved[SIZE + SPLIT_LARGEST];
+  part.total = saved[SIZE + SPLIT_TOTAL];
+  return part;
+}
+
+// Adds parts `first`, `first + step` and so on, below `end`. It loads AHEAD of them at once.
+template <uint AHEAD, uint SIZE, typename Pointer>
+INLINE void join(
+    thread Weighted<SIZE>& whole, Pointer saved, uint first, uint step, uint end, uint lane) {
+  constexpr uint COUNT = Pairs<SIZE>::COUNT;
+  NO_UNROLL for (; first < end; first += AHEAD * step) {
+    Weighted<SIZE> parts[AHEAD];
+    float largest = whole.largest;
+    UNROLL for (uint a = 0; a < AHEAD; ++a) {
+      const uint index = min(first + a * step, end - 1);
+      parts[a] = read_weighted<SIZE>(saved + index * (SIZE + SPLIT_EXTRAS), lane);
+      if (first + a * step >= end) parts[a].largest = -INFINITY;
+      largest = max(largest, parts[a].largest);
+    }
+    const float fade = exp2(whole.largest - largest);
+    whole.largest = largest;
+    whole.total *= fade;
+    UNROLL for (uint i = 0; i < COUNT; ++i) { whole.sums[i] *= fade; }
+    UNROLL for (uint a = 0; a < AHEAD; ++a) {
+      const float weight = exp2(parts[a].largest - largest);
+      whole.total = fma(weight, parts[a].total, whole.total);
+      UNROLL for (uint i = 0; i < COUNT; ++i) {
+        whole.sums[i] = fma(weight, parts[a].sums[i], whole.sums[i]);
+      }
+    }
+  }
+}
+
 template <typename T, uint SIZE, uint SIMDGROUPS>
 kernel void kv_merge(const device float* partial [[buffer(0)]],
                      const device long* length [[buffer(1)]],
@@ -12,41 +60,56 @@ kernel void kv_merge(const device float* partial [[buffer(0)]],
                      uint row [[threadgroup_position_in_grid]],
                      uint simdgroup [[simdgroup_index_in_threadgroup]],
                      uint lane [[thread_index_in_simdgroup]]) {
-  using Rotate = Rotation<SIZE, SIMDGROUPS>;
+  using Own = Pairs<SIZE>;
+  using Rotate = Rotation<SIZE, 1, SIMDGROUPS>;
   constexpr uint STRIDE = SIZE + SPLIT_EXTRAS;
-  threadgroup float vector[SIZE];
-  threadgroup float parts[Rotate::PART_FLOATS];
+  constexpr uint AHEAD = Own::COUNT <= 4 ? 8 : Own::COUNT <= 8 ? 4 : 1;
+  threadgroup float others[SIMDGROUPS * STRIDE];
+  threadgroup float room[Rotate::ROOM_FLOATS];
 
-  const uint splits = uint(params.splits);
+  // These loads make their trip to memory together with the splits'.
+  const long held = length[0];
   const uint heads = uint(params.queries.middle_size);
   const uint tokens = uint(params.queries.inner_size);
   const uint head = row / tokens % heads;
-  const device float* own = partial + row * ulong(splits) * STRIDE;
-
-  const float sink = params.has_sinks != 0 ? float(sinks[head]) : -INFINITY;
-  float largest = max(sink, NO_SCORE);
-  for (uint s = lane; s < splits; s += LANES) largest = max(largest, own[s * STRIDE + SIZE]);
-  largest = simd_max(largest);
-  float total = 0.0f;
-  for (uint s = lane; s < splits; s += LANES) {
-    total = fma(exp(own[s * STRIDE + SIZE] - largest), own[s * STRIDE + SIZE + 1], total);
+  const T given_sink = sinks[params.has_sinks != 0 ? head : 0];
+  float factors[Own::COUNT];
+  Weighted<SIZE> whole;
+  UNROLL for (uint i = 0; i < Own::COUNT; ++i) {
+    factors[i] = Rotate::factor(rotation, Own::clamped(i, lane));
+    whole.sums[i] = 0.0f;
   }
-  total = simd_sum(total) + exp(sink - largest);
+  whole.largest = NO_SCORE;
+  whole.total = 0.0f;
+  join<AHEAD>(whole, partial + offset_of_split(row, 0, SIZE, params), simdgroup, SIMDGROUPS,
+              uint(params.splits), lane);
 
-  float sums[Rotate::STEPS];
-  UNROLL for (uint i = 0; i < Rotate::STEPS; ++i) { sums[i] = 0.0f; }
-  for (uint s = simdgroup; s < splits; s += SIMDGROUPS) {
-    Rotate::add_row(sums, exp(own[s * STRIDE + SIZE] - largest), own + s * STRIDE, lane);
+  if (SIMDGROUPS > 1) {
+    threadgroup float* own = others + simdgroup * STRIDE;
+    UNROLL for (uint i = 0; i < Own::COUNT; ++i) {
+      if (Own::has(i, lane)) own[Own::coordinate(i, lane)] = whole.sums[i];
+    }
+    if (lane == 0) {
+      own[SIZE + SPLIT_LARGEST] = whole.largest;
+      own[SIZE + SPLIT_TOTAL] = whole.total;
+    }
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+    if (simdgroup == 0) join<AHEAD>(whole, own, 1, 1, SIMDGROUPS, lane);
   }
-  Rotate::publish(sums, parts, simdgroup, lane);
 
-  const uint thread_index = simdgroup * LANES + lane;
-  const float sum = Rotate::total(parts, min(thread_index, SIZE - 1));
-  Rotate::apply(total == 0.0f ? 0.0f : sum / total, rotation + SIZE * SIZE, vector, parts,
-                simdgroup, lane);
-  if (thread_index >= SIZE) return;
-  const bool has_no_answer = length[0] != 0 && is_lost(length[0], params);
-  const ulong out_row = (ulong(row / tokens / heads) * tokens + row % tokens) * heads + head;
-  y[out_row * SIZE + thread_index] =
-      static_cast<T>(has_no_answer ? NAN : Rotate::total(parts, thread_index));
+  // A sink is a score without a value.
+  const float sink = params.has_sinks != 0 ? float(given_sink) * LOG2_E : -INFINITY;
+  const float largest = max(whole.largest, sink);
+  const float fade = exp2(whole.largest - largest);
+  const float share = fade * inverse_of_total(fma(whole.total, fade, exp2(sink - largest)));
+  UNROLL for (uint i = 0; i < Own::COUNT; ++i) { whole.sums[i] *= share; }
+  Rotate::mix(whole.sums, rotation + SIZE * SIZE, room, simdgroup, lane);
+  if (simdgroup != 0) return;
+
+  const bool has_no_answer = held != 0 && is_lost(held, params);
+  device T* out = y + ((ulong(row / tokens / heads) * tokens + row % tokens) * heads + head) * SIZE;
+  UNROLL for (uint i = 0; i < Own::COUNT; ++i) {
+    const float value = has_no_answer ? NAN : whole.sums[i] * factors[i];
+    if (Own::has(i, lane)) out[Own::coordinate(i, lane)] = static_cast<T>(value);
+  }
 }

@@ -1,4 +1,4 @@
-// Takes each query into the space of the keys' codes. A threadgroup takes one.
+// Takes each query into the space of the keys' codes, for kv_attend_tile. A simdgroup takes one.
 #include "kv_params.h"
 #include "kv_rotation.h"
 
@@ -9,39 +9,27 @@ kernel void kv_queries(const device T* queries [[buffer(0)]],
                        const device float* key_gain [[buffer(3)]],
                        device float* rotated [[buffer(4)]],
                        constant AttentionParams& params [[buffer(5)]],
-                       uint row [[threadgroup_position_in_grid]],
+                       uint tile [[threadgroup_position_in_grid]],
                        uint simdgroup [[simdgroup_index_in_threadgroup]],
                        uint lane [[thread_index_in_simdgroup]]) {
-  using Rotate = Rotation<SIZE, SIMDGROUPS>;
-  threadgroup float vector[SIZE];
-  threadgroup float parts[Rotate::PART_FLOATS];
-  threadgroup float offsets[SIMDGROUPS];
+  using Own = Pairs<SIZE>;
+  using Rotate = Rotation<SIZE, SIMDGROUPS, SIMDGROUPS>;
+  threadgroup float room[Rotate::ROOM_FLOATS];
 
-  const uint thread_index = simdgroup * LANES + lane;
-  const uint coordinate = min(thread_index, SIZE - 1);
+  const uint place = tile * SIMDGROUPS + simdgroup;
+  const uint row = min(place, uint(params.queries.count) - 1);
   const uint group = uint(params.queries.middle_size) / uint(params.key_heads);
-  const ulong channel = row / uint(params.queries.inner_size) / group * ulong(SIZE) + coordinate;
-  const float own =
-      float(queries[offset_of_row(row, params.queries) + coordinate]) * float_param(params.scale);
-  const float offset = simd_sum(thread_index < SIZE ? own * key_mean[channel] : 0.0f);
-  if (lane == 0) offsets[simdgroup] = offset;
-  Rotate::apply(own / key_gain[channel], rotation, vector, parts, simdgroup, lane);
+  const ulong channel = row / uint(params.queries.inner_size) / group * ulong(SIZE);
+  float own[Own::COUNT];
+  const float mean_score = simd_sum(
+      read_query<Rotate>(own, queries + offset_of_row(row, params.queries), key_mean + channel,
+                         key_gain + channel, rotation, float_param(params.scale) * LOG2_E, lane));
+  Rotate::mix(own, rotation, room, simdgroup, lane);
+  if (place != row) return;
 
-  if (simdgroup != 0) return;
   device float* out = rotated + row * ulong(SIZE + QUERY_EXTRAS);
-  float sum = 0.0f;
-  float largest = 0.0f;
-  for (uint i = lane; i < SIZE; i += LANES) {
-    const float value = Rotate::total(parts, i);
-    out[i] = value;
-    sum += value;
-    largest = max(largest, fabs(value));
+  UNROLL for (uint i = 0; i < Own::COUNT; ++i) {
+    if (Own::has(i, lane)) out[Own::coordinate(i, lane)] = own[i];
   }
-  sum = simd_sum(sum);
-  largest = simd_max(largest);
-  const float mean_score = simd_sum(lane < SIMDGROUPS ? offsets[lane] : 0.0f);
-  if (lane != 0) return;
-  out[SIZE + QUERY_MEAN_SCORE] = mean_score;
-  out[SIZE + QUERY_SUM] = sum;
-  out[SIZE + QUERY_LARGEST] = largest;
+  if (lane == 0) out[SIZE] = mean_score;
 }

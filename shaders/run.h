@@ -78,6 +78,18 @@ INLINE Run<T> read_run(const device T* row, uint k, uint width) {
   return narrow<T>(values);
 }
 
+// Float runs in threadgroup memory, which take two words each.
+INLINE void read_staged(const threadgroup uint4* words, thread float* values) {
+  Run<float> run;
+  UNROLL for (uint i = 0; i < 2; ++i) { run.words[i] = words[i]; }
+  widen(run, values);
+}
+
+INLINE void write_staged(threadgroup uint4* words, const thread float* values) {
+  const Run<float> run = narrow<float>(values);
+  UNROLL for (uint i = 0; i < 2; ++i) { words[i] = run.words[i]; }
+}
+
 // The four values from row[4 * quad], on the same terms.
 template <bool WIDE, typename T>
 INLINE void read_quad(const device T* row, uint quad, uint width, thread float* values) {

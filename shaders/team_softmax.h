@@ -1,21 +1,10 @@
 // A running softmax for HEADS queries. A team of TEAM lanes takes a position, each lane RUNS runs
 // of its key and of its value, and the teams of a simdgroup take different positions.
 //
-// Lane l keeps head h in place h ^ (l % HEADS). Each of the first exchanges of a team's sum then
-// halves the places, with no choosing between registers. That leaves a lane with the score of the
-// head in its place 0, its own, and it finds the weights of that head alone.
+// Lane l keeps head h in place h ^ (l % HEADS), for `own_heads_dot`. That leaves it with the score
+// of the head in its place 0, its own, and it finds the weights of that head alone.
 #include "float_attention_params.h"
 #include "run.h"
-
-// A fast tanh gives NaN for large arguments. The quotient loses digits near zero, where a series
-// takes over.
-INLINE float soft_capped(float score, float cap) {
-  const float x = score * (1.0f / cap);
-  const float square = x * x;
-  const float series =
-      fma(square, fma(square, fma(square, -17.0f / 315, 2.0f / 15), -1.0f / 3), 1.0f);
-  return square < 0.04f ? score * series : cap * (1.0f - 2.0f / (1.0f + exp2(2.0f * LOG2_E * x)));
-}
 
 // A lane's part of a position.
 template <typename T, uint RUNS>
@@ -48,15 +37,7 @@ struct TeamSoftmax {
         }
       }
     }
-    UNROLL for (uint distance = HEADS / 2; distance > 0; distance /= 2) {
-      UNROLL for (uint h = 0; h < HEADS / 2; ++h) {
-        if (h < distance) dots[h] += simd_shuffle_xor(dots[h + distance], ushort(distance));
-      }
-    }
-    UNROLL for (uint distance = HEADS; distance < TEAM; distance *= 2) {
-      dots[0] += simd_shuffle_xor(dots[0], ushort(distance));
-    }
-    return dots[0] * state.scale;
+    return sum_across<HEADS, TEAM>(own_heads_dot<HEADS>(dots)) * state.scale;
   }
 
   // What the lanes that own the head in place `h` have found for it.
@@ -117,10 +98,7 @@ struct TeamSoftmax {
       if (positions[p].is_seen == 0) scores[p] = -INFINITY;
       largest = max(largest, scores[p]);
     }
-    UNROLL for (uint distance = TEAM; distance < LANES; distance *= 2) {
-      largest = max(largest, simd_shuffle_xor(largest, ushort(distance)));
-    }
-    raise(state, largest);
+    raise(state, max_across<TEAM, LANES>(largest));
     UNROLL for (uint p = 0; p < COUNT; ++p) { mix(state, positions[p], scores[p]); }
   }
 

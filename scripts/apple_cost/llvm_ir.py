@@ -107,8 +107,13 @@ def _with_half_registers(ir: str) -> str:
     return re.sub(rf"({_VALUE}) = trunc (?:nuw |nsw )*i32 ({_VALUE}) to i16", take, ir)
 
 
+def _without_loop_hints(ir: str) -> str:
+    """LLVM has obeyed them, and llvm-spirv would turn them into invalid control flow."""
+    return re.sub(r", !llvm\.loop !\d+", "", ir)
+
+
 def for_mesa(ir: str) -> str:
     """Mesa is tuned for graphics. These keep it from undoing what LLVM has just done."""
     for edit in _without_tables, _with_fused_products, _with_pinned_addresses, _with_half_registers:
         ir = edit(ir)
-    return ir
+    return _without_loop_hints(ir)

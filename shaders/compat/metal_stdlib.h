@@ -5,6 +5,7 @@
 #define constant const
 #define kernel __forceinline__
 #define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("unroll 1")
 #define INLINE __forceinline__
 
 // CUDA has vector types of these names, without constructors or subscripts.

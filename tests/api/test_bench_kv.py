@@ -19,7 +19,7 @@ def test_the_table(capsys):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--head-dim", "127"], "multiple of 16, up to 256; got 127"),
+        (["--head-dim", "127"], "multiple of 16, up to 256, or is 512; got 127"),
         (["--heads", "12"], "12 query heads cannot share 8"),
         (["--kv-bits", "8,3"], "expected 4 or 8"),
         (["--kv-bits", "8,4,4"], "expected 4 or 8"),

@@ -52,7 +52,11 @@ def test_the_table_the_json_and_the_plot(evaluate, tmp_path):
 
 def test_kv_bits_adds_a_row_for_each_cache(evaluate, tmp_path, monkeypatch):
     status, _, err = evaluate("--kv-bits 8,4")
-    assert (status, "multiple of 16, up to 256; got 8" in err, "Running" in err) == (1, True, False)
+    assert (status, "multiple of 16, up to 256, or is 512; got 8" in err, "Running" in err) == (
+        1,
+        True,
+        False,
+    )
 
     imatrix.model_of("llama", head_dim=32).save_pretrained(tmp_path)
     real_tokenizer().save_pretrained(tmp_path)

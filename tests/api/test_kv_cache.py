@@ -413,7 +413,7 @@ def test_a_vision_model_is_served_unless_an_image_attends_both_ways():
         ("llama", {"num_kv_shared_layers": 1}, "share keys and values"),
         ("bloom", {}, "attention interface"),
         ("xlstm", {}, "attention interface|recurrent layers"),
-        ("llama", {"head_dim": 24}, "multiple of 16, up to 256; got 24"),
+        ("llama", {"head_dim": 24}, "multiple of 16, up to 256, or is 512; got 24"),
     ],
 )
 def test_a_model_that_cannot_be_served_is_refused(kind, settings, message):

@@ -8,7 +8,7 @@ from tests.doubles.cpu_driver.cases import assert_same_bits
 from tests.support.cache_cases import decoded, empty_cache, exact_attention
 from tests.support.references import MAT_VEC_BOUNDS, bits, relative_error
 from tests.support.targets import TARGETS, move, parametrize
-from torch_metalq._formats.kv_tables import gaussian_centroids, hadamard_rotation
+from torch_metalq._formats.kv_tables import HEAD_SIZES, gaussian_centroids, hadamard_rotation
 from torch_metalq._ops.attention import Scoring
 from torch_metalq._ops.cache import READ_BLOCK, KvAppend, PackedCache
 
@@ -22,6 +22,7 @@ LAYOUTS = [
     (256, (8, 4), False, 7, torch.float16),
     (256, (4, 4), True, 4, torch.float32),
     (16, (8, 4), True, 2, torch.float32),
+    (512, (8, 4), True, 3, torch.float32),
 ]
 each_layout = parametrize("size, widths, per_coordinate, group, dtype", LAYOUTS)
 
@@ -62,7 +63,7 @@ def test_each_centroid_is_the_mean_of_the_normal_values_nearest_to_it():
     torch.testing.assert_close(means, centroids, atol=1e-4, rtol=0)
 
 
-@parametrize("size", range(16, 257, 16))
+@parametrize("size", HEAD_SIZES)
 def test_the_rotation_is_a_seeded_hadamard_matrix(size):
     forward, back = hadamard_rotation(size, seed=3)
     torch.testing.assert_close(forward @ back, torch.eye(size))
@@ -151,19 +152,42 @@ def test_lengths_across_the_edges_of_splits(target, length):
 
 @each_target
 @parametrize("size", [1e-12, 1e12])
-def test_queries_and_keys_keep_their_range(target, size):
+@parametrize("tokens", [1, 9])
+def test_queries_and_keys_keep_their_range(target, size, tokens):
     cache = filled(
         empty_cache(1, 1, 40, 128, plain=True), 40, keys=torch.randn(1, 1, 40, 128) / size
     )
-    assert_attention_is_right(target, cache, torch.randn(1, 4, 1, 128) * size)
+    assert_attention_is_right(target, cache, torch.randn(1, 4, tokens, 128) * size)
 
 
 @each_target
 def test_a_later_turn_carries_its_softmax_from_chunk_to_chunk(target):
-    # So many queries that the sequence is not split. Later keys score ever higher.
+    # Several tiles of queries. Later keys score ever higher.
     keys = torch.randn(1, 1, 1100, 16) + torch.linspace(-3, 3, 1100)[:, None]
     cache = filled(empty_cache(1, 1, 1100, 16, per_coordinate=True), 1100, keys=keys)
     assert_attention_is_right(target, cache, torch.randn(1, 2, 270, 16) + 1)
+
+
+@each_target
+@parametrize("tokens", [1, 19])
+def test_scores_that_keep_rising_fade_the_earlier_sums(target, tokens):
+    # Enough heads that a split is several rounds long, and each passes the last one's largest.
+    keys = torch.randn(1, 40, 700, 16) + torch.linspace(-12, 12, 700)[:, None]
+    cache = filled(empty_cache(1, 40, 700, 16, per_coordinate=True), 700, keys=keys)
+    assert_attention_is_right(target, cache, torch.randn(1, 80, tokens, 16) + 1)
+
+
+@each_target
+@each_layout
+def test_a_prompt_that_follows_a_cache(target, size, widths, per_coordinate, group, dtype):
+    # The ring has wrapped round, and the second row's first queries see only padding.
+    keep = torch.arange(333) >= torch.tensor([[0], [315]])
+    cache = filled(empty_cache(2, 1, 230, size, widths, per_coordinate), 333, keep)
+    queries = (2 * torch.randn(2, 21, group + 1, size)).to(dtype)[:, :, 1:].transpose(1, 2)
+    y = assert_attention_is_right(target, cache, queries, window=210)
+    assert not y[1, :3].any()
+    sinks = (4 + torch.randn(group)).to(dtype)
+    assert_attention_is_right(target, cache, queries, sinks, window=5, softcap=3.0)
 
 
 @each_target
@@ -183,11 +207,13 @@ def test_a_query_that_sees_only_padding_gives_zeros(target):
 
 
 @each_target
-def test_a_bad_key_spoils_only_the_queries_that_see_it(target):
-    keys = torch.randn(2, 1, 6, 128)
-    keys[0, 0, 4, 7] = torch.nan
-    cache = filled(empty_cache(2, 1, 8, 128), 6, keys=keys)
-    y = target.run("_kv_attention", cache, torch.randn(2, 4, 6, 128), None, Scoring(0.1))
+@parametrize("tokens, field", [(6, 0), (12, 0), (6, 1), (12, 1)])
+def test_a_bad_vector_spoils_only_the_queries_that_see_it(target, tokens, field):
+    vectors = torch.randn(2, 2, 1, tokens, 128)
+    vectors[field, 0, 0, 4, 7] = torch.nan
+    cache = empty_cache(2, 1, 14, 128)
+    cache = cache._replace(length=KvAppend(*cache, *vectors, None).reference())
+    y = target.run("_kv_attention", cache, torch.randn(2, 4, tokens, 128), None, Scoring(0.1))
     assert y[0, 4:].isnan().all()
     assert y[0, :4].isfinite().all()
     assert y[1].isfinite().all()
@@ -204,7 +230,8 @@ def test_an_empty_cache_and_no_tokens_are_no_ops(target):
 
 @each_target
 @parametrize(
-    "length, tokens, window", [(9, 1, 0), (20, 2, 8), (2, 3, 0), (-5, 1, 0), (2**40, 1, 0)]
+    "length, tokens, window",
+    [(9, 1, 0), (9, 8, 0), (20, 2, 8), (2, 3, 0), (-5, 1, 0), (2**40, 1, 0)],
 )
 def test_a_position_that_the_cache_lacks_is_never_passed_over(target, length, tokens, window):
     cache = filled(empty_cache(1, 1, 8, 128), 8)._replace(length=torch.tensor([length]))
@@ -266,7 +293,7 @@ def test_each_instruction_set_appends_and_attends(
 def test_each_instruction_set_takes_extreme_vectors(driver):
     test_zero_tiny_huge_and_bad_vectors(driver)
     test_a_query_that_sees_only_padding_gives_zeros(driver)
-    test_a_bad_key_spoils_only_the_queries_that_see_it(driver)
+    test_a_bad_vector_spoils_only_the_queries_that_see_it(driver, 6, 0)
 
 
 @pytest.mark.parametrize(("length", "tokens"), [(3100, 1), (2050, 23), (70, 70)])

@@ -99,11 +99,16 @@ def test_fused_kernels_compile(op, geometry):
     assert are_binaries(runtime.binaries)
 
 
-@parametrize("size, per_coordinate", [(128, False), (80, True)])
-def test_cache_kernels_compile(size, per_coordinate):
-    runtime = CompileOnly(NVIDIA, HOPPER)
-    backend = ShaderBackend("cuda", runtime, NVIDIA)
-    cache, x = empty_cache(1, 1, 8, size, per_coordinate=per_coordinate), torch.ones(1, 4, 1, size)
+@parametrize(
+    "profile, capability, size, per_coordinate",
+    [(NVIDIA, HOPPER, 128, False), (NVIDIA, AMPERE, 80, True), (APPLE, TURING, 512, True)],
+)
+def test_cache_kernels_compile(profile, capability, size, per_coordinate):
+    runtime = CompileOnly(profile, capability)
+    backend = ShaderBackend("cuda", runtime, profile)
+    cache = empty_cache(1, 1, 8, size, per_coordinate=per_coordinate)
+    x = torch.ones(1, 4, 1, size, dtype=torch.float16)
+    backend.run(call_on("cpu", "_kv_attention", cache, x.repeat(1, 1, 8, 1), None, Scoring(1.0)))
     backend.run(call_on("cpu", "_kv_append", cache, x[:, :1], x[:, :1], None))
     backend.run(call_on("cpu", "_kv_attention", cache, x, None, Scoring(1.0)))
     backend.run(call_on("cpu", "_kv_read", x[0, 0].half(), None))

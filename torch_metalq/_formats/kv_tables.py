@@ -8,19 +8,18 @@ import torch
 from torch import Tensor
 
 LEVELS = 16
-# A lane of the shaders takes 16 coordinates, and a threadgroup's memory bounds the rest.
-HEAD_SIZE_STEP = 16
-LARGEST_HEAD_SIZE = 256
+# Hadamard's matrices are built for these sizes. Beyond them, a dense one is too slow to apply.
+HEAD_SIZES = (*range(16, 257, 16), 512)
 
 _CPU = torch.device("cpu")
 _LLOYD_STEPS = 1000
 
 
 def check_head_size(size: int) -> None:
-    if size % HEAD_SIZE_STEP or not 0 < size <= LARGEST_HEAD_SIZE:
+    if size not in HEAD_SIZES:
         raise ValueError(
-            f"the packed cache needs a head size that is a multiple of {HEAD_SIZE_STEP}, "
-            f"up to {LARGEST_HEAD_SIZE}; got {size}"
+            "the packed cache needs a head size that is a multiple of 16, up to 256, or is 512; "
+            f"got {size}"
         )
 
 

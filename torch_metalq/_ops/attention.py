@@ -11,6 +11,7 @@ from .._formats import Format
 from .._plan.launch import (
     LANES,
     METAL_TYPES,
+    RUN_VALUES,
     Allocation,
     Kernel,
     Launch,
@@ -21,11 +22,12 @@ from .._plan.launch import (
 )
 from .._plan.operands import StridedRows, dense, present, strided_rows
 from .._plan.problem import Problem
-from .._plan.profiles import Attention, Geometry, Profile
+from .._plan.profiles import APPLE, Attention, Geometry, Profile
 from .cache import (
     CHUNK_VALUES,
     EXAMPLE_CAPACITY,
     FIELDS,
+    GROUP_VECTORS,
     TYPICAL_LAYOUT,
     CacheLayout,
     CacheOperator,
@@ -33,15 +35,30 @@ from .cache import (
     PackedCache,
     example_cache,
     levels_of,
-    whole_group,
+    rotating,
 )
 from .examples import CPU, Data
 from .operator import Case, Needs, Prepared, define, widened
 
 _KEYS, _VALUES, _SCALES, _LENGTH, _ROTATION, _CENTROIDS, _MEAN, _GAIN = range(FIELDS)
 _LEAST_SPLIT_POSITIONS = 64
-# As in kv_params.h.
-_QUERY_EXTRAS, _SPLIT_EXTRAS = 4, 2
+# As in kv_params.h and softmax.h.
+_QUERY_EXTRAS = SPLIT_EXTRAS = RUN_VALUES
+# Smaller heads leave some of this many lanes idle.
+_LEAST_TEAM = 8
+# The sums that a threadgroup's memory has room for.
+MOST_SUMS = 4096
+# More positions in a round would crowd the instruction cache.
+_MOST_DEPTH = 8
+_MERGE_SIMDGROUPS = 8
+# As in kv_tile.h: a tile's threads and queries, and the columns of a panel of the result.
+_TILE_THREADS, _TILE_QUERIES, _PANEL = 256, 64, 64
+
+
+def team_for(size: int) -> tuple[int, int]:
+    """The lanes that share a vector, and the runs of it that each takes."""
+    lanes = power_of_two_from(size // RUN_VALUES)
+    return min(LANES, max(_LEAST_TEAM, lanes)), divide_up(lanes, LANES)
 
 
 class Scoring(NamedTuple):
@@ -68,22 +85,47 @@ class AttentionProblem(Problem):
     def group(self) -> int:
         return self.queries.sizes[1] // self.cache.key_heads
 
-    def _shared_heads(self, sizes: Attention) -> int:
-        # A large table leaves less threadgroup memory for the heads' sums.
-        most = 2 if self.cache.per_coordinate and self.cache.size > 128 else 4
-        return min(most, sizes.heads, power_of_two_from(self.group))
+    def is_tiled(self, sizes: Attention) -> bool:
+        is_exact_enough = sizes.has_exact_tiles or self.dtype != torch.float32
+        return is_exact_enough and self.queries.sizes[2] >= sizes.tiled_tokens
+
+    def _team_kernel(self, sizes: Attention) -> tuple[Kernel, int]:
+        """With how many threadgroups take each split of a key head."""
+        cache = self.cache
+        team, runs = team_for(cache.size)
+        # A lane's registers hold fewer heads of two runs, and a large table leaves room for fewer.
+        crowding = 2 if runs > 1 or (cache.per_coordinate and team == LANES) else 1
+        heads = min(max(1, sizes.heads // crowding), power_of_two_from(self.group))
+        # The addresses in a table for each coordinate take as many registers as the nibbles save.
+        words = runs * (4 if cache.per_coordinate else (cache.key_bits + cache.value_bits) // 4)
+        positions = max(1, sizes.words * (1 if heads * runs >= 4 else 2) // words)
+        depth = min(1 << (positions.bit_length() - 1), team // heads, _MOST_DEPTH)
+        simdgroups = min(sizes.simdgroups, MOST_SUMS // (crowding * heads * team * RUN_VALUES))
+        arguments = (METAL_TYPES[self.dtype], *cache.arguments, team, heads, depth, simdgroups)
+        tiles = self.queries.sizes[2] * divide_up(self.group, heads)
+        return Kernel("kv_attend", arguments, simdgroups * LANES), tiles
+
+    def _tile_kernel(self, sizes: Attention) -> tuple[Kernel, int]:
+        """With how many threadgroups take each split of a key head."""
+        size = self.cache.size
+        panels = min(sizes.panels, divide_up(size, _PANEL))
+        row_tiles = divide_up(self.group * self.queries.sizes[2], _TILE_QUERIES)
+        kernel = Kernel("kv_attend_tile", (*self.cache.arguments, panels), _TILE_THREADS)
+        return kernel, row_tiles * divide_up(size, panels * _PANEL)
 
     def plan(self, profile: Profile, geometry: Geometry | None) -> Plan:
-        sizes = profile.attention
+        sizes, metal_type = profile.attention, METAL_TYPES[self.dtype]
         cache, rows, size = self.cache, self.queries.rows, self.cache.size
         batch, heads, tokens = self.queries.sizes
         out = Allocation((batch, tokens, heads, size), self.dtype)
         if rows == 0:
             return Plan((out,), ())
-        shared = self._shared_heads(sizes)
-        tiles = batch * cache.key_heads * tokens * divide_up(self.group, shared)
+        is_tiled = self.is_tiled(sizes)
+        attend, tiles = self._tile_kernel(sizes) if is_tiled else self._team_kernel(sizes)
+        tiles *= batch * cache.key_heads
+        busy_groups = sizes.busy_tiles if is_tiled else sizes.busy_groups
         seen = min(cache.capacity, self.window or cache.capacity)
-        splits = max(1, min(sizes.busy_groups // tiles, seen // _LEAST_SPLIT_POSITIONS))
+        splits = max(1, min(busy_groups // tiles, seen // _LEAST_SPLIT_POSITIONS))
         params = (
             *(*self.queries.params, cache.key_heads, cache.capacity, splits),
             *(min(self.window, 2**31), float_param(self.scale), float_param(self.softcap)),
@@ -92,24 +134,28 @@ class AttentionProblem(Problem):
 
         queries = FIELDS
         sinks = queries + self.has_sinks
-        y, rotated, partial = range(sinks + 1, sinks + 4)
-        attend = Kernel(
-            "kv_attend",
-            (*cache.arguments, shared, sizes.simdgroups, sizes.chunk),
-            sizes.simdgroups * LANES,
+        y, partial, rotated = range(sinks + 1, sinks + 4)
+        made = [out, Allocation((rows, splits, size + SPLIT_EXTRAS), torch.float32)]
+        # A prompt has many queries to merge, and few splits for each.
+        mergers = 1 if is_tiled else _MERGE_SIMDGROUPS
+        merge = Launch(
+            Kernel("kv_merge", (metal_type, size, mergers), mergers * LANES),
+            rows,
+            (partial, _LENGTH, _ROTATION, sinks, y),
+            params,
         )
-        rotate, merge = (
-            whole_group(family, METAL_TYPES[self.dtype], size)
-            for family in ("kv_queries", "kv_merge")
+        if not is_tiled:
+            operands = (*range(FIELDS), queries, partial)
+            return Plan(tuple(made), (Launch(attend, tiles * splits, operands, params), merge))
+        made.append(Allocation((rows, size + _QUERY_EXTRAS), torch.float32))
+        rotate = Launch(
+            rotating("kv_queries", metal_type, size),
+            divide_up(rows, GROUP_VECTORS),
+            (queries, _ROTATION, _MEAN, _GAIN, rotated),
+            params,
         )
-        codes = (_KEYS, _VALUES, _SCALES, _LENGTH, _CENTROIDS)
-        launches = (
-            Launch(rotate, rows, (queries, _ROTATION, _MEAN, _GAIN, rotated), params),
-            Launch(attend, tiles * splits, (*codes, rotated, partial), params),
-            Launch(merge, rows, (partial, _LENGTH, _ROTATION, sinks, y), params),
-        )
-        scratch = ((rows, size + _QUERY_EXTRAS), (rows, splits, size + _SPLIT_EXTRAS))
-        return Plan((out, *(Allocation(shape, torch.float32) for shape in scratch)), launches)
+        operands = (_KEYS, _VALUES, _SCALES, _LENGTH, _CENTROIDS, rotated, partial)
+        return Plan(tuple(made), (rotate, Launch(attend, tiles * splits, operands, params), merge))
 
 
 def _attend(
@@ -221,15 +267,19 @@ class KvAttention(CacheOperator):
         keys, values = data.normal(2, 1, 2, EXAMPLE_CAPACITY, size)
         keep = torch.arange(EXAMPLE_CAPACITY, device=CPU)[None] % 7 != 0
         cache = cache._replace(length=KvAppend(*cache, keys, values, keep).reference())
-        queries, sinks = data.normal(1, heads, 2, size), data.normal(heads)
+        tokens = APPLE.attention.tiled_tokens + 1 if problem.is_tiled(APPLE.attention) else 2
+        queries, sinks = data.normal(1, heads, tokens, size), data.normal(heads)
         scoring = Scoring(size**-0.5, EXAMPLE_CAPACITY - 20, softcap=5.0)
         return cls(*cache, queries.to(problem.dtype), sinks.to(problem.dtype), *scoring)
 
     @classmethod
     def cases(cls, format: Format, dtype: torch.dtype, profile: Profile) -> Iterator[Case]:
-        heads = StridedRows.adjacent(4 * TYPICAL_LAYOUT.key_heads, TYPICAL_LAYOUT.size)
-        problem = AttentionProblem(TYPICAL_LAYOUT, dtype, heads, False, *Scoring(1.0))
-        yield Case("cache attention", problem)
+        heads, size = 4 * TYPICAL_LAYOUT.key_heads, TYPICAL_LAYOUT.size
+        for label, tokens in (("cache attention", 1), ("cache attention, a prompt", 512)):
+            _, queries = strided_rows(torch.empty(1, heads, tokens, size, device="meta"))
+            yield Case(
+                label, AttentionProblem(TYPICAL_LAYOUT, dtype, queries, False, *Scoring(1.0))
+            )
 
 
 kv_attention = define(KvAttention)

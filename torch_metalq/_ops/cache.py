@@ -22,8 +22,9 @@ READ_BLOCK = 2048
 # Bounds the scores, and the decoded keys, that a reference holds at once.
 CHUNK_VALUES = 1 << 23
 EXAMPLE_CAPACITY = 300
+GROUP_VECTORS = 4
 _CODES = {4: "NibbleCodes", 8: "ByteCodes"}
-_SIMDGROUPS = 8
+_READ_SIMDGROUPS = 8
 
 
 class PackedCache(NamedTuple):
@@ -40,7 +41,7 @@ class PackedCache(NamedTuple):
     scales: Tensor
     # int64 [1]: how many positions have been appended.
     length: Tensor
-    # float32, as is all that follows. [2, D, D].
+    # float32, as is all that follows. [2, D, D], from `hadamard_rotation`, as a GPU assumes.
     rotation: Tensor
     # [16], or [16, D].
     centroids: Tensor
@@ -68,8 +69,9 @@ class CacheLayout(NamedTuple):
 TYPICAL_LAYOUT = CacheLayout(8, 4096, 128, key_bits=8, value_bits=4, per_coordinate=False)
 
 
-def whole_group(family: str, *arguments: str | int) -> Kernel:
-    return Kernel(family, (*arguments, _SIMDGROUPS), _SIMDGROUPS * LANES)
+def rotating(family: str, *arguments: str | int) -> Kernel:
+    """A kernel in which each simdgroup rotates one vector."""
+    return Kernel(family, (*arguments, GROUP_VECTORS), GROUP_VECTORS * LANES)
 
 
 @dataclass(frozen=True)
@@ -87,8 +89,8 @@ class AppendProblem(Problem):
         # Every buffer must be bound, so the keys stand in for a missing mask.
         keep, new_length = (keep, keep + 1) if self.has_keep else (keys, keep)
         launch = Launch(
-            whole_group("kv_append", METAL_TYPES[self.dtype], *self.cache.arguments),
-            2 * self.keys.rows,
+            rotating("kv_append", METAL_TYPES[self.dtype], *self.cache.arguments),
+            divide_up(2 * self.keys.rows, GROUP_VECTORS),
             (*range(FIELDS), keys, values, keep, new_length),
             (
                 *self.keys.params,
@@ -109,11 +111,9 @@ class ReadProblem(Problem):
     has_table: bool
 
     def plan(self, profile: Profile, geometry: Geometry | None) -> Plan:
-        blocks, codes = (
-            divide_up(self.rows, READ_BLOCK),
-            _CODES[4] if self.has_table else "Halves",
-        )
-        kernel = Kernel("kv_read", (codes, self.size, _SIMDGROUPS, READ_BLOCK), _SIMDGROUPS * LANES)
+        blocks, codes = divide_up(self.rows, READ_BLOCK), "Nibbles" if self.has_table else "Halves"
+        arguments = (codes, self.size, _READ_SIMDGROUPS, READ_BLOCK)
+        kernel = Kernel("kv_read", arguments, _READ_SIMDGROUPS * LANES)
         operands = (0, 1, 2) if self.has_table else (0, 0, 1)
         launches = (Launch(kernel, blocks, operands, (self.rows,)),) if blocks else ()
         return Plan((Allocation((blocks, self.size), torch.float32),), launches)

@@ -18,12 +18,11 @@ from .._plan.launch import (
     Plan,
     divide_up,
     float_param,
-    power_of_two_from,
 )
 from .._plan.operands import WIDE_LOAD_BYTES, Rows, present, strided_rows
 from .._plan.problem import Problem
 from .._plan.profiles import APPLE, Geometry, Profile, TokenAttention
-from .attention import Scoring
+from .attention import MOST_SUMS, SPLIT_EXTRAS, Scoring, team_for
 from .checks import check_float_dtype, check_layout
 from .examples import CPU, Data
 from .norm import DEFAULT_EPS, EXAMPLE_EPS, TYPICAL_NORM, NormKind, RmsNorm
@@ -31,15 +30,9 @@ from .operator import Case, Operator, Prepared, define, widened
 from .rotary import Rotary
 
 _LARGEST_HEAD = 512
-# Smaller heads share the kernel of this many lanes.
-_LEAST_TEAM = 8
-# The sums that a threadgroup's memory has room for.
-_MOST_SUMS = 4096
 # The shader counts positions, strides and the values of one head of the cache in 32 bits.
 _LARGEST_COUNT = 2**31 - 1
 _MERGE_SIMDGROUPS = 4
-# As in float_attention_params.h.
-_SPLIT_EXTRAS = 8
 _REQUIRED = ("queries", "key_cache", "value_cache", "length", "keep")
 _OPTIONAL = ("sinks", "keys", "values", "cos", "sin", "query_norm", "key_norm")
 
@@ -92,15 +85,12 @@ class FloatAttentionProblem(Problem):
     def _cuts(self, sizes: TokenAttention) -> Iterator[_Cut]:
         """By rising heads that share a read."""
         heads = self.heads
-        lanes = power_of_two_from(max(heads.key_size, heads.value_size) // RUN_VALUES)
-        team, runs = min(LANES, max(_LEAST_TEAM, lanes)), divide_up(lanes, LANES)
+        team, runs = team_for(max(heads.key_size, heads.value_size))
         # A lane's registers hold fewer heads of two runs, and fewer positions of more bytes.
         for power, depth in enumerate(sizes.depths[runs - 1 :]):
             shared = 1 << power
             if shared < 2 * heads.group:
-                simdgroups = min(
-                    sizes.simdgroups, _MOST_SUMS // (shared * team * runs * RUN_VALUES)
-                )
+                simdgroups = min(sizes.simdgroups, MOST_SUMS // (shared * team * runs * RUN_VALUES))
                 depth = max(1, 2 * depth // (runs * self.dtype.itemsize))
                 yield _Cut(team, runs, shared, depth, simdgroups)
 
@@ -151,7 +141,7 @@ class FloatAttentionProblem(Problem):
             (partial, y),
             params,
         )
-        scratch = Allocation((rows, splits, heads.value_size + _SPLIT_EXTRAS), torch.float32)
+        scratch = Allocation((rows, splits, heads.value_size + SPLIT_EXTRAS), torch.float32)
         return Plan((out, scratch), (attend, merge))
 
 

@@ -61,14 +61,22 @@ class TiledInTurn(Tiled):
 
 @dataclass(frozen=True)
 class Attention:
-    """See kv_attend.metal."""
+    """See kv_attend.metal and kv_attend_tile.metal."""
 
     # The most query heads that share a read.
     heads: int
     simdgroups: int
-    chunk: int
+    # The most words of codes that a lane loads at once, beside the sums of four heads.
+    words: int
     # The sequence is split until there are about this many threadgroups.
     busy_groups: int
+    # From this many tokens, queries go in tiles.
+    tiled_tokens: int
+    # The most panels of the result that a lane's registers hold.
+    panels: int
+    busy_tiles: int
+    # Whether the matrix units keep all of float32's digits. If not, such queries are never tiled.
+    has_exact_tiles: bool = True
 
 
 @dataclass(frozen=True)
@@ -158,7 +166,9 @@ APPLE = Profile(
         Tiled(tokens=16, rows=32, depth=32, simd_tokens=16, simd_rows=16),
         Tiled(tokens=32, rows=64, depth=32, simd_tokens=16, simd_rows=32),
     ),
-    attention=Attention(heads=4, simdgroups=4, chunk=256, busy_groups=256),
+    attention=Attention(
+        4, simdgroups=4, words=12, busy_groups=256, tiled_tokens=8, panels=2, busy_tiles=256
+    ),
     token_attention=TokenAttention(4, depths=(4, 4), unsplit_rounds=4, busy_groups=256),
 )
 
@@ -204,7 +214,16 @@ NVIDIA = Profile(
         Tiled(tokens=32, rows=64, depth=128, simd_tokens=32, simd_rows=16),
         Tiled(tokens=64, rows=128, depth=64, simd_tokens=64, simd_rows=32),
     ),
-    attention=Attention(heads=4, simdgroups=4, chunk=1024, busy_groups=528),
+    attention=Attention(
+        4,
+        simdgroups=8,
+        words=16,
+        busy_groups=264,
+        tiled_tokens=8,
+        panels=4,
+        busy_tiles=264,
+        has_exact_tiles=False,
+    ),
     token_attention=TokenAttention(
         8, depths=(8, 4, 4), unsplit_rounds=2, busy_groups=256, spread_groups=132
     ),

@@ -8,7 +8,7 @@ namespace metalq {
 // These repeat _formats/kv_tables.py.
 constexpr int kCacheLevels = 16;
 constexpr int kHeadSizeStep = 16;
-constexpr int kLargestHeadSize = 256;
+constexpr int kLargestHeadSize = 512;
 
 struct CacheCodes {
   uint8_t* data;      // [batch, heads, capacity, row_bytes]

@@ -219,7 +219,8 @@ namespace metalq {
 constexpr size_t kCacheFields = 8;
 
 inline bool is_head_size(int64_t size) {
-  return size > 0 && size <= kLargestHeadSize && size % kHeadSizeStep == 0;
+  return size == kLargestHeadSize ||
+         (size > 0 && size <= kLargestHeadSize / 2 && size % kHeadSizeStep == 0);
 }
 
 // The first arguments, if they are a cache for `vectors`.
