@@ -206,3 +206,20 @@ def test_our_own_packing_is_exported_with_little_loss(format, head, stored, loss
     ours, theirs = model(ids).logits[0].detach(), llama_cpp_logits(path, ids[0], widen=False)
     assert error(ours, theirs) < 0.1
     assert perplexity(ours, ids[0]) == pytest.approx(perplexity(theirs, ids[0]), rel=1e-2)
+
+
+@parametrize("device", DEVICES)
+def test_reordering_costs_a_recorded_step_no_launch(device, source, tmp_path):
+    reports, ids = [], IDS.to(device)
+    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "max_new_tokens": 4}
+    # The second's blocks lie within a head, so they are put back as it loads.
+    for path in (source[0], packed_file(tmp_path, "q8_0")[0]):
+        model = load(path, device)
+        output = model.generate(**inputs, output_logits=True, return_dict_in_generate=True)
+        reports.append((mq.explain(model), "tiling" in repr(model.get_submodule(LAYER))))
+        # With gradients, transformers' own code calls the layer.
+        exact = model(output.sequences[:, :-1]).logits[:, -1].detach()
+        assert error(output.logits[-1].cpu(), exact.cpu()) < ROUNDED
+    assert [is_tiled for _, is_tiled in reports] == [True, False]
+    assert reports[0][0] == reports[1][0]
+    assert (reports[0][0].recorded, reports[0][0].leftovers) == (True, ())

@@ -11,7 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._nn import QuantLinear
 from .._ops.checks import FLOAT_DTYPES
+from .._ops.dense import linear
 from .._ops.gated_delta import gated_delta
 from .._ops.gated_norm import gated_norm
 from .._ops.short_conv import short_conv
@@ -62,14 +64,30 @@ def mixed(
     projections: tuple[Tensor, ...],
     states: States,
     operators: tuple[Callable[..., Tensor], ...] = (short_conv, gated_delta, gated_norm),
+    tiled: bool = False,
 ) -> Tensor:
     """What the output projection is given. The states move on in place."""
     (qkv, gate, strength, decay), (convolve, scan, normalise) = projections, operators
     conv, norm = net._modules["conv1d"], net._modules["norm"]
     convolved = convolve(qkv, states[0], conv.weight, conv.bias, True)
     y = scan(convolved, states[1], decay, strength, net.A_log, net.dt_bias)
-    y = normalise(y.view(gate.shape), gate, norm.weight, norm.variance_epsilon, False)
+    y = y.view(gate.shape)
+    if tiled:
+        y, gate = y.transpose(1, 2), gate.transpose(1, 2)
+    y = normalise(y, gate, norm.weight, norm.variance_epsilon, False)
     return y.view(*qkv.shape[:2], -1)
+
+
+def _would_tile(output: Any, heads: tuple[int, ...]) -> bool:
+    """Whether it only reorders these heads and multiplies. The norm can reorder at no cost."""
+    is_plain = type(output) is QuantLinear and not is_watched(output)
+    return is_plain and output._tiled_as == heads and output.bias is None
+
+
+def _holds_latest_state(cache: Any, index: int) -> bool:
+    """False for a cache of the wrong kind too, which the module's own code then reports."""
+    is_there = not cache.offloading and index < len(cache.layers)
+    return is_there and not getattr(cache.layers[index], "record_past", True)
 
 
 def _kept_states(cache: Any, index: int) -> States | None:
@@ -93,7 +111,7 @@ class FusedDeltaNet(FusedModule):
     def _serves(self: Any, x: Tensor, cache: Any, arguments: Mapping[str, Any]) -> bool:
         if torch.is_grad_enabled() and any(t.requires_grad for t in (x, *self.parameters())):
             return False
-        if cache is not None and (cache.offloading or cache.layers[self.layer_idx].record_past):
+        if cache is not None and not _holds_latest_state(cache, self.layer_idx):
             return False
         children = self._modules
         return (
@@ -121,7 +139,9 @@ class FusedDeltaNet(FusedModule):
         if (mask := kwargs.get("attention_mask")) is not None:
             x = (x * mask[:, :, None]).to(x.dtype)
         projections, states = projected(self, plan.inputs, x), kept or empty_states(self, x)
-        y = mixed(self, projections, states)
+        output = self._modules["out_proj"]
+        tiled = _would_tile(output, projections[1].shape[1:3])
+        y = mixed(self, projections, states, tiled=tiled)
         if kept:
             # Only newer releases count a recurrent layer's tokens.
             count = getattr(cache.layers[index], "cumulative_length_linear", None)
@@ -130,7 +150,7 @@ class FusedDeltaNet(FusedModule):
         elif cache is not None:
             cache.update_conv_state(projections[0].mT, index, conv_kernel_size=states[0].shape[2])
             cache.update_recurrent_state(states[1], index)
-        return self._modules["out_proj"](y)
+        return linear(y, output.packed, output._formats["weight"]) if tiled else output(y)
 
 
 def inputs_of(module: nn.Module) -> tuple[str, ...] | None:

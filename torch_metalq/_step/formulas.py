@@ -214,6 +214,9 @@ def with_formulas(tape: Tape) -> Tape:
         return ref._replace(buffer=newest[ref.buffer]) if ref.buffer in newest else ref
 
     for recorded in tape.nodes:
+        # M-RoPE may assign to an empty slice.
+        if recorded.op is torch.ops.aten.copy_.default and not recorded.writes[0].numel:
+            continue
         is_renamed = newest and any(ref.buffer in newest for ref in recorded.reads)
         node = recorded.mapped(current) if is_renamed else recorded
         node = _translated(node, made) or node
