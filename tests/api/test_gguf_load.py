@@ -18,6 +18,7 @@ from tests.support.gguf_fixtures import (
     NAMES,
     altered,
     contents,
+    contents_that_load,
     error,
     fixture,
     logits_of,
@@ -67,7 +68,7 @@ def test_it_survives_save_pretrained(name, tmp_path):
 
 @pytest.mark.parametrize("name", sorted(set(NAMES) - {"granite"}))
 def test_matrices_keep_their_size_and_routers_are_float(name):
-    stored = [s.load() for s in contents(fixture(name))[1].values() if s.ggml_type != 0]
+    stored = [s.load() for s in contents_that_load(name)[1].values() if s.ggml_type != 0]
     parameters = dict(load(fixture(name)).named_parameters())
     packed = [p for p in parameters.values() if p.dtype == torch.uint8]
     assert sum(p.nbytes for p in packed) == sum(t.nbytes for t in stored if t.shape[0] > 1)

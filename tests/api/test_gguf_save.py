@@ -16,6 +16,7 @@ from tests.support.gguf_fixtures import (
     NAMES,
     YARN,
     contents,
+    contents_that_load,
     error,
     fixture,
     logits_of,
@@ -80,7 +81,7 @@ def assert_same_weights(found, expected):
 def test_a_loaded_file_is_written_as_the_converter_wrote_it(name, path):
     model = mq.load_gguf(fixture(name), device="cpu")
     mq.save_gguf(model, mq.load_gguf_tokenizer(fixture(name)), path)
-    (keys, tensors), (their_keys, their_tensors) = contents(path), contents(fixture(name))
+    (keys, tensors), (their_keys, their_tensors) = contents(path), contents_that_load(name)
 
     assert tensors.keys() == their_tensors.keys()
     for tensor, theirs in their_tensors.items():

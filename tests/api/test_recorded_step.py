@@ -108,6 +108,21 @@ def test_an_operator_that_we_lack_stays_a_call(kind, settings, leftover):
     assert leftover in leftovers if leftover else leftovers
 
 
+LATENT_ATTENTION = {"aten::index", "aten::index_copy_", "aten::scaled_dot_product_attention"}
+CHOICE_BY_GROUP = {"aten::gather", "aten::scatter_"}
+WITHOUT_A_RULE = {
+    # The router's look-up of a scale for each expert.
+    "gemma4-moe": {"aten::index"},
+    # Its rotation is by complex numbers.
+    "deepseek2": LATENT_ATTENTION | {"aten::mul", "aten::polar"},
+    "deepseek3": LATENT_ATTENTION | CHOICE_BY_GROUP,
+    "glm4-moe-lite": LATENT_ATTENTION | CHOICE_BY_GROUP,
+    "glm4moe": CHOICE_BY_GROUP,
+    # In the queries' growth with their position.
+    "mistral3": {"aten::floor"},
+}
+
+
 @pytest.mark.parametrize("name", GGUF_FILES)
 def test_a_gguf_file_is_replayed_as_it_is_loaded(name):
     model = mq.load_gguf(fixture(name), device="cpu")
@@ -116,9 +131,7 @@ def test_a_gguf_file_is_replayed_as_it_is_loaded(name):
     # One file has heads of 12, and our attention reads 8 values at a time.
     has_odd_heads = name == "gemma3"
     assert is_recorded_if_it_can_be(report)
-    # No rule takes this router's look-up of a scale for each expert.
-    excused = {"aten::index"} if name == "gemma4-moe" else set()
-    assert bool(set(report.leftovers) - excused) == has_odd_heads
+    assert bool(set(report.leftovers) - WITHOUT_A_RULE.get(name, set())) == has_odd_heads
 
 
 def test_a_window_that_is_larger_than_the_cache_at_first():

@@ -15,6 +15,13 @@ llama-cpp-python 0.3.38, which was told the byte-level tokenizers' `pre` names.
 | gemma3 | seven layers, a window of 5, two rope bases, and capped logits |
 | gemma4 | per-layer embeddings, and two layers that share keys and values and have a doubled MLP |
 | gemma4-moe | experts beside the MLP, and a full layer whose one key head is also its value head |
+| gemma2 | a window of 5, and capped scores; its logits are from eager attention |
+| deepseek2 | V2's softmax, queries without a latent, and YaRN with an mscale of 0.707 |
+| deepseek3, glm4-moe-lite | a dense first layer; deepseek3 with YaRN and groups of experts |
+| glm4moe | norms on the heads, and a layer that predicts a further token |
+| glm4v, qwen3vl, qwen3vlmoe | rope sections; they are the text models of ones that take images |
+| mistral3 | YaRN with an mscale_all_dim, and queries that grow from 8 tokens on |
+| olmo3 | a window of 5, and YaRN in the full layer |
 | phi3 | LongRoPE from 16 tokens on three quarters of each head, and a window of 9 |
 | granite | F32 |
 | gpt-oss | MXFP4 experts, a window of 5, and YaRN without rounding |
@@ -65,6 +72,17 @@ def contents(path):
         name: tensor_source(name, file.read(name), info.ggml_type, info.shape)
         for name, info in file.tensors.items()
     }
+
+
+def contents_that_load(name):
+    """A fixture's, without its last layer if that only predicts further tokens."""
+    keys, tensors = contents(fixture(name))
+    prefix = keys["general.architecture"]
+    if keys.pop(f"{prefix}.nextn_predict_layers", 0):
+        keys[f"{prefix}.block_count"] -= 1
+        last = f"blk.{keys[f'{prefix}.block_count']}."
+        tensors = {each: source for each, source in tensors.items() if not each.startswith(last)}
+    return keys, tensors
 
 
 def altered(name, path, metadata=None, add=(), drop=()):

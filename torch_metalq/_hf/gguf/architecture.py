@@ -32,6 +32,8 @@ _OPTIONAL = re.compile(r"blk\.\d+\.(attn_(q|k|v|output)|ffn_(gate|up|down))\.bia
 _GGUF_IDS = {name: number for number, name in gguf.MODEL_ARCH_NAMES.items()}
 # Tensors are named by the gguf package's table, as the converter names them. It lacks this one.
 _FUSED_EXPERTS = {"mlp.experts.gate_up_proj": "ffn_gate_up_exps"}
+# The defaults of a config's class may lie outside a file's vocabulary.
+_NO_TOKEN_IDS = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,9 @@ class Architecture:
     applies: Callable[[GgufFile], bool] | None = None
     # The fields of the config that may differ between kinds of layer.
     per_layer: Sequence[str] = ()
+    # From a model's config, that of the causal language model which runs its text. If that is of
+    # another type, its `stands_for` names this one.
+    as_built: Callable[[Any], Any] = lambda config: config.get_text_config()
 
     # By their path in a layer, tensors' names that the gguf package lacks or has otherwise.
     tensor_names: Mapping[str, str] = field(default_factory=dict)
@@ -73,16 +78,18 @@ class Architecture:
 
     def read_config(self, file: GgufFile) -> Any:
         keys = Metadata(file.metadata, self.name)
-        # The defaults of a config's class may lie outside this vocabulary.
-        found = SimpleNamespace(bos_token_id=None, eos_token_id=None, pad_token_id=None)
+        found = SimpleNamespace(**_NO_TOKEN_IDS)
         for trait in self._all_traits:
             vars(found).update(trait.read(file, keys, found))
         warn_of_unread_keys(file, keys)
         try:
-            return AutoConfig.for_model(self.model_type, **vars(found))
+            config = self.as_built(AutoConfig.for_model(self.model_type, **vars(found)))
         except (StrictDataclassError, ValueError) as error:
             cause = error.__cause__ or error
             raise GgufError(f"transformers refuses the model that it describes: {cause}") from error
+        # Some classes put their own in place of None.
+        config.update(_NO_TOKEN_IDS)
+        return config
 
     def fit_config(self, config: Any, file: GgufFile) -> None:
         """Give a caller's config what only the file can know."""

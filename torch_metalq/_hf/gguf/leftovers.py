@@ -31,6 +31,7 @@ _HARMLESS_KEYS = (
     "rope.scaling.original_context_length",
     "rope.scaling.yarn_attn_factor",
     "rope.scaling.yarn_beta_*",
+    "rope.scaling.yarn_log_multiplier",
     "rope.scaling.yarn_truncate",
 )
 # Harmless with this value alone.

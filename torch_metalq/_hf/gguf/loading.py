@@ -24,7 +24,7 @@ from ..._stream import (
     stream_experts,
 )
 from ..assembly import empty_packed_model, fill_model
-from .families import architecture_of, architectures
+from .families import architecture_of, architectures, model_type_of
 from .leftovers import check_weights_are_plain
 from .tokenizer import PREFIX, read_tokenizer, read_vocabulary
 from .traits import TOKEN_TABLE
@@ -102,12 +102,13 @@ def _match(file: GgufFile, given: Any = None) -> tuple[Any, list[Placement]]:
     if given is None:
         architecture, config = found, found.read_config(file)
     else:
-        architecture, config = architectures().get(given.model_type, found), given
-        if (architecture.name, architecture.model_type) != (found.name, given.model_type):
+        architecture = architectures().get(model_type_of(given), found)
+        if (architecture.name, architecture.model_type) != (found.name, model_type_of(given)):
             raise GgufError(
                 f"it holds a {found.name} model, but the config is of {given.model_type}; "
                 "leave the config out to use the file's own"
             )
+        config = architecture.as_built(given)
         architecture.fit_config(config, file)
     _set_token_ids(config, file)
     placements = architecture.placements(config, file.tensors)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..._gguf import GgufError, GgufFile, Metadata, quote, shortest_float
-from .traits import Trait, head_size
+from .traits import Trait, check_same, head_size
 
 FIXED_FACTORS = "rope_freqs.weight"
 _SHORT, _LONG = "rope_factors_short.weight", "rope_factors_long.weight"
@@ -23,6 +23,8 @@ ORIGINAL_KEY = "rope.scaling.original_context_length"
 ATTENTION_KEY = "rope.scaling.attn_factor"
 LOCAL_BASE_KEY = "rope.freq_base_swa"
 _YARN_ATTENTION_KEY = "rope.scaling.yarn_attn_factor"
+_MSCALE_KEY = "rope.scaling.yarn_log_multiplier"
+_SECTIONS_KEY = "rope.dimension_sections"
 _YARN_BETAS = {
     "beta_fast": "rope.scaling.yarn_beta_fast",
     "beta_slow": "rope.scaling.yarn_beta_slow",
@@ -102,8 +104,8 @@ def _describe_longrope(rope: dict[str, Any], factor: float, may_be_fixed: bool) 
     }
 
 
-def _yarn_magnitude(factor: float) -> float:
-    return 1 + 0.1 * math.log(max(factor, 1))
+def _yarn_magnitude(factor: float, mscale: float = 1.0) -> float:
+    return 1 + 0.1 * mscale * math.log(max(factor, 1))
 
 
 def _guess_yarn_magnitude(file: GgufFile, keys: Metadata, usual: float) -> float:
@@ -126,15 +128,19 @@ def _guess_yarn_magnitude(file: GgufFile, keys: Metadata, usual: float) -> float
     return taken
 
 
-def _read_yarn(file: GgufFile, keys: Metadata, factor: float, truncates: bool) -> dict[str, Any]:
+def _read_yarn(file: GgufFile, keys: Metadata, factor: float, trait: "Rope") -> dict[str, Any]:
     rope = {
         "rope_type": "yarn",
         "factor": factor,
         ORIGINAL: original_context(keys),
-        "truncate": keys.flag("rope.scaling.yarn_truncate", truncates),
+        "truncate": keys.flag("rope.scaling.yarn_truncate", trait.yarn_truncates),
     }
     rope |= {name: keys.number(key) for name, key in _YARN_BETAS.items() if keys.peek(key)}
-    usual = _yarn_magnitude(factor)
+    all_dim = 0.0
+    if trait.mscale_unit and keys.peek(_MSCALE_KEY):
+        all_dim = shortest_float(keys.number(_MSCALE_KEY) / trait.mscale_unit)
+        rope |= {"mscale": trait.mscale(all_dim), "mscale_all_dim": all_dim}
+    usual = trait.usual_magnitude(factor, all_dim)
     if ATTENTION_KEY in keys:
         rope["attention_factor"] = keys.number(ATTENTION_KEY) * usual
     elif keys.peek(_YARN_ATTENTION_KEY):
@@ -142,7 +148,7 @@ def _read_yarn(file: GgufFile, keys: Metadata, factor: float, truncates: bool) -
     return rope
 
 
-def _describe_yarn(rope: dict[str, Any], factor: float) -> dict[str, Any]:
+def _describe_yarn(rope: dict[str, Any], factor: float, trait: "Rope") -> dict[str, Any]:
     keys = {
         "rope.scaling.type": "yarn",
         "rope.scaling.factor": factor,
@@ -154,9 +160,14 @@ def _describe_yarn(rope: dict[str, Any], factor: float) -> dict[str, Any]:
     if attention is None and rope.get("mscale") and rope.get("mscale_all_dim"):
         growth = _yarn_magnitude(factor) - 1
         attention = (1 + growth * rope["mscale"]) / (1 + growth * rope["mscale_all_dim"])
-    if attention is not None:
-        # llama.cpp multiplies this by YaRN's usual factor.
-        keys[ATTENTION_KEY] = attention / _yarn_magnitude(factor)
+    all_dim = 0.0
+    if trait.mscale_unit and (all_dim := rope.get("mscale_all_dim") or 0.0):
+        keys[_MSCALE_KEY] = trait.mscale_unit * all_dim
+        attention = attention or _yarn_magnitude(factor)
+    usual = trait.usual_magnitude(factor, all_dim)
+    if attention is not None and not math.isclose(attention, usual, rel_tol=1e-7):
+        # llama.cpp multiplies the two.
+        keys[ATTENTION_KEY] = attention / usual
     return keys
 
 
@@ -193,7 +204,7 @@ def _read_scaling(
         short, long = (factor * _read_factors(file, name, size) for name in (_SHORT, _LONG))
         return _longrope(short, long, original_context(keys), context, attention)
     if kind == "yarn":
-        return _read_yarn(file, keys, factor, trait.yarn_truncates)
+        return _read_yarn(file, keys, factor, trait)
     if attention != 1 or (factor != 1 and "linear" not in trait.scalings):
         return fixed_scaling(torch.full((size // 2,), factor, device="cpu"), context, attention)
     return {"rope_type": "default"} if factor == 1 else {"rope_type": "linear", "factor": factor}
@@ -207,6 +218,17 @@ class Rope(Trait):
     may_be_partial: bool = False
     # For a file that does not say whether YaRN's band is rounded to whole dimensions.
     yarn_truncates: bool = True
+    # What a file multiplies YaRN's `mscale_all_dim` by, where llama.cpp reads that.
+    mscale_unit: float | None = None
+
+    def mscale(self, all_dim: float) -> float:
+        """The one that llama.cpp assumes, given the `mscale_all_dim`."""
+        return 1.0
+
+    def usual_magnitude(self, factor: float, all_dim: float) -> float:
+        """llama.cpp's for YaRN. `all_dim` is zero where a file does not state it."""
+        mscale = self.mscale(all_dim) if all_dim else 1.0
+        return _yarn_magnitude(factor, mscale) / _yarn_magnitude(factor, all_dim)
 
     def read(self, file: GgufFile, keys: Metadata, config: Any) -> dict[str, Any]:
         whole = head_size(config)
@@ -244,5 +266,31 @@ class Rope(Trait):
         if kind == "linear":
             return keys | {"rope.scaling.type": "linear", "rope.scaling.factor": factor}
         if kind == "yarn":
-            return keys | _describe_yarn(rope, factor)
+            return keys | _describe_yarn(rope, factor, self)
         return keys | _describe_longrope(rope, factor, "llama3" in self.scalings)
+
+
+class OneRope(Rope):
+    """llama.cpp lets the sliding layers have a base of their own."""
+
+    def read(self, file: GgufFile, keys: Metadata, config: Any) -> dict[str, Any]:
+        found = super().read(file, keys, config)
+        base = keys.peek("rope.freq_base") or found["rope_parameters"]["rope_theta"]
+        check_same(keys, LOCAL_BASE_KEY, base, "the other layers' base")
+        return found
+
+
+class Sections(Trait):
+    """How an image's three positions share out the frequencies. A text's are all the same."""
+
+    def read(self, file: GgufFile, keys: Metadata, config: Any) -> dict[str, Any]:
+        return self.fit(file, keys, config)
+
+    def fit(self, file: GgufFile, keys: Metadata, config: Any) -> dict[str, Any]:
+        if _SECTIONS_KEY not in keys:
+            return {}
+        return {"mrope_section": keys.items(_SECTIONS_KEY, int, 4)[:3]}
+
+    def describe(self, config: Any, architecture: str) -> dict[str, Any]:
+        sections = getattr(config, "mrope_section", None)
+        return {_SECTIONS_KEY: [*sections[:3], 0]} if sections else {}

@@ -11,8 +11,7 @@ from pathlib import PurePath
 from typing import Any
 
 import gguf
-from torch import Tensor
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+from torch import Tensor, nn
 
 from ..._base.text import format_names
 from ..._formats import FORMATS
@@ -21,16 +20,42 @@ from ..._quantize.survey import packed_formats, packed_tilings
 from .architecture import Architecture
 from .families import architecture_to_save
 from .tokenizer import PREFIX, describe_tokenizer
-from .traits import HEAD
 from .weights import FLOAT32, Placement, stored_format, tensor_sources
+
+_HEAD = "lm_head.weight"
+
+
+def _text_part(model: Any, architecture: Architecture) -> Any:
+    """Of a model that also takes images or sound, its decoder and head, named as if alone."""
+    if model.config.get_text_config() is model.config or model.get_output_embeddings() is None:
+        return model
+    part: Any = nn.ModuleDict(
+        {"model": model.get_decoder(), "lm_head": model.get_output_embeddings()}
+    )
+    part.config = copy.deepcopy(architecture.as_built(model.config))
+    part.config.name_or_path = model.config.name_or_path
+    part.generation_config = model.generation_config
+    return part
+
+
+def _warn_of_the_rest(whole: Any, part: Any) -> None:
+    kept = set(map(id, part.parameters()))
+    others = (name for name, parameter in whole.named_parameters() if id(parameter) not in kept)
+    if names := sorted({name.removeprefix("model.").partition(".")[0] for name in others}):
+        warnings.warn(
+            f"a GGUF holds the text model alone, so it lacks {format_names(names)}", stacklevel=3
+        )
 
 
 def _placements(model: Any, architecture: Architecture) -> list[Placement]:
+    state = model.state_dict()
+    omits_head = _is_tied(state) and not architecture.needs_head
     config = copy.deepcopy(model.config)
     vars(config).pop("quantization_config", None)
-    config.tie_word_embeddings = False
+    config.tie_word_embeddings = omits_head
     placements = architecture.placements(config)
-    held, wanted = model.state_dict().keys(), [placement.key for placement in placements]
+    held = state.keys() - ({_HEAD} if omits_head else set())
+    wanted = [placement.key for placement in placements]
     if missing := [key for key in wanted if key not in held]:
         raise ValueError(
             f"expected a whole causal language model, but this {type(model).__name__} lacks "
@@ -63,9 +88,21 @@ def _warn_of_narrowing(placements: Sequence[Placement], formats: Mapping[str, st
         )
 
 
+def _warn_of_transposing(placements: Sequence[Placement], formats: Mapping[str, str]) -> None:
+    packed = (p.key for p in placements if p.latent and p.key in formats)
+    if keys := [key for key in packed if FORMATS[formats[key]].block_size > 1]:
+        warnings.warn(
+            "a GGUF holds the keys' rows of these matrices transposed, so those are encoded again "
+            f"with at least 8 bits: {format_names(keys)}",
+            stacklevel=3,
+        )
+
+
 def _is_tied(state: Mapping[str, Tensor]) -> bool:
     """By the weights, because a config can say so of a pair that has since been parted."""
-    head, table = state["lm_head.weight"], state["model.embed_tokens.weight"]
+    head, table = state.get(_HEAD), state.get("model.embed_tokens.weight")
+    if head is None or table is None:
+        return False
     return head.device == table.device and head.data_ptr() == table.data_ptr()
 
 
@@ -90,11 +127,8 @@ def _general(model: Any, name: str, tensors: Sequence[TensorSource]) -> dict[str
 
 def check_exportable(config: Any) -> None:
     """Raise ValueError, with the reason, unless `save_gguf` can write a model of this config."""
-    kind = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
-    if kind and kind.config_class is config.sub_configs.get("text_config"):
-        # Such a checkpoint also takes images, but is loaded as its text model alone.
-        config = config.get_text_config()
-    architecture_to_save(config).describe_config(config)
+    architecture = architecture_to_save(config)
+    architecture.describe_config(architecture.as_built(config))
 
 
 def save_gguf(model: Any, tokenizer: Any, path: str | os.PathLike[str]) -> None:
@@ -107,16 +141,16 @@ def save_gguf(model: Any, tokenizer: Any, path: str | os.PathLike[str]) -> None:
     if not hasattr(getattr(model, "config", None), "model_type"):
         raise TypeError(f"expected a transformers model, got {type(model).__name__}")
     architecture = architecture_to_save(model.config)
+    whole, model = model, _text_part(model, architecture)
     keys, config_tensors = architecture.describe_config(model.config)
     placements = _placements(model, architecture)
     state, formats = model.state_dict(), packed_formats(model)
     _warn_of_narrowing(placements, formats)
-    omits_head = _is_tied(state) and not architecture.needs_head
+    _warn_of_transposing(placements, formats)
     tensors = [TensorSource(n, t.shape, FLOAT32, t.clone) for n, t in config_tensors.items()]
     for placement in placements:
-        if not (omits_head and placement.names == (HEAD,)):
-            format = FORMATS[formats[placement.key]] if placement.key in formats else None
-            tensors += tensor_sources(placement, state[placement.key], format)
+        format = FORMATS[formats[placement.key]] if placement.key in formats else None
+        tensors += tensor_sources(placement, state[placement.key], format)
     ends = model.generation_config.eos_token_id
     ends = [ends] if isinstance(ends, int) else list(ends or ())
     metadata = {
@@ -128,4 +162,5 @@ def save_gguf(model: Any, tokenizer: Any, path: str | os.PathLike[str]) -> None:
     }
     if suppressed := model.generation_config.suppress_tokens:
         metadata[f"{PREFIX}.suppress_tokens"] = list(suppressed)
+    _warn_of_the_rest(whole, model)
     write_gguf(path, metadata, tensors)

@@ -9,7 +9,7 @@ from tokenizers import Regex, pre_tokenizers
 
 @dataclass(frozen=True)
 class Splitting:
-    # The first is the one that is written.
+    # The first is the one that is written. With none, another row has the same rules.
     names: tuple[str, ...]
     # Each cuts the pieces that the one before it left.
     patterns: tuple[str, ...]
@@ -27,21 +27,24 @@ class Splitting:
         return pre_tokenizers.Sequence([*cuts, to_bytes])
 
 
-_SUFFIX = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+SUFFIX = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
-_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_UPPER, _LOWER = r"\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}", r"\p{Ll}\p{Lm}\p{Lo}\p{M}"
 DIGIT, THREE_DIGITS = r"\p{N}", r"\p{N}{1,3}"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
 
-def by_word(digits: str) -> str:
-    return "|".join([_SUFFIX, _LEAD + r"\p{L}+", digits, r" ?[^\s\p{L}\p{N}]+[\r\n]*", _SPACES])
+def by_word(digits: str, letters: str = r"\p{L}") -> str:
+    others = rf" ?[^\s{letters}\p{{N}}]+[\r\n]*"
+    return "|".join([SUFFIX, f"{_LEAD}[{letters}]+", digits, others, SPACES])
 
 
-def _by_case(digits: str, ending: str = "") -> str:
-    words = [f"{_LEAD}{_UPPER}*{_LOWER}+{ending}", f"{_LEAD}{_UPPER}+{_LOWER}*{ending}"]
-    return "|".join([*words, digits, r" ?[^\s\p{L}\p{N}]+[\r\n/]*", _SPACES])
+def by_case(digits: str, ending: str = "", but: str = "", breaks: str = r"\r\n/") -> str:
+    """`but` has letters that no word takes, and `breaks` what may follow punctuation."""
+    upper, lower = (f"[{each}&&[^{but}]]" if but else f"[{each}]" for each in (_UPPER, _LOWER))
+    words = [f"{_LEAD}{upper}*{lower}+{ending}", f"{_LEAD}{upper}+{lower}*{ending}"]
+    return "|".join([*words, digits, rf" ?[^\s\p{{L}}\p{{N}}]+[{breaks}]*", SPACES])
 
 
 # An architecture's row may bring more.
@@ -66,10 +69,10 @@ SPLITTINGS = (
         synonyms=("codeshell", "exaone", "minerva-7b", "mellum2"),
     ),
     Splitting(("dbrx", "smaug-bpe"), (by_word(THREE_DIGITS),), synonyms=("chatglm-bpe",)),
-    Splitting(("tekken", "pixtral"), (_by_case(DIGIT),), ignores_merges=True, adds_bos=True),
+    Splitting(("tekken", "pixtral"), (by_case(DIGIT),), ignores_merges=True, adds_bos=True),
     Splitting(
         ("gpt-4o",),
-        (_by_case(THREE_DIGITS, f"{_SUFFIX}?"),),
+        (by_case(THREE_DIGITS, f"{SUFFIX}?"),),
         ignores_merges=True,
         synonyms=("llama4", "kanana2", "talkie", "minimax-m2"),
     ),
@@ -77,6 +80,7 @@ SPLITTINGS = (
         ("deepseek-coder",),
         (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", DIGIT),
     ),
+    Splitting(("falcon",), (r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]{3}")),
     Splitting(("default",), (r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
 )
 
@@ -94,4 +98,4 @@ def _pieces(pre_tokenizer: Any) -> list[str]:
 def splittings_like(pre_tokenizer: Any, known: Iterable[Splitting]) -> list[Splitting]:
     """Found by what it does to a varied text, because one rule can be spelled in many ways."""
     pieces = _pieces(pre_tokenizer)
-    return [row for row in known if _pieces(row.pre_tokenizer()) == pieces]
+    return [row for row in known if row.names and _pieces(row.pre_tokenizer()) == pieces]

@@ -82,19 +82,22 @@ class Dimensions(Trait):
         if heads % shared:
             name = keys.name("attention.head_count_kv")
             raise GgufError(f"{name} is {shared}, which does not divide its {heads} heads")
-        usual = (_width(file, "blk.0.attn_output.weight") or hidden) // heads
-        size = keys.count("attention.key_length", max(1, usual), most=longest)
-        check_same(keys, "attention.value_length", size, "the keys' length")
         return {
             **table,
             "num_hidden_layers": layers,
             "hidden_size": hidden,
             "num_attention_heads": heads,
             "num_key_value_heads": shared,
-            "head_dim": size,
+            "head_dim": self.head_dim(file, keys, hidden, heads),
             "max_position_embeddings": keys.count("context_length"),
             "rms_norm_eps": keys.number("attention.layer_norm_rms_epsilon", may_be_zero=True),
         }
+
+    def head_dim(self, file: GgufFile, keys: Metadata, hidden: int, heads: int) -> int:
+        usual = (_width(file, "blk.0.attn_output.weight") or hidden) // heads
+        size = keys.count("attention.key_length", max(1, usual), most=longest_side(file))
+        check_same(keys, "attention.value_length", size, "the keys' length")
+        return size
 
     def key_heads(self, keys: Metadata, heads: int) -> int:
         return keys.layer_count("attention.head_count_kv", heads, most=heads)
@@ -251,10 +254,13 @@ class PeriodicWindow(Trait):
     """A sliding window, with one layer in `period` seeing everything unless the file differs."""
 
     period: int
-    is_required: bool = False
+    # For a file that states none. With None, it must.
+    usual_window: int | None = 0
+    # Whether the converter lists the layers even where they follow the period.
+    is_listed: bool = False
 
     def read(self, file: GgufFile, keys: Metadata, config: Any) -> dict[str, Any]:
-        window = keys.count(WINDOW_KEY, None if self.is_required else 0, least=0)
+        window = keys.count(WINDOW_KEY, self.usual_window, least=0)
         slides = sliding_layers(keys, config.num_hidden_layers, self.period)
         kinds = ["sliding_attention" if window and s else "full_attention" for s in slides]
         for key in ("attention.key_length", "attention.value_length", "rope.dimension_count"):
@@ -264,6 +270,8 @@ class PeriodicWindow(Trait):
 
     def describe(self, config: Any, architecture: str) -> dict[str, Any]:
         slides = [kind != "full_attention" for kind in config.layer_types or ()]
+        if self.is_listed:
+            return {WINDOW_KEY: config.sliding_window, WINDOW_PATTERN_KEY: slides}
         if slides == _periodic(len(slides), self.period):
             return {WINDOW_KEY: config.sliding_window}
         # Older releases of llama.cpp read a period, but pass over a list.

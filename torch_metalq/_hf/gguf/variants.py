@@ -47,6 +47,13 @@ def _with_projections_as_held(placement: Placement, config: Any, held: Container
     return placement
 
 
+def _with_expansion_whole(placement: Placement, held: Container[str]) -> Placement:
+    """Older files have the matrix that expands a latent as the model does."""
+    whole = placement.names[0].replace("_k_b.", "_kv_b.")
+    is_held = placement.latent and whole in held
+    return replace(placement, names=(whole,), latent=None) if is_held else placement
+
+
 def as_held(placement: Placement, config: Any, held: Container[str] | None) -> Placement:
     """`held` names a given file's tensors, and is None for a file that is yet to be written."""
     if held is None:
@@ -55,6 +62,7 @@ def as_held(placement: Placement, config: Any, held: Container[str] | None) -> P
     other = placement.otherwise
     if other and placement.names[0] not in held and other.names[0] in held:
         return other
+    placement = _with_expansion_whole(placement, held)
     placement = _with_projections_as_held(placement, config, held)
     is_left_out = placement.is_optional and placement.names[0] not in held
     return replace(placement, names=()) if is_left_out else placement

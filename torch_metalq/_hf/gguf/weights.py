@@ -71,6 +71,9 @@ class Placement:
     heights: tuple[int, ...] = ()
     # In a tensor that holds other parameters too: its first row, and the rows of them all.
     within: tuple[int, int] | None = None
+    # For the matrix that expands a latent, each head's rows of keys and of values. They are in two
+    # tensors, the keys' transposed.
+    latent: tuple[int, int] | None = None
     # That of a float parameter which the model holds in another shape than `shape`.
     model_shape: tuple[int, ...] | None = None
     # For a matrix whose columns the file holds tiled.
@@ -87,6 +90,10 @@ class Placement:
     @property
     def part_shapes(self) -> list[tuple[int, ...]]:
         """That of each named tensor."""
+        if self.latent:
+            (keys, values), (rows, width) = self.latent, self.shape
+            heads = rows // (keys + values)
+            return [(heads, width, keys), (heads, values, width)]
         if self.within:
             return [(self.within[1], *self.shape[1:])]
         if self.heights:
@@ -97,6 +104,9 @@ class Placement:
 
     def parts(self, whole: Tensor) -> tuple[Tensor, ...]:
         """A view for each name."""
+        if self.latent:
+            keys, values = whole.view(-1, sum(self.latent), whole.shape[-1]).split(self.latent, 1)
+            return keys.mT, values
         if self.heights:
             return torch.split(whole, list(self.heights))
         if len(self.names) == 1:
@@ -167,7 +177,9 @@ def choose_formats(file: GgufFile, placements: Sequence[Placement]) -> dict[str,
         if placement.key.rpartition(".")[0] not in packed_modules:
             continue
         formats = stored[placement.key]
-        if formats[0] is not None and len(set(formats)) == 1:
+        # Blocks cannot be transposed.
+        is_crosswise = placement.latent and formats[0] and formats[0].block_size > 1
+        if formats[0] is not None and len(set(formats)) == 1 and not is_crosswise:
             chosen[placement.key] = formats[0]
             continue
         chosen[placement.key] = common = _common_format(formats)
@@ -175,8 +187,8 @@ def choose_formats(file: GgufFile, placements: Sequence[Placement]) -> dict[str,
         notices.append(f"{parts} to {common.name}")
     if notices:
         warnings.warn(
-            "the parts of a matrix need one format, and a layer's experts must all be packed, so "
-            f"these are converted: {format_names(notices)}",
+            "the parts of a matrix need one format and one direction, and a layer's experts must "
+            f"all be packed, so these are converted: {format_names(notices)}",
             stacklevel=3,
         )
     return chosen
@@ -209,6 +221,10 @@ def _read_packed(file: GgufFile, info: TensorInfo, format: Format) -> Tensor:
 def _read_parts(file: GgufFile, placement: Placement, format: Format | None) -> Tensor:
     if not placement.names:
         return torch.full(placement.shape, placement.default, dtype=torch.float32, device=_CPU)
+    if placement.latent and format:
+        values = _read_parts(file, placement, None)
+        check_encodable(values, format, placement.key)
+        return encode(values, format)
     if placement.within:
         joined = replace(placement, shape=placement.part_shapes[0], within=None)
         own = _read_parts(file, joined, format).narrow(0, placement.within[0], placement.shape[0])
@@ -274,6 +290,18 @@ def _stored_part(placement: Placement, weight: Tensor, format: Format | None, in
     return part if part.dtype in (torch.uint8, *_HALF_FORMATS) else part.float()
 
 
+def _transposed_keys(placement: Placement, weight: Tensor, format: Format) -> TensorSource:
+    """Of a packed matrix that expands a latent. Its blocks must run the other way."""
+    shape, stored = placement.part_shapes[0], format
+    if format.block_size > 1:
+        stored = FORMATS["f16" if shape[-1] % FORMATS["q8_0"].block_size else "q8_0"]
+
+    def load() -> Tensor:
+        return encode(placement.parts(decode(weight.cpu(), format))[0].contiguous(), stored)
+
+    return TensorSource(placement.names[0], shape, stored.ggml_type, load)
+
+
 def tensor_sources(
     placement: Placement, weight: Tensor, format: Format | None
 ) -> list[TensorSource]:
@@ -286,7 +314,10 @@ def tensor_sources(
     stored = stored_format(placement, format) or _HALF_FORMATS.get(weight.dtype)
     ggml_type = stored.ggml_type if stored and placement.is_packable else FLOAT32
     load = partial(_stored_part, placement, weight, format)
-    return [
+    sources = [
         TensorSource(name, placement.part_shapes[index], ggml_type, partial(load, index))
         for index, name in enumerate(placement.names)
     ]
+    if placement.latent and format:
+        sources[0] = _transposed_keys(placement, weight, format)
+    return sources

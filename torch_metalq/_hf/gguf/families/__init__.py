@@ -32,10 +32,16 @@ def architecture_of(file: GgufFile) -> Architecture:
     )
 
 
+def model_type_of(config: Any) -> str:
+    """That of its text model, as `architectures` knows it."""
+    text = config.get_text_config()
+    return str(getattr(text, "stands_for", text.model_type))
+
+
 def architecture_to_save(config: Any) -> Architecture:
-    if config.model_type not in architectures():
+    if (model_type := model_type_of(config)) not in architectures():
         raise ValueError(
             f"a {config.model_type} model cannot be saved as GGUF; those that can are "
             f"{', '.join(sorted(architectures()))}. Any model can be saved as a folder"
         )
-    return architectures()[config.model_type]
+    return architectures()[model_type]

@@ -2,17 +2,27 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 
 from ...._gguf import GgufFile, Metadata
 from ..architecture import Architecture
-from ..rope import ATTENTION_KEY, LOCAL_BASE_KEY, Rope, fixed_scaling
-from ..traits import FEED_FORWARD, QKV_BIAS_ON_LOADING, Dimensions, Implied, PeriodicWindow, Trait
+from ..rope import ATTENTION_KEY, LOCAL_BASE_KEY, OneRope, Rope, fixed_scaling
+from ..traits import (
+    FEED_FORWARD,
+    QKV_BIAS_ON_LOADING,
+    Dimensions,
+    Implied,
+    PeriodicWindow,
+    Required,
+    Trait,
+)
 from ..weights import Placement, Transform
 
 _CAP = "final_logit_softcapping"
+_USUAL_CAPS = {"attn_logit_softcapping": 50.0, _CAP: 30.0}
 
 
 class _TwoRopes(Rope):
@@ -52,9 +62,31 @@ class CappedLogits(Trait):
         return {_CAP: float(cap)} if (cap := config.final_logit_softcapping) else {}
 
 
-def _query_scalar(config: Any) -> Any:
+class _CappedScoresAndLogits(Trait):
+    """llama.cpp always caps both."""
+
+    def read(self, file: GgufFile, keys: Metadata, config: Any) -> dict[str, Any]:
+        return {name: keys.number(name, usual) for name, usual in _USUAL_CAPS.items()}
+
+    def describe(self, config: Any, architecture: str) -> dict[str, Any]:
+        for name in _USUAL_CAPS:
+            if not getattr(config, name):
+                raise ValueError(f"a {architecture} GGUF cannot state {name}=None")
+        return {name: float(getattr(config, name)) for name in _USUAL_CAPS}
+
+
+def _with_eager_attention(config: Any) -> Any:
+    """transformers' default attention leaves the scores uncapped."""
+    text = config.get_text_config()
+    eager = type(text)(**text.to_dict() | {"attn_implementation": "eager"})
+    # As an attribute, it is saved with a folder.
+    eager.attn_implementation = "eager"
+    return eager
+
+
+def _query_scalar(depth_of_27b: int, config: Any) -> Any:
     """The 27B model, known by its depth, differs from the other sizes."""
-    is_27b = config.num_hidden_layers == 62
+    is_27b = config.num_hidden_layers == depth_of_27b
     return config.hidden_size // config.num_attention_heads if is_27b else config.head_dim
 
 
@@ -66,6 +98,25 @@ def _add_one_to_norms(placement: Placement, config: Any) -> Placement:
 
 ROWS = (
     Architecture(
+        "gemma2",
+        "gemma2",
+        (
+            Dimensions(),
+            FEED_FORWARD,
+            *QKV_BIAS_ON_LOADING,
+            Implied(
+                hidden_activation="gelu_pytorch_tanh",
+                query_pre_attn_scalar=partial(_query_scalar, 46),
+            ),
+            Required(tie_word_embeddings=True, use_bidirectional_attention=None),
+            PeriodicWindow(2, usual_window=4096),
+            OneRope(),
+            _CappedScoresAndLogits(),
+        ),
+        as_built=_with_eager_attention,
+        adjust=_add_one_to_norms,
+    ),
+    Architecture(
         "gemma3",
         "gemma3_text",
         (
@@ -76,7 +127,7 @@ ROWS = (
                 hidden_activation="gelu_pytorch_tanh",
                 attn_logit_softcapping=None,
                 use_bidirectional_attention=False,
-                query_pre_attn_scalar=_query_scalar,
+                query_pre_attn_scalar=partial(_query_scalar, 62),
             ),
             PeriodicWindow(6),
             _TwoRopes(),

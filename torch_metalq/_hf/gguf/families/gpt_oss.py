@@ -3,9 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from ...._gguf import GgufFile, Metadata
 from ..architecture import Architecture
-from ..rope import Rope
+from ..rope import OneRope
 from ..traits import (
     EXPERT_TENSOR,
     Dimensions,
@@ -14,19 +13,8 @@ from ..traits import (
     PeriodicWindow,
     Size,
     Unchecked,
-    check_same,
 )
 from ..weights import Placement
-
-
-class _OneRope(Rope):
-    """llama.cpp lets the sliding layers have a base of their own."""
-
-    def read(self, file: GgufFile, keys: Metadata, config: Any) -> dict[str, Any]:
-        found = super().read(file, keys, config)
-        base = keys.peek("rope.freq_base") or found["rope_parameters"]["rope_theta"]
-        check_same(keys, "rope.freq_base_swa", base, "the other layers' base")
-        return found
 
 
 def _interleave_experts(placement: Placement, config: Any) -> Placement:
@@ -49,9 +37,9 @@ ROWS = (
             Implied(attention_bias=True, swiglu_alpha=1.702, swiglu_limit=7.0),
             # Its code in transformers does not read this.
             Unchecked("hidden_act"),
-            PeriodicWindow(2, is_required=True),
+            PeriodicWindow(2, usual_window=None),
             # It was trained without rounding, and its older files do not say so.
-            _OneRope(yarn_truncates=False),
+            OneRope(yarn_truncates=False),
         ),
         adjust=_interleave_experts,
         needs_head=True,

@@ -24,7 +24,9 @@ _SPLITTING = Splitting(
     composes_accents=True,
     synonyms=("kormo", "f2llmv2", "domyn-edge", "megrez", "stablelm2", "hunyuan", "solar-open"),
 )
-_SPARSE = (
+# As in llama.cpp's own cases, accents are composed only if the file says so.
+_SPLITTING_WITH_MARKS = Splitting(("qwen35",), (by_word(DIGIT, r"\p{L}\p{M}"),))
+SPARSE = (
     Dimensions(),
     UnusedFeedForward(),
     SILU,
@@ -35,12 +37,17 @@ _SPARSE = (
 
 ROWS = (
     Architecture("qwen2", "qwen2", (*DECODER, SQUARE_QUERY, Rope()), splittings=(_SPLITTING,)),
-    Architecture("qwen3", "qwen3", (*DECODER, *QKV_BIAS_ON_LOADING, Rope())),
+    Architecture(
+        "qwen3",
+        "qwen3",
+        (*DECODER, *QKV_BIAS_ON_LOADING, Rope()),
+        splittings=(_SPLITTING_WITH_MARKS,),
+    ),
     Architecture(
         "qwen2moe",
         "qwen2_moe",
         (
-            *_SPARSE,
+            *SPARSE,
             Size(
                 "shared_expert_intermediate_size",
                 "expert_shared_feed_forward_length",
@@ -56,6 +63,6 @@ ROWS = (
     Architecture(
         "qwen3moe",
         "qwen3_moe",
-        (*_SPARSE, *QKV_BIAS_ON_LOADING, Implied(norm_topk_prob=True), Rope()),
+        (*SPARSE, *QKV_BIAS_ON_LOADING, Implied(norm_topk_prob=True), Rope()),
     ),
 )
