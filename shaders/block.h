@@ -88,13 +88,20 @@ INLINE uint spread_nibble(uint nibble, uint to) {
   return nibble * (0x00204081u << to) & EACH_BYTE << to;
 }
 
+// Each byte's BITS bits from `shift`, moved to bit TO. A slice's runs share the shift by its start.
+template <uint BITS, uint TO>
+INLINE uint byte_fields(uint word, Index shift) {
+  const uint own = word >> shift.start;
+  return (shift.step < TO ? own << (TO - shift.step) : own >> (shift.step - TO)) &
+         (((1u << BITS) - 1) << TO) * EACH_BYTE;
+}
+
 // Codes of two parts: each byte's LOW_BITS bits from `low_shift` in `low`, and above them its
 // HIGH_BITS bits from `high_shift` in `high`.
 template <uint LOW_BITS, uint HIGH_BITS>
 INLINE uint2 join_fields(uint2 low, Index low_shift, uint2 high, Index high_shift) {
-  constexpr uint LOW = ((1u << LOW_BITS) - 1) * EACH_BYTE;
-  constexpr uint HIGH = ((1u << HIGH_BITS) - 1) * EACH_BYTE;
-  return uint2((low.x >> whole(low_shift) & LOW) | (high.x >> whole(high_shift) & HIGH) << LOW_BITS,
-               (low.y >> whole(low_shift) & LOW) | (high.y >> whole(high_shift) & HIGH)
-                                                       << LOW_BITS);
+  return uint2(byte_fields<LOW_BITS, 0>(low.x, low_shift) |
+                   byte_fields<HIGH_BITS, LOW_BITS>(high.x, high_shift),
+               byte_fields<LOW_BITS, 0>(low.y, low_shift) |
+                   byte_fields<HIGH_BITS, LOW_BITS>(high.y, high_shift));
 }

@@ -1,7 +1,7 @@
 // What kernels ask of a format. A decoder is a struct in formats/ with:
 //
 //   using Codebook = ...;
-//       NoCodebook or a CodebookOf. Kernels copy its WORDS words into threadgroup memory, where
+//       NoCodebook, a CodebookOf or the like. Kernels copy its WORDS words into threadgroup memory, where
 //       they are found at `row.codebook`.
 //
 //   template <bool WIDE>
@@ -22,7 +22,7 @@
 //   static Activations prepare(PackedRow<true> any_row, const thread float* x, uint slice);
 //   static float dot(PackedRow<true> row, uint slice, const thread Activations& x);
 //
-// codes.h makes all of this from a description of the block.
+// codes.h makes all of this from a description of the block, and half_codes.h a cheaper form of it.
 #include "run.h"
 
 template <bool WIDE>

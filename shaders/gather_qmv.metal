@@ -53,8 +53,7 @@ kernel void gather_qmv(const device T* x [[buffer(0)]],
     const ulong offset = weight_offset_of<Gate, WAVE>(uint(matrix), first_row + r, params);
     in.rows[r] = {weight + offset, uint(params.width), codebook};
   }
-  in.x = x;
-  in.x_offsets[0] = x_offset_of(entry, params);
+  in.tokens[0] = x + x_offset_of(entry, params);
   const float sum = multiply_rows<Product, NoNorm, SHARERS>(in, shares, simdgroup, lane).product;
   const float gated = Gate::apply(sum, simd_shuffle_xor(sum, 1));
   if (writes) {

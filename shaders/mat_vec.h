@@ -1,6 +1,7 @@
 // The body of every mat-vec. Each lane walks its own slices of K through several rows, so one load
 // of activations serves them all.
 #include "decoder.h"
+#include "half_codes.h"
 #include "norm.h"
 #include "slice.h"
 #include "target/one_token.h"
@@ -13,8 +14,7 @@ struct Operands {
   static_assert(OUTPUTS <= LANES, "each output is written by a lane of its own");
 
   PackedRow<WIDE> rows[ROWS];
-  const device T* x;
-  ulong x_offsets[TOKENS];
+  const device T* tokens[TOKENS];
   const device T* norm_weight;
 
   INLINE static void set_rows(
@@ -27,9 +27,8 @@ struct Operands {
 
   INLINE static void set_tokens(
       thread Operands& in, const device T* x, long stride, uint first, uint count) {
-    in.x = x;
     UNROLL for (uint t = 0; t < TOKENS; ++t) {
-      in.x_offsets[t] = ulong(min(first + t, count - 1)) * ulong(stride);
+      in.tokens[t] = x + ulong(min(first + t, count - 1)) * ulong(stride);
     }
   }
 };
@@ -44,10 +43,11 @@ struct CodeProduct {
   template <typename Norm, typename T, uint ROWS>
   INLINE static void add(const thread Operands<T, true, 1, ROWS>& in,
                          uint slice,
+                         uint,
                          thread float* sums,
                          thread float* squares) {
     float values[Format::SLICE_VALUES];
-    read_slice<typename Format::Slice>(in.x + in.x_offsets[0], slice, values);
+    read_slice<typename Format::Slice>(in.tokens[0], slice, values);
     if (Norm::ON) {
       float weights[Format::SLICE_VALUES];
       read_slice<typename Format::Slice>(in.norm_weight, slice, weights);
@@ -73,12 +73,14 @@ struct DecodedProduct {
   template <typename Norm, typename T, bool WIDE, uint TOKENS, uint ROWS>
   INLINE static void add(const thread Operands<T, WIDE, TOKENS, ROWS>& in,
                          uint slice,
+                         uint lane,
                          thread float* sums,
                          thread float* squares) {
     const uint group = slice / GROUP_SLICES;
     const uint width = in.rows[0].width;
     UNROLL for (uint j = 0; j < RUNS; ++j) {
-      const uint run = slice % GROUP_SLICES + j * GROUP_SLICES;
+      // The same as the slice's place, but the compiler sees that it never changes.
+      const uint run = lane % GROUP_SLICES + j * GROUP_SLICES;
       const uint k = group * GROUP_VALUES + run * RUN_VALUES;
       float weights[ROWS][RUN_VALUES];
       UNROLL for (uint r = 0; r < ROWS; ++r) { Format::decode(in.rows[r], group, run, weights[r]); }
@@ -86,7 +88,7 @@ struct DecodedProduct {
       if (Norm::ON) widen(read_run<WIDE>(in.norm_weight, k, width), norm_weights);
       UNROLL for (uint t = 0; t < TOKENS; ++t) {
         float activations[RUN_VALUES];
-        widen(read_run<WIDE>(in.x + in.x_offsets[t], k, width), activations);
+        widen(read_run<WIDE>(in.tokens[t], k, width), activations);
         if (Norm::ON) Norm::template weigh<RUN_VALUES>(activations, norm_weights, squares[t]);
         UNROLL for (uint r = 0; r < ROWS; ++r) {
           UNROLL for (uint i = 0; i < RUN_VALUES; ++i) {
@@ -113,7 +115,7 @@ INLINE OutputSum sum_share(const thread In& in, uint share, uint lane) {
   UNROLL for (uint t = 0; t < In::TOKENS; ++t) { squares[t] = 0.0f; }
   const uint slices = Product::slices(in.rows[0].width);
   for (uint slice = share * LANES + lane; slice < slices; slice += SHARERS * LANES) {
-    Product::template add<Norm>(in, slice, sums, squares);
+    Product::template add<Norm>(in, slice, lane, sums, squares);
   }
 
   OutputSum own = {0.0f, 0.0f};

@@ -19,6 +19,7 @@
 //   enum { IS_STRIDED };   whether its tokens lie evenly, in which case
 //   static uint stride(const thread Places&);
 #include "decoder.h"
+#include "half_codes.h"
 
 template <typename Decoder,
           typename Activation,

@@ -17,11 +17,12 @@ from torch_metalq._plan.launch import Kernel
 from torch_metalq._plan.profiles import APPLE
 
 from ..write_shaders import kernels_of_cases
+from .every_plan import SWEEPS
 from .products import LAYERS, TOKENS, PlannedProduct, plan_product
 from .report import Compiled, describe, kernel_row, product_row, to_json
 from .toolchain import DEFAULT_FOLDER, Toolchain
 
-_DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16}
+_DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16, "float32": torch.float32}
 # For the kernels whose cycles are not counted, unless formats are named.
 _TYPICAL_FORMAT = "q4_k"
 # The kernels that share one start of Mesa.
@@ -42,6 +43,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--kernel", nargs="+", choices=families, default=families, metavar="FAMILY", help="as qmv")
     add("--tokens", nargs="+", type=_token_count, default=TOKENS, help="default: %(default)s")
     add("--dtype", nargs="+", choices=_DTYPES, default=["float16"], help="of the activations")
+    add("--spills", choices=SWEEPS, help="only look for spills, in all such kernels of products")
     add("--assembly", type=Path, metavar="FOLDER", help="keep each kernel's longest inner loop")
     add("--json", type=Path, metavar="FILE", help="write the report here too")
     add("--toolchain", type=Path, default=DEFAULT_FOLDER, metavar="FOLDER", help="%(default)s")
@@ -76,8 +78,23 @@ def compile_all(toolchain: Toolchain, kernels: Sequence[Kernel]) -> dict[Kernel,
         return dict(zip(kernels, compiled, strict=True))
 
 
+def find_spills(options: argparse.Namespace) -> None:
+    cases = product(options.format or FORMATS, options.dtype)
+    found = (SWEEPS[options.spills](FORMATS[name], _DTYPES[dtype]) for name, dtype in cases)
+    kernels = [k for k in dict.fromkeys(chain.from_iterable(found)) if k.family in options.kernel]
+    compiled = compile_all(Toolchain(options.toolchain), kernels)
+    spills = {kernel: totals.spills for kernel, (totals, _) in compiled.items() if totals.spills}
+    if spills:
+        lines = (f"{count:4} {kernel.instance}" for kernel, count in spills.items())
+        raise ValueError("\n".join([f"{len(spills)} of {len(kernels)} kernels spill:", *lines]))
+    print(f"None of {len(kernels)} kernels spills.")
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     options = parse(arguments)
+    if options.spills:
+        find_spills(options)
+        return
     products, others = select(options)
     toolchain = Toolchain(options.toolchain)
     kernels = [*(each.kernel for each in products), *(kernel for kernel, _ in others)]

@@ -10,7 +10,7 @@ from torch_metalq._base.settings import source_dir
 from torch_metalq._ops.dense import Linear
 from torch_metalq._ops.experts import GroupedLinear
 from torch_metalq._ops.operator import Operator
-from torch_metalq._plan.bodies import mat_vec_product, tile_depth, tile_element
+from torch_metalq._plan.bodies import tile_depth, tile_element
 from torch_metalq._plan.launch import RUN_VALUES, Kernel, divide_up
 from torch_metalq._plan.profiles import APPLE, Geometry, Tiled
 
@@ -33,9 +33,9 @@ class PlannedProduct(NamedTuple):
         """Those that one thread takes in one turn of the loop over K."""
         format, geometry = self.format, self.geometry
         if isinstance(geometry, Tiled):
-            depth = tile_depth(geometry, tile_element(format, self.dtype))
+            depth = tile_depth(geometry, tile_element(geometry, format, self.dtype, APPLE))
             return geometry.rows * depth // geometry.threads
-        is_decoded = mat_vec_product(format, geometry).startswith("DecodedProduct")
+        is_decoded = "DecodedProduct" in self.kernel.instance
         return geometry.rows * (geometry.runs if is_decoded else _slice_runs(format)) * RUN_VALUES
 
 

@@ -4,7 +4,7 @@
 #include "formats/grids.h"
 
 struct IQ2_S_Layout {
-  using Codebook = CodebookOf<IQ2_S_Table>;
+  using Codebook = SignedGrid<IQ2_S_Table, 8>;
   using Slice = SliceShape<4>;
   using Fields = CodeFields<7, Codebook::ZERO, 16>;
 
@@ -14,9 +14,9 @@ struct IQ2_S_Layout {
     const Index part = group % 8;
     const uint index = bit_field(word_at(block + (2 + 4 * part)), 8 * run, 8) |
                        bit_field(byte_at(block + (66 + part)), 2 * run, 2) << 8;
-    const uint signs = word_at(block + (34 + 4 * part)) >> whole(8 * run);
+    const uint signs = bit_field(word_at(block + (34 + 4 * part)), 8 * run, 8);
     const uint nibble = bit_field(byte_at(block + (74 + part)), 4 * (run / 2), 4);
-    return {eight_value_entry<Codebook>(row, index, signs),
+    return {Codebook::eight_value_entry(row, index, signs),
             {},
             grid_scale(block, nibble, 0.125f),
             0.0f};

@@ -4,7 +4,7 @@
 #include "formats/grids.h"
 
 struct IQ2_XS_Layout {
-  using Codebook = CodebookOf<IQ2_XS_Table>;
+  using Codebook = SignedGrid<IQ2_XS_Table, 7>;
   using Slice = SliceShape<4>;
   using Fields = CodeFields<7, Codebook::ZERO, 16>;
 
@@ -14,7 +14,7 @@ struct IQ2_XS_Layout {
     const Index part = group % 8;
     const uint entry = halfword_at(block + (2 + 8 * part + 2 * run));
     const uint nibble = bit_field(byte_at(block + (66 + part)), 4 * (run / 2), 4);
-    return {eight_value_entry<Codebook>(row, bit_field(entry, 0, 9), with_parity(entry >> 9)),
+    return {Codebook::eight_value_entry(row, bit_field(entry, 0, 9), entry >> 9),
             {},
             grid_scale(block, nibble, 0.125f),
             0.0f};

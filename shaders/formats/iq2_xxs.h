@@ -4,7 +4,7 @@
 #include "formats/grids.h"
 
 struct IQ2_XXS_Layout {
-  using Codebook = CodebookOf<IQ2_XXS_Table>;
+  using Codebook = SignedGrid<IQ2_XXS_Table, 7>;
   using Slice = SliceShape<4>;
   using Fields = CodeFields<7, Codebook::ZERO, 32>;
 
@@ -12,8 +12,8 @@ struct IQ2_XXS_Layout {
   INLINE static RunCodes read(PackedRow<WIDE> row, Index group, Index run) {
     const Block<66> block = block_at<66>(row, group / 8);
     const uint2 words = two_words_at(block + (2 + 8 * (group % 8)));
-    const uint signs = with_parity(bit_field(words.y, 7 * run, 7));
-    return {eight_value_entry<Codebook>(row, bit_field(words.x, 8 * run, 8), signs),
+    const uint signs = bit_field(words.y, 7 * run, 7);
+    return {Codebook::eight_value_entry(row, bit_field(words.x, 8 * run, 8), signs),
             {},
             grid_scale(block, words.y >> 28, 0.125f),
             0.0f};

@@ -4,7 +4,7 @@
 #include "formats/grids.h"
 
 struct IQ3_S_Layout {
-  using Codebook = CodebookOf<IQ3_S_Table>;
+  using Codebook = SignedGrid<IQ3_S_Table, 8>;
   using Slice = SliceShape<4>;
   using Fields = CodeFields<7, Codebook::ZERO, 32>;
 
@@ -16,9 +16,9 @@ struct IQ3_S_Layout {
     const uint ninths = byte_at(block + (66 + part)) >> whole(2 * run);
     const uint first = (indices & 255u) | (ninths & 1u) << 8;
     const uint second = indices >> 8 | (ninths & 2u) << 7;
-    const uint signs = word_at(block + (74 + 4 * part)) >> whole(8 * run);
+    const uint signs = bit_field(word_at(block + (74 + 4 * part)), 8 * run, 8);
     const uint nibble = bit_field(byte_at(block + (106 + part / 2)), 4 * (part % 2), 4);
-    return {four_value_entries<Codebook>(row, first, second, signs),
+    return {Codebook::four_value_entries(row, first, second, signs),
             {},
             grid_scale(block, nibble, 1.0f),
             0.0f};

@@ -4,7 +4,7 @@
 #include "formats/grids.h"
 
 struct IQ3_XXS_Layout {
-  using Codebook = CodebookOf<IQ3_XXS_Table>;
+  using Codebook = SignedGrid<IQ3_XXS_Table, 7>;
   using Slice = SliceShape<4>;
   using Fields = CodeFields<7, Codebook::ZERO, 32>;
 
@@ -14,8 +14,8 @@ struct IQ3_XXS_Layout {
     const Index part = group % 8;
     const uint indices = halfword_at(block + (2 + 8 * part + 2 * run));
     const uint shared = word_at(block + (66 + 4 * part));
-    const uint signs = with_parity(bit_field(shared, 7 * run, 7));
-    return {four_value_entries<Codebook>(row, indices & 255u, indices >> 8, signs),
+    const uint signs = bit_field(shared, 7 * run, 7);
+    return {Codebook::four_value_entries(row, indices & 255u, indices >> 8, signs),
             {},
             grid_scale(block, shared >> 28, 0.25f),
             0.0f};

@@ -5,14 +5,18 @@
 // have nibbles in the fourth word, and the two bits that those words have to spare.
 #include "codes.h"
 
-INLINE uint six_bit_factor(uint own, uint nibbles, Index part) {
-  const uint late = (nibbles & 15 * EACH_BYTE) | (own >> 2 & 48 * EACH_BYTE);
-  return byte_of(whole(part / 4) == 0 ? own & 63 * EACH_BYTE : late, whole(part % 4));
+INLINE uint six_bit_factor(uint own, uint nibbles, uint first_nibble, Index part) {
+  const bool is_early = whole(part / 4) == 0;
+  // A lane keeps its start from turn to turn, and its steps share these bytes.
+  const uint start = 8 * (part.start % 4);
+  const uint low = (is_early ? own : nibbles) >> (start + (is_early ? 0 : first_nibble));
+  const uint high = own >> (start + (is_early ? 0 : 2));
+  return byte_of((low & 15 * EACH_BYTE) | (high & 48 * EACH_BYTE), part.step % 4);
 }
 
 template <uint BYTES>
 INLINE RunCodes with_k_scales(uint2 codes, Index shift, Block<BYTES> block, Index part) {
   const uint4 head = load_at<uint4>(block);
-  return {codes, shift, low_half(head[0]) * float(six_bit_factor(head[1], head[3], part)),
-          -(low_half(head[0] >> 16) * float(six_bit_factor(head[2], head[3] >> 4, part)))};
+  return {codes, shift, low_half(head[0]) * float(six_bit_factor(head[1], head[3], 0, part)),
+          -(low_half(head[0] >> 16) * float(six_bit_factor(head[2], head[3], 4, part)))};
 }

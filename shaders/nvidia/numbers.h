@@ -2,6 +2,7 @@
 #include "common.h"
 
 constant constexpr uint MOST_CODEBOOK_WORDS = 2048;
+constant constexpr bool HAS_QUICK_MASKS = true;
 
 template <typename T>
 inline uint round_pair(float low, float high);

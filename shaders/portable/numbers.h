@@ -4,6 +4,9 @@
 // A larger copy would leave an Apple GPU room for too few threadgroups.
 constant constexpr uint MOST_CODEBOOK_WORDS = 1024;
 
+// Whether `bits_to_masks` is quicker than looking its result up.
+constant constexpr bool HAS_QUICK_MASKS = false;
+
 // Two floats rounded to a 16-bit type, the first in the low half.
 template <typename T>
 INLINE uint round_pair(float low, float high) {

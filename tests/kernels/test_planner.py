@@ -34,6 +34,11 @@ def without_splitting(geometry):
     return replace(geometry, sharers=1, simdgroups=1)
 
 
+def with_fewer_rows(geometry):
+    """Where registers are short. test_apple_forms.py has that."""
+    return (replace(geometry, rows=rows) for rows in range(2, geometry.rows))
+
+
 @each_profile
 @settings(max_examples=300)
 @given(
@@ -46,6 +51,8 @@ def without_splitting(geometry):
 def test_plans_are_tested_ones_within_every_limit(profile, tokens, rows, blocks, format, dtype):
     asked = problem(tokens, rows, 256 * blocks, format, dtype)
     tested = {without_splitting(geometry) for geometry in every_geometry(profile)}
+    if profile.registers:
+        tested |= {without_splitting(g) for few in profile.few_tokens for g in with_fewer_rows(few)}
     chosen = asked.geometries(profile)[0]
     # test_fragment_kernels.py has those.
     tested |= set(profile.warpgroup_tiles)
@@ -106,7 +113,8 @@ def test_long_rows_are_shared_on_nvidia_alone():
 def test_plans_are_cached_and_printable():
     plan = plan_for(problem(1, 4096, 4096), APPLE)
     assert plan is plan_for(problem(1, 4096, 4096), APPLE)
-    assert str(plan) == "qmv<CodeProduct<Q4_0>, KeepSum, half, true, 1, 4, 2, 1>: 512 x 64 threads"
+    kernel = "qmv<CodeProduct<ByHalves<Q4_0>>, KeepSum, half, true, 1, 4, 2, 1>"
+    assert str(plan) == f"{kernel}: 512 x 64 threads"
 
 
 def test_metal_source_needs_no_file_and_no_nvidia_text():

@@ -119,13 +119,24 @@ def assert_ignored(store, cause):
     assert re.search(f"is ignored, because .*{cause}", store.describe())
 
 
-def test_another_gpu_system_or_version_makes_it_stale(store, monkeypatch):
+def test_another_gpu_or_system_makes_it_stale(store):
     assert_ignored(replace(store, gpu="Apple M5"), "made for Apple M2, and this is Apple M5")
-    assert_ignored(replace(store, system="Darwin 99"), "and this is Darwin 99")
+    newer = replace(store, system="Darwin 99")
+    assert_ignored(newer, "and this is Darwin 99")
+    newer.add({(MOE, ONE): won(SLIM)})
+    assert list(newer.read()) == [(MOE, ONE)]
+
+
+def test_other_kernels_results_serve_until_they_are_timed_again(store, monkeypatch):
+    before = tuning.kernels_digest()
     monkeypatch.setattr(tuning, "kernels_digest", lambda: "newer")
-    assert_ignored(replace(store), "another version of the kernels")
     store.add({(MOE, ONE): won(SLIM)})
-    assert list(store.read()) == [(MOE, ONE)]
+    older = replace(won(SLIM), other_kernels=before)
+    assert store.read() == {(LINEAR, ONE): older, (MOE, ONE): won(SLIM)}
+    assert store.find(problem_of(LINEAR, 1)) == older
+    assert "would time 1 of them again" in store.describe()
+    store.add({(LINEAR, ONE): won(None)})
+    assert "again" not in store.describe()
 
 
 @pytest.mark.parametrize("name", ["mat_vec.h", "qmm.metal"])
@@ -151,9 +162,10 @@ def test_the_version_follows_the_planner_and_the_tile_sizes(module, name, value,
     assert tuning.kernels_digest.__wrapped__() != before
 
 
-def test_the_last_releases_profile_is_still_in_use(store):
-    """Once the shaders or the plans change, it must be refused as stale instead."""
-    text = VERSION_1.with_name("tuning_25ea442.json").read_bytes()
+@pytest.mark.parametrize("name", ["tuning_25ea442.json", "tuning_25ea442_few_tokens.json"])
+def test_the_last_releases_profile_is_still_in_use(store, name):
+    """The second has only geometries that today's tuner would not offer."""
+    text = VERSION_1.with_name(name).read_bytes()
     stored = json.loads(text)
     store = replace(store, gpu=stored["made_for"]["gpu"], system=stored["made_for"]["system"])
     store.path.write_bytes(text)
@@ -161,6 +173,8 @@ def test_the_last_releases_profile_is_still_in_use(store):
     assert len(table) == len(stored["entries"]) > 0
     for (product, tokens), tuned in table.items():
         assert store.find(problem_of(product, tokens.most)) == (tuned if tuned.geometry else None)
+    store.add({(GROUPED, LAST): won(None)})
+    assert store.read() == {**table, (GROUPED, LAST): won(None)}
 
 
 DAMAGE = [

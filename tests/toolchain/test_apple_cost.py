@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from scripts.apple_cost.__main__ import parse, select
+from scripts.apple_cost.every_plan import SWEEPS
 from scripts.apple_cost.listing import Instruction, longest_inner_loop, main_code, totals_of
 from scripts.apple_cost.prices import budget, price
 from scripts.apple_cost.products import plan_product
@@ -106,8 +107,9 @@ def test_the_budget_is_that_of_an_m1_pro():
         ("dense", "q4_k", 1, "qmv", 128, 1),
         ("dense", "iq2_xxs", 1, "qmv", 128, 1),
         ("dense", "f16", 1, "qmv", 16, 1),
-        ("dense", "q4_k", 8, "qmv", 64, 2),
-        ("dense", "q4_k", 16, "qmm", 16, 1),
+        ("dense", "q4_k", 4, "qmv", 64, 1),
+        ("dense", "q4_k", 8, "qmv", 32, 1),
+        ("dense", "q4_k", 16, "qmm", 32, 1),
         ("dense", "q4_k", 512, "qmm", 16, 16),
         ("expert", "q4_k", 4, "gather_qmv", 128, 1),
         ("expert", "q4_k", 16, "gather_qmv", 128, 2),
@@ -120,7 +122,7 @@ def test_the_work_of_a_turn_follows_the_plan(layer, format, tokens, family, weig
 
 
 def test_a_row_counts_every_pass_and_refuses_a_loop_that_is_too_short():
-    product, totals = planned("dense", "q4_k", 8), totals_of(LISTING)
+    product, totals = planned("dense", "q4_k", 4)._replace(passes=2), totals_of(LISTING)
     row = product_row(product, Compiled(totals, code(*[FMA] * 320)))
     assert (row["cycles"], row["turn"]) == (10, {"float": 320})
     report = {"mesa": "26", "products": [row, row], "kernels": []}
@@ -139,8 +141,19 @@ def test_a_plain_run_takes_every_format_and_kernel_family():
 def test_the_options_narrow_a_run():
     options = ["--format", "q6_k", "--kernel", "qmm", "route", "--dtype", "bfloat16"]
     products, others = select(parse(options))
-    assert [(each.format.name, each.tokens) for each in products] == [("q6_k", 16), ("q6_k", 512)]
+    assert {each.format.name for each in products} == {"q6_k"}
+    assert [each.tokens for each in products] == [8, 16, 512]
     assert [(kernel.family, dtype) for kernel, dtype in others] == [("route", torch.bfloat16)]
+
+
+def test_a_search_for_spills_takes_both_forms_and_the_tuners_tiles():
+    def instances(sweep):
+        return " ".join(k.instance for k in SWEEPS[sweep](FORMATS["q4_k"], torch.bfloat16))
+
+    planned_ones = instances("planned")
+    assert all(form in planned_ones for form in ("<ByHalves<Q4_K>", "<Q4_K", "gated_qmv", "gather"))
+    assert "32, 128, 32, 32, 32" in instances("tunable")
+    assert "32, 128, 32, 32, 32" not in planned_ones
 
 
 @pytest.mark.parametrize("option", ["--format", "--kernel", "--dtype", "--tokens"])

@@ -83,7 +83,9 @@ def _stored(store: ProfileStore, products: set[Product], device: Device) -> Tune
     return {
         (product, tokens): tuned
         for (product, tokens), tuned in table.items()
-        if product in products and tuned.metal4 == device.metal4_mode(product)
+        if product in products
+        and tuned.other_kernels is None
+        and tuned.metal4 == device.metal4_mode(product)
     }
 
 

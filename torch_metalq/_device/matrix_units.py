@@ -28,6 +28,7 @@ from .._plan.launch import Plan
 from .._plan.problem import Matrix, Product, ProductProblem, plan_for
 from .._plan.profiles import APPLE, APPLE_TENSOR, Profile, Tiled
 from .._plan.source import metal_source
+from .apple_gpus import FIRST_WITH_MATRIX_UNITS, is_at_least
 from .backends import ShaderBackend, try_example
 from .device import GPU_FAILURES, Device, Run
 from .metal_runtimes import MetalRuntime, machine_key
@@ -39,8 +40,6 @@ _WORKS: dict[str, type[Operator]] = {"dense": Linear, "experts": GroupedLinear}
 # That of macOS 26.2, from which MLX uses these units. A Python that was built with an older SDK is
 # told a wrong macOS version, but never a wrong kernel.
 _LEAST_DARWIN = (25, 2)
-# The first of each series to have the units. Older chips run matmul2d too, but no faster.
-_FIRST_CHIPS = {"M": 5, "A": 19}
 _SETTING = "TORCH_METALQ_METAL4"
 _FORMAT = FORMATS["q4_k"]
 # Less of a gain might be noise.
@@ -54,17 +53,12 @@ def _darwin_version() -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", release)))
 
 
-def _has_units(chip: str) -> bool:
-    found = re.match(r"Apple ([MA])(\d+)", chip)
-    return found is not None and int(found[2]) >= _FIRST_CHIPS[found[1]]
-
-
 def why_unavailable(chip: str) -> str | None:
     if not switch(_SETTING, default=True):
         return f"{_SETTING} is 0"
     if _darwin_version() < _LEAST_DARWIN:
         return "it needs macOS 26.2 or later"
-    if not switch(_SETTING, default=_has_units(chip)):
+    if not switch(_SETTING, default=is_at_least(chip, FIRST_WITH_MATRIX_UNITS)):
         return f"it gains nothing before the M5, and this is {chip} ({_SETTING}=1 tries it anyway)"
     return None
 
@@ -77,7 +71,8 @@ class Verdict:
     findings: dict[str, str]
 
 
-def _tile(profile: Profile, work: str) -> Tiled:
+def _tile(mode: str | None, work: str) -> Tiled:
+    profile = APPLE_TENSOR[mode] if mode else APPLE
     return (profile.tiles if work == "dense" else profile.expert_tiles)[-1]
 
 
@@ -97,11 +92,11 @@ def _checked_problems(work: str, dtype: torch.dtype) -> Iterator[ProductProblem]
         yield replace(halves, matrices=(replace(halves.matrices[0], wide=False),))
 
 
-def _contenders(work: str, dtype: torch.dtype) -> Iterator[Plan]:
+def _contenders(work: str, dtype: torch.dtype, profile: Profile) -> Iterator[Plan]:
     """The plans that a verdict takes."""
-    yield plan_for(_problem(work, dtype), APPLE, _tile(APPLE, work))
-    for profile, problem in every(APPLE_TENSOR.values(), _checked_problems(work, dtype)):
-        yield plan_for(problem, profile, _tile(profile, work))
+    yield plan_for(_problem(work, dtype), profile, _tile(None, work))
+    for mode, problem in every(APPLE_TENSOR, _checked_problems(work, dtype)):
+        yield plan_for(problem, profile, _tile(mode, work))
 
 
 def _prompt(work: str, dtype: torch.dtype) -> Operator:
@@ -120,8 +115,8 @@ def _best_seconds(device: Device, runs: dict[str | None, Run]) -> dict[str | Non
 
 
 class MatrixUnits:
-    def __init__(self, device: Device, runtime: MetalRuntime) -> None:
-        self._device, self._runtime = device, runtime
+    def __init__(self, device: Device, runtime: MetalRuntime, profile: Profile) -> None:
+        self._device, self._runtime, self._profile = device, runtime, profile
         self._why_unavailable = why_unavailable(runtime.chip)
         self._verdict = cache(self._remembered_verdict)
 
@@ -143,11 +138,10 @@ class MatrixUnits:
         return "\n".join(lines)
 
     def _backend(self, mode: str | None, work: str) -> ShaderBackend:
-        profile = APPLE_TENSOR[mode] if mode else APPLE
-        return ShaderBackend("metal", self._runtime, profile, _tile(profile, work))
+        return ShaderBackend("metal", self._runtime, self._profile, _tile(mode, work))
 
     def _remembered_verdict(self, work: str, dtype: torch.dtype) -> Verdict:
-        plans = (plan_for(_problem(work, dtype), p, _tile(p, work)) for p in APPLE_TENSOR.values())
+        plans = _contenders(work, dtype, self._profile)
         sources = [[metal_source(kernel) for kernel in plan.kernels] for plan in plans]
         key = repr((machine_key(self._runtime), sources))
         if (stored := disk_cache.load(SECTION, key)) is not None:
@@ -177,7 +171,7 @@ class MatrixUnits:
         return None
 
     def _judge(self, work: str, dtype: torch.dtype) -> Verdict:
-        Compiler(self._runtime).compile(_contenders(work, dtype))
+        Compiler(self._runtime).compile(_contenders(work, dtype, self._profile))
         faults = {mode: self._fault(mode, work, dtype) for mode in APPLE_TENSOR}
         findings = {mode: fault for mode, fault in faults.items() if fault}
         sound = [mode for mode in faults if mode not in findings]

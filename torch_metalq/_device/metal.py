@@ -9,7 +9,8 @@ from .._base.native_build import NativeBuildError
 from .._base.settings import choice, count, fall_back
 from .._ops.operator import Operator
 from .._plan.problem import Problem, Product
-from .._plan.profiles import APPLE, Geometry
+from .._plan.profiles import Geometry
+from .apple_gpus import probe_profile
 from .backends import ShaderBackend
 from .device import Device, Run, Selection
 from .metal_runtimes import BridgeRuntime, CompileShaderRuntime, MetalRuntime
@@ -58,9 +59,10 @@ class Metal(Device):
         self._bridge = runtime if isinstance(runtime, BridgeRuntime) else None
         # The kernel's release, since a Python built with an older SDK is told a wrong macOS.
         system = f"{platform.system()} {platform.release()}"
-        store = ProfileStore("mps", runtime.chip, system, APPLE)
+        profile = probe_profile(self, runtime)
+        store = ProfileStore("mps", runtime.chip, system, profile)
         self._self_test = SelfTest(self, runtime, store)
-        backend = ShaderBackend("metal", runtime, APPLE, choose=self._self_test.vetted_plan)
+        backend = ShaderBackend("metal", runtime, profile, choose=self._self_test.vetted_plan)
         return Selection(backend, f"the shaders through {how}", is_fallback, store)
 
     def prepare(self, calls: Sequence[Call]) -> None:
@@ -83,7 +85,7 @@ class Metal(Device):
     def examine_afresh(self, dtypes: Sequence[torch.dtype]) -> str:
         # So that a kernel which once failed is given another chance.
         forget_verdicts()
-        return self._self_test.units.describe(dtypes) if self._self_test else ""
+        return self._self_test.describe(dtypes) if self._self_test else ""
 
     def memory_limit(self) -> int:
         return min(self.memory(), torch.mps.recommended_max_memory())

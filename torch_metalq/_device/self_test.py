@@ -1,14 +1,18 @@
 """No kernel serves a caller on an Apple GPU before it has got a tiny case right on that GPU."""
 
+from collections.abc import Sequence
 from functools import lru_cache
+
+import torch
 
 from .._base import disk_cache
 from .._base.settings import fall_back
 from .._ops.operator import Operator
 from .._plan.launch import Kernel, Plan
 from .._plan.problem import Problem, ProductProblem, geometries_for, plan_for
-from .._plan.profiles import APPLE, APPLE_TENSOR, Geometry, Tiled
+from .._plan.profiles import APPLE_TENSOR, Geometry, Tiled
 from .._plan.source import metal_source
+from . import apple_gpus
 from .backends import ShaderBackend, try_example
 from .device import Device
 from .matrix_units import SECTION as UNITS_SECTION
@@ -22,21 +26,22 @@ _PASSED = b""
 
 
 def forget_verdicts() -> None:
-    disk_cache.clear(_SECTION)
-    disk_cache.clear(UNITS_SECTION)
+    for section in (_SECTION, UNITS_SECTION, apple_gpus.SECTION):
+        disk_cache.clear(section)
 
 
 class SelfTest:
     def __init__(self, device: Device, runtime: MetalRuntime, store: ProfileStore) -> None:
         self._device, self._runtime, self._store = device, runtime, store
-        self.units = MatrixUnits(device, runtime)
+        self._profile = store.profile
+        self.units = MatrixUnits(device, runtime, self._profile)
         # What is wrong with a plan's kernels; empty if nothing is.
         self._faults: dict[tuple[Kernel, ...], str] = {}
         self.vetted_plan = lru_cache(maxsize=4096)(self._first_sound_plan)
 
     def _geometries(self, problem: Problem) -> list[Geometry | None]:
         """A tuned one comes first, and then Metal 4's tile, where it has earned that."""
-        geometries = geometries_for(problem, APPLE)
+        geometries = geometries_for(problem, self._profile)
         if geometries[0] is None or not isinstance(problem, ProductProblem):
             return geometries
         (product, _), is_tiled = problem.product(), isinstance(geometries[0], Tiled)
@@ -49,13 +54,17 @@ class SelfTest:
                 geometries.insert(0, tuned.geometry)
         return geometries
 
+    def describe(self, dtypes: Sequence[torch.dtype]) -> str:
+        """The forms of the kernels that this GPU gets."""
+        return f"{apple_gpus.describe(self._profile)}\n{self.units.describe(dtypes)}"
+
     def likely_plan(self, problem: Problem) -> Plan:
         """The one that will serve, unless it fails."""
-        return plan_for(problem, APPLE, self._geometries(problem)[0])
+        return plan_for(problem, self._profile, self._geometries(problem)[0])
 
     def fault(self, operator: type[Operator], problem: Problem, geometry: Geometry | None) -> str:
         """What is wrong with the kernels of that plan; empty if nothing is."""
-        plan = plan_for(problem, APPLE, geometry)
+        plan = plan_for(problem, self._profile, geometry)
         if plan.launches and plan.kernels not in self._faults:
             self._faults[plan.kernels] = self._find_fault(operator, problem, geometry, plan)
         return self._faults.get(plan.kernels, "")
@@ -64,7 +73,7 @@ class SelfTest:
         faults, sound = [], None
         for geometry in self._geometries(problem):
             if not (fault := self.fault(operator, problem, geometry)):
-                sound = plan_for(problem, APPLE, geometry)
+                sound = plan_for(problem, self._profile, geometry)
                 break
             faults.append(fault)
         if faults:
@@ -88,7 +97,7 @@ class SelfTest:
         if disk_cache.load(_SECTION, key) == _PASSED:
             return ""
 
-        backend = ShaderBackend("metal", self._runtime, APPLE)
+        backend = ShaderBackend("metal", self._runtime, self._profile)
         outcome = try_example(operator, problem, geometry, backend, self._device.torch)
         assert outcome.kernels == plan.kernels, "an example must run the kernels it vouches for"
         self._device.confirm_work()

@@ -21,8 +21,6 @@ from .candidates import TOKEN_RANGES, own_geometry
 from .tuned_file import Tuned, TunedTable, UnusableProfileError, format_profile, parse_profile
 
 SETTING = "TORCH_METALQ_TUNING"
-# Profiles that were stored under an earlier digest of the same shaders and plans stay in use.
-_EARLIER_DIGESTS = {"3ecdaffa2c0c0a1c": "cba7cdb5256656fa"}
 
 
 def is_turned_off() -> bool:
@@ -41,8 +39,7 @@ def kernels_digest() -> str:
             families.update(kernel.family for kernel in plan.kernels)
     for path in files_behind(families):
         digest.update(path.read_bytes())
-    found = digest.hexdigest()[:16]
-    return _EARLIER_DIGESTS.get(found, found)
+    return digest.hexdigest()[:16]
 
 
 def _carries_on(product: Product, tokens: int, geometry: Geometry | None, profile: Profile) -> bool:
@@ -114,7 +111,10 @@ class ProfileStore:
         if not table:
             return "none; `torch-metalq tune` makes one"
         changed = sum(tuned.geometry is not None for tuned in table.values())
-        return f"{self.path}, which changes {changed} of the {len(table)} cases that were timed"
+        found = f"{self.path}, which changes {changed} of the {len(table)} cases that were timed"
+        if older := sum(tuned.other_kernels is not None for tuned in table.values()):
+            found += f"; `torch-metalq tune` would time {older} of them again, on today's kernels"
+        return found
 
     @cached_property
     def _in_use(self) -> TunedTable:

@@ -12,7 +12,7 @@ from .._base.text import dtype_name, escaped
 from .._formats import find_format
 from .._ops.operator import TUNED
 from .._plan.problem import Matrix, Product
-from .._plan.profiles import APPLE, APPLE_TENSOR, Geometry, Profile
+from .._plan.profiles import APPLE, APPLE_TENSOR, Geometry, Profile, earlier_profiles
 from .candidates import TOKEN_RANGES, TokenRange, candidates_for
 
 FORMAT_VERSION = 1
@@ -30,6 +30,8 @@ class Tuned:
     # A call, at the range's most tokens.
     seconds_before: float
     seconds_after: float
+    # The digest of the kernels that were timed, if they are not today's.
+    other_kernels: str | None = None
 
 
 TunedTable = Mapping[tuple[Product, TokenRange], Tuned]
@@ -63,7 +65,7 @@ def _entry(product: Product, tokens: TokenRange, tuned: Tuned) -> dict[str, Any]
             round(seconds * _MICROSECONDS, 3)
             for seconds in (tuned.seconds_before, tuned.seconds_after)
         ],
-    }
+    } | ({} if tuned.other_kernels is None else {"kernels": tuned.other_kernels})
 
 
 def format_profile(made_for: dict[str, str], table: TunedTable) -> str:
@@ -99,30 +101,38 @@ def _product(entry: dict[str, Any]) -> Product:
     return Product(kind, _DTYPES[entry["dtype"]], matrices, *routing)
 
 
-def _read_entry(entry: Any, profile: Profile) -> tuple[tuple[Product, TokenRange], Tuned]:
+def _read_entry(
+    entry: Any, profile: Profile, file_kernels: Any, own_kernels: str
+) -> tuple[tuple[Product, TokenRange], Tuned]:
     product, mode, stated = _product(entry), entry["metal4"], entry["geometry"]
     tokens = next((span for span in TOKEN_RANGES if list(span) == entry["tokens"]), None)
     if tokens is None:
         raise ValueError("its range of tokens is not valid")
-    _require(mode is None or (profile is APPLE and mode in APPLE_TENSOR), "metal4")
+    _require(
+        mode is None or (profile.primitives == APPLE.primitives and mode in APPLE_TENSOR), "metal4"
+    )
     before, after = (value / _MICROSECONDS for value in entry["microseconds"])
     _require(all(math.isfinite(value) and value > 0 for value in (before, after)), "time")
+    kernels = entry.get("kernels", file_kernels)
+    _require(isinstance(kernels, str), "kernels")
+    other_kernels = None if kernels == own_kernels else kernels
     geometry = None
     if stated is not None:
-        # The file only picks from this list, so none of its numbers reaches a launch.
-        known = candidates_for(product, tokens, APPLE_TENSOR[mode] if mode else profile)
+        # The file only picks from these lists, so none of its numbers reaches a launch.
+        planner = APPLE_TENSOR[mode] if mode else profile
+        planners = [planner, *(earlier_profiles(planner) if other_kernels is not None else ())]
+        known = (each for p in planners for each in candidates_for(product, tokens, p))
         geometry = next((each for each in known if geometry_fields(each) == stated), None)
         _require(geometry, "geometry")
-    return (product, tokens), Tuned(geometry, mode, before, after)
+    return (product, tokens), Tuned(geometry, mode, before, after, other_kernels)
 
 
-def _check_fresh(stated: dict[str, Any], made_for: dict[str, str]) -> None:
-    for fact, value in made_for.items():
-        if (old := stated.get(fact)) == value:
-            continue
-        if fact == "kernels":
-            raise UnusableProfileError("it was made for another version of the kernels")
-        raise UnusableProfileError(f"it was made for {escaped(str(old))}, and this is {value}")
+def _check_machine(stated: dict[str, Any], made_for: dict[str, str]) -> None:
+    for fact in ("gpu", "system"):
+        if (old := stated.get(fact)) != made_for[fact]:
+            raise UnusableProfileError(
+                f"it was made for {escaped(str(old))}, and this is {made_for[fact]}"
+            )
 
 
 def parse_profile(text: bytes, made_for: dict[str, str], profile: Profile) -> TunedTable:
@@ -139,11 +149,11 @@ def parse_profile(text: bytes, made_for: dict[str, str], profile: Profile) -> Tu
         )
     if not isinstance(stored.get("made_for"), dict) or not isinstance(stored.get("entries"), list):
         raise UnusableProfileError("it is damaged: it lacks made_for or entries")
-    _check_fresh(stored["made_for"], made_for)
-    table = {}
+    _check_machine(stored["made_for"], made_for)
+    table, digests = {}, (stored["made_for"].get("kernels"), made_for["kernels"])
     for number, entry in enumerate(stored["entries"], 1):
         try:
-            key, tuned = _read_entry(entry, profile)
+            key, tuned = _read_entry(entry, profile, *digests)
         except (KeyError, OverflowError, TypeError, ValueError) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise UnusableProfileError(f"its entry {number} is damaged: {cause}") from error

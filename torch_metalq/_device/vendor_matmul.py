@@ -12,7 +12,7 @@ from .._formats import Format, find_format
 from .._ops.dense import DenseOperator, Projection
 from .._ops.operator import Operator
 from .._ops.rows import Dequantize
-from .._plan.bodies import takes_fragments, tile_element
+from .._plan.bodies import shared_type, takes_fragments
 from .._plan.problem import Problem
 from .._plan.profiles import Profile
 from .backends import ShaderBackend
@@ -41,7 +41,7 @@ def vendor_serves(
     """Whether a prompt is long enough to repay decoding the whole weight, of `rows` in all."""
     if profile.shader_tokens is None or tokens <= profile.shader_tokens:
         return False
-    if any(tile_element(format, dtype) == torch.float32 for format in formats):
+    if any(shared_type(format, dtype) == torch.float32 for format in formats):
         return False
     if profile.warpgroup_tiles and takes_fragments(formats, dtype, [width]):
         is_brief = tokens * rows * width <= _MOST_WARPGROUP_WORK

@@ -9,11 +9,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._formats import Format, decode, find_format, row_chunks
-from .._plan.bodies import fragment_tile, mat_vec_product, share_k, tiled_kernel, warpgroup_tile
+from .._plan.bodies import (
+    emulates,
+    fragment_tile,
+    mat_vec_product,
+    share_k,
+    tiled_kernel,
+    warpgroup_tile,
+)
 from .._plan.launch import METAL_TYPES, Allocation, Kernel, Launch, Plan, divide_up, float_param
 from .._plan.operands import WIDE_LOAD_BYTES, activation_rows, as_rows, present, weight_rows
 from .._plan.problem import Matrix, Product, ProductProblem
 from .._plan.profiles import PLAINEST_MAT_VEC, Geometry, MatVec, Profile, Tiled
+from .._plan.registers import within_registers
 from .checks import check_bias, check_device, check_float_dtype, check_like_x, check_matrix
 from .examples import Data, groups_for, width_of
 from .operator import Case, Needs, Operator, Prepared, define, widened
@@ -86,6 +94,9 @@ class LinearProblem(ProductProblem):
     def is_wide(self) -> bool:
         return self.wide
 
+    def _fitted(self, geometry: MatVec, profile: Profile) -> MatVec:
+        return within_registers(geometry, [self.format], self.dtype, profile)
+
     def _even_out(self, geometry: MatVec, profile: Profile, cores: int) -> MatVec:
         """With one row fewer to a simdgroup, the busiest core may have less to do."""
 
@@ -103,7 +114,7 @@ class LinearProblem(ProductProblem):
         token_tiles = divide_up(self.tokens, profile.few_tokens[-1].tokens)
         tile_tokens = divide_up(self.tokens, token_tiles)
         if tile_tokens > 1:
-            geometry = profile.few_tokens[tile_tokens - 2]
+            geometry = self._fitted(profile.few_tokens[tile_tokens - 2], profile)
         elif self.format.block_size == 1:
             return profile.unquantised
         elif self.rows <= profile.few_rows:
@@ -136,7 +147,9 @@ class LinearProblem(ProductProblem):
 
     def geometries(self, profile: Profile) -> list[Geometry]:
         tile = self.tile([self.format], profile)
-        if self.tokens > (1 if tile.units == "fragments" else profile.mat_vec_tokens):
+        # A mat-vec widens each token again for every few rows, and a tile only once.
+        most = profile.mat_vec_tokens - emulates(profile, self.dtype)
+        if self.tokens > (1 if tile.units == "fragments" else most):
             return with_fallbacks(replace(tile, splits=self.splits(tile)), profile)
         return with_fallbacks(self.mat_vec(profile), profile)
 
@@ -146,10 +159,13 @@ class LinearProblem(ProductProblem):
             *(sink.y_start, sink.y_stride, sink.other_stride, float_param(sink.scale)),
         )
 
-    def _mat_vec_launch(self, geometry: MatVec, inputs: tuple[int, int, int], sink: Sink) -> Launch:
-        format = self.format
+    def _mat_vec_launch(
+        self, profile: Profile, geometry: MatVec, inputs: tuple[int, int, int], sink: Sink
+    ) -> Launch:
+        geometry = self._fitted(geometry, profile)
+        format, product = self.format, mat_vec_product(self.format, self.dtype, geometry, profile)
         arguments = (
-            *(mat_vec_product(format, geometry), sink.finish, METAL_TYPES[self.dtype], self.wide),
+            *(product, sink.finish, METAL_TYPES[self.dtype], self.wide),
             *(geometry.tokens, geometry.rows, geometry.simdgroups, geometry.sharers),
         )
         kernel = Kernel("qmv", arguments, geometry.threads, (format._header,))
@@ -158,14 +174,14 @@ class LinearProblem(ProductProblem):
         return Launch(kernel, groups, (*inputs, sink.other, sink.y), self._params(sink))
 
     def tiled_launches(
-        self, tile: Tiled, inputs: tuple[int, int, int], sink: Sink, shares: int
+        self, profile: Profile, tile: Tiled, inputs: tuple[int, int, int], sink: Sink, shares: int
     ) -> tuple[Launch, ...]:
         """`inputs` are x, the weight and the bias. `shares` is scratch, for a split K."""
         dtype, is_split = self.dtype, tile.splits > 1
         first = Sink(shares, self.rows) if is_split else sink
         epilogue = f"{METAL_TYPES[torch.float32 if is_split else dtype]}, {first.finish}"
         product = Launch(
-            tiled_kernel("qmm", self.format, dtype, self.wide, epilogue, tile),
+            tiled_kernel("qmm", self.format, dtype, self.wide, epilogue, tile, profile),
             divide_up(self.tokens, tile.tokens) * divide_up(self.rows, tile.rows) * tile.splits,
             (*inputs, first.other, first.y),
             self._params(first, tile.splits),
@@ -193,10 +209,10 @@ class LinearProblem(ProductProblem):
         if self.residual:
             sink = Sink(y, self.rows, 0, "AddResidual", 2, *self.residual)
         if isinstance(geometry, MatVec):
-            return Plan((out,), (self._mat_vec_launch(geometry, inputs, sink),))
+            return Plan((out,), (self._mat_vec_launch(profile, geometry, inputs, sink),))
         floats = self.share_floats(geometry)
         scratch = [Allocation((floats,), torch.float32)] if floats else []
-        return Plan((out, *scratch), self.tiled_launches(geometry, inputs, sink, y + 1))
+        return Plan((out, *scratch), self.tiled_launches(profile, geometry, inputs, sink, y + 1))
 
 
 def with_fallbacks(best: Geometry, profile: Profile) -> list[Geometry]:

@@ -48,7 +48,7 @@ class GroupedProblem(RoutedProblem):
         geometry = geometry or self.geometries(profile)[0]
         choices, (matrix,) = self.choices, self.matrices
         weight, bias, y = (2, 3, 4) if self.has_bias else (2, _X, 3)
-        chunks = list(self.chunks(geometry, _IDS, y + 1))
+        chunks = list(self.chunks(profile, geometry, _IDS, y + 1))
         launches = []
         for chunk in chunks:
             params = chunk.params_from_x()._replace(
@@ -76,7 +76,7 @@ class MoeProblem(RoutedProblem):
         weights, gate_up_weight, down_weight = range(2, 5)
         residual, scale = (None, 1.0) if self.residual_scale is None else (5, self.residual_scale)
         y, hidden, results, counts = range(5, 9) if residual is None else range(6, 10)
-        chunks = list(self.chunks(geometry, _IDS, counts))
+        chunks = list(self.chunks(profile, geometry, _IDS, counts))
         launches = []
         for chunk in chunks:
             from_hidden = chunk.params(down, 1, down.width)

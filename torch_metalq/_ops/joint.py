@@ -17,6 +17,7 @@ from .._plan.launch import METAL_TYPES, Allocation, Kernel, Launch, Plan, divide
 from .._plan.operands import StridedRows, dense
 from .._plan.problem import Product, ProductProblem
 from .._plan.profiles import Geometry, MatVec, Profile, Tiled, TiledInTurn
+from .._plan.registers import within_registers
 from .dense import (
     DenseOperator,
     LinearProblem,
@@ -104,9 +105,11 @@ class JointProblem(ProductProblem):
         each = tuple(part.splits(tile) if part.rows else 1 for part in parts)
         return [TiledInTurn(**asdict(tile), each_splits=each), *with_fallbacks(tile, profile)[1:]]
 
-    def _plan_mat_vec(self, geometry: MatVec) -> Plan:
+    def _plan_mat_vec(self, profile: Profile, geometry: MatVec) -> Plan:
         parts, first, operands = self.parts, self.parts[0], self._operands()
-        kinds = [mat_vec_product(part.format, geometry) for part in parts[:3]]
+        formats, has_norm = [part.format for part in parts], self.norm is not None
+        geometry = within_registers(geometry, formats, self.dtype, profile, has_norm)
+        kinds = [mat_vec_product(format, self.dtype, geometry, profile) for format in formats[:3]]
         matrices = [number for part in parts for number in part.matrix_params]
         matrices += [0, 0, 0] * (_MOST_PARTS - len(parts))
         absent: tuple[int, ...] = ()
@@ -141,7 +144,7 @@ class JointProblem(ProductProblem):
         )
         return Plan((Allocation(self.out_shape, first.dtype),), (launch,))
 
-    def _plan_in_turn(self, tile: Tiled) -> Plan:
+    def _plan_in_turn(self, profile: Profile, tile: Tiled) -> Plan:
         parts, first, operands = self.parts, self.parts[0], self._operands()
         allocations, launches = [Allocation(self.out_shape, first.dtype)], []
 
@@ -172,7 +175,7 @@ class JointProblem(ProductProblem):
         for i, part in enumerate(parts):
             if part.rows:
                 inputs = (x, operands.weights[i], operands.biases[i])
-                launches += part.tiled_launches(tiles[i], inputs, sinks[i], shares)
+                launches += part.tiled_launches(profile, tiles[i], inputs, sinks[i], shares)
         return Plan(tuple(allocations), tuple(launches))
 
     def plan(self, profile: Profile, geometry: Geometry | None) -> Plan:
@@ -180,8 +183,8 @@ class JointProblem(ProductProblem):
             return Plan((Allocation(self.out_shape, self.dtype),), ())
         geometry = geometry or self.geometries(profile)[0]
         if isinstance(geometry, MatVec):
-            return self._plan_mat_vec(geometry)
-        return self._plan_in_turn(geometry)
+            return self._plan_mat_vec(profile, geometry)
+        return self._plan_in_turn(profile, geometry)
 
 
 class _Joint(DenseOperator):

@@ -5,7 +5,7 @@ More are sorted into tiles of one expert each; see shaders/routing.h.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -15,6 +15,7 @@ from .._plan.bodies import fragment_tile, mat_vec_product, share_k, tiled_kernel
 from .._plan.launch import LANES, METAL_TYPES, Allocation, Kernel, Launch, divide_up, float_param
 from .._plan.problem import Matrix, Product, ProductProblem
 from .._plan.profiles import PLAINEST_MAT_VEC, Geometry, MatVec, Profile, Tiled
+from .._plan.registers import within_registers
 from .gates import GATES
 
 # Every buffer must be bound, so the first operand stands in for a missing bias or table.
@@ -132,10 +133,12 @@ class RoutedProblem(ProductProblem):
         others = (profile.expert_tiles[0], profile.expert_mat_vec, PLAINEST_MAT_VEC)
         return [self._best_geometry(profile), *others]
 
-    def chunks(self, geometry: Geometry, ids: int, counts: int) -> Iterator["Chunk"]:
+    def chunks(
+        self, profile: Profile, geometry: Geometry, ids: int, counts: int
+    ) -> Iterator["Chunk"]:
         step, tokens = self._chunk_tokens(), self.choices.tokens
         for first in range(0, tokens, step):
-            yield Chunk(self, geometry, first, min(step, tokens - first), counts, ids)
+            yield Chunk(self, profile, geometry, first, min(step, tokens - first), counts, ids)
 
 
 @dataclass(frozen=True)
@@ -173,6 +176,7 @@ class Chunk:
     """The tokens that are routed and multiplied together."""
 
     problem: RoutedProblem
+    profile: Profile
     geometry: Geometry
     first_token: int
     tokens: int
@@ -230,12 +234,18 @@ class Chunk:
         is_wave = matrix.slots is not None
         if isinstance(geometry, Tiled):
             options = f"{gate}, {str(is_wave).lower()}"
-            kernel = tiled_kernel("gather_qmm", format, dtype, matrix.wide, options, geometry)
+            kernel = tiled_kernel(
+                "gather_qmm", format, dtype, matrix.wide, options, geometry, self.profile
+            )
             groups = self.routing.most_tiles * divide_up(matrix.rows, geometry.rows)
             operands = (x, weight, bias, self.counts + 1, self.counts + 2, y, slot_table)
             return Launch(kernel, groups, operands, params)
+        # Each entry is one token, whatever the geometry says.
+        rows = within_registers(replace(geometry, tokens=1), [format], dtype, self.profile).rows
+        geometry = replace(geometry, rows=rows)
+        product = mat_vec_product(format, dtype, geometry, self.profile)
         arguments = (
-            *(mat_vec_product(format, geometry), METAL_TYPES[dtype], matrix.wide),
+            *(product, METAL_TYPES[dtype], matrix.wide),
             *(METAL_TYPES[self.problem.choices.dtype], gate, is_wave),
             *(geometry.rows, geometry.simdgroups, geometry.sharers),
         )

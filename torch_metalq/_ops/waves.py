@@ -75,7 +75,7 @@ class WaveProblem(RoutedProblem):
         after_weights = _FIRST_WEIGHT + len(self.matrices)
         bias = after_weights if self.has_bias else _X
         hidden = after_weights + self.has_bias + 1
-        chunks = list(self.chunks(geometry, _IDS, hidden + is_gated))
+        chunks = list(self.chunks(profile, geometry, _IDS, hidden + is_gated))
         launches = []
         for chunk in chunks:
             launches += chunk.route()

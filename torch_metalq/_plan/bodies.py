@@ -47,10 +47,17 @@ def share_k(geometry: MatVec, simdgroups: int, width: int, profile: Profile) -> 
     return replace(geometry, sharers=sharers, simdgroups=max(geometry.simdgroups, sharers))
 
 
-def mat_vec_product(format: Format, geometry: MatVec) -> str:
+def _decoder(format: Format, dtype: torch.dtype, profile: Profile) -> str:
+    """Products with subnormal halves are 2^24 times smaller, and float32 keeps all of its range."""
+    by_halves = profile.subnormal_halves and dtype != torch.float32
+    return f"ByHalves<{format._decoder}>" if by_halves else format._decoder
+
+
+def mat_vec_product(format: Format, dtype: torch.dtype, geometry: MatVec, profile: Profile) -> str:
+    decoder = _decoder(format, dtype, profile)
     if geometry.tokens == 1 and format.block_size > 1:
-        return f"CodeProduct<{format._decoder}>"
-    return f"DecodedProduct<{format._decoder}, {geometry.runs}>"
+        return f"CodeProduct<{decoder}>"
+    return f"DecodedProduct<{decoder}, {geometry.runs}>"
 
 
 def staged_row_words(step_bytes: int) -> int:
@@ -64,9 +71,21 @@ def least_round(tile: Tiled) -> int:
     return min(tile.depth, 1 << held.bit_length() - 1)
 
 
-def tile_element(format: Format, dtype: torch.dtype) -> torch.dtype:
-    """The matrix units take both operands in one type, which must hold either's range."""
+def shared_type(format: Format, dtype: torch.dtype) -> torch.dtype:
+    """Matrix units take both operands in one type, which must hold either's range."""
     return torch.float32 if dtype == torch.float16 and not format._fits_half else dtype
+
+
+def emulates(profile: Profile, dtype: torch.dtype) -> bool:
+    return dtype == torch.bfloat16 and not profile.native_bfloat
+
+
+def tile_element(tile: Tiled, format: Format, dtype: torch.dtype, profile: Profile) -> torch.dtype:
+    """Where bfloat16 matrices are emulated, only a tile that cannot be built otherwise has them."""
+    is_emulated = tile.units == "simdgroup" and emulates(profile, dtype)
+    if is_emulated and _can_be_built(tile, torch.float32, format, profile):
+        return torch.float32
+    return shared_type(format, dtype)
 
 
 def tile_depth(tile: Tiled, element: torch.dtype) -> int:
@@ -75,12 +94,19 @@ def tile_depth(tile: Tiled, element: torch.dtype) -> int:
 
 
 def tiled_kernel(
-    family: str, format: Format, dtype: torch.dtype, wide: bool, epilogue: str, tile: Tiled
+    family: str,
+    format: Format,
+    dtype: torch.dtype,
+    wide: bool,
+    epilogue: str,
+    tile: Tiled,
+    profile: Profile,
 ) -> Kernel:
     """`epilogue` is the family's own template arguments."""
-    element = tile_element(format, dtype)
+    element = tile_element(tile, format, dtype, profile)
     depth = tile_depth(tile, element)
-    types = (format._decoder, METAL_TYPES[dtype], str(wide).lower(), METAL_TYPES[element])
+    decoder = _decoder(format, dtype, profile)
+    types = (decoder, METAL_TYPES[dtype], str(wide).lower(), METAL_TYPES[element])
     sizes = (tile.tokens, tile.rows, depth, tile.simd_tokens, tile.simd_rows, tile.sharers)
     units, header = UNITS[tile.units]
     step_bytes = depth * format.block_bytes // format.block_size
@@ -105,8 +131,11 @@ def staging_bytes(format: Format, profile: Profile) -> int:
 
 
 def tile_fits(tile: Tiled, format: Format, dtype: torch.dtype, profile: Profile) -> bool:
+    return _can_be_built(tile, tile_element(tile, format, dtype, profile), format, profile)
+
+
+def _can_be_built(tile: Tiled, element: torch.dtype, format: Format, profile: Profile) -> bool:
     """For simdgroup matrices and Metal 4's two forms. This mirrors their static_asserts."""
-    element = tile_element(format, dtype)
     depth = tile_depth(tile, element)
     staged_bytes = (tile.tokens + tile.rows) * (depth * element.itemsize + 16)
     if tile.units == "simdgroup":

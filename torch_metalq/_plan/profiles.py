@@ -145,9 +145,16 @@ class Profile:
     shader_tokens: int | None = None
     # How many run threadgroups, where that is known. A mat-vec is then cut to fill them evenly.
     cores: int | None = None
+    # What registers.py may give a mat-vec's thread, where the compiler cannot be told a limit.
+    registers: int | None = None
+    # Whether codes may be read as subnormal halves. See half_codes.h.
+    subnormal_halves: bool = False
+    # Otherwise bfloat16 costs an instruction to widen, and simdgroup matrices take float32 for it.
+    native_bfloat: bool = True
 
 
-# The shapes that MLX and ggml ship for Apple GPUs. No figure here was measured on one.
+# For an M1 or M2: MLX's and ggml's shapes, adjusted by `make apple-cost`. No figure here was
+# measured on an Apple GPU. _device/apple_gpus.py says how others differ.
 APPLE = Profile(
     name="apple",
     primitives="portable",
@@ -155,11 +162,18 @@ APPLE = Profile(
     slim=MatVec(tokens=1, rows=2, simdgroups=1),
     few_rows=256,
     unquantised=MatVec(tokens=1, rows=2, simdgroups=4, sharers=4, runs=1),
-    few_tokens=tuple(MatVec(tokens=tokens, rows=4, simdgroups=2) for tokens in range(2, 6)),
+    few_tokens=tuple(
+        MatVec(tokens, rows=min(5, LANES // tokens), simdgroups=2, runs=2 if tokens <= 4 else 1)
+        for tokens in range(2, 9)
+    ),
     mat_vec_tokens=8,
     busy_simdgroups=2048,
     share_values=4096,
-    tiles=(Tiled(tokens=32, rows=64, depth=32, simd_tokens=16, simd_rows=32, busy_groups=128),),
+    tiles=(
+        Tiled(tokens=8, rows=64, depth=32, simd_tokens=8, simd_rows=32, busy_groups=256),
+        Tiled(tokens=16, rows=64, depth=32, simd_tokens=16, simd_rows=32, busy_groups=256),
+        Tiled(tokens=32, rows=64, depth=32, simd_tokens=16, simd_rows=32, busy_groups=128),
+    ),
     expert_mat_vec=MatVec(tokens=1, rows=4, simdgroups=2),
     sorted_entries=4,
     expert_tiles=(
@@ -170,6 +184,10 @@ APPLE = Profile(
         4, simdgroups=4, words=12, busy_groups=256, tiled_tokens=8, panels=2, busy_tiles=256
     ),
     token_attention=TokenAttention(4, depths=(4, 4), unsplit_rounds=4, busy_groups=256),
+    # Of 255, which leaves room for the estimate's error.
+    registers=244,
+    subnormal_halves=True,
+    native_bfloat=False,
 )
 
 # Apple's, for each way of using Metal 4's matmul2d. The larger tile is the one that MLX ships.
@@ -177,6 +195,7 @@ APPLE_TENSOR = {
     units: replace(
         APPLE,
         name=f"apple_{units}",
+        native_bfloat=True,
         tiles=(
             Tiled(32, 64, 32, simd_tokens=16, simd_rows=32, busy_groups=128, units=units),
             Tiled(64, 64, 32, simd_tokens=32, simd_rows=32, busy_groups=128, units=units),
@@ -188,6 +207,21 @@ APPLE_TENSOR = {
     )
     for units in ("staged", "direct")
 }
+
+
+def earlier_profiles(profile: Profile) -> list[Profile]:
+    """As earlier releases had it, since users' tuned profiles hold what those would offer."""
+    if profile.primitives != APPLE.primitives:
+        return []
+    first = replace(
+        profile,
+        few_tokens=tuple(MatVec(tokens, rows=4, simdgroups=2) for tokens in range(2, 6)),
+        tiles=tuple(tile for tile in profile.tiles if tile.tokens >= 32),
+        registers=None,
+        native_bfloat=True,
+    )
+    return [first]
+
 
 # Measured on an H200.
 NVIDIA = Profile(

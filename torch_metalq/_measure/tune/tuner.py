@@ -61,7 +61,9 @@ class Tuner:
         usual = {tokens: own_geometry(case.product, tokens, profile) for tokens in problems}
         offered = candidates_for(*case, profile)
         plans = {
-            geometry: [plan_for(problem, profile, geometry) for problem in problems.values()]
+            geometry: [
+                plan_for(problem, self._backend.profile, geometry) for problem in problems.values()
+            ]
             for geometry in (*usual.values(), *offered)
         }
         # Unlike geometries can make the same launches.

@@ -1,0 +1,35 @@
+"""Every kernel for a product that some Mac may be given, to see that none spills."""
+
+from collections.abc import Iterator
+from itertools import product as every
+
+import torch
+
+from torch_metalq import Format
+from torch_metalq._device.apple_gpus import apple_profile
+from torch_metalq._device.candidates import TOKEN_RANGES, candidates_for
+from torch_metalq._ops.operator import TUNED
+from torch_metalq._plan.launch import Kernel
+from torch_metalq._plan.profiles import APPLE
+
+_TOKENS = (*range(1, 9), 16, 32, 64, 512)
+# Between them, both ways to read codes and both ways to multiply bfloat16.
+_PROFILES = (APPLE, apple_profile(not APPLE.subnormal_halves, not APPLE.native_bfloat))
+
+
+def planned_kernels(format: Format, dtype: torch.dtype) -> Iterator[Kernel]:
+    """The planner's choices, and their fallbacks."""
+    for operator, profile, tokens in every(TUNED.values(), _PROFILES, _TOKENS):
+        problem = operator.typical(operator.typical_product(format, dtype), tokens)
+        for geometry in problem.geometries(profile):
+            yield from problem.plan(profile, geometry).kernels
+
+
+def tunable_kernels(format: Format, dtype: torch.dtype) -> Iterator[Kernel]:
+    for operator, tokens in every(TUNED.values(), TOKEN_RANGES):
+        product = operator.typical_product(format, dtype)
+        for geometry in candidates_for(product, tokens, APPLE):
+            yield from operator.typical(product, tokens.most).plan(APPLE, geometry).kernels
+
+
+SWEEPS = {"planned": planned_kernels, "tunable": tunable_kernels}

@@ -1,0 +1,48 @@
+"""How many rows a mat-vec can take on an Apple GPU before a thread's registers spill to memory.
+
+The estimate is fitted to `make apple-cost`, whose `--spills` checks it. Registers have 16 bits.
+"""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+import torch
+
+from .._formats import Format
+from .profiles import MatVec, Profile
+
+# A row's addresses, codes and scales.
+_ROW_REGISTERS = {
+    **{"q4_0": 20, "q4_1": 20, "q5_0": 21, "q5_1": 25, "q8_0": 20, "q2_0": 24},
+    **{"q2_k": 31, "q3_k": 40, "q4_k": 27, "q5_k": 31, "q6_k": 34},
+    **{"iq4_nl": 22, "iq4_xs": 28, "mxfp4": 24, "f16": 12, "bf16": 20},
+    **{"iq3_xxs": 26, "iq3_s": 38, "iq2_xxs": 22, "iq2_xs": 29, "iq2_s": 26},
+}
+_NORM_REGISTERS = 50
+_FLOAT32_REGISTERS = 12
+# One token holds a whole slice of its activations, but four rows fit beside any of them.
+_ONE_TOKEN_REGISTERS, _ONE_TOKEN_ROWS = 74, 4
+_FEW_TOKEN_REGISTERS, _TOKEN_REGISTERS = 33, 4
+
+
+def within_registers(
+    geometry: MatVec,
+    formats: Iterable[Format],
+    dtype: torch.dtype,
+    profile: Profile,
+    has_norm: bool = False,
+) -> MatVec:
+    """The same, with fewer rows where that is needed. One token's rows stay even."""
+    if profile.registers is None:
+        return geometry
+    tokens, rows = geometry.tokens, geometry.rows
+    row = max(_ROW_REGISTERS[format.name] for format in formats)
+    free = profile.registers - _NORM_REGISTERS * has_norm
+    free -= _FLOAT32_REGISTERS * (dtype == torch.float32)
+    if tokens == 1:
+        most = rows if rows * row <= free - _ONE_TOKEN_REGISTERS else _ONE_TOKEN_ROWS
+    else:
+        free -= _FEW_TOKEN_REGISTERS + _TOKEN_REGISTERS * tokens
+        # Each run that is in flight has sums of its own.
+        most = max(2, free // (row + 2 * tokens * geometry.runs))
+    return replace(geometry, rows=min(rows, most))
