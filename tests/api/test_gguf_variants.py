@@ -25,6 +25,7 @@ from tests.support.gguf_fixtures import (
 )
 from tests.support.llama_cpp_runs import llama_cpp_logits, perplexity
 from tests.support.models import fill_repeatably, tiny_model
+from tests.support.targets import DEVICES, parametrize
 
 EXACT = 1e-5
 SLIDING, FULL = "sliding_attention", "full_attention"
@@ -365,6 +366,15 @@ def test_the_model_that_a_file_becomes_takes_its_own_config_back(name, model_typ
     config = load(fixture(name)).config
     assert config.model_type == model_type
     assert error(logits_of(load(fixture(name), config=config)), EXPECTED[name]) < EXACT
+
+
+@parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", ["gemma4", "gemma4-moe", "deepseek3"])
+def test_on_any_device(name, device):
+    model = mq.load_gguf(fixture(name), device=device, dtype=torch.float32)
+    assert {tensor.device.type for tensor in model.state_dict().values()} == {device}
+    # A GPU's tiled product may round its operands to 16 bits.
+    assert error(logits_of(model), EXPECTED[name]) < (EXACT if device == "cpu" else 2e-2)
 
 
 def with_a_tower(kind):

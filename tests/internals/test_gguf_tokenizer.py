@@ -7,7 +7,7 @@ import jinja2
 import pytest
 import tokenizers
 from tokenizers import normalizers, pre_tokenizers, processors
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from transformers import AutoTokenizer, GemmaTokenizer, PreTrainedTokenizerFast, Qwen3_5Tokenizer
 
 from tests.support.gguf_fixtures import FOLDER, altered, contents, fixture
 from tests.support.models import GRANITE, SMOLLM2
@@ -216,6 +216,31 @@ def test_a_tokenizer_that_gguf_cannot_state_is_refused(part, value, message):
     setattr(tokenizer.backend_tokenizer, part, value)
     with pytest.raises(ValueError, match=message):
         describe_tokenizer(tokenizer, 64, [])
+
+
+def rebuilt_as(kind, name):
+    """transformers' own class, with its own rules, over a fixture's vocabulary."""
+    parts = json.loads(load_gguf_tokenizer(fixture(name)).backend_tokenizer.to_str())["model"]
+    return kind(vocab=parts["vocab"], merges=list(map(tuple, parts["merges"])))
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "keys"),
+    [
+        (Qwen3_5Tokenizer, "qwen3", {"model": "gpt2", "pre": "qwen35", "normalizer.nfc": True}),
+        (GemmaTokenizer, "gemma4", {"model": "gemma4", "add_space_prefix": False}),
+    ],
+)
+def test_transformers_own_classes_are_recognised_and_come_back(kind, name, keys, tmp_path):
+    theirs = rebuilt_as(kind, name)
+    metadata = describe_tokenizer(theirs, len(theirs), [], "gemma4")
+    assert {key: metadata[f"tokenizer.ggml.{key}"] for key in keys} == keys
+    write_gguf(tmp_path / "a.gguf", metadata, [])
+    found, expected = (
+        each(TEXTS, add_special_tokens=False).input_ids
+        for each in (load_gguf_tokenizer(tmp_path / "a.gguf"), theirs)
+    )
+    assert found == expected
 
 
 def test_only_bpe_is_written():
