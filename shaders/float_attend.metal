@@ -43,10 +43,10 @@ INLINE Turn weighed(Turn turn, const device T* norm, bool has_norm, bool one_plu
 }
 
 template <uint PARTS>
-INLINE float norm_scale(const threadgroup float* squares, constant FloatAttentionParams& params) {
+INLINE float norm_scale(const threadgroup float* squares, long inverse_size, long eps) {
   float sum = 0.0f;
   UNROLL for (uint part = 0; part < PARTS; ++part) { sum += squares[part]; }
-  return rsqrt(fma(sum, float_param(params.inverse_key_size), float_param(params.eps)));
+  return rsqrt(fma(sum, float_param(inverse_size), float_param(eps)));
 }
 
 INLINE uint slot_of(uint position, constant FloatAttentionParams& params) {
@@ -127,9 +127,10 @@ kernel void float_attend(const device T* queries [[buffer(0)]],
                          const device T* sines [[buffer(9)]],
                          const device T* query_norm [[buffer(10)]],
                          const device T* key_norm [[buffer(11)]],
-                         device T* y [[buffer(12)]],
-                         device float* partial [[buffer(13)]],
-                         constant FloatAttentionParams& params [[buffer(14)]],
+                         const device T* value_norm [[buffer(12)]],
+                         device T* y [[buffer(13)]],
+                         device float* partial [[buffer(14)]],
+                         constant FloatAttentionParams& params [[buffer(15)]],
                          uint place [[threadgroup_position_in_grid]],
                          uint simdgroup [[simdgroup_index_in_threadgroup]],
                          uint lane [[thread_index_in_simdgroup]]) {
@@ -146,7 +147,7 @@ kernel void float_attend(const device T* queries [[buffer(0)]],
   constexpr uint KEY = HEADS;
   constexpr uint VALUE = HEADS + 1;
   threadgroup float token[(HEADS + 2) * PITCH];
-  threadgroup float token_squares[(HEADS + 1) * PARTS];
+  threadgroup float token_squares[(HEADS + 2) * PARTS];
   threadgroup float sums[SIMDGROUPS * HEADS * PITCH];
   threadgroup float largests[SIMDGROUPS * HEADS];
   threadgroup float totals[SIMDGROUPS * HEADS];
@@ -169,6 +170,7 @@ kernel void float_attend(const device T* queries [[buffer(0)]],
   const uint last_member = min(HEADS, group - first_member) - 1;
   const uint own_member = lane % HEADS;
   const bool has_token = params.has_token != 0;
+  const bool has_value_norm = params.has_value_norm != 0;
   const uint team = lane / TEAM;
   const uint first_column = lane % TEAM * RUN_VALUES;
   const CacheHead<T> cache = {key_cache + cache_head * ulong(capacity * key_size),
@@ -179,8 +181,8 @@ kernel void float_attend(const device T* queries [[buffer(0)]],
 
   // A thread takes a column of all of the token's rows.
   const uint part = SIMDGROUPS - 1 - simdgroup;
-  float squares[HEADS + 1];
-  UNROLL for (uint row = 0; row <= KEY; ++row) { squares[row] = 0.0f; }
+  float squares[HEADS + 2];
+  UNROLL for (uint row = 0; row <= VALUE; ++row) { squares[row] = 0.0f; }
   if (part < PARTS) {
     const bool one_plus = params.norm_one_plus != 0;
     const ulong angles = sequence * ulong(uint(params.angles_stride));
@@ -200,7 +202,11 @@ kernel void float_attend(const device T* queries [[buffer(0)]],
         partners[row] = float(x[turn.partner]);
       }
       threadgroup float* rows = token + spaced(column);
-      rows[VALUE * PITCH] = float(value[has_token ? min(column, value_size - 1) : 0]);
+      const uint value_column = has_token ? min(column, value_size - 1) : 0;
+      const float own_value = float(value[value_column]);
+      const float gain = float(value_norm[has_value_norm ? value_column : 0]);
+      rows[VALUE * PITCH] = own_value * (has_value_norm ? gain + (one_plus ? 1.0f : 0.0f) : 1.0f);
+      squares[VALUE] += column < value_size ? own_value * own_value : 0.0f;
       UNROLL for (uint row = 0; row <= KEY; ++row) {
         const Turn own = row == KEY ? key_turn : query_turn;
         const float turned = fma(owns[row], own.own_factor, partners[row] * own.partner_factor);
@@ -222,10 +228,10 @@ kernel void float_attend(const device T* queries [[buffer(0)]],
     load_round<TEAM, DEPTH>(positions, cache, span, first + team, first_column, params);
   const uchar is_token_kept = cache.keep[length];
 
-  if (part < PARTS && (params.has_query_norm != 0 || params.has_key_norm != 0)) {
-    UNROLL for (uint row = 0; row <= KEY; ++row) { squares[row] = simd_sum(squares[row]); }
+  if (part < PARTS && (params.has_query_norm != 0 || params.has_key_norm != 0 || has_value_norm)) {
+    UNROLL for (uint row = 0; row <= VALUE; ++row) { squares[row] = simd_sum(squares[row]); }
     if (lane == 0) {
-      UNROLL for (uint row = 0; row <= KEY; ++row) {
+      UNROLL for (uint row = 0; row <= VALUE; ++row) {
         token_squares[row * PARTS + part] = squares[row];
       }
     }
@@ -236,7 +242,8 @@ kernel void float_attend(const device T* queries [[buffer(0)]],
   Softmax state;
   state.scale = float_param(params.scale) * LOG2_E;
   if (params.has_query_norm != 0) {
-    state.scale *= norm_scale<PARTS>(token_squares + own_member * PARTS, params);
+    state.scale *=
+        norm_scale<PARTS>(token_squares + own_member * PARTS, params.inverse_key_size, params.eps);
   }
   state.largest = NO_SCORE;
   state.total = fits ? 0.0f : NAN;
@@ -264,7 +271,13 @@ kernel void float_attend(const device T* queries [[buffer(0)]],
   // The simdgroup with the fewest positions takes the token's own, and the sinks.
   if (fits && split == splits - 1 && simdgroup == SIMDGROUPS - 1) {
     const float key_scale =
-        params.has_key_norm != 0 ? norm_scale<PARTS>(token_squares + KEY * PARTS, params) : 1.0f;
+        params.has_key_norm != 0
+            ? norm_scale<PARTS>(token_squares + KEY * PARTS, params.inverse_key_size, params.eps)
+            : 1.0f;
+    const float value_scale = has_value_norm
+                                  ? norm_scale<PARTS>(token_squares + VALUE * PARTS,
+                                                      params.inverse_value_size, params.eps)
+                                  : 1.0f;
     const bool stores = has_token && team == 0 && first_member == 0;
     const uint slot = slot_of(length, params);
     KeyValue<T, RUNS> own;
@@ -274,7 +287,7 @@ kernel void float_attend(const device T* queries [[buffer(0)]],
       float key[RUN_VALUES], value[RUN_VALUES];
       UNROLL for (uint i = 0; i < RUN_VALUES; ++i) {
         key[i] = own_runs[KEY * PITCH + r * TEAM_PITCH + i] * key_scale;
-        value[i] = own_runs[VALUE * PITCH + r * TEAM_PITCH + i];
+        value[i] = own_runs[VALUE * PITCH + r * TEAM_PITCH + i] * value_scale;
       }
       own.key[r] = narrow<T>(key);
       own.value[r] = narrow<T>(value);

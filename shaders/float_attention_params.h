@@ -40,9 +40,11 @@ struct FloatAttentionParams {
   long softcap;
   long eps;
   long inverse_key_size;
+  long inverse_value_size;
   long norm_one_plus;
   long has_sinks;
   long has_token;
   long has_query_norm;
   long has_key_norm;
+  long has_value_norm;
 };

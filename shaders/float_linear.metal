@@ -12,6 +12,7 @@ struct FloatLinearParams {
   long has_bias;
   long keeps_normed;
   long eps;
+  long scale;
 };
 
 // COUNT sums over each team.
@@ -206,7 +207,8 @@ kernel void float_linear(const device T* x [[buffer(0)]],
   if (first != 0) return;
   UNROLL for (uint i = 0; i < TOKENS * ROWS; ++i) {
     const uint token = first_token + i / ROWS, row = first_row + i % ROWS * TEAMS;
-    const float sum = Products::total(sums, product_shares, team, i) + biases[i % ROWS];
+    const float sum = fma(Products::total(sums, product_shares, team, i), float_param(params.scale),
+                          biases[i % ROWS]);
     if (token < tokens && row < rows) y[token * ulong(rows) + row] = static_cast<Out>(sum);
   }
 }

@@ -45,6 +45,12 @@ struct GateSum {
   INLINE static float apply(float sum, float gate, float) { return Gate::apply(gate, sum); }
 };
 
+template <typename Gate>
+struct GateOther {
+  enum : uint { READS_OTHER = 1 };
+  INLINE static float apply(float sum, float other, float) { return Gate::apply(sum, other); }
+};
+
 template <typename Finish, typename T, typename Out>
 INLINE void write_sum(float sum,
                       const device T* other,

@@ -8,6 +8,12 @@
 struct RouteParams {
   long experts;
   long top_k;
+  long groups;
+  long group_size;
+  long top_groups;
+  long eps;
+  long scale;
+  long has_expert_scales;
 };
 
 // Contenders are compared this many at a time.
@@ -46,27 +52,84 @@ struct SigmoidScoring {
   }
 };
 
-template <typename Scoring, bool NORMALIZE, typename T, typename Out, uint EACH>
+// Experts outside the best groups drop to minus infinity. A lane scores a group by its best two.
+template <uint EACH>
+INLINE void keep_best_groups(thread uint* keys,
+                             threadgroup uint* all_keys,
+                             threadgroup uint* group_keys,
+                             constant RouteParams& params,
+                             uint lane) {
+  const uint groups = uint(params.groups), size = uint(params.group_size);
+  UNROLL for (uint i = 0; i < EACH; ++i) { all_keys[lane * EACH + i] = keys[i]; }
+  simdgroup_barrier(mem_flags::mem_threadgroup);
+  uint best = NO_KEY, second = NO_KEY;
+  for (uint i = 0; i < size; ++i) {
+    const uint key = all_keys[min(lane, groups - 1) * size + i];
+    second = max(second, min(best, key));
+    best = max(best, key);
+  }
+  const uint own = key_of(logit_of(best) + logit_of(second));
+  group_keys[lane] = own;
+  simdgroup_barrier(mem_flags::mem_threadgroup);
+  uint rank = 0;
+  for (uint other = 0; other < groups; ++other) {
+    rank += group_keys[other] > (other < lane ? own - 1 : own) ? 1 : 0;
+  }
+  all_keys[lane] = rank;
+  simdgroup_barrier(mem_flags::mem_threadgroup);
+  UNROLL for (uint i = 0; i < EACH; ++i) {
+    const uint group = min((lane * EACH + i) / size, groups - 1);
+    if (keys[i] != NO_KEY && all_keys[group] >= uint(params.top_groups))
+      keys[i] = key_of(-INFINITY);
+  }
+  simdgroup_barrier(mem_flags::mem_threadgroup);
+}
+
+// If it is BIASED, the keys are those of each score plus its bias, and not of the logits.
+template <typename Scoring,
+          bool NORMALIZE,
+          bool BIASED,
+          typename T,
+          typename Bias,
+          typename Scale,
+          typename Out,
+          uint EACH>
 kernel void route(const device T* logits [[buffer(0)]],
                   device long* ids [[buffer(1)]],
-                  device Out* weights [[buffer(2)]],
-                  constant RouteParams& params [[buffer(3)]],
+                  const device Bias* bias [[buffer(2)]],
+                  const device Scale* expert_scales [[buffer(3)]],
+                  device Out* weights [[buffer(4)]],
+                  constant RouteParams& params [[buffer(5)]],
                   uint token [[threadgroup_position_in_grid]],
                   uint lane [[thread_index_in_simdgroup]]) {
   threadgroup uint maxima[LANES];
   threadgroup uint contender_keys[LANES * EACH + RANK_STEP];
   threadgroup ushort contender_ids[LANES * EACH];
   threadgroup float scores[LANES * EACH];
+  threadgroup float expert_scores[BIASED ? LANES * EACH : 1];
+  threadgroup float factors[LANES * EACH];
   const uint experts = uint(params.experts), top_k = uint(params.top_k);
+  const bool has_scales = params.has_expert_scales != 0;
 
   uint keys[EACH];
-  uint own_largest = NO_KEY;
   UNROLL for (uint i = 0; i < EACH; ++i) {
     const uint expert = lane * EACH + i;
-    const uint key = key_of(float(logits[token * ulong(experts) + min(expert, experts - 1)]));
-    keys[i] = expert < experts ? key : NO_KEY;
-    own_largest = max(own_largest, keys[i]);
+    const uint read = min(expert, experts - 1);
+    float merit = float(logits[token * ulong(experts) + read]);
+    const float factor = float(expert_scales[has_scales ? read : 0]);
+    if (BIASED) {
+      const float score = Scoring::score(merit, 0.0f, false);
+      expert_scores[expert] = score;
+      merit = score + float(bias[read]);
+    }
+    factors[expert] = has_scales ? factor : 1.0f;
+    keys[i] = expert < experts ? key_of(merit) : NO_KEY;
   }
+  if (BIASED && params.top_groups < params.groups) {
+    keep_best_groups<EACH>(keys, contender_keys, maxima, params, lane);
+  }
+  uint own_largest = NO_KEY;
+  UNROLL for (uint i = 0; i < EACH; ++i) { own_largest = max(own_largest, keys[i]); }
   maxima[lane] = own_largest;
   simdgroup_barrier(mem_flags::mem_threadgroup);
 
@@ -106,7 +169,9 @@ kernel void route(const device T* logits [[buffer(0)]],
 
   for (uint own = lane; own < count; own += LANES) {
     const uint key = contender_keys[own];
-    const float score = Scoring::score(logit_of(key), largest, NORMALIZE);
+    const uint expert = contender_ids[own];
+    const float score =
+        BIASED ? expert_scores[expert] : Scoring::score(logit_of(key), largest, NORMALIZE);
     uint rank = 0;
     for (uint first = 0; first < count; first += RANK_STEP) {
       UNROLL for (uint i = 0; i < RANK_STEP; ++i) {
@@ -115,15 +180,17 @@ kernel void route(const device T* logits [[buffer(0)]],
       }
     }
     if (rank < top_k) {
-      ids[token * ulong(top_k) + rank] = long(contender_ids[own]);
-      scores[rank] = score;
+      ids[token * ulong(top_k) + rank] = long(expert);
+      scores[rank] = score * factors[expert];
       if (NORMALIZE) total += score;
     }
   }
   simdgroup_barrier(mem_flags::mem_threadgroup);
 
   total = NORMALIZE || Scoring::SUMS_ALL ? simd_sum(total) : 1.0f;
+  if (BIASED && NORMALIZE) total += float_param(params.eps);
   for (uint rank = lane; rank < top_k; rank += LANES) {
-    weights[token * ulong(top_k) + rank] = static_cast<Out>(scores[rank] / total);
+    const float weight = scores[rank] / total * float_param(params.scale);
+    weights[token * ulong(top_k) + rank] = static_cast<Out>(weight);
   }
 }

@@ -34,6 +34,12 @@ def test_a_shape_has_the_published_parameter_count(shape, parameters):
     assert subject(shape).outline().num_parameters() == parameters
 
 
+@pytest.mark.parametrize(("shape", "billions"), [("gemma-4-e4b", 7.5), ("gemma-4-26b-a4b", 25.2)])
+def test_gemma4s_shapes_have_their_size_and_can_be_cut_short(shape, billions):
+    assert round(subject(shape).outline().num_parameters() / 1e9, 1) == billions
+    assert len(subject(shape, layers=6).outline().model.layers) == 6
+
+
 @pytest.mark.parametrize("shape", ["tiny", "tiny-moe"])
 @pytest.mark.parametrize("format", ["q4_0", "q4_k_m"])
 def test_a_random_model_is_laid_out_as_a_quantised_one_and_stays_finite(shape, format):

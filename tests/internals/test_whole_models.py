@@ -9,6 +9,7 @@ import transformers
 
 from tests.support.families import FAMILIES
 from tests.support.targets import TEST_ALL, parametrize
+from torch_metalq._measure.subject import SHAPES, Subject
 from torch_metalq._quantize.plan import plan_packing
 
 SAMPLE = """deepseek_v3 dory falcon gemma3n_text gemma4 gemma4_text glm4_moe_lite gpt_oss jetmoe
@@ -42,11 +43,15 @@ def planned(family, auto_class, recipe):
     return model, plan_packing(model, recipe, (), None, None, values_to_come=True)
 
 
+def packed_share(model, plan):
+    packed = sum(decision.matrix.parameter.numel() for decision in plan.to_pack)
+    return packed / sum(parameter.numel() for parameter in model.parameters())
+
+
 @parametrize("family", [f for f in FAMILIES if TEST_ALL or f in SAMPLE.split()])
 def test_a_family_is_packed_whole(family):
     model, plan = planned(family, transformers.AutoModelForCausalLM, "q4_k_m")
-    packed = sum(decision.matrix.parameter.numel() for decision in plan.to_pack)
-    share = packed / sum(parameter.numel() for parameter in model.parameters())
+    share = packed_share(model, plan)
     left = sorted((d for d in plan.decisions if d.skipped), key=lambda d: -d.bytes_before)
     if family in INCOMPLETE:
         least, reason = INCOMPLETE[family]
@@ -54,6 +59,13 @@ def test_a_family_is_packed_whole(family):
         assert any(reason in decision.skipped for decision in left[:3])
     else:
         assert share >= 0.99, [(decision.name, decision.skipped) for decision in left[:3]]
+
+
+@parametrize("shape", [shape for shape in SHAPES if shape.startswith(("qwen3.5", "gemma"))])
+def test_so_is_each_released_shape(shape):
+    model = Subject(shape, True, torch.device("cpu"), torch.bfloat16).outline()
+    plan = plan_packing(model, "q4_k_m", (), None, None, values_to_come=True)
+    assert packed_share(model, plan) >= 0.99
 
 
 @parametrize("family", ["gemma3", "idefics3", "llava", "mistral3", "qwen3_5"])

@@ -59,6 +59,10 @@ def assert_is_right(run, call):
         slot = length % keys.shape[2]
         assert_close(call.key_cache[:, :, [slot]], embedded(call, call.keys, call.key_norm))
         keys[:, :, slot], values[:, :, slot] = call.key_cache[:, :, slot], call.values[:, :, 0]
+        if call.value_norm is not None:
+            normed = embedded(replace(call, cos=None), call.values, call.value_norm)
+            assert_close(call.value_cache[:, :, [slot]], normed)
+            values[:, :, slot] = call.value_cache[:, :, slot]
     assert raw_bytes(call.key_cache) == raw_bytes(keys)
     assert raw_bytes(call.value_cache) == raw_bytes(values)
     assert (result.dtype, int(call.length)) == (call.queries.dtype, length)
@@ -119,7 +123,9 @@ def test_a_window_before_and_after_its_ring_wraps(target, window, capacity):
 
 
 @parametrize("target", TARGETS)
-@parametrize("names", ["sinks", "softcap", "cos sin", "query_norm", "key_norm norm_one_plus"])
+@parametrize(
+    "names", ["sinks", "softcap", "cos sin", "query_norm", "key_norm norm_one_plus", "value_norm"]
+)
 def test_each_option_on_its_own(target, names):
     # The sequences share their angles.
     options = random_options(SMALL, F32, 1, turned=SMALL.size, one_plus=True)

@@ -13,6 +13,7 @@ from tests.support.targets import DEVICES, DTYPES, ON_APPLE_GPU, TEST_ALL, param
 from torch_metalq._device import device_for
 from torch_metalq._device.backends import Backend, ShaderBackend, try_example
 from torch_metalq._device.device import Selection
+from torch_metalq._ops.activated import finished_by
 from torch_metalq._ops.attention import AttentionProblem, Scoring
 from torch_metalq._ops.cache import AppendProblem, CacheLayout, ReadProblem
 from torch_metalq._ops.choosing import ChooseProblem, Sampling
@@ -26,9 +27,10 @@ from torch_metalq._ops.gated_norm import GatedNormProblem
 from torch_metalq._ops.gates import GATES
 from torch_metalq._ops.joint import JointProblem
 from torch_metalq._ops.norm import NormKind, NormProblem
+from torch_metalq._ops.norm_sum import NormSumProblem
 from torch_metalq._ops.operator import OPERATORS
 from torch_metalq._ops.rotary import RotaryProblem
-from torch_metalq._ops.router import SCORINGS, RouteProblem
+from torch_metalq._ops.router import SCORINGS, Biasing, RouteProblem
 from torch_metalq._ops.routing import Choices, ExpertMatrix, Slots
 from torch_metalq._ops.rows import RowsProblem
 from torch_metalq._ops.short_conv import ShortConvProblem
@@ -70,6 +72,7 @@ def problems(draw):
     table = RowsProblem(m.format, dtype, (tokens, m.width), 9, m.stride, m.wide, None)
     dense, ids = Operand(dtype, (m.outputs, 1)), Operand(id_dtype, (1, 0))
     qkv = (linear, replace(other, rows=pick(0, 8)), other)
+    biasing = pick(None, Biasing(pick(*DTYPES), *pick((1, 1), (4, 2))))
     return {
         "_elementwise": ElementwiseProblem(
             "x1 take0 1e-05 add", pick("", "sum", "max"), shape, 1, dense, (dense, ids)
@@ -96,6 +99,12 @@ def problems(draw):
         "_four_linear": JointProblem((*qkv, other), None, pick(None, norm)),
         "gated_linear": JointProblem((linear, other), pick(*GATES), pick(None, norm)),
         "rms_norm": NormProblem(dtype, shape, rows, m.wide, norm),
+        "_activated_linear": finished_by(pick(*GATES), linear, 0),
+        "_norm_sum": NormSumProblem(
+            Allocation((tokens, pick(8, 2048)), dtype),
+            norm,
+            pick((), ("x_weight", "other", "other_weight")) + pick((), ("next_weight", "normed")),
+        ),
         "rotary": RotaryProblem(dtype, rows, 32, 0),
         "dequantize": table,
         "embedding": replace(table, id_dtype=id_dtype),
@@ -107,7 +116,9 @@ def problems(draw):
             *(0, pick(False, True), False, pick(None, norm)),
         ),
         "_route": RouteProblem(
-            dtype, pick(*DTYPES), tokens, pick(8, 1000), 4, pick(*SCORINGS), pick(False, True)
+            *(dtype, pick(*DTYPES), tokens, pick(8, 1000), 4),
+            *("sigmoid" if biasing else pick(*SCORINGS), pick(False, True)),
+            *(biasing, pick(None, *DTYPES)),
         ),
     }
 

@@ -28,9 +28,9 @@ CASES = [
 ]
 
 
-def run(target, logits, top_k, scoring, normalize, dtype=F32):
+def run(target, logits, top_k, scoring, normalize, dtype=F32, *options):
     ids = torch.full((len(logits), top_k), -1)
-    call = call_on(target.device, "_route", logits, ids, scoring, normalize, dtype)
+    call = call_on(target.device, "_route", logits, ids, scoring, normalize, dtype, *options)
     weights = target.backend().run(call).cpu()
     assert (weights.shape, weights.dtype, weights.is_contiguous()) == (ids.shape, dtype, True)
     return weights, call.ids.cpu()
@@ -121,6 +121,44 @@ def test_two_launches_do_what_transformers_routers_do(target, model, name, norma
     torch.testing.assert_close(weights, chosen[F32], rtol=1e-5, atol=0)
 
 
+@parametrize("target", TARGETS)
+@parametrize("normalize", [True, False])
+def test_it_chooses_among_groups_as_deepseek_does(target, normalize):
+    from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3TopkRouter
+
+    for experts, groups, top_groups in ((256, 8, 4), (160, 1, 1), (192, 32, 5), (130, 2, 1)):
+        sizes = {"n_routed_experts": experts, "n_group": groups, "topk_group": top_groups}
+        config = transformers.DeepseekV3Config(hidden_size=32, norm_topk_prob=normalize, **sizes)
+        router = DeepseekV3TopkRouter(config).requires_grad_(False)
+        router.weight.normal_(std=0.3)
+        bias = router.e_score_correction_bias.normal_(mean=-1, std=0.3)
+        logits, *chosen = router(torch.randn(5, 32))
+        options = (bias, groups, top_groups, 1e-20, None, router.routed_scaling_factor)
+        ours, theirs = (
+            torch.zeros(5, experts).scatter(1, ids, weights)
+            for weights, ids in (
+                run(target, logits, 8, "sigmoid", normalize, F32, *options),
+                chosen,
+            )
+        )
+        torch.testing.assert_close(ours, theirs, rtol=1e-5, atol=0)
+
+
+@parametrize("target", TARGETS)
+def test_logits_that_are_not_finite_still_give_distinct_experts_of_a_group(target):
+    logits = torch.tensor([[torch.nan], [torch.inf], [-torch.inf]]).repeat(1, 256)
+    _, ids = run(target, logits, 8, "sigmoid", True, F32, torch.zeros(256), 8, 4)
+    assert ids.tolist() == [list(range(8))] * 3
+
+
+@parametrize("target", TARGETS)
+def test_each_weight_takes_its_experts_scale(target):
+    logits, scales = torch.randn(3, 40), torch.randn(40)
+    plain, ids = run(target, logits, 4, "softmax", True)
+    weights, _ = run(target, logits, 4, "softmax", True, F32, None, 1, 1, 0.0, scales, 3.0)
+    torch.testing.assert_close(weights, 3 * plain * scales[ids])
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -133,6 +171,11 @@ def test_two_launches_do_what_transformers_routers_do(target, model, name, norma
         ({"ids": torch.ones(2, 9).long()}, "k from 1 to 8"),
         ({"ids": torch.ones(3, 2).long().T}, "ids must be contiguous"),
         ({"scoring": "tanh"}, "scoring must be one of none, softmax, sigmoid"),
+        ({"bias": torch.ones(8)}, "a bias needs sigmoid scoring"),
+        ({"expert_scales": torch.ones(7)}, r"expert_scales must have shape \[8\]"),
+        ({"groups": 2}, "need a bias"),
+        ({"bias": torch.ones(8), "scoring": "sigmoid", "groups": 3}, "1 of 3 groups of 8"),
+        ({"bias": torch.ones(8), "scoring": "sigmoid", "top_groups": 2}, "2 of 1 groups of 8"),
         ({"dtype": torch.int64}, "dtype must be float32"),
     ],
 )
@@ -156,5 +199,7 @@ def test_the_schema_says_what_is_written(device):
 def test_it_compiles_for_nvidia(scoring, normalize):
     runtime = CompileOnly(NVIDIA, HOPPER)
     call = Route(torch.ones(1, 128, dtype=BF16), torch.ones(1, 8).long(), scoring, normalize, BF16)
+    call.expert_scales = torch.ones(128, dtype=BF16)
+    call.bias = torch.ones(128) if scoring == "sigmoid" else None
     ShaderBackend("cuda", runtime, NVIDIA).run(call)
     assert are_binaries(runtime.binaries)

@@ -75,6 +75,37 @@ def test_a_gain_that_varies_by_row_stays_outside_the_norm():
     assert calls == {"rms_norm": 1, "_elementwise": 1}
 
 
+GAINS = [weight(K, seed=seed) for seed in range(4)]
+SCALAR = torch.tensor([0.7])
+
+
+def test_the_norms_around_a_residual_sum_are_one_launch():
+    def function(x, y, residual):
+        both = GAINS[0] * unit(x) + GAINS[1] * unit(y)
+        total = residual + GAINS[2] * unit(both)
+        total *= SCALAR
+        return total * (GAINS[3] * unit(total)).tanh()
+
+    assert check_replay(function, X, X, X) == {"_norm_sum": 1, "_elementwise": 1}
+
+
+@pytest.mark.parametrize(
+    ("function", "norms"),
+    [
+        (lambda x, y: (n := unit(x)) * (n + y), 1),
+        (lambda x, y: unit(x) + y[:1], 1),
+        (lambda x, y: unit(x).T + y, 1),
+        (lambda x, y: (unit(x) + y) * y[:, :1], 0),
+        (lambda x, y: F.rms_norm(unit(x) + y, (K,), GAIN, 2.0), 1),
+        (lambda x, y: y + unit(F.rms_norm(x, (K,), GAIN, 2.0) + unit(y)), 1),
+        (lambda x, y: unit((unit(x) + y).index_fill_(0, torch.tensor([1]), 3.0)), 1),
+    ],
+    ids=["reused", "spread", "transposed", "by_row", "eps", "pair_eps", "changed"],
+)
+def test_a_norm_that_a_sum_cannot_take_stays_apart(function, norms):
+    assert check_replay(function, (K, K), (K, K)).get("rms_norm", 0) == norms
+
+
 def by_halves(x, cos, sin):
     (first, second), cos, sin = x.chunk(2, dim=-1), cos[..., :8], sin[..., :8]
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
@@ -177,6 +208,14 @@ def test_the_halves_of_one_product_are_gated_in_either_order():
         assert check_replay(gated, X, **PRODUCTS) == {"gated_linear": 1}
 
 
+def test_a_product_is_activated_with_a_factor_from_elsewhere():
+    gate = packed()
+    calls = check_replay(lambda x, y: F.silu(gate(x)) * y[:, :, 1], X, (2, 1, 3, K), **PRODUCTS)
+    assert calls == {"_activated_linear": 1}
+    calls = check_replay(lambda x, y: F.silu(gate(x)) * y, X, (2, 1, 1), **PRODUCTS)
+    assert calls == {"linear": 1, "_elementwise": 1}
+
+
 def test_a_product_that_is_needed_twice_is_not_computed_twice():
     gate, up = packed(seed=1), packed(seed=2)
 
@@ -215,6 +254,28 @@ def softmax_first(logits):
     return weights, ids
 
 
+def scaled_by_expert(logits):
+    weights, ids = softmax_first(logits)
+    return weights * GAIN[:8][ids], ids
+
+
+def by_groups(logits, groups=2, best=2, filling=-torch.inf, weigh_biased=False):
+    scores = (0.1 * logits).sigmoid()
+    merits = scores + GAIN[:8]
+    sums = merits.view(-1, groups, 8 // groups).topk(best)[0].sum(-1)
+    marks = torch.zeros_like(sums).scatter_(1, sums.topk(1)[1], 1)
+    mask = marks[..., None].expand(-1, -1, 8 // groups).reshape(-1, 8)
+    ids = merits.masked_fill(~mask.bool(), filling).topk(3)[1]
+    weights = (merits if weigh_biased else scores).gather(1, ids)
+    weights /= weights.sum(-1, keepdim=True) + 0.1
+    return weights * 2.5, ids
+
+
+@pytest.mark.parametrize("change", [{"best": 3}, {"filling": 0.0}, {"weigh_biased": True}], ids=str)
+def test_another_choice_by_groups_is_not_taken_for_ours(change):
+    assert "gather" in check_replay(lambda x: by_groups(x, **change)[0], (5, 8))
+
+
 @pytest.mark.parametrize(
     "choose",
     [
@@ -222,8 +283,11 @@ def softmax_first(logits):
         lambda logits: logits.softmax(-1).topk(3),
         lambda logits: ((top := logits.float().topk(3)).values.softmax(-1), top.indices),
         lambda logits: (0.1 * logits).sigmoid().topk(3),
+        scaled_by_expert,
+        by_groups,
+        lambda logits: by_groups(logits, groups=1),
     ],
-    ids=["mixtral", "olmoe", "granite", "sigmoid"],
+    ids=["mixtral", "olmoe", "granite", "sigmoid", "gemma4", "deepseek", "glm"],
 )
 def test_a_block_of_experts_takes_a_router_and_one_call(choose):
     experts = mq.QuantMoE.from_float(weight(8, 64, K), weight(8, K, 32), "q8_0")
@@ -236,6 +300,11 @@ def test_a_block_of_experts_takes_a_router_and_one_call(choose):
     calls = check_replay(block, (2, K), **PRODUCTS)
     assert calls.pop("_elementwise", 0) <= 1
     assert calls == {"_float_linear": 1, "_route": 1, "_residual_moe": 1}
+
+
+def test_a_float_product_takes_the_norm_and_the_number_before_it():
+    calls = check_replay(lambda x: F.linear(unit(x) * GAIN * 0.3, ROUTER, GAIN[:8]), (2, K))
+    assert calls == {"_float_linear": 1}
 
 
 def test_a_routers_weights_stay_as_they_are_for_another_reader():

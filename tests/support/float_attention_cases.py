@@ -47,7 +47,7 @@ def random_call(shape, dtype, length, capacity, batch=1, window=0, keep=None, **
 
 
 def random_options(shape, dtype, batch, turned, one_plus=False):
-    """Sinks, a soft cap, both norms and a rotation. No two of the cosines or sines are alike."""
+    """Sinks, a soft cap, the norms and a rotation. No two of the cosines or sines are alike."""
     angles = 3 * torch.randn(batch, 1, turned)
     tensors = {
         "sinks": 3 + torch.randn(shape.heads),
@@ -55,6 +55,7 @@ def random_options(shape, dtype, batch, turned, one_plus=False):
         "sin": angles.sin(),
         "query_norm": torch.randn(shape.size),
         "key_norm": torch.randn(shape.size),
+        "value_norm": torch.randn(shape.value_size),
     }
     settings = {"softcap": 6.0, "norm_eps": 0.25, "norm_one_plus": one_plus}
     return {name: tensor.to(dtype) for name, tensor in tensors.items()} | settings

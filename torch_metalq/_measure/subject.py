@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from .._formats.recipes import DEFAULT_RECIPE
+from .._nn.moe import experts_per_token
 from .._quantize.survey import find_matrices, parameter_bytes
 from .._stream import find_store
 
@@ -53,6 +54,23 @@ _QWEN3_5_MOE = _QWEN3_5 | {
     "shared_expert_intermediate_size": 512,
 }
 
+_GEMMA4 = {"head_dim": 256, "global_head_dim": 512, "final_logit_softcapping": 30.0}
+_GEMMA4_E4B = _GEMMA4 | {
+    "sliding_window": 512,
+    "num_kv_shared_layers": 18,
+    "hidden_size_per_layer_input": 256,
+}
+_GEMMA4_MOE = _GEMMA4 | {
+    "sliding_window": 1024,
+    "hidden_size_per_layer_input": 0,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 2,
+    "enable_moe_block": True,
+    "num_experts": 128,
+    "top_k_experts": 8,
+    "moe_intermediate_size": 704,
+}
+
 # Their configs, as far as they bear on speed.
 SHAPES = {
     "llama-3-8b": _shape("llama", 32, 4096, 14336, 32, 8, 128256, tie_word_embeddings=False),
@@ -62,9 +80,19 @@ SHAPES = {
     "qwen3-30b-a3b": _shape("qwen3_moe", 48, 2048, 6144, 32, 4, 151936, **_QWEN3_MOE),
     "qwen3.5-9b": _shape("qwen3_5_text", 32, 4096, 12288, 16, 4, 248320, **_QWEN3_5),
     "qwen3.5-35b-a3b": _shape("qwen3_5_moe_text", 40, 2048, 512, 16, 2, 248320, **_QWEN3_5_MOE),
+    "gemma-4-e4b": _shape("gemma4_text", 42, 2560, 10240, 8, 2, 262144, **_GEMMA4_E4B),
+    "gemma-4-26b-a4b": _shape("gemma4_text", 30, 2816, 2112, 16, 8, 262144, **_GEMMA4_MOE),
     "tiny": _shape("llama", 2, 64, 96, 4, 2, 320),
     "tiny-moe": _shape("granitemoe", 2, 64, 32, 4, 2, 320, **_granite(4, 2)),
 }
+
+
+def _cut(shape: dict[str, Any], layers: int) -> dict[str, Any]:
+    """Its first layers. Those that share keys and values are the last."""
+    cut = shape | {"num_hidden_layers": layers}
+    if shared := shape.get("num_kv_shared_layers"):
+        cut["num_kv_shared_layers"] = max(0, shared + layers - shape["num_hidden_layers"])
+    return cut
 
 
 @dataclass(frozen=True)
@@ -83,8 +111,8 @@ class Subject:
         from .._hf.random_models import config_of
 
         if self.is_shape:
-            depth = {"num_hidden_layers": self.layers} if self.layers else {}
-            return config_of(SHAPES[self.name] | depth)
+            shape = SHAPES[self.name]
+            return config_of(_cut(shape, self.layers) if self.layers else shape)
         source = Source.named(self.name)
         if source.is_gguf:
             return source.load(torch.device("cpu"), self.dtype, self.expert_budget)[0].config
@@ -136,12 +164,12 @@ def sharing_weights(model: Any) -> Any:
 
 def _shares_read(model: Any) -> dict[int, float]:
     """By a parameter's id, the share of it that a token reads, where that is not all."""
-    config, shares = model.config.get_text_config(), {}
+    top_k, shares = experts_per_token(model.config.get_text_config()), {}
     for matrix in find_matrices(model):
         if all(isinstance(use.module, torch.nn.Embedding) for use in matrix.uses):
             shares[id(matrix.parameter)] = 1 / len(matrix.parameter)
-        elif matrix.parameter.dim() == 3 and hasattr(config, "num_experts_per_tok"):
-            shares[id(matrix.parameter)] = config.num_experts_per_tok / len(matrix.parameter)
+        elif matrix.parameter.dim() == 3 and top_k:
+            shares[id(matrix.parameter)] = top_k / len(matrix.parameter)
     return shares
 
 

@@ -27,8 +27,16 @@ _MOST_CHUNK_VALUES = 1 << 25
 # The name under which `trial_experts` is registered as an implementation of transformers' experts.
 TRIAL_IMPLEMENTATION = "metalq_trial"
 
+_TOP_K_NAMES = ("num_experts_per_tok", "num_experts_per_token", "moe_topk", "top_k_experts")
+
 # From x and the ids to a row for each entry.
 _Entries = Callable[[Tensor, Tensor], Tensor]
+
+
+def experts_per_token(config: Any) -> int | None:
+    """As a transformers config states it, under any of its names."""
+    stated = (getattr(config, name, None) for name in _TOP_K_NAMES)
+    return next((value for value in stated if isinstance(value, int) and value > 0), None)
 
 
 def _float_view(name: str) -> Any:

@@ -11,6 +11,7 @@ from weakref import WeakValueDictionary
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .._base.settings import warn_once
@@ -133,7 +134,8 @@ class _WeightPart(ReadOnlyWeight):
 
     def __new__(cls, values: torch.Tensor, is_inference: bool) -> "_WeightPart":
         # torch requires that a view be an inference tensor only if its base is.
-        with torch.inference_mode(is_inference):
+        # A recorder need not see this, since it is only ever shown `_plain`.
+        with torch.inference_mode(is_inference), _disable_current_modes():
             layout = (values.storage_offset(), values.shape, values.stride())
             own = torch.empty(0, dtype=values.dtype, device=values.device)
             part = cls._make_subclass(cls, own.set_(values.untyped_storage(), *layout))

@@ -39,10 +39,11 @@ _CHUNK_VALUES = 1 << 24
 
 
 class Residual(NamedTuple):
-    """Rows that the product, times `scale`, is added to."""
+    """Rows that the product, times `scale`, is added to, or meets in another way to finish."""
 
     stride: int
     scale: float
+    finish: str = "AddResidual"
 
 
 class Sink(NamedTuple):
@@ -207,7 +208,8 @@ class LinearProblem(ProductProblem):
         inputs, y = ((0, 1, bias), bias + 1) if self.has_bias else ((0, 1, 0), bias)
         sink = Sink(y, self.rows)
         if self.residual:
-            sink = Sink(y, self.rows, 0, "AddResidual", 2, *self.residual)
+            stride, scale, finish = self.residual
+            sink = Sink(y, self.rows, 0, finish, 2, stride, scale)
         if isinstance(geometry, MatVec):
             return Plan((out,), (self._mat_vec_launch(profile, geometry, inputs, sink),))
         floats = self.share_floats(geometry)

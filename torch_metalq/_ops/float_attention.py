@@ -34,7 +34,8 @@ _LARGEST_HEAD = 512
 _LARGEST_COUNT = 2**31 - 1
 _MERGE_SIMDGROUPS = 4
 _REQUIRED = ("queries", "key_cache", "value_cache", "length", "keep")
-_OPTIONAL = ("sinks", "keys", "values", "cos", "sin", "query_norm", "key_norm")
+_NORMS = ("query_norm", "key_norm", "value_norm")
+_OPTIONAL = ("sinks", "keys", "values", "cos", "sin", *_NORMS)
 
 
 def serves_heads(size: int) -> bool:
@@ -115,14 +116,15 @@ class FloatAttentionProblem(Problem):
         cut, tiles, splits = self._division(sizes)
         runs = heads.value_size // RUN_VALUES
         divisors = (heads.key_heads, divide_up(heads.group, cut.heads), splits, runs)
-        reals = (scoring.scale, scoring.softcap, self.norm.eps, 1 / heads.key_size)
+        inverse_sizes = (1 / heads.key_size, 1 / heads.value_size)
+        reals = (scoring.scale, scoring.softcap, self.norm.eps, *inverse_sizes)
         params = (
             *(part for divisor in divisors for part in (divisor, divide_up(2**32, divisor))),
             *(rows, heads.group, heads.key_size, heads.value_size, self.capacity, self.positions),
             *(scoring.window, *self.strides, self.turned, self.angles_stride),
             *map(float_param, reals),
             int(self.norm.one_plus),
-            *(int(name in self.given) for name in ("sinks", "keys", "query_norm", "key_norm")),
+            *(int(name in self.given) for name in ("sinks", "keys", *_NORMS)),
         )
 
         names, metal_type = _REQUIRED + self.given, METAL_TYPES[self.dtype]
@@ -150,9 +152,9 @@ class FloatAttention(Operator):
     """Attention of the token at position `length`, to `[batch, 1, heads, Dv]`.
 
     Position p is in slot p % capacity, and `keep[:, p]` is False if it is padding. The queries and
-    `keys` are normalised and then rotated. `keys` and `values` are written to the token's slot;
-    without them, the cache must hold it already. A query that sees nothing gives zeros. If the
-    length does not fit, nothing is written: the CPU raises and a GPU gives NaN.
+    `keys` are normalised and then rotated, and `values` normalised. The last two are written to the
+    token's slot; without them, the cache must hold it already. A query that sees nothing gives
+    zeros. If the length does not fit, nothing is written: the CPU raises and a GPU gives NaN.
     """
 
     name, writes = "_attention", ("key_cache", "value_cache")
@@ -174,6 +176,7 @@ class FloatAttention(Operator):
     key_norm: Tensor | None = None
     norm_eps: float = DEFAULT_EPS
     norm_one_plus: bool = False
+    value_norm: Tensor | None = None
 
     def _expect(
         self, name: str, *shapes: tuple[int, ...], dtype: torch.dtype | None = None
@@ -242,14 +245,19 @@ class FloatAttention(Operator):
         self._expect("values", (batch, key_heads, 1, value_size))
         self._expect("query_norm", (size,))
         self._expect("key_norm", (size,))
+        self._expect("value_norm", (value_size,))
         if cos is not None and self.sin is not None:
             Rotary(queries, cos, self.sin).check()
         return Allocation((batch, 1, heads, value_size), queries.dtype)
 
-    def _embedded(self, x: Tensor, norm: Tensor | None) -> Tensor:
+    def _normalised(self, x: Tensor, norm: Tensor | None) -> Tensor:
         x = widened(x)
-        if norm is not None:
-            x = RmsNorm(x, norm, self.norm_eps, self.norm_one_plus).reference()
+        return (
+            x if norm is None else RmsNorm(x, norm, self.norm_eps, self.norm_one_plus).reference()
+        )
+
+    def _embedded(self, x: Tensor, norm: Tensor | None) -> Tensor:
+        x = self._normalised(x, norm)
         if self.cos is not None and self.sin is not None:
             x = Rotary(x, self.cos, self.sin).reference()
         return x
@@ -268,7 +276,7 @@ class FloatAttention(Operator):
         if self.keys is not None and self.values is not None:
             slot = length % capacity
             self.key_cache[:, :, slot] = self._embedded(self.keys, self.key_norm)[:, :, 0]
-            self.value_cache[:, :, slot] = self.values[:, :, 0]
+            self.value_cache[:, :, slot] = self._normalised(self.values, self.value_norm)[:, :, 0]
 
         oldest = max(0, length + 1 - window) if window else 0
         slots = torch.arange(oldest, length + 1, device=self.keep.device) % capacity
@@ -312,7 +320,7 @@ class FloatAttention(Operator):
             turned if sequences > 1 else 0,
             NormKind(self.norm_eps, self.norm_one_plus),
         )
-        rest = present(self.cos, self.sin, self.query_norm, self.key_norm)
+        rest = present(self.cos, self.sin, self.query_norm, self.key_norm, self.value_norm)
         state = present(self.length, self.keep, self.sinks)
         return problem, [queries, *caches, *state, *token, *rest]
 
@@ -348,6 +356,7 @@ class FloatAttention(Operator):
             data.normal(size),
             EXAMPLE_EPS,
             problem.norm.one_plus,
+            data.normal(value_size),
         )
 
     @classmethod

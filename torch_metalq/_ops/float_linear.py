@@ -63,6 +63,7 @@ class FloatLinearProblem(Problem):
     has_bias: bool = False
     norm: NormKind | None = None
     keeps_normed: bool = False
+    scale: float = 1.0
 
     @property
     def rows(self) -> int:
@@ -99,13 +100,14 @@ class FloatLinearProblem(Problem):
         params = (
             *(self.tokens, self.rows, self.width, self.x_stride),
             *(int(self.has_bias), int(self.keeps_normed), float_param(norm.eps if norm else 0)),
+            float_param(self.scale),
         )
         return Plan((self.out,), (Launch(kernel, groups, operands, params),))
 
 
 @dataclass(eq=False)
 class FloatLinear(Operator):
-    """`linear(rms_norm(x))`. `normed` gets the normalised x, and must not overlap x."""
+    """`linear(scale * rms_norm(x))`. `normed` gets the normalised x, and must not overlap x."""
 
     name, writes = "_float_linear", ("normed",)
 
@@ -117,6 +119,7 @@ class FloatLinear(Operator):
     norm_eps: float = DEFAULT_EPS
     norm_one_plus: bool = False
     normed: Tensor | None = None
+    scale: float = 1.0
 
     def check(self) -> Allocation:
         x, weight = self.x, self.weight
@@ -154,7 +157,7 @@ class FloatLinear(Operator):
             self.normed.copy_(x)
         bias = None if self.bias is None else widened(self.bias)
         with torch.autocast(x.device.type, enabled=False):
-            return F.linear(widened(x), widened(self.weight), bias).to(self.dtype)
+            return F.linear(self.scale * widened(x), widened(self.weight), bias).to(self.dtype)
 
     def prepare(self) -> Prepared:
         x, weight, width = activation_rows(self.x, wide=False), self.weight, self.x.shape[-1]
@@ -174,6 +177,7 @@ class FloatLinear(Operator):
             has_bias=self.bias is not None,
             norm=NormKind(self.norm_eps, self.norm_one_plus) if of_norm else None,
             keeps_normed=self.normed is not None,
+            scale=self.scale,
         )
         return problem, [x.tensor, weight, *present(self.bias), *of_norm]
 
@@ -199,8 +203,8 @@ class FloatLinear(Operator):
         weight = (data.normal(rows, width) / width**0.5).to(problem.weight_dtype)
         plain = (2 * x, weight, problem.out.dtype, data.normal(rows).to(weight.dtype))
         if problem.norm is None:
-            return cls(*plain)
-        return cls(*plain, gains, EXAMPLE_EPS, problem.norm.one_plus, torch.zeros_like(x))
+            return cls(*plain, scale=0.75)
+        return cls(*plain, gains, EXAMPLE_EPS, problem.norm.one_plus, torch.zeros_like(x), 0.75)
 
     @classmethod
     def cases(cls, format: Format, dtype: torch.dtype, profile: Profile) -> Iterator[Case]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -17,8 +17,10 @@ from .._plan.launch import (
     Launch,
     Plan,
     divide_up,
+    float_param,
     power_of_two_from,
 )
+from .._plan.operands import present
 from .._plan.problem import Problem
 from .._plan.profiles import Geometry, Profile
 from .checks import check_float_dtype
@@ -28,11 +30,19 @@ from .operator import Case, Operator, Prepared, define, widened
 
 # With their names in route.metal.
 SCORINGS = {"none": "NoScoring", "softmax": "SoftmaxScoring", "sigmoid": "SigmoidScoring"}
+MOST_GROUPS = LANES
+
+
+class Biasing(NamedTuple):
+    dtype: torch.dtype
+    groups: int = 1
+    top_groups: int = 1
+    eps: float = 0.0
 
 
 @dataclass(frozen=True)
 class RouteProblem(Problem):
-    """The operands are the logits and the ids."""
+    """The operands are the logits, the ids, any bias, and any scales of the experts."""
 
     logits_dtype: torch.dtype
     dtype: torch.dtype
@@ -41,24 +51,48 @@ class RouteProblem(Problem):
     top_k: int
     scoring: str
     normalize: bool
+    biasing: Biasing | None = None
+    scales_dtype: torch.dtype | None = None
+    scale: float = 1.0
 
     def plan(self, profile: Profile, geometry: Geometry | None) -> Plan:
+        # The logits stand in for what is absent.
+        has_bias, has_scales = self.biasing is not None, self.scales_dtype is not None
+        bias_dtype, groups, top_groups, eps = self.biasing or Biasing(self.logits_dtype)
+        dtypes = (self.logits_dtype, bias_dtype, self.scales_dtype or self.logits_dtype, self.dtype)
         arguments = (
-            *(SCORINGS[self.scoring], self.normalize),
-            *(METAL_TYPES[self.logits_dtype], METAL_TYPES[self.dtype]),
+            *(SCORINGS[self.scoring], self.normalize, has_bias),
+            *(METAL_TYPES[dtype] for dtype in dtypes),
             power_of_two_from(divide_up(self.experts, LANES)),
         )
-        kernel = Kernel("route", arguments, LANES)
-        launch = Launch(kernel, self.tokens, (0, 1, 2), (self.experts, self.top_k))
+        y = 2 + has_bias + has_scales
+        launch = Launch(
+            Kernel("route", arguments, LANES),
+            self.tokens,
+            (0, 1, 2 if has_bias else 0, y - 1 if has_scales else 0, y),
+            (
+                *(self.experts, self.top_k, groups, self.experts // groups, top_groups),
+                *(float_param(eps), float_param(self.scale), int(has_scales)),
+            ),
+        )
         out = Allocation((self.tokens, self.top_k), self.dtype)
         return Plan((out,), (launch,) if self.tokens else ())
+
+
+def _largest(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    top, ids = values.sort(dim=-1, descending=True, stable=True)
+    return top[..., :count], ids[..., :count]
 
 
 @dataclass(eq=False)
 class Route(Operator):
     """Writes the ids of each token's k largest logits, and returns their weights.
 
-    The largest comes first. NaN counts as the largest, and the lowest id wins a tie.
+    The largest comes first. NaN counts as the largest, and the lowest id wins a tie. Each weight is
+    multiplied in the end by `scale`, and by its entry in `expert_scales`.
+
+    With a `bias`, experts are chosen by their sigmoid plus that, from the `top_groups` groups whose
+    best two sum highest. The weights leave the bias out, and `eps` joins the sum that divides them.
     """
 
     name, writes = "_route", ("ids",)
@@ -68,6 +102,34 @@ class Route(Operator):
     scoring: str
     normalize: bool
     dtype: torch.dtype
+    bias: Tensor | None = None
+    groups: int = 1
+    top_groups: int = 1
+    eps: float = 0.0
+    expert_scales: Tensor | None = None
+    scale: float = 1.0
+
+    def _check_options(self, experts: int) -> None:
+        for name, tensor in (("bias", self.bias), ("expert_scales", self.expert_scales)):
+            if tensor is None:
+                continue
+            check_float_dtype(tensor.dtype, name)
+            if (tensor.device, tensor.shape) != (self.logits.device, (experts,)):
+                raise ValueError(
+                    f"{name} must have shape [{experts}] and be on {self.logits.device}; "
+                    f"got {list(tensor.shape)} on {tensor.device}"
+                )
+        groups, top_groups = self.groups, self.top_groups
+        if self.bias is None and (groups, top_groups, self.eps) != (1, 1, 0):
+            raise ValueError("groups, top_groups and eps need a bias")
+        if self.bias is not None and self.scoring != "sigmoid":
+            raise ValueError(f"a bias needs sigmoid scoring, got {self.scoring!r}")
+        is_even = groups == 1 or (1 < groups < experts and experts % groups == 0)
+        if not (is_even and 1 <= top_groups <= groups <= MOST_GROUPS):
+            raise ValueError(
+                f"cannot keep {top_groups} of {groups} groups of {experts} experts: there must be "
+                f"at most {MOST_GROUPS}, of the same size, with two or more in each"
+            )
 
     def check(self) -> Allocation:
         logits, ids = self.logits, self.ids
@@ -90,27 +152,50 @@ class Route(Operator):
             raise ValueError("ids must be contiguous, because it is written in place")
         if self.scoring not in SCORINGS:
             raise ValueError(f"scoring must be one of {', '.join(SCORINGS)}; got {self.scoring!r}")
+        self._check_options(experts)
         return Allocation(ids.shape, self.dtype)
 
-    def reference(self) -> Tensor:
-        logits = widened(self.logits)
-        ordered = logits.sort(dim=-1, descending=True, stable=True)
-        top, ids = (part[:, : self.ids.shape[1]] for part in ordered)
-        self.ids.copy_(ids)
+    def _by_logits(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        top, ids = _largest(logits, self.ids.shape[1])
         if self.scoring == "softmax":
             weights = top.softmax(-1) if self.normalize else logits.softmax(-1).gather(-1, ids)
         elif self.scoring == "sigmoid":
             weights = F.logsigmoid(top).softmax(-1) if self.normalize else top.sigmoid()
         else:
             weights = top / top.sum(-1, keepdim=True) if self.normalize else top
-        return weights.to(self.dtype).contiguous()
+        return weights, ids
+
+    def _by_biased_scores(self, scores: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+        merits = (scores + bias).unflatten(1, (self.groups, -1))
+        _, best = _largest(_largest(merits, 2)[0].sum(-1), self.top_groups)
+        is_out = torch.ones_like(merits[..., 0], dtype=torch.bool).scatter(1, best, False)
+        merits = merits.masked_fill(is_out[..., None], -torch.inf).flatten(1)
+        _, ids = _largest(merits, self.ids.shape[1])
+        top = scores.gather(-1, ids)
+        return top / (top.sum(-1, keepdim=True) + self.eps) if self.normalize else top, ids
+
+    def reference(self) -> Tensor:
+        logits = widened(self.logits)
+        if self.bias is None:
+            weights, ids = self._by_logits(logits)
+        else:
+            weights, ids = self._by_biased_scores(logits.sigmoid(), self.bias)
+        self.ids.copy_(ids)
+        if self.expert_scales is not None:
+            weights = weights * self.expert_scales[ids]
+        return (weights * self.scale).to(self.dtype).contiguous()
 
     def prepare(self) -> Prepared:
         logits, (tokens, top_k) = self.logits.contiguous(), self.ids.shape
+        bias, scales = self.bias, self.expert_scales
         problem = RouteProblem(
-            logits.dtype, self.dtype, tokens, logits.shape[1], top_k, self.scoring, self.normalize
+            *(logits.dtype, self.dtype, tokens, logits.shape[1], top_k),
+            *(self.scoring, self.normalize),
+            None if bias is None else Biasing(bias.dtype, self.groups, self.top_groups, self.eps),
+            None if scales is None else scales.dtype,
+            self.scale,
         )
-        return problem, [logits, self.ids]
+        return problem, [logits, self.ids, *present(bias, scales)]
 
     def outcome(self, result: Tensor) -> Tensor:
         # The ids are brought to the weights' size, so that neither hides an error in the other.
@@ -123,11 +208,19 @@ class Route(Operator):
         logits = (4 * Data().normal(3, problem.experts)).round().abs() / 4 + 0.25
         ids = torch.zeros(3, problem.top_k, dtype=torch.int64, device=CPU)
         settings = (problem.scoring, problem.normalize, problem.dtype)
-        return cls(logits.to(problem.logits_dtype), ids, *settings)
+        call = cls(logits.to(problem.logits_dtype), ids, *settings, scale=0.75)
+        if problem.biasing:
+            dtype, call.groups, call.top_groups, _ = problem.biasing
+            call.bias, call.eps = Data(dtype).normal(problem.experts).flip(0) / 4, 0.5
+        if problem.scales_dtype:
+            call.expert_scales = Data(problem.scales_dtype).normal(problem.experts).exp()
+        return call
 
     @classmethod
     def cases(cls, format: Format, dtype: torch.dtype, profile: Profile) -> Iterator[Case]:
         yield Case("route", RouteProblem(dtype, dtype, 1, 128, 8, "softmax", True))
+        biasing = Biasing(torch.float32, 8, 4)
+        yield Case("groups", RouteProblem(dtype, dtype, 1, 256, 8, "sigmoid", True, biasing, dtype))
 
 
 route = define(Route)

@@ -12,7 +12,7 @@ from torch import nn
 from .._base.text import format_bytes
 from .._device import device_for
 from .._nn import QuantMoE
-from .._nn.moe import float_experts
+from .._nn.moe import experts_per_token, float_experts
 from .._quantize.survey import parameter_bytes
 from .arena import ExpertStore
 from .budget import Amount, least_bytes, parse_budget, whole_bytes
@@ -24,7 +24,6 @@ _SHARE_FOR_WEIGHTS = 0.6
 # Of what the system allows a process, which on a Mac leaves the system's own share out already.
 _SHARE_OF_LIMIT = 0.9
 _OUT_OF_MEMORY = ("out of memory", "allocate memory", "invalid buffer size")
-_TOP_K_NAMES = ("num_experts_per_tok", "num_experts_per_token", "moe_topk", "top_k_experts")
 
 
 @dataclass(frozen=True)
@@ -104,8 +103,7 @@ def _layers(model: nn.Module, locate: Locate) -> list[StoredLayer]:
 def _top_k(model: Any, layers: list[StoredLayer]) -> int:
     """It only sets the minimum: a token's experts can pass through a single slot."""
     config = model.config.get_text_config()
-    stated = (getattr(config, name, None) for name in _TOP_K_NAMES)
-    top_k = next((value for value in stated if isinstance(value, int) and value > 0), 1)
+    top_k = experts_per_token(config) or 1
     return min(top_k, *(layer.experts for layer in layers))
 
 

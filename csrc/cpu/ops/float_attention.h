@@ -30,6 +30,7 @@ struct FloatAttentionArgs {
   int64_t angles_stride;
   Norm query_norm;  // with a null weight for none
   Norm key_norm;    // alike
+  Norm value_norm;  // alike
   void* out;        // [batch, heads, value_size]
 };
 
@@ -134,8 +135,13 @@ void store_token(const FloatAttentionArgs& args, int64_t batch, int64_t head) {
   float key[kLargestFloatHead];
   embed(args, args.keys, args.key_norm, batch, head, key);
   convert(key, kFloat, element(args.key_cache, type, row * args.key_size), type, args.key_size);
-  std::memcpy(element(args.value_cache, type, row * args.value_size),
-              row_of(args.values, type, batch, head, 0), args.value_size * size_of(type));
+  const void* value = row_of(args.values, type, batch, head, 0);
+  void* slot = element(args.value_cache, type, row * args.value_size);
+  if (args.value_norm.weight) {
+    normalize(value, type, args.value_norm, slot, type, args.value_size);
+  } else {
+    std::memcpy(slot, value, args.value_size * size_of(type));
+  }
 }
 
 void multiply(float* values, int64_t count, float factor) {
@@ -355,7 +361,7 @@ inline bool is_float_cache(const at::Tensor& cache, const at::Tensor& queries) {
 }
 
 // queries, key_cache, value_cache, length, keep, scale, window, softcap, sinks, keys, values, cos,
-// sin, query_norm, key_norm, norm_eps, norm_one_plus
+// sin, query_norm, key_norm, norm_eps, norm_one_plus, value_norm
 inline at::Tensor float_attention_op(Arguments arguments) {
   const auto tensor = [&](int i) -> const at::Tensor& { return arguments[i].toTensor(); };
   const auto is_given = [&](int i) { return !arguments[i].isNone() && tensor(i).defined(); };
@@ -383,7 +389,7 @@ inline at::Tensor float_attention_op(Arguments arguments) {
     keys.emplace(tensor(9));
     values.emplace(tensor(10));
   }
-  at::Tensor sinks, cos, sin, query_norm, key_norm;
+  at::Tensor sinks, cos, sin, query_norm, key_norm, value_norm;
   int64_t rotated = 0, angle_rows = 1;
   if (is_given(11)) {
     if (!is_dense_cpu(tensor(11)) || tensor(11).dim() != 3) return {};
@@ -395,7 +401,8 @@ inline at::Tensor float_attention_op(Arguments arguments) {
                     take_operand(arguments[11], queries, {angle_rows, 1, rotated}, cos) &&
                     take_operand(arguments[12], queries, {angle_rows, 1, rotated}, sin) &&
                     take_operand(arguments[13], queries, {key_size}, query_norm) &&
-                    take_operand(arguments[14], queries, {key_size}, key_norm);
+                    take_operand(arguments[14], queries, {key_size}, key_norm) &&
+                    take_operand(arguments[17], queries, {value_size}, value_norm);
   if (!fits) return {};
 
   at::Tensor out = at::detail::empty_cpu({batch, 1, heads, value_size}, queries.scalar_type());
@@ -432,6 +439,7 @@ inline at::Tensor float_attention_op(Arguments arguments) {
                    angle_rows > 1 ? rotated : 0,
                    norm(query_norm),
                    norm(key_norm),
+                   norm(value_norm),
                    out.mutable_data_ptr()},
                   torch_threads());
   return out;

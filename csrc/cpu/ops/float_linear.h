@@ -17,7 +17,8 @@ struct FloatLinearArgs {
   Norm norm;     // none if its weight is null
   void* normed;  // [x.count(), width], or null
   FloatType out_type;
-  void* out;  // [x.count(), rows]
+  void* out;    // [x.count(), rows]
+  float scale;  // of the product, before the bias
 };
 
 void float_linear(const FloatLinearArgs& args, ThreadPool pool);
@@ -132,7 +133,8 @@ void multiply_panel(const FloatLinearArgs& args,
     }
     NO_UNROLL for (int t = 0; t < kTokens; ++t) {
       void* out = element(args.out, args.out_type, (token + t) * args.rows + first_row);
-      store_floats(out, args.out_type, kv::sum_of_each(sums + t * kLanes) + bias, rows);
+      store_floats(out, args.out_type, kv::sum_of_each(sums + t * kLanes) * args.scale + bias,
+                   rows);
     }
   }
   if constexpr (kTokens > 1) {
@@ -164,7 +166,7 @@ void float_linear(const FloatLinearArgs& args, ThreadPool pool) {
 
 namespace metalq {
 
-// x, weight, dtype, bias, norm_weight, norm_eps, norm_one_plus, normed
+// x, weight, dtype, bias, norm_weight, norm_eps, norm_one_plus, normed, scale
 inline at::Tensor float_linear_op(Arguments arguments) {
   const at::Tensor& x = arguments[0].toTensor();
   const at::Tensor& weight = arguments[1].toTensor();
@@ -188,10 +190,11 @@ inline at::Tensor float_linear_op(Arguments arguments) {
   const Norm norm{data_or_null(norm_weight), static_cast<float>(arguments[5].toDouble()),
                   arguments[6].toBool()};
   at::Tensor out = empty_rows(leading_sizes(x), rows, dtype);
-  float_linear({tokens.rows(), *float_type(x.scalar_type()), matrix.const_data_ptr(),
-                data_or_null(bias), *float_type(weight.scalar_type()), rows, width, norm, normed,
-                *float_type(dtype), out.mutable_data_ptr()},
-               torch_threads());
+  float_linear(
+      {tokens.rows(), *float_type(x.scalar_type()), matrix.const_data_ptr(), data_or_null(bias),
+       *float_type(weight.scalar_type()), rows, width, norm, normed, *float_type(dtype),
+       out.mutable_data_ptr(), static_cast<float>(arguments[8].toDouble())},
+      torch_threads());
   return out;
 }
 

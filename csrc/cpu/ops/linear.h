@@ -29,6 +29,8 @@ struct LinearArgs {
   // Makes the result residual + scale * result.
   const void* residual = nullptr;  // like out
   float scale = 1;
+  // Makes it residual_gate(result) * residual instead.
+  std::optional<Activation> residual_gate = std::nullopt;
 
   int64_t width() const { return projections[0].weight.width; }
   int64_t outputs() const {
@@ -235,8 +237,9 @@ class TileCall {
         const int64_t at = token * outputs_ + first_column + band.first_row + i * kLanes;
         Floats values = sums[token * band.panels + i];
         if (args_.residual) {
-          values = load_floats(element(args_.residual, type, at), type, band.lanes) +
-                   args_.scale * values;
+          const Floats other = load_floats(element(args_.residual, type, at), type, band.lanes);
+          values = args_.residual_gate ? apply_gate(values, other, *args_.residual_gate)
+                                       : other + args_.scale * values;
         }
         store_floats(element(args_.out, type, at), type, values, band.lanes);
       }
@@ -314,6 +317,11 @@ class LinearCall {
     return true;
   }
 
+  bool set_factor(const c10::IValue& factor, const c10::IValue& activation) {
+    args_.residual_gate = activation_named(activation.toStringRef());
+    return args_.residual_gate && set_residual(factor, 1.0);
+  }
+
   at::Tensor run() {
     const auto tokens = x_.expect_contiguous();
     at::Tensor out = empty_rows(leading_sizes(x_), args_.outputs(), x_.scalar_type());
@@ -376,7 +384,16 @@ inline at::Tensor residual_linear_op(Arguments arguments) {
   return fits ? call.run() : at::Tensor();
 }
 
+// x, packed, format, factor, activation, bias
+inline at::Tensor activated_linear_op(Arguments arguments) {
+  LinearCall call(arguments[0]);
+  const bool fits = call.add_projection(arguments[1], arguments[2], arguments[5]) &&
+                    call.set_factor(arguments[3], arguments[4]);
+  return fits ? call.run() : at::Tensor();
+}
+
 const Operator<linear_op> kLinear("linear");
+const Operator<activated_linear_op> kActivatedLinear("_activated_linear");
 const Operator<qkv_linear_op> kQkvLinear("qkv_linear");
 const Operator<four_linear_op> kFourLinear("_four_linear");
 const Operator<gated_linear_op> kGatedLinear("gated_linear");

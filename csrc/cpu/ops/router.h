@@ -7,6 +7,15 @@ namespace metalq {
 
 enum class RouterScoring { kNone, kSoftmax, kSigmoid };
 
+// A value for each expert.
+struct ByExpert {
+  const void* values;  // or null
+  FloatType type;
+};
+
+// As in _ops/router.py.
+constexpr int64_t kMostGroups = 32;
+
 struct RouteArgs {
   const void* logits;  // [tokens, experts]
   FloatType logits_type;
@@ -17,7 +26,13 @@ struct RouteArgs {
   bool normalize;
   int64_t* ids;  // [tokens, top_k]
   FloatType out_type;
-  void* out;  // [tokens, top_k]
+  void* out;      // [tokens, top_k]
+  ByExpert bias;  // only with sigmoid scoring
+  int64_t groups;
+  int64_t top_groups;
+  float eps;
+  ByExpert expert_scales;
+  float scale;
 };
 
 void route(const RouteArgs& args, ThreadPool pool);
@@ -26,6 +41,7 @@ void route(const RouteArgs& args, ThreadPool pool);
 
 #ifdef METALQ_ROUTER_KERNELS
 
+#include <algorithm>
 #include <cmath>
 
 #include "../cache/lane_math.h"
@@ -71,17 +87,60 @@ float score_of(float logit, float largest, const RouteArgs& args) {
   return 1 / (std::exp(shift) + std::exp(shift - logit));
 }
 
+// Experts outside the best groups drop to minus infinity. A group scores the sum of its best two.
+void keep_best_groups(const RouteArgs& args, float* merits) {
+  const int64_t size = args.experts / args.groups;
+  const auto beats = [](float a, float b) { return a > b || (std::isnan(a) && !std::isnan(b)); };
+  float sums[kMostGroups];
+  for (int64_t group = 0; group < args.groups; ++group) {
+    float best = -INFINITY, second = -INFINITY;
+    for (int64_t i = group * size; i < (group + 1) * size; ++i) {
+      if (beats(merits[i], second)) second = merits[i];
+      if (beats(second, best)) std::swap(best, second);
+    }
+    sums[group] = best + second;
+  }
+  for (int64_t group = 0; group < args.groups; ++group) {
+    int64_t rank = 0;
+    for (int64_t other = 0; other < args.groups; ++other) {
+      rank += other < group ? !beats(sums[group], sums[other]) : beats(sums[other], sums[group]);
+    }
+    if (rank >= args.top_groups) std::fill_n(merits + group * size, size, -INFINITY);
+  }
+}
+
+float value_at(const void* values, FloatType type, int64_t index) {
+  return load_floats(element(values, type, index), type, 1)[0];
+}
+
+float sigmoid(float logit) {
+  return 1 / (1 + std::exp(-logit));
+}
+
+// What a biased router chooses by.
+void find_merits(const RouteArgs& args, const void* logits, float* merits) {
+  Scratch<float, 4096> biases(args.experts);
+  convert(logits, args.logits_type, merits, FloatType::kFloat32, args.experts);
+  convert(args.bias.values, args.bias.type, biases.data(), FloatType::kFloat32, args.experts);
+  for (int64_t i = 0; i < args.experts; ++i) merits[i] = sigmoid(merits[i]) + biases[i];
+  if (args.top_groups < args.groups) keep_best_groups(args, merits);
+}
+
 void route_token(const RouteArgs& args, int64_t token) {
   const FloatType type = args.logits_type;
   const int64_t vectors = divide_up(args.experts, kLanes), top_k = args.top_k;
   Scratch<Floats, 4096> logits(vectors);
   Scratch<Ints, 4096> keys(vectors);
+  const void* row = element(args.logits, type, token * args.experts);
+  const bool is_biased = args.bias.values != nullptr;
+  Scratch<float, 4096> merits(is_biased ? args.experts : 0);
+  if (is_biased) find_merits(args, row, merits.data());
   for_each_vector(args.experts, [&](int64_t i, int lanes) {
-    const Floats values =
-        load_floats(element(args.logits, type, token * args.experts + i), type, lanes);
+    const Floats values = load_floats(element(row, type, i), type, lanes);
+    const Floats ranked = is_biased ? load_floats(&merits[i], FloatType::kFloat32, lanes) : values;
     const Ints is_real = simd::lane_numbers() < lanes;
     logits[i / kLanes] = is_real ? values : simd::splat(-INFINITY);
-    keys[i / kLanes] = is_real ? keys_of(values) : simd::splat(kNoKey);
+    keys[i / kLanes] = is_real ? keys_of(ranked) : simd::splat(kNoKey);
   });
 
   Scratch<float, 4096> scores(top_k);
@@ -92,17 +151,20 @@ void route_token(const RouteArgs& args, int64_t token) {
     const float logit = logits[id / kLanes][id % kLanes];
     if (rank == 0) largest = logit;
     args.ids[token * top_k + rank] = id;
-    chosen_sum += scores[rank] = score_of(logit, largest, args);
+    chosen_sum += scores[rank] = is_biased ? sigmoid(logit) : score_of(logit, largest, args);
+    if (const auto [scales, scales_type] = args.expert_scales; scales) {
+      scores[rank] *= value_at(scales, scales_type, id);
+    }
   }
 
-  float total = args.normalize ? static_cast<float>(chosen_sum) : 1;
+  float total = args.normalize ? static_cast<float>(chosen_sum) + args.eps : 1;
   if (args.scoring == RouterScoring::kSoftmax && !args.normalize) {
     Floats sums = {};
     for (int64_t i = 0; i < vectors; ++i) sums += kv::Exponential(logits[i] - largest).value();
     total = kv::sum_of_lanes(sums);
   }
   for_each_vector(top_k, [&](int64_t i, int lanes) {
-    const Floats weights = load_floats(&scores[i], FloatType::kFloat32, lanes) / total;
+    const Floats weights = load_floats(&scores[i], FloatType::kFloat32, lanes) / total * args.scale;
     store_floats(element(args.out, args.out_type, token * top_k + i), args.out_type, weights,
                  lanes);
   });
@@ -135,7 +197,21 @@ inline std::optional<RouterScoring> router_scoring_named(std::string_view name) 
   return std::nullopt;
 }
 
-// logits, ids, scoring, normalize, dtype
+// Makes an optional operand dense. False unless it has a float for each expert.
+inline bool take_by_expert(const c10::IValue& argument, int64_t experts, at::Tensor& operand) {
+  if (argument.isNone()) return true;
+  const at::Tensor& given = argument.toTensor();
+  if (!is_float_rows(given) || given.dim() != 1 || given.size(0) != experts) return false;
+  operand = given.contiguous();
+  return true;
+}
+
+inline ByExpert by_expert(const at::Tensor& operand) {
+  if (!operand.defined()) return {};
+  return {operand.const_data_ptr(), *float_type(operand.scalar_type())};
+}
+
+// logits, ids, scoring, normalize, dtype, bias, groups, top_groups, eps, expert_scales, scale
 inline at::Tensor route_op(Arguments arguments) {
   const at::Tensor& logits = arguments[0].toTensor();
   const at::Tensor& ids = arguments[1].toTensor();
@@ -146,12 +222,21 @@ inline at::Tensor route_op(Arguments arguments) {
   const int64_t tokens = logits.size(0), experts = logits.size(1), top_k = ids.size(1);
   if (!is_array(ids, at::kLong, {tokens, top_k})) return {};
   if (top_k < 1 || top_k > experts || experts > kMostExperts) return {};
+  at::Tensor bias, scales;
+  if (!take_by_expert(arguments[5], experts, bias)) return {};
+  if (!take_by_expert(arguments[9], experts, scales)) return {};
+  const int64_t groups = arguments[6].toInt(), top_groups = arguments[7].toInt();
+  const auto real = [&](int i) { return static_cast<float>(arguments[i].toDouble()); };
+  if (top_groups < 1 || top_groups > groups || groups > kMostGroups) return {};
+  if (groups > 1 && (groups >= experts || experts % groups != 0)) return {};
+  if (bias.defined() ? scoring != RouterScoring::kSigmoid : groups != 1 || real(8) != 0) return {};
 
   const at::Tensor rows = logits.contiguous();
   at::Tensor out = at::detail::empty_cpu(ids.sizes(), dtype);
   route({rows.const_data_ptr(), *float_type(rows.scalar_type()), tokens, experts, top_k, *scoring,
          arguments[3].toBool(), static_cast<int64_t*>(ids.mutable_data_ptr()), *float_type(dtype),
-         out.mutable_data_ptr()},
+         out.mutable_data_ptr(), by_expert(bias), groups, top_groups, real(8), by_expert(scales),
+         real(10)},
         torch_threads());
   return out;
 }

@@ -103,7 +103,7 @@ class Driver:
             fields += (None, None, None, 0) if x is None else rows_fields(x)
         sequences, _, turned = (1, 1, 0) if call.cos is None else call.cos.shape
         fields += [call.cos, call.sin, turned, turned if sequences > 1 else 0]
-        for weight in (call.query_norm, call.key_norm):
+        for weight in (call.query_norm, call.key_norm, call.value_norm):
             fields += [weight, call.norm_eps, int(call.norm_one_plus)]
         shape = (batch, 1, heads, call.value_cache.shape[3])
         result = self._request("float_attention", shape, call.queries.dtype, threads, *fields)

@@ -136,7 +136,7 @@ class Request {
          rows(),         array(),        array(),        read_integer(), array<bool>(),
          read_integer(), real(),         read_integer(), real(),         array(),
          rows(),         rows(),         array(),        array(),        read_integer(),
-         read_integer(), norm(),         norm(),         out_.data()},
+         read_integer(), norm(),         norm(),         norm(),         out_.data()},
         pool_);
     for (size_t i = key_cache; i < key_cache + 2; ++i) {
       out_.insert(out_.end(), buffers_[i].begin(), buffers_[i].end());

@@ -12,14 +12,13 @@ from ..._device.tuned_file import TunedTable
 from ..._device.vendor_matmul import vendor_serves
 from ..._formats import FORMATS
 from ..._nn import QuantLinear, QuantMoE
-from ..._nn.moe import takes_every_token
+from ..._nn.moe import experts_per_token, takes_every_token
 from ..._plan.launch import GROUP_VALUES
 from ..._plan.problem import Matrix, Product
 from ..._plan.profiles import Profile
 from ..subject import SHAPES
 
 _COMMON_SHAPES = ("llama-3-8b", "llama-3.2-1b", "granite-3.1-1b-a400m")
-_TOP_K_NAMES = ("num_experts_per_tok", "num_experts_per_token", "moe_topk", "top_k_experts")
 # A guess at how much each range matters, by its most tokens: decoding, then prompts, then batches.
 _RANGE_WEIGHTS = {1: 100, 512: 8, 128: 6, 32: 6, 256: 5, 64: 5, 1024: 4, 16: 4, 4: 3, 8: 3}
 _OTHER_RANGES_WEIGHT = 2
@@ -66,8 +65,7 @@ def _joint(module: nn.Module) -> tuple[str, tuple[Matrix, ...], list[nn.Module]]
 
 def _routed(module: QuantMoE, config: Any) -> Iterator[Product]:
     matrices = tuple(_matrix(module, name) for name in (module._first_name, "down_proj"))
-    stated = (getattr(config, name, None) for name in _TOP_K_NAMES)
-    top_k = next((value for value in stated if isinstance(value, int) and value > 0), 1)
+    top_k = experts_per_token(config) or 1
     if module._float_class and takes_every_token(module._float_class):
         top_k = 1
     experts = len(module._packed("down_proj"))

@@ -5,7 +5,7 @@ reads them. Whatever no rule knows stays a call of its own operator.
 """
 
 from ..graph import Graph
-from . import attention, norms, pointwise, products, recurrent, routers
+from . import attention, norm_sums, norms, pointwise, products, recurrent, routers
 
 # A rule that looks for a pattern of formulas must come before they are merged.
 _RULES = (
@@ -22,7 +22,9 @@ _RULES = (
     products.join_gates,
     products.join_siblings,
     products.add_residuals,
+    norm_sums.find_norm_sums,
     norms.fold_into_products,
+    products.activate_products,
     pointwise.lower_concatenations,
     pointwise.lower_reductions,
     pointwise.merge_formulas,

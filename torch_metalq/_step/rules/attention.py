@@ -1,4 +1,4 @@
-"""Rotary embeddings become one launch, and then go inside attention with the q and k norms."""
+"""Rotary embeddings become one launch, and then go inside attention with the heads' norms."""
 
 from typing import Any
 
@@ -124,6 +124,17 @@ def _undone(
     return (before, nodes) if len(before) == len(vectors) else None
 
 
+def _value_norm(up: Upstream, args: dict[str, Any]) -> dict[str, Any]:
+    """The arguments that would absorb the values' norm. It must be of the others' kind."""
+    if not args["values"] or not (found := _undone(up, [args["values"]], rms_norm, ())):
+        return {}
+    (values,), (norm,) = found
+    kind = {f"norm_{name}": norm.args[name] for name in ("eps", "one_plus")}
+    if args["query_norm"] and not kind.items() <= args.items():
+        return {}
+    return {"values": values, "value_norm": norm.args["weight"], **kind}
+
+
 def fold_into_attention(graph: Graph) -> None:
     for node in graph.forwards(float_attention):
         up, args = Upstream(graph, node), dict(node.args)
@@ -137,4 +148,5 @@ def fold_into_attention(graph: Graph) -> None:
             args |= zip(("query_norm", "key_norm"), (n.args["weight"] for n in norms), strict=False)
             args |= {f"norm_{name}": norms[0].args[name] for name in ("eps", "one_plus")}
         args |= zip(names, vectors, strict=True)
+        args |= _value_norm(up, args)
         graph.replace(node, Node.call(float_attention, node.result, **args))

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ..._ops.activated import activated_linear
 from ..._ops.checks import FLOAT_DTYPES
 from ..._ops.dense import linear, residual_linear
 from ..._ops.elementwise import elementwise
@@ -35,6 +36,13 @@ def _float_operands(node: Node) -> tuple[Ref, Ref, Ref | None] | None:
     )
 
 
+def _unscaled(up: Upstream, x: Ref) -> dict[str, Any]:
+    """The arguments that would absorb a number by which x was multiplied."""
+    before, number = up.operands(x, "mul", alone=True) or (None, None)
+    is_plain = isinstance(before, Ref) and before.is_dense and before.dtype == x.dtype
+    return {"x": before, "scale": float(number)} if is_plain and isinstance(number, float) else {}
+
+
 def find_float_products(graph: Graph) -> None:
     for node in graph.forwards(aten.linear.default, aten.mm.default, aten.addmm.default):
         operands, out, up = _float_operands(node), node.result, Upstream(graph, node)
@@ -52,7 +60,7 @@ def find_float_products(graph: Graph) -> None:
             and x.numel <= _MOST_FLOAT_TOKENS * x.shape[-1]
         ):
             args = {"x": x, "weight": weight, "dtype": out.dtype, "bias": bias}
-            graph.replace(node, Node.call(float_linear, out, **args))
+            graph.replace(node, Node.call(float_linear, out, **args | _unscaled(up, x)))
 
 
 def _projection(name: str, product: Node, first: int, rows: int) -> dict[str, Any]:
@@ -102,6 +110,31 @@ def join_gates(graph: Graph) -> None:
     for node, expression in plain_formulas(graph.backwards(elementwise)):
         if gated := _as_gated(graph, node, expression):
             graph.replace(node, gated)
+
+
+def _is_rows(ref: Ref) -> bool:
+    """Whether one stride leads from each dense row to the next."""
+    return ref.strides[-1] == 1 and (ref.is_dense or sum(size > 1 for size in ref.shape) <= 2)
+
+
+def _as_activated(graph: Graph, node: Node, expression: Expression) -> Node | None:
+    up, out = Upstream(graph, node), node.result
+    for activated, factor in up.either_way(expression, "mul"):
+        if not isinstance(factor, Ref) or factor.dtype != out.dtype or not _is_rows(factor):
+            continue
+        for activation in ACTIVATIONS:
+            for y in up.operands(activated, activation, alone=True):
+                product = up.node(y, linear, alone=True)
+                if product and y == product.result and y.dtype == out.dtype:
+                    args = product.args | {"factor": factor, "activation": activation}
+                    return Node.call(activated_linear, out, **args)
+    return None
+
+
+def activate_products(graph: Graph) -> None:
+    for node, expression in plain_formulas(graph.backwards(elementwise)):
+        if activated := _as_activated(graph, node, expression):
+            graph.replace(node, activated)
 
 
 def _as_residual(graph: Graph, node: Node, expression: Expression) -> Node | None:

@@ -1,4 +1,4 @@
-"""A top-k, with the softmax or sigmoid before it and the normalising after it, as one launch."""
+"""A top-k, with the scoring before it and the normalising and scaling after it, as one launch."""
 
 from typing import Any
 
@@ -6,9 +6,10 @@ from ..._ops.checks import FLOAT_DTYPES
 from ..._ops.elementwise import elementwise
 from ..._ops.experts import MOST_EXPERTS
 from ..._ops.router import route
-from ..formulas import CASTS
+from ..formulas import CASTS, Expression
 from ..graph import Graph
 from ..tape import Node, Ref
+from .biased_choice import biased_choice
 from .upstream import Upstream, aten, is_last
 
 
@@ -34,18 +35,33 @@ def _scored(up: Upstream, scores: Ref) -> tuple[Ref, str]:
     return scores, "none"
 
 
-def _is_normalising(graph: Graph, node: Node, weights: Ref) -> bool:
-    """Whether it is `weights / weights.sum(-1, keepdim=True)`."""
-    word, *operands = node.args["expression"]
-    total = Upstream(graph, node).node(operands[-1], aten.sum.dim_IntList, alone=True)
-    return (
+def _normalising_eps(graph: Graph, node: Node, weights: Ref) -> float | None:
+    """Epsilon, if it is `weights / (weights.sum(-1, keepdim=True) + epsilon)`."""
+    up, (word, *operands) = Upstream(graph, node), node.args["expression"]
+    divisor, eps = up.operands(operands[-1], "add", alone=True) or (operands[-1], 0.0)
+    total = up.node(divisor, aten.sum.dim_IntList, alone=True)
+    is_as_said = (
         (word, operands[0]) == ("div", weights)
+        and isinstance(eps, float)
         and total is not None
         and total.args["self"] == weights
         and is_last(total.args["dim"], weights)
-        and operands[1] == total.result.broadcast(weights.shape)
-        and bool(total.args["keepdim"])
+        and divisor == total.result.broadcast(weights.shape)
+        and total.args["keepdim"]
     )
+    return eps if is_as_said else None
+
+
+def _scaling(graph: Graph, node: Node, factor: Expression, ids: Ref) -> dict[str, Any]:
+    """The argument that would multiply by it: a number, or each chosen expert's own."""
+    if isinstance(factor, float | int):
+        return {"scale": float(factor)}
+    look_up = Upstream(graph, node).node(factor, aten.index.Tensor)
+    if look_up is None or factor != look_up.result or look_up.args["indices"] != [ids]:
+        return {}
+    table = look_up.args["self"]
+    is_plain = table.dtype in FLOAT_DTYPES and table.strides == (1,) and not graph.writers(table)
+    return {"expert_scales": table} if is_plain and len(graph.writers(ids)) == 1 else {}
 
 
 def _absorbed(
@@ -62,7 +78,8 @@ def _absorbed(
         return None
     if last.result.dtype not in FLOAT_DTYPES:
         return None
-    is_raw = args["scoring"] == "none" and not args["normalize"]
+    is_scaled = "scale" in args or "expert_scales" in args
+    is_raw = args["scoring"] == "none" and not args["normalize"] and not is_scaled
     if len(readers) == 1 and is_raw and _softmax_of(last) == weights:
         return last, {"scoring": "softmax", "normalize": True}
     if last.op is not elementwise:
@@ -70,13 +87,22 @@ def _absorbed(
     word, *operands = last.args["expression"]
     if len(readers) == 1 and word in CASTS and operands == [weights]:
         return last, {}
-    if len(readers) == 2 and _is_normalising(graph, last, weights):
-        return last, {"normalize": True}
+    if len(readers) == 1 and word == "mul" and operands.count(weights) == 1:
+        operands.remove(weights)
+        more = _scaling(graph, last, operands[0], args["ids"].viewed(weights.shape))
+        table = more.get("expert_scales")
+        fits = table is None or table.shape == args["logits"].shape[1:]
+        return (last, more) if more and fits and not more.keys() & args.keys() else None
+    if len(readers) == 2 and not is_scaled and not args.get("eps"):
+        eps = _normalising_eps(graph, last, weights)
+        if eps == 0 or (eps and "bias" in args and not args["normalize"]):
+            return last, {"normalize": True, "eps": eps}
     return None
 
 
 def find_routers(graph: Graph) -> None:
-    for node in graph.forwards(aten.topk.default):
+    # Backwards, since a choice among groups has top-ks of its own.
+    for node in graph.backwards(aten.topk.default):
         scores, (weights, ids) = node.args["self"], node.outputs
         if not (
             node.args["largest"]
@@ -95,6 +121,9 @@ def find_routers(graph: Graph) -> None:
         }
         args |= {"scoring": scoring, "normalize": False}
         absorbed = []
+        if biased := biased_choice(graph, node):
+            absorbed.append(biased[0])
+            weights, args = biased[0].result, args | biased[1]
         while found := _absorbed(graph, weights, args):
             absorbed.append(found[0])
             weights, args = found[0].result, args | found[1]
