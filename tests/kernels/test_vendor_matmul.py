@@ -52,12 +52,12 @@ def products(monkeypatch):
 
 
 def test_which_prompts_it_serves():
-    def serves(profile, tokens, format="q4_k", dtype=torch.half, width=4096, rows=28672):
+    def serves(profile, tokens, format="q4_k", dtype=torch.half, width=4096, rows=65536):
         return vendor_serves(profile, [mq.FORMATS[format]], dtype, width, tokens, rows)
 
     assert [serves(NVIDIA, 128), serves(NVIDIA, 129)] == [False, True]
     assert [serves(HOPPER, 256), serves(HOPPER, 257)] == [False, True]
-    assert [serves(HOPPER, tokens, rows=4096) for tokens in (1024, 1025)] == [False, True]
+    assert [serves(HOPPER, tokens, rows=4096) for tokens in (2048, 2049)] == [False, True]
     assert serves(NVIDIA, 512, rows=32)
     assert serves(HOPPER, 129, "q4_0", width=576)
     assert serves(HOPPER, 512, "bf16", torch.bfloat16)

@@ -20,8 +20,9 @@ from .backends import ShaderBackend
 _MOST_DECODED_BYTES = 128 << 20
 # Chunks that start at a multiple of this keep cuBLAS on its aligned kernels.
 _CHUNK_ROWS = 256
-# Warpgroups do this many multiply-adds in about 0.1 ms, while the host prepares a call of cuBLAS.
-_MOST_WARPGROUP_WORK = 1 << 34
+# Warpgroups should do this many multiply-adds in about the time that the host spends on a call of
+# cuBLAS with its decoding, 0.2 ms.
+_MOST_WARPGROUP_WORK = 1 << 35
 _NARROW_SUMS = (
     "allow_fp16_reduced_precision_reduction",
     "allow_bf16_reduced_precision_reduction",
