@@ -4,6 +4,7 @@ import copy
 import pickle
 from collections import Counter
 
+import peft
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -146,6 +147,37 @@ def test_copies_and_saved_models_keep_the_kernels_and_dequantizing_drops_them(tm
         assert torch.equal(found, expected)
         assert not is_theirs
     assert b"metalq" not in pickle.dumps(model.dequantize().get_submodule(NET))
+
+
+def test_adapters_train_and_then_generate_on_our_kernels():
+    targets = ["in_proj_qkv", "in_proj_a", "out_proj"]
+    model = peft.get_peft_model(packed_hybrid(KIND), peft.LoraConfig(r=2, target_modules=targets))
+    ids, optimizer = prompts(padding=0)["input_ids"], torch.optim.Adam(model.parameters(), 0.02)
+    losses = []
+    for _ in range(3):
+        (loss := model(ids, labels=ids).loss).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    assert losses[-1] < losses[0]
+    found, is_theirs = logits_of(model.eval(), prompts(padding=0))
+    assert not is_theirs
+    assert relative_error(found, model(ids).logits.detach()) <= BOUND
+    generate(model, prompts())
+    assert (mq.explain(model).recorded, mq.explain(model).leftovers) == (True, ())
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_a_step_compiles_as_one_graph_and_writes_its_state():
+    model, ids = packed_hybrid(KIND), prompts(batch=1, padding=0)["input_ids"]
+    cache = {CACHE: StaticCache(config=model.config, max_cache_len=16)}
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    model(ids[:, :-2], **cache)
+    found = torch.cat(
+        [compiled(token.clone(), **cache).logits for token in ids[:, -2:].split(1, 1)], 1
+    )
+    assert relative_error(found, model(ids).logits[:, -2:]) <= BOUND
 
 
 def test_autocast_is_left_to_transformers():
