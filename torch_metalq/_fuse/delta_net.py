@@ -126,7 +126,7 @@ class FusedDeltaNet(FusedModule):
     def forward(self: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         plan, x, index = self._plan, hidden_states, self.layer_idx
         # The name that newer releases have deprecated may still be in use.
-        cache = kwargs.get(plan.cache_name, kwargs.get("cache_params"))
+        cache: Any = kwargs.get(plan.cache_name, kwargs.get("cache_params"))
         if args or not self._serves(x, cache, kwargs):
             return self._unfused.forward(self, x, *args, **kwargs)
         kept = _kept_states(cache, index)

@@ -92,7 +92,7 @@ class _Survey:
                 None if module._is_as_confirmed() else "one of its parts has hooks or has changed"
             )
             if self._passes(module, reason):
-                self.left.pop(module._modules["norm"], None)
+                self.left.pop(module.get_submodule("norm"), None)
                 return ["convolution", "delta rule", "gated norm"]
         return ["norm"] if isinstance(module, FusedNorm) else []
 

@@ -141,7 +141,8 @@ class GatedDelta(Operator):
             change = strengths[:, t, ..., None] * (values[:, t] - (key * state).sum(-2))
             state += key * change[..., None, :]
             y[:, t] = (query * state).sum(-2)
-        return (y * key_size**-0.5).to(self.qkv.dtype)
+        scaled: Tensor = y * key_size**-0.5
+        return scaled.to(self.qkv.dtype)
 
     def prepare(self) -> Prepared:
         if not Rows(self.state, 1, 0).is_aligned(WIDE_LOAD_BYTES):

@@ -97,7 +97,8 @@ class StateSpaceStep(Operator):
         time_step = F.softplus(widened(self.time_step) + self.step_bias)
         state *= (-widened(self.log_rate).exp() * time_step).exp()[..., None, None]
         state += (time_step[..., None] * x)[..., None] * inward
-        return ((state * outward).sum(-1) + self.skip[:, None] * x).flatten(1).to(self.x.dtype)
+        y: Tensor = (state * outward).sum(-1) + self.skip[:, None] * x
+        return y.flatten(1).to(self.x.dtype)
 
     def prepare(self) -> Prepared:
         given = (self.x, self.time_step, self.inward, self.outward)

@@ -330,7 +330,7 @@ def float_miniature(cache: Any, positions: int, final_length: int) -> Any:
             made.update(*pair)
         compat.set_length(made, positions)
         small.layers.append(made)
-    for count in map(compat.recurrent_count, small.layers):
-        if count is not None:
-            count.fill_(positions)
+    for counter in map(compat.recurrent_count, small.layers):
+        if counter is not None:
+            counter.fill_(positions)
     return small

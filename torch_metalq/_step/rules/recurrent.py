@@ -146,7 +146,7 @@ def _readout(graph: Graph, write: Node) -> tuple[Node, Ref, Expression, Expressi
         is_sum = (word, read) == ("add", y.viewed(state.shape[:3]))
         factors = Upstream(graph, total).operands(rest[0], "mul") if is_sum else ()
         is_current = graph.is_unchanged([outward], product, total)
-        return (total, outward, *factors) if factors and is_current else None
+        return (total, outward, factors[0], factors[1]) if factors and is_current else None
     return None
 
 
