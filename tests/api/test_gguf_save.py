@@ -94,6 +94,9 @@ def test_a_loaded_file_is_written_as_the_converter_wrote_it(name, path):
             assert torch.equal(ours.load(), theirs.load()), tensor
     architecture = their_keys["general.architecture"]
     assert keys["general.architecture"] == architecture
+    if name.startswith("nemotron_h"):
+        # These rotate nothing.
+        del their_keys[f"{architecture}.rope.dimension_count"]
     for key, value in their_keys.items():
         # llama.cpp does not read this one; it gets rope.scaling.attn_factor.
         if key.startswith(f"{architecture}.") and not key.endswith("yarn_attn_factor"):

@@ -118,6 +118,9 @@ WITHOUT_A_RULE = {
     "deepseek3": LATENT_ATTENTION | CHOICE_BY_GROUP,
     "glm4-moe-lite": LATENT_ATTENTION | CHOICE_BY_GROUP,
     "glm4moe": CHOICE_BY_GROUP,
+    "nemotron_h_moe": CHOICE_BY_GROUP,
+    # The router chooses by biased scores, and then looks up the plain ones.
+    "lfm2moe": {"aten::gather"},
     # In the queries' growth with their position.
     "mistral3": {"aten::floor"},
 }

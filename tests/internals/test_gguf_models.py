@@ -127,7 +127,13 @@ def test_what_a_file_cannot_state_is_refused(kind, settings, message):
 
 @pytest.mark.parametrize("kind", architectures())
 def test_every_field_of_a_config_is_stated_or_known_to_be_harmless(kind):
-    row, config = architectures()[kind], AutoConfig.for_model(kind)
+    row = architectures()[kind]
+    config = AutoConfig.for_model(row.model_type)
+    if row.model_type == "granitemoehybrid":
+        config.position_embedding_type = "rope"
+    if row.model_type in ("lfm2_moe", "nemotron_h"):
+        # By default the first has none, and the second more kinds than a file can hold.
+        config.layer_types = ["full_attention"]
     if kind == "qwen3_moe":
         config.norm_topk_prob = True
     watched = WatchedConfig(config)

@@ -28,6 +28,9 @@ llama-cpp-python 0.3.38, which was told the byte-level tokenizers' `pre` names.
 | qwen35, qwen3next | three value heads for each key head; qwen35 with its tensors left apart |
 | qwen35-joined | the same model with joined tensors, and a block that predicts a further token |
 | qwen35moe | attention first, and YaRN on three eighths of each head |
+| lfm2, lfm2moe | lfm2 with a width that its config derives; lfm2moe with a leading dense layer |
+| granitehybrid, granitehybrid-dense | no rotation; experts beside a shared one, or neither |
+| nemotron_h, nemotron_h_moe | two groups of Mamba heads; latent experts that are chosen by group |
 """
 
 from pathlib import Path

@@ -8,7 +8,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from .._base.text import escaped, format_names
 from .._gguf import open_gguf
+from .._nn.tiling import Tiling
 from .calibration import expert_means
 from .survey import Matrix, Use, find_matrices, is_router
 
@@ -28,9 +29,12 @@ _SAME_INPUT = (
     (Kind.ATTN_QKV, Kind.ATTN_Q, Kind.ATTN_K, Kind.ATTN_V),
     (Kind.FFN_GATE, Kind.FFN_UP),
     (Kind.FFN_GATE_SHEXP, Kind.FFN_UP_SHEXP),
+    (Kind.ATTN_QKV, Kind.ATTN_GATE, Kind.SSM_IN, Kind.SSM_BETA, Kind.SSM_ALPHA),
     # A tied head goes by the table's name.
     (Kind.OUTPUT, Kind.TOKEN_EMBD),
 )
+# A gated delta net's projections, joined. The gguf package lacks these names.
+_JOINED = {Kind.ATTN_GATE: "blk.{bid}.attn_qkv_gate", Kind.SSM_BETA: "blk.{bid}.ssm_beta_alpha"}
 _LAYER_INDEX = re.compile(r"(?<=\.)\d+(?=\.)")
 _LONGEST_NAME = 512
 
@@ -108,8 +112,9 @@ def _kinds_by_name() -> dict[str, list[Kind]]:
         for kind, names in table.items():
             for name in names:
                 kinds[name].append(kind)
-    # llama.cpp's converter splits this one before it looks up a name.
-    kinds["model.layers.{bid}.shared_mlp.input_linear"].append(Kind.FFN_UP_SHEXP)
+    # llama.cpp's converter names these itself, as a plain MLP's if there are no other experts.
+    kinds["model.layers.{bid}.shared_mlp.input_linear"] += [Kind.FFN_UP_SHEXP, Kind.FFN_UP]
+    kinds["model.layers.{bid}.shared_mlp.output_linear"].append(Kind.FFN_DOWN)
     return dict(kinds)
 
 
@@ -123,8 +128,19 @@ def _ggml_names(matrix: Matrix, use: Use) -> list[str]:
     else:
         name, known = _LAYER_INDEX.sub("{bid}", name, count=1), _kinds_by_name()
         kinds = [*known.get(name, ()), *known.get(f"model.{name}", ())]
+        kinds += known.get(f"backbone.{name.removeprefix('model.')}", ())
     kinds += [other for group in _SAME_INPUT if set(group) & set(kinds) for other in group]
-    return [f"{TENSOR_NAMES[kind].format(bid=index and index[0])}.weight" for kind in kinds]
+    stems = [TENSOR_NAMES[kind] for kind in kinds] + [_JOINED[k] for k in kinds if k in _JOINED]
+    return [f"{stem.format(bid=index and index[0])}.weight" for stem in stems]
+
+
+def _in_models_order(means: Tensor, model: nn.Module, use: Use) -> Tensor:
+    """llama.cpp tiles the value heads of a gated delta net whose projections are apart."""
+    owner, _, name = use.module_name.rpartition(".")
+    net: Any = model.get_submodule(owner)
+    if name != "out_proj" or not all(hasattr(net, part) for part in ("in_proj_z", "num_k_heads")):
+        return means
+    return Tiling(net.num_k_heads, net.num_v_heads // net.num_k_heads).untile(means)
 
 
 def _means(entry: Entry, matrix: Matrix, use: Use) -> Tensor | None:
@@ -181,7 +197,7 @@ def read_imatrix(path: str | os.PathLike[str], model: nn.Module) -> dict[str, Te
             )
         unplaced.difference_update(fitting)
         if fitting and (means := _means(entries[fitting[0]], matrix, use)) is not None:
-            importance[use.key] = means
+            importance[use.key] = _in_models_order(means, model, use)
         # llama-imatrix leaves out the head unless it is asked, and all but the text model.
         elif any(name.startswith("blk.") for name in candidates):
             lacking.append(use.name)

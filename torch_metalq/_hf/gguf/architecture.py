@@ -45,13 +45,16 @@ class Architecture:
     traits: Sequence[Trait]
     # Tells apart the rows that share a name. The first that applies is taken, else the one without.
     applies: Callable[[GgufFile], bool] | None = None
+    # Tells apart by a config the rows that share a model type. One of them goes without.
+    suits: Callable[[Any], bool] | None = None
     # The fields of the config that may differ between kinds of layer.
     per_layer: Sequence[str] = ()
     # From a model's config, that of the causal language model which runs its text. If that is of
     # another type, its `stands_for` names this one.
     as_built: Callable[[Any], Any] = lambda config: config.get_text_config()
 
-    # By their path in a layer, tensors' names that the gguf package lacks or has otherwise.
+    # By their path in a layer, or else in the model, tensors' names that the gguf package lacks or
+    # has otherwise.
     tensor_names: Mapping[str, str] = field(default_factory=dict)
     # Given the config too, corrects how a parameter lies in the file.
     adjust: Callable[[Placement, Any], Placement] = lambda placement, config: placement
@@ -136,6 +139,7 @@ class Architecture:
         stem, own = names.get_name(path), {**_FUSED_EXPERTS, **self.tensor_names}
         if (found := _IN_A_LAYER.fullmatch(path)) and found[2] in own:
             stem = f"blk.{found[1]}.{own[found[2]]}"
+        stem = own.get(path, stem)
         if stem is None:
             raise ValueError(f"a {self.name} GGUF has no place for {key}")
         is_packable = kind == "weight" and len(shape) > 1 and "ffn_gate_inp" not in stem

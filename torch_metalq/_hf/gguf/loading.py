@@ -24,7 +24,7 @@ from ..._stream import (
     stream_experts,
 )
 from ..assembly import empty_packed_model, fill_model
-from .families import architecture_of, architectures, model_type_of
+from .families import architecture_for, architecture_of, model_type_of
 from .leftovers import check_weights_are_plain
 from .tokenizer import PREFIX, read_tokenizer, read_vocabulary
 from .traits import TOKEN_TABLE
@@ -102,7 +102,7 @@ def _match(file: GgufFile, given: Any = None) -> tuple[Any, list[Placement]]:
     if given is None:
         architecture, config = found, found.read_config(file)
     else:
-        architecture = architectures().get(model_type_of(given), found)
+        architecture = architecture_for(given) or found
         if (architecture.name, architecture.model_type) != (found.name, model_type_of(given)):
             raise GgufError(
                 f"it holds a {found.name} model, but the config is of {given.model_type}; "

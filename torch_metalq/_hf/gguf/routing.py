@@ -33,7 +33,7 @@ class LeadingDenseLayers(Trait):
 
 
 class GroupedExperts(Trait):
-    """With shared experts beside them. It follows `LeadingDenseLayers`."""
+    """With shared experts beside them. It follows any `LeadingDenseLayers`."""
 
     def read(self, file: GgufFile, keys: Metadata, config: Any) -> dict[str, Any]:
         weighting = {
@@ -41,7 +41,7 @@ class GroupedExperts(Trait):
             "routed_scaling_factor": keys.number("expert_weights_scale", 0.0, True) or 1.0,
             "norm_topk_prob": keys.flag("expert_weights_norm", False),
         }
-        if config.first_k_dense_replace == config.num_hidden_layers:
+        if getattr(config, "first_k_dense_replace", 0) == config.num_hidden_layers:
             for key in _KEYS.values():
                 keys.peek(key)
             return {}

@@ -23,6 +23,7 @@ from .tokenizer import PREFIX, describe_tokenizer
 from .weights import FLOAT32, Placement, stored_format, tensor_sources
 
 _HEAD = "lm_head.weight"
+_TABLES = ("model.embed_tokens.weight", "model.embeddings.weight")
 
 
 def _text_part(model: Any, architecture: Architecture) -> Any:
@@ -100,7 +101,7 @@ def _warn_of_transposing(placements: Sequence[Placement], formats: Mapping[str, 
 
 def _is_tied(state: Mapping[str, Tensor]) -> bool:
     """By the weights, because a config can say so of a pair that has since been parted."""
-    head, table = state.get(_HEAD), state.get("model.embed_tokens.weight")
+    head, table = state.get(_HEAD), next((state[key] for key in _TABLES if key in state), None)
     if head is None or table is None:
         return False
     return head.device == table.device and head.data_ptr() == table.data_ptr()

@@ -65,12 +65,19 @@ def layer_counts(
 class Dimensions(Trait):
     """The depth, the widths and the heads."""
 
+    epsilon_field = "rms_norm_eps"
+
     def read(self, file: GgufFile, keys: Metadata, config: Any) -> dict[str, Any]:
         table = self.fit(file, keys, config)
         layers = keys.count("block_count")
         # It includes any layers that predict further tokens.
         layers -= keys.count("nextn_predict_layers", 0, least=0, most=layers - 1)
         held = {name.split(".")[1] for name in file.tensors if name.startswith("blk.")}
+        if "0" not in held and keys.peek("nextn_predict_layers"):
+            raise GgufError(
+                "it holds only a model's layers that predict further tokens; give the model's main "
+                "file"
+            )
         if layers > len(held):
             raise GgufError(
                 f"{keys.name('block_count')} is {layers}, but it has tensors for {len(held)} layers"
@@ -90,7 +97,7 @@ class Dimensions(Trait):
             "num_key_value_heads": shared,
             "head_dim": self.head_dim(file, keys, hidden, heads),
             "max_position_embeddings": keys.count("context_length"),
-            "rms_norm_eps": keys.number("attention.layer_norm_rms_epsilon", may_be_zero=True),
+            self.epsilon_field: self.epsilon(keys),
         }
 
     def head_dim(self, file: GgufFile, keys: Metadata, hidden: int, heads: int) -> int:
@@ -98,6 +105,9 @@ class Dimensions(Trait):
         size = keys.count("attention.key_length", max(1, usual), most=longest_side(file))
         check_same(keys, "attention.value_length", size, "the keys' length")
         return size
+
+    def epsilon(self, keys: Metadata) -> float:
+        return keys.number("attention.layer_norm_rms_epsilon", may_be_zero=True)
 
     def key_heads(self, keys: Metadata, heads: int) -> int:
         return keys.layer_count("attention.head_count_kv", heads, most=heads)
@@ -113,7 +123,7 @@ class Dimensions(Trait):
             "attention.head_count_kv": config.num_key_value_heads,
             "attention.key_length": head_size(config),
             "attention.value_length": head_size(config),
-            "attention.layer_norm_rms_epsilon": float(config.rms_norm_eps),
+            "attention.layer_norm_rms_epsilon": float(getattr(config, self.epsilon_field)),
         }
 
     def fit(self, file: GgufFile, keys: Metadata, config: Any) -> dict[str, Any]:

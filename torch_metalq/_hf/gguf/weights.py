@@ -31,7 +31,13 @@ from .rope import FACTOR_TENSORS
 FLOAT32 = int(gguf.GGMLQuantizationType.F32)
 _HALF_FORMATS = {torch.float16: FORMATS["f16"], torch.bfloat16: FORMATS["bf16"]}
 # These turn the last hidden states into embeddings or ranks, beside the logits.
-_OTHER_HEADS = ("cls.output.weight", "dense_2.weight", "dense_2.bias", "dense_3.weight")
+_OTHER_HEADS = (
+    "cls.output.weight",
+    "cls.output.bias",
+    "dense_2.weight",
+    "dense_2.bias",
+    "dense_3.weight",
+)
 _CPU = torch.device("cpu")
 
 

@@ -1,4 +1,4 @@
-"""The architectures, one row for each transformers model type.
+"""The architectures, in most cases one row for each transformers model type.
 
 Every module here is found by itself, and lists its own in `ROWS`. No other code names one.
 """
@@ -14,9 +14,13 @@ from ..architecture import Architecture
 
 @cache
 def architectures() -> dict[str, Architecture]:
-    """By model type."""
+    """By model type. A row that suits only some models of its type adds its own name."""
     families = (import_module(f"{__name__}.{module.name}") for module in iter_modules(__path__))
-    return {row.model_type: row for family in families for row in family.ROWS}
+    return {
+        f"{row.model_type} as {row.name}" if row.suits else row.model_type: row
+        for family in families
+        for row in family.ROWS
+    }
 
 
 def architecture_of(file: GgufFile) -> Architecture:
@@ -38,10 +42,17 @@ def model_type_of(config: Any) -> str:
     return str(getattr(text, "stands_for", text.model_type))
 
 
+def architecture_for(config: Any) -> Architecture | None:
+    rows = [row for row in architectures().values() if row.model_type == model_type_of(config)]
+    rows.sort(key=lambda row: row.suits is None)
+    return next((row for row in rows if not row.suits or row.suits(row.as_built(config))), None)
+
+
 def architecture_to_save(config: Any) -> Architecture:
-    if (model_type := model_type_of(config)) not in architectures():
+    if (architecture := architecture_for(config)) is None:
+        kinds = sorted({row.model_type for row in architectures().values()})
         raise ValueError(
             f"a {config.model_type} model cannot be saved as GGUF; those that can are "
-            f"{', '.join(sorted(architectures()))}. Any model can be saved as a folder"
+            f"{', '.join(kinds)}. Any model can be saved as a folder"
         )
-    return architectures()[model_type]
+    return architecture

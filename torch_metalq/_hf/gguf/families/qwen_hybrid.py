@@ -10,7 +10,7 @@ from torch import Tensor
 from ...._gguf import GgufError, GgufFile, Metadata
 from ...._nn.tiling import Tiling
 from ..architecture import Architecture
-from ..recurrent import as_decay, as_filter
+from ..recurrent import as_decay, as_filter, divided
 from ..rope import Rope
 from ..traits import (
     DECODER,
@@ -49,7 +49,9 @@ class _LayerKinds(Trait):
         recurs = _recurrent_layers(layers, keys.count(_INTERVAL, _USUAL_INTERVAL))
         if isinstance(listed := keys.peek(_RECURRENT), list):
             kind = int if int in map(type, listed) else bool
-            recurs = keys.items(_RECURRENT, kind, keys.count("block_count"))[:layers]
+            recurs = list(map(bool, keys.items(_RECURRENT, kind, keys.count("block_count"))))[
+                :layers
+            ]
         elif listed is not None:
             recurs = [keys.flag(_RECURRENT, False)] * layers
         return {"layer_types": ["linear_attention" if r else "full_attention" for r in recurs]}
@@ -66,17 +68,9 @@ class _DeltaNet(Trait):
     def read(self, file: GgufFile, keys: Metadata, config: Any) -> dict[str, Any]:
         longest = longest_side(file)
         sizes = {name: keys.count(key, most=longest) for name, key in _SIZES.items()}
-        heads = sizes["linear_num_value_heads"]
-        for name, key in (
-            ("linear_num_key_heads", "ssm.time_step_rank"),
-            ("linear_num_value_heads", "ssm.inner_size"),
-        ):
-            if (count := keys.count(key, most=longest)) % sizes[name]:
-                raise GgufError(
-                    f"{keys.name(key)} is {count}, which is not a multiple of "
-                    f"{keys.name(_SIZES[name])}"
-                )
-        return {**sizes, "linear_value_head_dim": keys.count("ssm.inner_size") // heads}
+        divided(keys, "ssm.time_step_rank", "ssm.group_count", longest)
+        size = divided(keys, "ssm.inner_size", "ssm.time_step_rank", longest)
+        return {**sizes, "linear_value_head_dim": size}
 
     def describe(self, config: Any, architecture: str) -> dict[str, Any]:
         if (size := config.linear_value_head_dim) != config.linear_key_head_dim:
