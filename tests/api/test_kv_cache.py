@@ -407,10 +407,8 @@ def test_a_vision_model_is_served_unless_an_image_attends_both_ways():
     ("kind", "settings", "message"),
     [
         ("deepseek_v3", {"num_key_value_heads": 4}, "latent attention"),
-        ("qwen3_next", {}, "recurrent layers|linear_attention"),
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "layers of type conv"),
+        ("mamba", {}, "no keys and values|recurrent layers"),
         ("llama4_text", {}, "layers of type chunked_attention"),
-        ("llama", {"num_kv_shared_layers": 1}, "share keys and values"),
         ("bloom", {}, "attention interface"),
         ("xlstm", {}, "attention interface|recurrent layers"),
         ("llama", {"head_dim": 24}, "multiple of 16, up to 256, or is 512; got 24"),

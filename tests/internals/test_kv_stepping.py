@@ -45,7 +45,8 @@ class Tape(TorchDispatchMode):
 
 def step(model, steps, token, positions):
     mask = torch.ones(len(token), 1000, dtype=torch.bool, device=token.device)
-    return model(token, attention_mask=mask, position_ids=positions, **{CACHE: steps.cache}).logits
+    with steps.step(mask, mask) as cache:
+        return model(token, attention_mask=mask, position_ids=positions, **{CACHE: cache}).logits
 
 
 def prompted(model, batch=1, **settings):
@@ -122,8 +123,8 @@ def test_a_tape_from_the_miniature_replays_on_the_real_tensors():
     assert small.layers[1].capacity < 200
     eager = feed(model, copy.deepcopy(small), token, [1])
     recorded, real = small._stepping(length), cache._stepping(length)
-    with Tape() as tape:
-        found = model(token, **{CACHE: recorded.cache}).logits
+    with Tape() as tape, recorded.step(None, None) as shown:
+        found = model(token, **{CACHE: shown}).logits
     assert error(found, eager) < 1e-5
 
     replaced = dict(zip(map(id, recorded.tensors()), real.tensors(), strict=True))
@@ -165,7 +166,10 @@ def test_what_cannot_be_a_step_is_refused():
     with pytest.raises(ValueError, match="length must be int64"):
         prompted(model)._stepping(length.int())
     steps = prompted(model)._stepping(length)
-    with pytest.raises(ValueError, match="takes one token"):
-        model(tokens(1, 2), **{CACHE: steps.cache})
-    with pytest.raises(ValueError, match="chunks or other overlays"):
-        model(tokens(1, 1), is_causal=False, **{CACHE: steps.cache})
+    with pytest.raises(ValueError, match="takes one token"), steps.step(None, None) as shown:
+        model(tokens(1, 2), **{CACHE: shown})
+    with (
+        pytest.raises(ValueError, match="chunks or other overlays"),
+        steps.step(None, None) as shown,
+    ):
+        model(tokens(1, 1), is_causal=False, **{CACHE: shown})

@@ -17,7 +17,7 @@ from tests.support.kv_models import (
 )
 from tests.support.models import CACHE
 from torch_metalq._formats.kv_tables import gaussian_centroids
-from torch_metalq._hf.cache import layer
+from torch_metalq._hf.cache import seen
 from torch_metalq._ops.attention import Scoring
 
 
@@ -30,14 +30,16 @@ def _no_gradients():
 @pytest.mark.parametrize("scoring", [Scoring(0.3), Scoring(0.3, 20), Scoring(0.3, 20, 1.5)])
 @pytest.mark.parametrize("has_sinks", [False, True])
 def test_a_prompt_in_pieces_matches_float64(monkeypatch, scoring, has_sinks):
-    monkeypatch.setattr(layer, "_MOST_SCORES", 1)
+    monkeypatch.setattr(seen, "_MOST_SCORES", 1)
     queries, (keys, values) = torch.randn(2, 4, 50, 16), torch.randn(2, 2, 2, 50, 16)
     keep, sinks = torch.rand(2, 50) > 0.3, torch.randn(4) if has_sinks else None
-    found = layer.attend_to_prompt(queries, keys, values, keep, sinks, scoring)
+    found = seen.attend_to_prompt(queries, keys, values, keep, sinks, scoring)
     expected = exact_attention(
         queries, keys, values, ~keep[:, None].expand(2, 2, 50), sinks, scoring
     )
     assert error(found[keep], expected[keep]) < 1e-5
+    last = seen.attend_to_prompt(queries[:, :, -21:], keys, values, keep, sinks, scoring)
+    assert error(last[keep[:, -21:]], expected[:, -21:][keep[:, -21:]]) < 1e-5
 
 
 @on_real_devices

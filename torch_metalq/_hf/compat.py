@@ -26,7 +26,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import cache_utils
-from transformers.cache_utils import CacheLayerMixin
+from transformers.cache_utils import CacheLayerMixin, LinearAttentionLayer
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import (
     ALL_MASK_ATTENTION_FUNCTIONS,
@@ -41,6 +41,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 __all__ = [
     "ALL_MASK_ATTENTION_FUNCTIONS",
     "CacheLayerMixin",
+    "LinearAttentionLayer",
     "ModelOutput",
     "QuantizationConfigMixin",
     "causal_mask_function",

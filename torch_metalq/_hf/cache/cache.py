@@ -1,92 +1,45 @@
-"""The cache that a user passes to a model, and which models it can serve."""
+"""The cache that a user passes to a model."""
 
 import copy
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import Cache
+from transformers import DynamicCache
 
-from ..._formats.kv_tables import check_head_size
-from .. import compat
+from ..compat import CacheLayerMixin, LinearAttentionLayer
+from ..recurrent_state import recurrent_tensors, set_counts
 from .calls import Calls
+from .hybrid import HybridLayer, MixedCache, attention_layers, with_attention
 from .layer import PackedLayer, Settings, Tables, cropped_length
+from .models import head_sizes, served_config
 from .stepping import Stepping, check_filled
 
-_LAYER_TYPES = ("full_attention", "sliding_attention")
+
+def _layer_like(usual: Any, settings: Settings, tables: Tables) -> Any:
+    """What takes the place of a layer of transformers' own cache."""
+    if not isinstance(usual, CacheLayerMixin):
+        return usual
+    packed = PackedLayer(settings, tables, getattr(usual, "sliding_window", 0))
+    if isinstance(usual, LinearAttentionLayer):
+        return HybridLayer(packed, usual.number_of_states)
+    return packed
 
 
-def _layer_types(config: Any) -> list[str]:
-    if named := getattr(config, "layer_types", None):
-        return list(named)
-    kind = "full_attention"
-    if getattr(config, "sliding_window", None):
-        kind = "sliding_attention"
-    elif getattr(config, "attention_chunk_size", None):
-        kind = "chunked_attention"
-    return [kind] * int(config.num_hidden_layers)
-
-
-def _obstacle(model: Any, config: Any) -> str | None:
-    def has(name: str) -> Any:
-        return getattr(config, name, None)
-
-    if model.config.is_encoder_decoder or has("add_cross_attention"):
-        return "it is an encoder-decoder model"
-    if has("kv_lora_rank"):
-        return "it uses latent attention, which computes on what it caches"
-    if has("num_kv_shared_layers") or "reuse" in (has("kv_sharing_modes") or ()):
-        return "its layers share keys and values"
-    if compat.is_marked_recurrent(model):
-        return "it has recurrent layers"
-    if others := sorted(set(_layer_types(config)) - set(_LAYER_TYPES)):
-        return f"it has layers of type {', '.join(others)}"
-    if not compat.uses_attention_interface(model):
-        return "it does not use transformers' attention interface"
-    return None
-
-
-def _served_config(model: Any) -> Any:
-    """The config that the decoder's attention reads."""
-    if not hasattr(getattr(model, "config", None), "get_text_config"):
-        raise TypeError(f"QuantKVCache needs a transformers model, got {type(model).__name__}")
-    config = model.config
-    config = config if config.is_encoder_decoder else config.get_text_config(decoder=True)
-    if obstacle := _obstacle(model, config):
-        raise ValueError(f"QuantKVCache cannot serve {type(model).__name__}: {obstacle}")
-    return config
-
-
-def _windows(config: Any) -> list[int]:
-    """How many positions a query sees in each layer; 0 for all."""
-    return [config.sliding_window if k == "sliding_attention" else 0 for k in _layer_types(config)]
-
-
-def _head_sizes(model: Any, config: Any) -> set[int]:
-    sizes = {
-        module.head_dim
-        for module in model.modules()
-        if getattr(module, "config", None) is config and "head_dim" in vars(module)
-    } or {getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads}
-    for size in sizes:
-        check_head_size(size)
-    return sizes
-
-
-class QuantKVCache(Cache):
+class QuantKVCache(MixedCache):
     """Holds a model's keys and values in 4 or 8 bits. Attention reads the codes directly.
 
     Pass it to `model.generate` or to the model, as you would any cache. It grows as needed, unless
     `max_cache_len` fixes its size, and then it can be compiled. `centroids`, of shape `[16]` or
     `[16, head_dim]`, replace the levels of a 4-bit code, and `seed` chooses the rotation. The first
-    prompt attends to itself in float, unless `exact_prompt` is false.
+    prompt attends to itself in float, unless `exact_prompt` is false. Recurrent state stays in
+    float.
 
     The model's attention implementation is renamed, as from "sdpa" to "metalq:sdpa". With any other
     cache it computes as before.
     """
-
-    layers: list[Any]
 
     def __init__(
         self,
@@ -106,12 +59,25 @@ class QuantKVCache(Cache):
             raise ValueError(f"max_cache_len must be a whole number above 0, got {max_cache_len!r}")
         if not isinstance(seed, int):
             raise TypeError(f"seed must be an int, got {seed!r}")
-        config = _served_config(model)
+        config = served_config(model)
         self._settings = Settings(key_bits, value_bits, max_cache_len, exact_prompt)
-        tables = Tables(_head_sizes(model, config), centroids, seed)
-        layers = [PackedLayer(self._settings, tables, w) for w in _windows(config)]
-        super().__init__(layers=[*layers])
-        self._calls = Calls(config, self.layers)
+        tables = Tables(head_sizes(model, config), centroids, seed)
+        usual = DynamicCache(config=config).layers
+        super().__init__(layers=[_layer_like(layer, self._settings, tables) for layer in usual])
+        self._calls = Calls(config, self._packed)
+
+    @property
+    def _packed(self) -> dict[int, PackedLayer]:
+        return attention_layers(self.layers)
+
+    @property
+    def _recurrent(self) -> list[Any]:
+        """The layers that hold such state by now."""
+        return [
+            layer
+            for layer in self.layers
+            if isinstance(layer, LinearAttentionLayer) and any(layer.has_previous_state.values())
+        ]
 
     def __repr__(self) -> str:
         return (
@@ -122,47 +88,57 @@ class QuantKVCache(Cache):
     @property
     def nbytes(self) -> int:
         """The memory that the layers hold, spare slots included."""
-        return sum(layer.nbytes for layer in self.layers)
+        states = (tensor for layer in self._recurrent for tensor in recurrent_tensors(layer))
+        return sum(part.nbytes for part in (*self._packed.values(), *states))
 
     def _expect(self, length: int) -> None:
         """Refuses a `generate` that would not fit, before any work, and grows no further."""
-        for layer in self.layers:
+        for layer in self._packed.values():
             layer.check_room(length)
             layer.final_length = length
 
-    def _stepping(self, length: Tensor) -> Stepping:
+    def _stepping(
+        self, length: Tensor, capacity_for: Callable[[int], int] | None = None
+    ) -> Stepping:
         """For steps that are recorded. `length` is int64 `[1]`, and the caller's to advance."""
         self._check_whole()
-        return Stepping(self.layers, self._calls.config, length)
+        return Stepping(self.layers, self._calls.config, length, capacity_for)
 
     def _miniature(self, positions: int) -> "QuantKVCache":
         """A cache of the same kind that holds so many made-up positions, to record a step on."""
-        check_filled(self.layers)
+        packed = self._packed
+        check_filled(packed.values())
         twin, generator = copy.copy(self), torch.Generator().manual_seed(0)
         twin._settings = replace(self._settings, most_tokens=None)
-        twin.layers = [layer.miniature(positions, generator) for layer in self.layers]
-        twin._calls = Calls(self._calls.config, twin.layers)
+        small = {index: layer.miniature(positions, generator) for index, layer in packed.items()}
+        # This copies the recurrent states alone.
+        spared = {id(layer): layer for layer in small.values()}
+        twin.layers = copy.deepcopy(with_attention(self.layers, small), spared)
+        set_counts(twin.layers, positions)
+        twin._calls = Calls(self._calls.config, small)
         return twin
 
-    def update(
-        self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
-    ) -> tuple[Tensor, Tensor]:
-        """Gives NaN, in the shape of the new keys. Only the attention function reads the codes."""
-        given = self._calls.receive(layer_idx, key_states, value_states)
-        return given, given
-
     def get_query_offset(self, layer_idx: int = 0) -> Any:
-        return self.layers[layer_idx or 0].offset()
+        return self._attention_at(layer_idx).offset()
 
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
+        layer = self._attention_at(layer_idx)
         if not torch.compiler.is_compiling():
             self._check_whole()
-        sizes: tuple[int, int] = self.layers[layer_idx or 0].get_mask_sizes(query_length)
+            # Now, because a recurrent layer could not go back.
+            if layer.count is not None:
+                layer.check_room(layer.count + query_length)
+        sizes: tuple[int, int] = layer.get_mask_sizes(query_length)
         self._calls.expect_mask()
         return sizes
 
     def _check_whole(self) -> None:
-        ends = self.layers[0], self.layers[-1]
+        if self._calls.is_midway and self._recurrent:
+            raise ValueError(
+                "a call was refused or interrupted after the cache's recurrent layers had taken "
+                "its tokens, and they cannot go back; reset() it"
+            )
+        ends = self._attention_at(self._calls.first), self._attention_at(self._calls.last)
         # After a compiled step, which is never left half done, this would wait for the device.
         if all(layer.count is None for layer in ends):
             return
@@ -175,10 +151,50 @@ class QuantKVCache(Cache):
 
     def crop(self, tokens_to_remove: int) -> None:
         """`crop(-n)` removes the last n tokens, and `crop(n)` keeps the first n."""
-        if tokens_to_remove == 0:
-            return
-        length = min(cropped_length(x.get_seq_length(), tokens_to_remove) for x in self.layers)
-        for layer in self.layers:
-            layer.check_rewind(length)
-        for layer in self.layers:
-            layer.rewind(length)
+        packed, recurrent, removed = self._packed.values(), self._recurrent, 0
+        if tokens_to_remove != 0:
+            length = min(cropped_length(x.get_seq_length(), tokens_to_remove) for x in packed)
+            removed = self.get_seq_length() - length
+            if removed and not all(layer.record_past and layer.is_croppable for layer in recurrent):
+                raise ValueError(
+                    f"cannot crop to {length} tokens: the cache's recurrent layers have not kept "
+                    "their earlier states"
+                )
+            for layer in packed:
+                layer.check_rewind(length)
+        # Even with nothing to remove, these drop the past that they have recorded.
+        for layer in recurrent:
+            if layer.record_past:
+                layer.crop(-removed)
+        if tokens_to_remove != 0:
+            for layer in packed:
+                layer.rewind(length)
+
+    def reset(self) -> None:
+        for layer in self._packed.values():
+            layer.reset()
+        for index, layer in enumerate(self.layers):
+            if not isinstance(layer, LinearAttentionLayer):
+                continue
+            if self._settings.most_tokens is not None:
+                # A compiled step has recorded the addresses.
+                layer.reset()
+            elif isinstance(layer, HybridLayer):
+                self.layers[index] = HybridLayer(layer.attention, layer.number_of_states)
+            else:
+                self.layers[index] = LinearAttentionLayer(number_of_states=layer.number_of_states)
+        self._calls.is_midway = False
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        for layer in (*self._packed.values(), *self._recurrent):
+            layer.reorder_cache(beam_idx)
+
+    def _take_rows(self, change: Callable[[Tensor], Tensor]) -> None:
+        if not (layer := self._attention_at(0)).is_empty:
+            self.reorder_cache(change(torch.arange(layer.batch_size, device=layer.device)))
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        self._take_rows(lambda rows: rows[torch.as_tensor(indices, device=rows.device)])
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self._take_rows(lambda rows: rows.repeat_interleave(repeats))

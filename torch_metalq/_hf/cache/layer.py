@@ -1,25 +1,24 @@
 """One layer's packed keys and values: how they are stored, grow, and are attended to."""
 
-import math
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..._formats.kv_tables import LEVELS, gaussian_centroids, hadamard_rotation
-from ..._ops.attention import Scoring, kv_attention
+from ..._ops.attention import Scoring
 from ..._ops.cache import PackedCache, kv_append
 from ..compat import CacheLayerMixin
+from .seen import Codes, FloatPrompt, Seen
 
 # A step reads the whole cache anyway, so one copy in this many steps costs next to nothing.
 _LEAST_GROWTH = 128
 # Spare slots stay under one in this many, which keeps the promised saving.
 _GROWTH_DIVISOR = 64
-# A sliding layer's slots beyond its window: the queries of one launch, and how far `crop` goes.
+# A sliding layer's slots beyond its window: the queries served in place, and how far `crop` goes.
 RING_SLACK = 64
 
 _MPS_CAN_ASSERT = torch.__version__ >= "2.13"
@@ -36,12 +35,6 @@ _LONE_TOKEN = (
     "a padded row began with a single token, which is too few for QuantKVCache to centre its keys "
     "on, so they are stored less exactly; pass a longer first prompt, or another prefill_chunk_size"
 )
-
-# For the first prompt: the scores that are held at once, and the queries in a chunk.
-_MOST_SCORES = 1 << 24
-_LEAST_ROWS = 16
-# MPS compiles and keeps a graph for each shape, so chunks come in few.
-_KEY_STEP = 1024
 
 
 @dataclass(frozen=True)
@@ -116,67 +109,6 @@ def _key_statistics(queries: Tensor, keys: Tensor, keep: Tensor | None) -> tuple
     gain = (_floored(query_power, count) / _floored(key_power, count)) ** 0.25
     is_enough = count >= _LEAST_TOKENS
     return mean.where(is_enough, 0), gain.where(is_enough, 1)
-
-
-def _spelled_out(
-    queries: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    visible: Tensor,
-    sinks: Tensor | None,
-    scoring: Scoring,
-) -> Tensor:
-    scores = queries.float() @ keys.float().mT * scoring.scale
-    if scoring.softcap:
-        scores = (scores / scoring.softcap).tanh() * scoring.softcap
-    scores = scores.masked_fill(~visible, -torch.inf)
-    if sinks is not None:
-        scores = torch.cat([scores, sinks.float()[:, None, None].expand_as(scores[..., :1])], -1)
-    return scores.softmax(-1)[..., : keys.shape[2]].to(values.dtype) @ values
-
-
-def attend_to_prompt(
-    queries: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    keep: Tensor | None,
-    sinks: Tensor | None,
-    scoring: Scoring,
-) -> Tensor:
-    """In float, since the first prompt's keys are all at hand. No square mask is built.
-
-    `[batch, heads, tokens, D]` gives `[batch, tokens, heads, D]`.
-    """
-    batch, heads, tokens, _ = queries.shape
-    # With shared heads, SDPA may choose a kernel that holds every score.
-    keys, values = (x.repeat_interleave(heads // x.shape[1], 1) for x in (keys, values))
-    window, is_ordinary = scoring.window or tokens, sinks is None and not scoring.softcap
-    # On MPS it may do so in any case.
-    if is_ordinary and keep is None and window >= tokens and queries.device.type != "mps":
-        out = F.scaled_dot_product_attention(
-            queries, keys, values, is_causal=True, scale=scoring.scale
-        )
-        return out.transpose(1, 2).contiguous()
-
-    parts = []
-    positions = torch.arange(tokens, device=queries.device)
-    step = max(_LEAST_ROWS, _MOST_SCORES // (batch * heads * tokens))
-    step = 1 << (step.bit_length() - 1)
-    for first in range(0, tokens, step):
-        rows, oldest = slice(first, first + step), max(0, first + 1 - window)
-        seen = slice(oldest, oldest + math.ceil((first + step - oldest) / _KEY_STEP) * _KEY_STEP)
-        age = positions[rows, None] - positions[seen]
-        visible = (age >= 0) & (age < window)
-        if keep is not None:
-            # Padding sees itself, because a row with nothing to see is NaN.
-            visible = visible & keep[:, None, None, seen] | (age == 0)
-        operands = queries[:, :, rows], keys[:, :, seen], values[:, :, seen], visible
-        if is_ordinary:
-            out = F.scaled_dot_product_attention(*operands, scale=scoring.scale)
-        else:
-            out = _spelled_out(*operands, sinks, scoring)
-        parts.append(out.transpose(1, 2))
-    return torch.cat(parts, 1).contiguous()
 
 
 class PackedLayer(CacheLayerMixin):
@@ -353,11 +285,12 @@ class PackedLayer(CacheLayerMixin):
 
     def attend_written(
         self, length: Tensor, queries: Tensor, sinks: Tensor | None, scoring: Scoring
-    ) -> Tensor:
-        """`length` is what `write` gave. The result is `[batch, tokens, heads, D]`."""
-        out: Tensor = kv_attention(*self.packed._replace(length=length), queries, sinks, *scoring)
+    ) -> tuple[Tensor, Seen]:
+        """`length` is what `write` gave."""
+        seen = Codes(self.packed._replace(length=length))
+        out = seen.attend(queries, sinks, scoring)
         self._advance(length, queries.shape[2])
-        return out
+        return out, seen
 
     def _fit_keys(self, queries: Tensor, keys: Tensor, keep: Tensor | None) -> None:
         """Sets the mean and gain of each row that has stored nothing but padding so far."""
@@ -378,6 +311,20 @@ class PackedLayer(CacheLayerMixin):
         for stored, new in zip((packed.key_mean, packed.key_gain), fitted, strict=True):
             stored.copy_(new if held is None else new.where(held == 0, stored))
 
+    def _extended(self, keys: Tensor, values: Tensor, keep: Tensor | None) -> Codes:
+        """A copy of the ring with more tokens, which here would overwrite what they attend to."""
+        packed, held, larger = self.packed, self.capacity, {}
+        capacity = held + keys.shape[2]
+        positions = packed.length + torch.arange(-held, 0, device=self.device)
+        for name in _BY_SLOT:
+            old = getattr(packed, name)
+            larger[name] = old.new_empty(*old.shape[:2], capacity, old.shape[3])
+            larger[name][:, :, positions % capacity] = old[:, :, positions % held]
+        packed = packed._replace(**larger)
+        return Codes(
+            packed._replace(length=kv_append(*packed, keys.detach(), values.detach(), keep))
+        )
+
     def write_and_attend(
         self,
         queries: Tensor,
@@ -386,26 +333,23 @@ class PackedLayer(CacheLayerMixin):
         keep: Tensor | None,
         sinks: Tensor | None,
         scoring: Scoring,
-    ) -> Tensor:
-        """For a prompt, whose queries decide how its keys are stored, or go in pieces with them."""
-        exact = None
-        if self._is_empty and self._settings.exact_prompt:
-            exact = attend_to_prompt(queries, keys, values, keep, sinks, scoring)
+    ) -> tuple[Tensor, Seen]:
+        """For a prompt whose queries decide how its keys are stored, or that overruns a ring."""
         self._fit_keys(queries, keys, keep)
-        # More would overwrite what the first of them attend to.
-        step = RING_SLACK if exact is None and self.wraps else self.capacity
-        parts = []
-        for first in range(0, keys.shape[2], step):
-            part = slice(first, first + step)
+        seen: Seen
+        if self._is_empty and self._settings.exact_prompt:
+            seen = FloatPrompt(keys, values, keep)
+        elif self.wraps and keys.shape[2] > RING_SLACK:
+            seen = self._extended(keys, values, keep)
+        else:
+            return self.attend_written(self.write(keys, values, keep), queries, sinks, scoring)
+        out = seen.attend(queries, sinks, scoring)
+        for first in range(0, keys.shape[2], self.capacity):
+            part = slice(first, first + self.capacity)
             piece = keys[:, :, part]
             length = self.write(piece, values[:, :, part], None if keep is None else keep[:, part])
-            if exact is None:
-                parts.append(self.attend_written(length, queries[:, :, part], sinks, scoring))
-            else:
-                self._advance(length, piece.shape[2])
-        if exact is not None:
-            return exact
-        return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+            self._advance(length, piece.shape[2])
+        return out, seen
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         raise ValueError("a QuantKVCache's layers are filled through the cache, by its model")
@@ -461,26 +405,19 @@ class PackedLayer(CacheLayerMixin):
         if not self.is_compileable:
             self.packed, self.is_initialized = None, False
 
-    def _change_rows(self, change: Callable[[Tensor], Tensor]) -> None:
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        """Keeps those rows, however many they are."""
         if self._is_empty:
             return
+        rows = beam_idx.to(self.device)
         with torch.inference_mode(False):
-            changed = {name: change(getattr(self.packed, name)).contiguous() for name in _BY_ROW}
+            changed = {name: getattr(self.packed, name).index_select(0, rows) for name in _BY_ROW}
         if self.is_compileable and len(changed["scales"]) == self.batch_size:
             # A compiled step has recorded the addresses.
             for name, tensor in changed.items():
                 getattr(self.packed, name).copy_(tensor)
         else:
             self._adopt(self.packed._replace(**changed))
-
-    def reorder_cache(self, beam_idx: Tensor) -> None:
-        self._change_rows(lambda rows: rows.index_select(0, beam_idx.to(rows.device)))
-
-    def batch_select_indices(self, indices: Tensor) -> None:
-        self._change_rows(lambda rows: rows[torch.as_tensor(indices, device=rows.device)])
-
-    def batch_repeat_interleave(self, repeats: int) -> None:
-        self._change_rows(lambda rows: rows.repeat_interleave(repeats, 0))
 
 
 def cropped_length(held: int, tokens: int) -> int:

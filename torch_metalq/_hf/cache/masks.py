@@ -85,6 +85,11 @@ def hiding_nothing(batch: int, tokens: int, device: Any) -> Tensor:
     return torch.ones(batch, 1, tokens, 1, dtype=torch.bool, device=device)
 
 
+def hides_nothing(mask: Any) -> bool:
+    """Whether it has the form of `hiding_nothing`."""
+    return isinstance(mask, Tensor) and mask.shape[-1] == 1 and mask.dtype == torch.bool
+
+
 class CallMask:
     """The mask that was made for the layers of one window in the present call, and its padding."""
 
@@ -101,8 +106,14 @@ class CallMask:
 
     def check(self, given: Any) -> None:
         """`given` is what the model passed to such a layer."""
-        if not isinstance(given, Tensor) or given.shape[-1] != 1 or given.dtype != torch.bool:
+        if not hides_nothing(given):
             refuse_mask("a custom or 4D attention mask")
-        # A model that is spread over devices gives each a copy.
-        if self.mask is None or (given is not self.mask and given.device == self.mask.device):
+        mask = self.mask
+        # A model that is spread over devices gives each a copy. Layers that share keys may get only
+        # the last queries, and a view of their rows.
+        if mask is None or not (
+            given is mask
+            or given.device != mask.device
+            or given.untyped_storage() is mask.untyped_storage()
+        ):
             refuse_mask("a mask whose sliding window is not the one in the model's config")

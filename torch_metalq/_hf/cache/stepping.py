@@ -1,26 +1,31 @@
 """One-token steps on a QuantKVCache, in a form that can be recorded once and then replayed."""
 
 import sys
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import Cache
 
-from ..._ops.attention import Scoring, kv_attention
+from ..._ops.attention import Scoring
 from ..._ops.cache import PackedCache, kv_append
+from ..._step.recorder import UnrecordableError
 from ..attention import Settings, plain_window
 from ..compat import CacheLayerMixin
+from ..recurrent_state import RecurrentState
 from . import masks
 from .calls import Calls
+from .hybrid import MixedCache, attention_layers, with_attention
 from .layer import PackedLayer
+from .seen import Codes, Seen
 
 # After a growth the step is planned again, which takes as long as several tokens.
 _LEAST_GROWTH = 512
 
 
-def check_filled(layers: Sequence[PackedLayer]) -> None:
+def check_filled(layers: Iterable[PackedLayer]) -> None:
     if any(layer.is_empty for layer in layers):
         raise ValueError("a step can be recorded only on a QuantKVCache that holds a prompt")
 
@@ -60,9 +65,9 @@ class _SteppingLayer(CacheLayerMixin):
 
     def attend_written(
         self, length: Tensor, queries: Tensor, sinks: Tensor | None, scoring: Scoring
-    ) -> Tensor:
-        out: Tensor = kv_attention(*self._at(length), queries, sinks, *scoring)
-        return out
+    ) -> tuple[Tensor, Seen]:
+        seen = Codes(self._at(length))
+        return seen.attend(queries, sinks, scoring), seen
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
         """It is never empty."""
@@ -81,9 +86,11 @@ class _SteppingLayer(CacheLayerMixin):
 
 
 class _SteppingCalls(Calls):
-    def __init__(self, config: Any, layers: Sequence[_SteppingLayer], device: torch.device) -> None:
+    def __init__(
+        self, config: Any, layers: dict[int, _SteppingLayer], device: torch.device
+    ) -> None:
         super().__init__(config, layers)
-        self._unused = masks.hiding_nothing(layers[0].batch_size, 1, device)
+        self._unused = masks.hiding_nothing(layers[self.first].batch_size, 1, device)
         self._made = {window: self._unused.clone() for window in self._masks}
 
     def _reduce_mask(self, settings: Settings) -> tuple[tuple[int, ...], Tensor, None]:
@@ -94,24 +101,17 @@ class _SteppingCalls(Calls):
         return (window,), self._made.get(window, self._unused), None
 
 
-class _SteppingCache(Cache):
-    def __init__(self, layers: Sequence[PackedLayer], config: Any, length: Tensor) -> None:
-        stepping = [_SteppingLayer(layer, length) for layer in layers]
-        super().__init__(layers=[*stepping])
-        self._calls = _SteppingCalls(config, stepping, length.device)
-
-    def update(
-        self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
-    ) -> tuple[Tensor, Tensor]:
-        given = self._calls.receive(layer_idx, key_states, value_states)
-        return given, given
+class _SteppingCache(MixedCache):
+    def __init__(self, layers: list[Any], calls: Calls) -> None:
+        super().__init__(layers=layers)
+        self._calls = calls
 
     def get_query_offset(self, layer_idx: int = 0) -> Any:
         return self.get_seq_length()
 
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
         self._calls.expect_mask()
-        return self.layers[0].get_mask_sizes(query_length)  # type: ignore[union-attr]
+        return 0, 0
 
 
 class Stepping:
@@ -120,15 +120,38 @@ class Stepping:
     From the first step until `finish`, the QuantKVCache itself must not be used.
     """
 
-    def __init__(self, layers: Sequence[PackedLayer], config: Any, length: Tensor) -> None:
-        check_filled(layers)
+    # The padding is in the cache.
+    wants_mask = False
+
+    def __init__(
+        self,
+        layers: Sequence[Any],
+        config: Any,
+        length: Tensor,
+        capacity_for: Callable[[int], int] | None,
+    ) -> None:
+        packed = attention_layers(layers)
+        check_filled(packed.values())
         if length.shape != (1,) or length.dtype != torch.int64:
             raise ValueError(f"length must be int64 [1], got {length.dtype} {list(length.shape)}")
-        self._layers = layers
-        # What the model is given.
-        self.cache: Cache = _SteppingCache(layers, config, length)
+        if any(getattr(layer, "record_past", False) for layer in layers):
+            raise UnrecordableError("its cache records its past")
+        self._layers: list[PackedLayer] = [*packed.values()]
+        self._length, self._capacity_for = length, capacity_for
+        self._recurrent = RecurrentState(layers)
+        self.can_go_back = not self._recurrent.tensors()
+        stepping = {index: _SteppingLayer(layer, length) for index, layer in packed.items()}
+        self._shown = with_attention(layers, stepping)
+        self._calls = _SteppingCalls(config, stepping, length.device)
         # One recording serves all caches of a kind, whatever their capacities and contents.
-        self.kind: Hashable = tuple(layer.kind for layer in layers)
+        self.kind: Hashable = (*(layer.kind for layer in self._layers), *self._recurrent.kind)
+
+    @contextmanager
+    def step(self, keep: Tensor, given_mask: Tensor | None) -> Iterator[Cache]:
+        """The cache to give the model for one step."""
+        layers = list(self._shown)
+        self._recurrent.detach_counts(layers, self._length)
+        yield _SteppingCache(layers, self._calls)
 
     def tensors(self) -> list[Tensor]:
         """All that a step reads or writes but `length`, each once. `reserve` may replace some."""
@@ -138,11 +161,11 @@ class Stepping:
             for tensor in layer.packed
             if tensor is not layer.packed.length
         }
-        return list(found.values())
+        return [*found.values(), *self._recurrent.tensors()]
 
     def reserve(self, positions: int) -> int:
         """Makes room for so many positions, and says how many there is now room for."""
-        room = sys.maxsize
+        room = self._capacity_for(positions) if self._capacity_for else sys.maxsize
         for layer in self._layers:
             layer.check_room(positions)
             layer.grow(positions, _LEAST_GROWTH)
@@ -157,3 +180,4 @@ class Stepping:
         for layer in self._layers:
             layer.note_written(positions + 1)
             layer.rewind(positions)
+        self._recurrent.finish(positions)

@@ -5,6 +5,7 @@ Meanwhile keys and values lie in tensors that are written in place, and the leng
 
 import copy
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -17,7 +18,8 @@ from ..._ops.float_attention import float_attention, serves_heads
 from ..._step.recorder import UnrecordableError
 from ..._step.tape import Ref
 from .. import compat
-from ..attention import Settings, plain_window, scoring_of, unserved_feature
+from ..attention import Settings, plain_window, scoring_of, serving, unserved_feature
+from ..recurrent_state import RecurrentState, set_counts
 
 # A key and a value. One such slot among thousands shows in bfloat16, and float16 does not overflow.
 _LITTER = (1, 64)
@@ -47,14 +49,6 @@ def _window_of(layer: Any, final_length: int) -> int:
         return int(layer.sliding_window)
     # One that is smaller than its window knows only its own size.
     return layer.max_cache_len if layer.max_cache_len < final_length else 0
-
-
-def _recurrent_tensors(layer: Any) -> Iterator[Tensor]:
-    """transformers already writes these in place."""
-    for name in compat.RECURRENT_FIELDS:
-        value = getattr(layer, name, None)
-        values = value.values() if isinstance(value, dict) else [value]
-        yield from (tensor for tensor in values if isinstance(tensor, Tensor))
 
 
 class _Stored:
@@ -145,7 +139,7 @@ def _in_place_class(layer_class: Any) -> Any:
 
 
 class FloatStepping:
-    """The same interface as a QuantKVCache's `_stepping`.
+    """A `Stepping` for state.py.
 
     With `own_attention`, our kernel must serve every layer: it then writes the cache too, and a
     sliding layer is a ring. Otherwise the model sees what a static cache would show it.
@@ -172,26 +166,24 @@ class FloatStepping:
         if any(int(stored.layer.get_seq_length()) != held for stored in self._stored.values()):
             raise UnrecordableError("its cache's layers do not hold one key for each token")
         self._most = min((s.most for s in self._stored.values() if s.most), default=None)
-        # These repeat the length, so they are set once at the end and not by a launch at each step.
-        counts = enumerate(map(compat.recurrent_count, cache.layers if self._stored else ()))
-        self._counts = {index: count for index, count in counts if count is not None}
+        self._recurrent = RecurrentState(list(cache.layers), has_attention=bool(self._stored))
         # Which positions are not padding; and the same again, if the model is given it.
         self.keep: Tensor | None = None
         self.given_mask: Tensor | None = None
         self._unwritten: dict[_Stored, tuple[Tensor, Tensor]] = {}
         self._windows: list[tuple[Any, int | None]] = []
 
-    def _recurrent(self) -> list[Tensor]:
-        return [
-            tensor
-            for index, layer in enumerate(self._original.layers)
-            for tensor in _recurrent_tensors(layer)
-            if tensor is not self._counts.get(index)
-        ]
-
     @property
     def can_go_back(self) -> bool:
-        return not self._recurrent()
+        return not self._recurrent.tensors()
+
+    @property
+    def wants_mask(self) -> bool:
+        """`generate` drops one of all ones, and OPT would then make its own, on the host.
+
+        Attention gets that one for nothing, but a recurrent layer would multiply by it.
+        """
+        return not self._recurrent.tensors()
 
     @property
     def kind(self) -> object:
@@ -203,11 +195,12 @@ class FloatStepping:
                 (i, w, k.dtype, v.dtype, k.shape[:2], k.shape[3], v.shape[3])
                 for i, w, k, v in floats
             ),
-            *((tensor.dtype, tensor.shape, tensor.stride()) for tensor in self._recurrent()),
+            *self._recurrent.kind,
         )
 
     def tensors(self) -> list[Tensor]:
-        return [*(t for stored in self._stored.values() for t in stored.pair), *self._recurrent()]
+        pairs = (tensor for stored in self._stored.values() for tensor in stored.pair)
+        return [*pairs, *self._recurrent.tensors()]
 
     def capacity_for(self, positions: int) -> int:
         return self._most or self._capacity_for(positions)
@@ -228,8 +221,7 @@ class FloatStepping:
     def finish(self, positions: int) -> None:
         for stored in self._stored.values():
             stored.hand_back(positions)
-        for count in self._counts.values():
-            count.fill_(positions)
+        self._recurrent.finish(positions)
 
     def widest_window(self, capacity: int) -> int:
         """Of those that slide within that many positions; 0 if none does."""
@@ -244,17 +236,19 @@ class FloatStepping:
 
     # The rest serves the model's code, while it is recorded.
 
-    @property
-    def cache(self) -> Any:
+    @contextmanager
+    def step(self, keep: Tensor, given_mask: Tensor | None) -> Iterator[Any]:
+        self.keep, self.given_mask = keep, given_mask
         made = copy.copy(self._original)
         made.layers = list(made.layers)
         for index, stored in self._stored.items():
             layer = made.layers[index] = object.__new__(_in_place_class(stored.layer.__class__))
             vars(layer).update(vars(stored.layer), _stepping=self, _stored=stored)
-        for index in self._counts:
-            count = self.length[0].clone()
-            made.layers[index] = compat.with_recurrent_count(made.layers[index], count)
-        return made
+        self._recurrent.detach_counts(made.layers, self.length)
+        with serving(self):
+            yield made
+        if self._unwritten:
+            raise ForeignAttentionError("it does not use transformers' attention interface")
 
     def update(self, stored: _Stored, keys: Tensor, values: Tensor) -> tuple[Tensor, ...]:
         if keys.shape[2] != 1 or stored in self._unwritten:
@@ -304,10 +298,6 @@ class FloatStepping:
         )
         return output
 
-    def check_step(self) -> None:
-        if self._unwritten:
-            raise ForeignAttentionError("it does not use transformers' attention interface")
-
 
 def float_miniature(cache: Any, positions: int, final_length: int) -> Any:
     """An independent dynamic cache like this one, which holds that many of its latest keys."""
@@ -330,7 +320,5 @@ def float_miniature(cache: Any, positions: int, final_length: int) -> Any:
             made.update(*pair)
         compat.set_length(made, positions)
         small.layers.append(made)
-    for counter in map(compat.recurrent_count, small.layers):
-        if counter is not None:
-            counter.fill_(positions)
+    set_counts(small.layers, positions)
     return small

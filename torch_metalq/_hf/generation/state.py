@@ -2,14 +2,14 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple, NoReturn, Self
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, NoReturn, Protocol, Self
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from ..._step.recorder import UnrecordableError
-from ..attention import serving
 from ..cache import QuantKVCache
 from .float_cache import FloatStepping
 
@@ -62,13 +62,41 @@ class Inputs(NamedTuple):
         }
 
 
+class Stepping(Protocol):
+    """A cache in the form that recorded steps need, with its length on the device."""
+
+    @property
+    def kind(self) -> object:
+        """Equal for two exactly when one recording can serve both."""
+
+    @property
+    def can_go_back(self) -> bool:
+        """Whether `finish` can leave the last step out."""
+
+    @property
+    def wants_mask(self) -> bool:
+        """Whether the model should be given one even if it hides nothing."""
+
+    def tensors(self) -> list[Tensor]:
+        """All that a step reads or writes but the length. `reserve` may replace some."""
+
+    def reserve(self, positions: int) -> int:
+        """Makes room for so many positions, and says how many there is now room for."""
+
+    def step(self, keep: Tensor, given_mask: Tensor | None) -> AbstractContextManager[Any]:
+        """Gives the cache for one call of the model. `keep` is False at padding."""
+
+    def finish(self, positions: int) -> None:
+        """The caller's cache now holds so many positions."""
+
+
 class State:
-    """Making one changes nothing. From `reserve` until `finish`, it has the cache to itself."""
+    """Making one changes nothing. From `reserve` until its stepping finishes, it has the cache."""
 
     def __init__(
         self, inputs: Inputs, own_attention: bool, capacity_for: Callable[[int], int]
     ) -> None:
-        self._inputs, self._capacity_for, self.held = inputs, capacity_for, inputs.held
+        self._inputs, self.held = inputs, inputs.held
         device, positions = inputs.chosen.device, inputs.positions
         # The length and then the position ids, so that one launch advances them all.
         self._counters = torch.empty(
@@ -79,8 +107,8 @@ class State:
             self._counters[1:].copy_(positions.flatten())
         self._first_counts: list[int] | None = None
         length = self._counters[:1]
-        self._stepping: Any = (
-            inputs.cache._stepping(length)
+        self.stepping: Stepping = (
+            inputs.cache._stepping(length, capacity_for)
             if isinstance(inputs.cache, QuantKVCache)
             else FloatStepping(
                 inputs.cache, length, inputs.held, inputs.final_length, own_attention, capacity_for
@@ -94,7 +122,7 @@ class State:
         inputs = self._inputs
         shapes = (inputs.chosen.shape, getattr(inputs.positions, "shape", None))
         return (
-            self._stepping.kind,
+            self.stepping.kind,
             inputs.chosen.device,
             shapes,
             inputs.mask is None,
@@ -103,19 +131,14 @@ class State:
         )
 
     @property
-    def can_go_back(self) -> bool:
-        """Whether `finish` can leave the last step out."""
-        return not isinstance(self._stepping, FloatStepping) or self._stepping.can_go_back
-
-    @property
     def capacity(self) -> int:
         return self._keep.shape[1]
 
     @property
-    def next_capacity(self) -> int:
-        """What `reserve` would give a float cache."""
-        capacity: int = self._stepping.capacity_for(self.held + 1)
-        return capacity
+    def floats(self) -> FloatStepping:
+        """For when the model's own attention runs, which only a float cache allows."""
+        assert isinstance(self.stepping, FloatStepping)
+        return self.stepping
 
     def counts(self) -> list[int]:
         """The counters, on the host. Only the first call waits for the device."""
@@ -125,56 +148,29 @@ class State:
         return [count + self.held for count in self._first_counts]
 
     def tensors(self) -> list[Tensor]:
-        return [self._counters, self._inputs.chosen, self._keep, *self._stepping.tensors()]
+        return [self._counters, self._inputs.chosen, self._keep, *self.stepping.tensors()]
 
     def reserve(self) -> None:
         """Room for the next token, and for many more."""
         needed, mask = self.held + 1, self._inputs.mask
         # Tensors made in inference mode could not be written in a later turn outside it.
         with torch.inference_mode(False), torch.no_grad():
-            capacity = self._stepping.reserve(needed)
-            if not isinstance(self._stepping, FloatStepping):
-                capacity = min(capacity, self._capacity_for(needed))
+            capacity = self.stepping.reserve(needed)
             self._keep = self._keep.new_ones(len(self._keep), capacity)
             if mask is not None:
                 self._keep[:, : mask.shape[1]] = mask
 
-    def finish(self, held: int) -> None:
-        self._stepping.finish(held)
-
-    def widest_window(self) -> int:
-        """Of a float cache's layers that would slide before it grows."""
-        window: int = self._stepping.widest_window(self.next_capacity)
-        return window
-
-    def litter(self) -> None:
-        """Fill those slots of a float cache that the next step has no business to read."""
-        self._stepping.litter(self.held)
-
     def _gives_mask(self, model: Any) -> bool:
-        """`generate` drops one of all ones, and OPT would then make its own, on the host.
-
-        Attention gets that one for nothing, but a recurrent layer would multiply by it.
-        """
-        only_attends = isinstance(self._stepping, FloatStepping) and self._stepping.can_go_back
         takes_one = "attention_mask" in inspect.signature(model.forward).parameters
-        return self._inputs.mask is not None or (only_attends and takes_one)
+        return self._inputs.mask is not None or (self.stepping.wants_mask and takes_one)
 
     def step(self, model: Any) -> Tensor:
         """The model's own code on this state, which is what gets recorded. Gives the logits."""
-        inputs, stepping = self._inputs, self._stepping
-        positions = inputs.positions
-        inputs = inputs._replace(
-            cache=stepping.cache,
-            positions=None if positions is None else self._counters[1:].view(positions.shape),
-            mask=self._keep if self._gives_mask(model) else None,
-        )
-        if isinstance(stepping, FloatStepping):
-            stepping.keep, stepping.given_mask = self._keep, inputs.mask
-            with serving(stepping):
-                logits: Tensor = model(**inputs.arguments(), return_dict=True).logits
-            stepping.check_step()
-        else:
-            logits = model(**inputs.arguments(), return_dict=True).logits
+        positions = self._inputs.positions
+        positions = None if positions is None else self._counters[1:].view(positions.shape)
+        mask = self._keep if self._gives_mask(model) else None
+        with self.stepping.step(self._keep, mask) as cache:
+            inputs = self._inputs._replace(cache=cache, positions=positions, mask=mask)
+            logits: Tensor = model(**inputs.arguments(), return_dict=True).logits
         self._counters.add_(1)
         return logits[:, -1]

@@ -123,7 +123,7 @@ class Steps:
         capacity_for = partial(_next_capacity, self._needs.final_length) if own else _next_power
         state = State(inputs, own, capacity_for)
         if not own:
-            fixed = state.next_capacity
+            fixed = state.floats.capacity_for(state.held + 1)
         make = Trial(self._model, inputs, fixed).run if may_record else None
         if step := recordings.find((state.kind, fixed), state.counts, make):
             self._first_held, self._first_length = state.held, self._chooser.length
@@ -171,14 +171,14 @@ class Steps:
         held = state.held
         if goes_on:
             held -= self._is_ahead
-        elif state.can_go_back:
+        elif state.stepping.can_go_back:
             held = min(held, self._first_held + self._chooser.length - self._first_length)
         # In the middle of a call, a step that ran ahead may still be using its arena.
         if self._replay is not None and not (goes_on and self._is_ahead):
             step.release(self._replay)
         self._replay = None
         if goes_on or self._needs.returns_cache:
-            state.finish(held)
+            state.stepping.finish(held)
         self._recordings, self._state, self._step, self._is_ahead = None, None, None, False
         for _ in range(held - self._first_held if goes_on else 0):
             self._arguments = compat.next_arguments(
@@ -219,7 +219,7 @@ class Steps:
         if state is None or step is None or replay is None or state.held == state.capacity:
             return
         may_be_undone = self._needs.returns_cache or self._needs.calls_back
-        if (state.can_go_back or not may_be_undone) and self._still_holds(state, step):
+        if (state.stepping.can_go_back or not may_be_undone) and self._still_holds(state, step):
             self._run(state, replay)
             self._is_ahead = True
 

@@ -152,14 +152,15 @@ class Trial:
 
         Whether it hides the rest cannot be told from a few tokens, or by a loose bound.
         """
-        window = State(self._inputs, False, self._capacity_for).widest_window()
+        floats = State(self._inputs, False, self._capacity_for).floats
+        window = floats.widest_window(floats.capacity_for(self._inputs.held + 1))
         results = []
         for is_littered in (False, True):
             inputs = self._small_inputs(max(0, window - _HELD))
             mask = None if inputs.mask is None else torch.ones_like(inputs.mask)
             state = self._state(inputs._replace(positions=self._inputs.positions, mask=mask))
             if is_littered:
-                state.litter()
+                state.floats.litter(state.held)
             results.append(_replayed(step, state).nan_to_num())
         if not torch.equal(*results):
             raise UnrecordableError("its attention reads slots that its mask should hide")
