@@ -36,7 +36,7 @@ def built(config):
     model.generation_config.update(pad_token_id=0, eos_token_id=None)
     for module in with_telling_weights(model).modules():
         # Gemma leaves the scale of its scores to the weights of a norm.
-        if getattr(module, "scaling", None) == 1:
+        if getattr(module, "scaling", None) == 1 and hasattr(module, "q_norm"):
             module.q_norm.weight.data *= module.head_dim**-0.5
     return model
 
@@ -161,3 +161,13 @@ def test_a_hybrid_takes_drafted_tokens_back():
     sequences, logits = generate(model, ids, cache, 8, assistant_model=make())
     assert error(logits, float_logits(model, sequences, 8)) < CLOSE
     assert cache.get_seq_length() == sequences.shape[1] - 1
+
+
+@pytest.mark.parametrize("name", ["lfm2", "falcon_h1", "gemma4_text"])
+def test_a_step_on_a_fixed_cache_compiles_as_one_graph(name):
+    model, ids = family(name), tokens(1, 9)
+    cache = mq.QuantKVCache(model, 8, 8, max_cache_len=16)
+    feed(model, cache, ids, [6])
+    expected = feed(model, copy.deepcopy(cache), ids, [1] * 3, start=6)
+    compiled = torch.compile(model.forward, fullgraph=True, backend="eager")
+    assert error(feed(compiled, cache, ids, [1] * 3, start=6), expected) < 1e-5

@@ -258,6 +258,20 @@ def test_a_recurrent_model_is_marked_or_lists_its_layers():
     assert not compat.is_marked_recurrent(tiny_model())
 
 
+@relies_on("LinearAttentionLayer")
+def test_a_recurrent_layer_of_a_cache_is_known_by_its_class():
+    model = tiny_model("lfm2", layer_types=["conv", "full_attention"])
+    cache = transformers.DynamicCache(config=model.config)
+    recurrent, attending = cache.layers
+    assert type(recurrent) is compat.LinearAttentionLayer
+    assert not isinstance(recurrent, compat.CacheLayerMixin)
+    assert not isinstance(attending, compat.LinearAttentionLayer)
+    assert (recurrent.number_of_states, recurrent.record_past) == (1, False)
+    assert recurrent.has_previous_state == {0: False}
+    model(IDS, **{cache_argument(): cache})
+    assert recurrent.has_previous_state == {0: True}
+
+
 @relies_on("generation_mode_kwargs")
 def test_what_generate_withholds_is_in_its_frame():
     class Streamer:
