@@ -15,7 +15,7 @@ from ._stream import StreamingReport, streaming_report
 if TYPE_CHECKING:
     from ._hf.cache import QuantKVCache
     from ._hf.generation import GenerationReport, explain, lean_generate
-    from ._hf.gguf import load_gguf, load_gguf_tokenizer, save_gguf
+    from ._hf.gguf import load_gguf, load_gguf_processor, load_gguf_tokenizer, save_gguf
     from ._hf.quantizer import MetalQConfig
 
 __version__ = "0.1.0"
@@ -41,6 +41,7 @@ __all__ = [
     "fuse",
     "lean_generate",
     "load_gguf",
+    "load_gguf_processor",
     "load_gguf_tokenizer",
     "quantize",
     "quantize_model",
@@ -66,7 +67,9 @@ _ON_DEMAND = {
     "MetalQConfig": "._hf.quantizer",
     "QuantKVCache": "._hf.cache",
     **dict.fromkeys(("GenerationReport", "explain", "lean_generate"), "._hf.generation"),
-    **dict.fromkeys(("load_gguf", "load_gguf_tokenizer", "save_gguf"), "._hf.gguf"),
+    **dict.fromkeys(
+        ("load_gguf", "load_gguf_processor", "load_gguf_tokenizer", "save_gguf"), "._hf.gguf"
+    ),
 }
 
 

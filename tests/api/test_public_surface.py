@@ -143,6 +143,20 @@ def test_a_name_keeps_its_parameters_and_members(name):
         assert_takes_the_same_calls(now["members"][member] or [], listed or [])
 
 
+def test_the_names_and_flags_for_pictures_stay():
+    """They came after that release. A program that does not ask for a projector gets none."""
+    for name, default in (
+        ("load_gguf", "False"),
+        ("load_gguf_processor", "True"),
+        ("save_gguf", "True"),
+    ):
+        assert name in mq.__all__
+        assert ["mmproj", "KEYWORD_ONLY", default] in parameters(getattr(mq, name))
+    flags = {name: command["options"].keys() for name, command in commands().items()}
+    assert flags["torch-metalq generate"] >= {"--image", "--mmproj", "--max-megapixels"}
+    assert flags["torch-metalq quantize"] >= {"--mmproj", "--no-mmproj"}
+
+
 def test_the_formats_and_recipes_stay():
     assert {n: format_facts(mq.FORMATS[n]) for n in RELEASED["formats"]} == RELEASED["formats"]
     for recipe in ("iq2_m", "q3_k_m", "iq4_xs_m", "q4_k_m", "q5_k_m"):

@@ -1,4 +1,7 @@
-"""Tiny random image-text models, saved with their processors' files as the Hub has them."""
+"""Tiny random image-text models, saved with their processors' files as the Hub has them.
+
+The files in `fixtures/gguf/vision` were converted from these, so their weights must not change.
+"""
 
 import json
 import string
@@ -30,6 +33,8 @@ _QWEN35_TEXT = {
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 _QWEN_VISION = {"depth": 2, "hidden_size": 32, "intermediate_size": 40, "num_heads": 2}
 _QWEN_VISION |= {"patch_size": 4, "out_hidden_size": 64, "num_position_embeddings": 25}
+_QWEN3_TEXT = {"head_dim": 16, "rope_parameters": _QWEN_ROPE | {"mrope_section": [4, 2, 2]}}
+_QWEN3_VISION = _QWEN_VISION | {"depth": 3, "deepstack_visual_indexes": [1]}
 _QWEN = {
     "marks": {
         "vision_start_token": "<|vision_start|>",
@@ -96,12 +101,8 @@ KINDS = {
         _QWEN_VISION,
         _QWEN,
     ),
-    "qwen3vl": (
-        "qwen3_vl",
-        {"head_dim": 16, "rope_parameters": _QWEN_ROPE | {"mrope_section": [4, 2, 2]}},
-        _QWEN_VISION | {"depth": 3, "deepstack_visual_indexes": [1]},
-        _QWEN,
-    ),
+    "qwen3vl": ("qwen3_vl", _QWEN3_TEXT, _QWEN3_VISION, _QWEN),
+    "qwen3vlmoe": ("qwen3_vl_moe", _QWEN3_TEXT | _EXPERTS, _QWEN3_VISION, _QWEN),
     # As the small models are, and as the large ones are.
     "gemma4": (
         "gemma4",
@@ -147,6 +148,8 @@ def _tokenizer(marks):
     """Bytes and one merge."""
     special = [*_FIRST_TOKENS.values(), *marks.values()]
     tokens = [*special, *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), "th"]
+    # llama.cpp's converter cuts Gemma's table down to about the tokenizer's size.
+    tokens += [f"unused{n}" for n in range(len(tokens), 280)]
     model = tokenizers.models.BPE({token: n for n, token in enumerate(tokens)}, [("t", "h")])
     backend = tokenizers.Tokenizer(model)
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -157,7 +160,7 @@ def _tokenizer(marks):
 
 
 def _fill(model):
-    """The same under any release, with no tensor at a value that would hide its loss."""
+    """Exact in bfloat16 and the same under any release. No tensor has a neutral value."""
     random = np.random.RandomState(0)
     for name, tensor in sorted(model.state_dict().items()):
         values = torch.tensor(random.standard_normal(tuple(tensor.shape)))
@@ -168,7 +171,7 @@ def _fill(model):
             values = 0.03 * values
         else:
             values = 0.2 * values + (tensor.dim() == 1 and not name.endswith("bias"))
-        tensor.copy_(values)
+        tensor.copy_(values.bfloat16())
     return model.eval()
 
 

@@ -67,6 +67,7 @@ def add_parser(commands: Any) -> None:
         metavar="FILE",
         help="a picture for the prompt, or for a chat's first message; may be repeated",
     )
+    options.add_mmproj(pictures, "with --image, the one beside the model")
     pictures.add_argument(
         "--max-megapixels",
         type=options.number(float, "a number above 0", lambda value: value > 0),
@@ -206,9 +207,13 @@ def _run(arguments: argparse.Namespace) -> None:
     from .._hf.loading import Source, activation_dtype, load_quantized
 
     source = Source.named(arguments.model)
-    if images or prompt is None:
-        source = source.with_vision()
-    processor, why_no_images = _find_processor(source, is_needed=bool(images))
+    is_asked = bool(images or arguments.mmproj)
+    # A chat may come to be given a picture.
+    if is_asked or (prompt is None and not source.is_gguf):
+        source = source.with_vision(arguments.mmproj)
+    if source.projector:
+        note(f"Loading {source.projector}")
+    processor, why_no_images = _find_processor(source, is_needed=is_asked)
     activations = activation_dtype(device, arguments.dtype)
     loaded = load_quantized(
         source,

@@ -131,6 +131,11 @@ def add_expert_budget(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_mmproj(parser: Any, default: str) -> None:
+    help = f"the projector that holds a GGUF model's vision tower (default: {default})"
+    parser.add_argument("--mmproj", metavar="FILE", help=help)
+
+
 def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--device", help="mps, cuda, cuda:1 or cpu (default: the best one on this machine)"

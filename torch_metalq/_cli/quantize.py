@@ -1,9 +1,10 @@
 """`torch-metalq quantize`."""
 
 import argparse
+import warnings
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from safetensors import SafetensorError
@@ -13,6 +14,9 @@ from .._base.text import note
 from .._device import present_device
 from . import options
 from .notes import describe_layers, describe_memory
+
+if TYPE_CHECKING:
+    from .._hf.loading import Source
 
 
 def add_parser(commands: Any) -> None:
@@ -28,6 +32,11 @@ def add_parser(commands: Any) -> None:
     parser.add_argument("output", type=Path, help="a new folder, or a name that ends in .gguf")
     parser.add_argument("--format", type=options.recipe_name, help=options.RECIPE_HELP)
     parser.add_argument("--report", action="store_true", help="print what became of each layer")
+    tower = parser.add_mutually_exclusive_group()
+    options.add_mmproj(tower, "none")
+    tower.add_argument(
+        "--no-mmproj", action="store_true", help="write a GGUF file without a projector beside it"
+    )
     options.add_importance(parser)
     parser.add_argument("--device", help="where --calibrate runs (default: the best one here)")
 
@@ -53,23 +62,42 @@ def _save_folder(model: Any, tokenizer: Any, folder: Path, output: Path) -> None
         raise OSError(f"cannot write {output / 'tokenizer.json'}: {error}") from error
 
 
+def _processor_for_gguf(source: "Source") -> Any:
+    try:
+        return source.load_processor()
+    except ValueError as error:
+        warnings.warn(f"{error}, so the projector gets the usual settings", stacklevel=1)
+        return None
+
+
 def _run(arguments: argparse.Namespace) -> None:
     output = arguments.output.expanduser()
     to_gguf = output.suffix.lower() == ".gguf"
     if to_gguf:
         _check_file(output)
+    elif arguments.no_mmproj:
+        raise ValueError("--no-mmproj is for an output that ends in .gguf")
     device = present_device(arguments.device)
     source_of_importance = options.read_importance(arguments)
     with nullcontext(output) if to_gguf else replacing_folder(output) as target:
         note(f"Loading {arguments.source}")
-        from .._hf.gguf import check_exportable, save_gguf
+        from .._hf.gguf import check_exportable, projector_beside, projector_to_save, save_gguf
         from .._hf.loading import Source, load_quantized
         from .._hf.stored_tokenizers import check_in_folder, check_in_gguf
 
         source = Source.named(arguments.source)
-        if not to_gguf:
-            source = source.with_vision()
-        check_not_an_input(output, [*source.gguf_files(), arguments.imatrix, arguments.calibrate])
+        if arguments.mmproj or not (source.is_gguf or arguments.no_mmproj):
+            source = source.with_vision(arguments.mmproj)
+        writes_projector = (
+            to_gguf
+            and not arguments.no_mmproj
+            and source.loads_vision
+            and (source.is_gguf or projector_to_save(source.config) is not None)
+        )
+        inputs = [*source.gguf_files(), source.projector, arguments.imatrix, arguments.calibrate]
+        check_not_an_input(output, inputs)
+        if writes_projector:
+            check_not_an_input(projector_beside(output), inputs)
         if to_gguf and not source.is_gguf:
             check_exportable(source.config)
         host = torch.device("cpu")
@@ -78,13 +106,16 @@ def _run(arguments: argparse.Namespace) -> None:
             keeps_float_gguf=False,
         )
         if to_gguf:
-            save_gguf(loaded.model, loaded.tokenizer, target)
+            processor = _processor_for_gguf(source) if writes_projector else None
+            encoder = processor or loaded.tokenizer
+            written = save_gguf(loaded.model, encoder, target, mmproj=not arguments.no_mmproj)
             check_in_gguf(loaded.tokenizer, target)
         else:
             _save_folder(loaded.model, loaded.tokenizer, target, output)
             if source.loads_vision:
                 source.save_processor(target)
             check_in_folder(loaded.tokenizer, target, output)
+            written = [output]
     if arguments.report:
         print(describe_layers(loaded))
-    print(f"Wrote {output}: {describe_memory(loaded)}")
+    print(f"Wrote {' and '.join(map(str, written))}: {describe_memory(loaded)}")

@@ -50,6 +50,8 @@ class Source:
     hub_file: str | None = None
     # Whether to load a vision tower even if the model can answer text without it.
     wants_vision: bool = False
+    # A GGUF's projector, if it is not to be found beside the file.
+    mmproj: str | None = None
 
     @classmethod
     def named(cls, name: str) -> "Source":
@@ -67,8 +69,10 @@ class Source:
             return cls(match[1], is_gguf=True, hub_file=match[2])
         return cls(name)
 
-    def with_vision(self) -> "Source":
-        return replace(self, wants_vision=True)
+    def with_vision(self, mmproj: str | None = None) -> "Source":
+        if mmproj is not None and not self.is_gguf:
+            raise ValueError(f"--mmproj goes with a GGUF file, which {self.name} is not")
+        return replace(self, wants_vision=True, mmproj=mmproj)
 
     def _on_disk(self, name: str) -> Path | None:
         """A file of the folder, or of the repository if it has been downloaded."""
@@ -104,14 +108,32 @@ class Source:
     @property
     def loads_vision(self) -> bool:
         """A packed folder is loaded whole, as it was saved."""
-        if self.is_gguf or not has_vision(self.config):
-            return False
-        return self.wants_vision or self.comes_packed or needs_vision(self.config)
+        if self.is_gguf:
+            return self.wants_vision
+        is_whole = self.wants_vision or self.comes_packed or needs_vision(self.config)
+        return is_whole and has_vision(self.config)
+
+    @cached_property
+    def projector(self) -> Path | None:
+        """The file with a GGUF's vision tower, if that is to be loaded."""
+        if not (self.is_gguf and self.wants_vision):
+            return None
+        from .gguf import locate_projector
+
+        return locate_projector(self.name, self.hub_file, self.mmproj or True)
 
     def load_processor(self) -> Any:
         """Raises ValueError, with the reason, if the model cannot be given pictures."""
+        if self.projector:
+            from .gguf import load_gguf_processor
+
+            return load_gguf_processor(self.name, self.hub_file, mmproj=self.projector)
+        if self.is_gguf:
+            raise ValueError(
+                "without --image or --mmproj, a GGUF file takes only text, not pictures"
+            )
         if not self.loads_vision:
-            kind = "GGUF" if self.is_gguf else self.config.model_type
+            kind = self.config.model_type
             raise ValueError(f"{self.name} is a {kind} model that takes only text, not pictures")
         with naming_damaged_file(self._folder):
             processor = load_processor(self.name, self.config)
@@ -123,6 +145,8 @@ class Source:
         try:
             processor = self.load_processor()
         except ValueError as error:
+            if self.is_gguf:
+                raise
             # It may lack only a package, which whoever opens the folder can install.
             if not [
                 shutil.copyfile(file, folder / file.name) for file in processor_files(self.name)
@@ -139,9 +163,8 @@ class Source:
             from .gguf import load_gguf, load_gguf_tokenizer
 
             dtype = None if dtype == "auto" else dtype
-            model = load_gguf(
-                self.name, self.hub_file, device=device, dtype=dtype, expert_budget=expert_budget
-            )
+            settings = {"expert_budget": expert_budget, "mmproj": self.projector or False}
+            model = load_gguf(self.name, self.hub_file, device=device, dtype=dtype, **settings)
             return model, load_gguf_tokenizer(self.name, self.hub_file)
         if expert_budget is not None:
             settings["quantization_config"] = MetalQConfig(expert_budget=expert_budget)

@@ -196,7 +196,7 @@ class LlamaCppEngine(Engine):
         self._library = import_module("llama_cpp")
         with TemporaryDirectory(prefix="torch-metalq-") as folder:
             path = Path(folder) / "model.gguf"
-            save_gguf(model, tokenizer, path)
+            save_gguf(model, tokenizer, path, mmproj=False)
             self._llama = self._library.Llama(
                 str(path),
                 n_ctx=tokens,

@@ -1,6 +1,24 @@
 """GGUF files as transformers models and tokenizers, and back."""
 
-from .loading import load_gguf, load_gguf_tokenizer, read_outline
+from .loading import (
+    load_gguf,
+    load_gguf_processor,
+    load_gguf_tokenizer,
+    locate_projector,
+    read_outline,
+)
+from .projector_files import projector_beside
 from .saving import check_exportable, save_gguf
+from .vision import projector_to_save
 
-__all__ = ["check_exportable", "load_gguf", "load_gguf_tokenizer", "read_outline", "save_gguf"]
+__all__ = [
+    "check_exportable",
+    "load_gguf",
+    "load_gguf_processor",
+    "load_gguf_tokenizer",
+    "locate_projector",
+    "projector_beside",
+    "projector_to_save",
+    "read_outline",
+    "save_gguf",
+]

@@ -3,6 +3,7 @@
 import copy
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -26,9 +27,12 @@ from ..._stream import (
 from ..assembly import empty_packed_model, fill_model
 from .families import architecture_for, architecture_of, model_type_of
 from .leftovers import check_weights_are_plain
+from .projector import key_in_whole
+from .projector_files import Mmproj, find_vision
 from .tokenizer import PREFIX, read_tokenizer, read_vocabulary
 from .traits import TOKEN_TABLE
 from .variants import check_experts_are_stacked
+from .vision import Vision
 from .weights import Placement, check_tensors, choose_formats, read_parameter
 
 _REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -124,6 +128,7 @@ def load_gguf(
     dtype: torch.dtype | None = None,
     config: PreTrainedConfig | str | os.PathLike[str] | None = None,
     expert_budget: Amount | None = None,
+    mmproj: Mmproj = False,
 ) -> Any:
     """The causal language model in a GGUF file, in eval mode, with its weights still packed.
 
@@ -132,6 +137,9 @@ def load_gguf(
     and bfloat16 on a GPU. `config`, or the name or folder of one, replaces what the file states.
 
     With an `expert_budget`, such as `"4GB"` or `"50%"`, experts are read as tokens choose them.
+
+    With `mmproj`, it is the image-text model. That names the projector's file, or is True to find
+    it beside the model.
     """
     device = present_device(device)
     if dtype is None:
@@ -144,14 +152,24 @@ def load_gguf(
     file = open_gguf(_locate(path, filename), compact=True)
     with about(file.path):
         settings, placements = _match(file, settings)
-        by_key = {placement.key: placement for placement in placements}
+    vision = find_vision(mmproj, file, settings, path, filename) if mmproj else None
+    if vision:
+        placements = [replace(p, key=key_in_whole(p.key)) for p in placements]
+    with about(file.path):
+        by_key = {placement.key: (file, placement) for placement in placements}
         if expert_budget is not None:
             experts = (p for p in placements if p.is_packable and len(p.shape) == 3)
             locate = locate_in_gguf(file, {p.key: (p.names, p.is_interleaved) for p in experts})
         formats = choose_formats(file, placements)
         suppressed = _suppressed_tokens(file, settings)
+    if vision:
+        settings, of_tower = vision.config, vision.placements()
+        by_key |= {placement.key: (vision.file, placement) for placement in of_tower}
+        with about(vision.file.path):
+            formats |= choose_formats(vision.file, of_tower)
 
-    model = empty_packed_model(settings, {key: f.name for key, f in formats.items()}, dtype)
+    names = {key: format.name for key, format in formats.items()}
+    model = empty_packed_model(settings, names, dtype, with_vision=vision is not None)
     tilings = {p.key: p.fixed_tiling(formats.get(p.key)) for p in placements}
     adopt_tilings(model, {key: tiling for key, tiling in tilings.items() if tiling})
     if suppressed:
@@ -160,7 +178,7 @@ def load_gguf(
         stream_experts(model, locate, expert_budget, device)
     check_fit(model, device)
     with advising_a_budget(model, device):
-        fill_model(model, lambda key: read_parameter(file, by_key[key], formats.get(key)), device)
+        fill_model(model, lambda key: read_parameter(*by_key[key], formats.get(key)), device)
     return model
 
 
@@ -169,6 +187,33 @@ def load_gguf_tokenizer(path: str | os.PathLike[str], filename: str | None = Non
     file = open_gguf(_locate(path, filename))
     with about(file.path):
         return read_tokenizer(file.metadata)
+
+
+def _vision_of(
+    path: str | os.PathLike[str], filename: str | None, mmproj: Mmproj
+) -> tuple[GgufFile, Vision]:
+    file = open_gguf(_locate(path, filename))
+    with about(file.path):
+        config = architecture_of(file).read_config(file)
+    return file, find_vision(mmproj, file, config, path, filename)
+
+
+def load_gguf_processor(
+    path: str | os.PathLike[str], filename: str | None = None, *, mmproj: Mmproj = True
+) -> Any:
+    """transformers' processor for a GGUF file and its projector, with the tokenizer in it.
+
+    Arguments are as for `load_gguf`.
+    """
+    if not mmproj:
+        raise ValueError("a processor needs a projector; for text alone, use load_gguf_tokenizer")
+    file, vision = _vision_of(path, filename, mmproj)
+    return vision.processor(file)
+
+
+def locate_projector(path: str | os.PathLike[str], filename: str | None, mmproj: Mmproj) -> Path:
+    """The one that `load_gguf` would take."""
+    return _vision_of(path, filename, mmproj)[1].file.path
 
 
 def read_outline(path: str | os.PathLike[str], filename: str | None) -> tuple[Any, dict[str, str]]:

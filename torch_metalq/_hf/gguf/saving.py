@@ -6,20 +6,26 @@ import os
 import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
 import gguf
 from torch import Tensor, nn
+from transformers import ProcessorMixin
 
+from ..._base.files import replacing_file
 from ..._base.text import format_names
 from ..._formats import FORMATS
 from ..._gguf import TensorSource, tensor_type, write_gguf
 from ..._quantize.survey import packed_formats, packed_tilings
 from .architecture import Architecture
 from .families import architecture_to_save
+from .projector import ARCHITECTURE
+from .projector_files import Mmproj, projector_beside
 from .tokenizer import PREFIX, describe_tokenizer
+from .vision import describe_projector, projector_tensors, projector_to_save
 from .weights import FLOAT32, Placement, stored_format, tensor_sources
 
 _HEAD = "lm_head.weight"
@@ -39,12 +45,16 @@ def _text_part(model: Any, architecture: Architecture) -> Any:
     return part
 
 
-def _warn_of_the_rest(whole: Any, part: Any) -> None:
-    kept = set(map(id, part.parameters()))
-    others = (name for name, parameter in whole.named_parameters() if id(parameter) not in kept)
+def _warn_of_the_rest(whole: Any, accounted: tuple[str, ...], why: str) -> None:
+    """`accounted` are the modules that a projector holds, or that the caller left out."""
+    kept = set(map(id, _text_part(whole, architecture_to_save(whole.config)).parameters()))
+    others = (
+        n for n, p in whole.named_parameters() if id(p) not in kept and not n.startswith(accounted)
+    )
     if names := sorted({name.removeprefix("model.").partition(".")[0] for name in others}):
         warnings.warn(
-            f"a GGUF holds the text model alone, so it lacks {format_names(names)}", stacklevel=3
+            f"a GGUF holds the text model alone, so it lacks {format_names(names)}{why}",
+            stacklevel=3,
         )
 
 
@@ -85,7 +95,7 @@ def _warn_of_narrowing(placements: Sequence[Placement], formats: Mapping[str, st
             "a GGUF holds some matrices' columns in another order, which their blocks are too "
             "long to take, so these are encoded again with more bits and next to no loss: "
             f"{format_names(changes)}",
-            stacklevel=3,
+            stacklevel=4,
         )
 
 
@@ -95,7 +105,7 @@ def _warn_of_transposing(placements: Sequence[Placement], formats: Mapping[str, 
         warnings.warn(
             "a GGUF holds the keys' rows of these matrices transposed, so those are encoded again "
             f"with at least 8 bits: {format_names(keys)}",
-            stacklevel=3,
+            stacklevel=4,
         )
 
 
@@ -132,17 +142,9 @@ def check_exportable(config: Any) -> None:
     architecture.describe_config(architecture.as_built(config))
 
 
-def save_gguf(model: Any, tokenizer: Any, path: str | os.PathLike[str]) -> None:
-    """Write a transformers causal language model and its tokenizer as one GGUF file.
-
-    Packed matrices are written byte for byte, unless a warning says otherwise, and float ones in
-    their dtype. The model may be on any device, and is left as it was. So is a file at `path`,
-    until the new one is whole.
-    """
-    if not hasattr(getattr(model, "config", None), "model_type"):
-        raise TypeError(f"expected a transformers model, got {type(model).__name__}")
+def _language_file(model: Any, tokenizer: Any) -> tuple[dict[str, Any], list[TensorSource]]:
     architecture = architecture_to_save(model.config)
-    whole, model = model, _text_part(model, architecture)
+    model = _text_part(model, architecture)
     keys, config_tensors = architecture.describe_config(model.config)
     placements = _placements(model, architecture)
     state, formats = model.state_dict(), packed_formats(model)
@@ -163,5 +165,56 @@ def save_gguf(model: Any, tokenizer: Any, path: str | os.PathLike[str]) -> None:
     }
     if suppressed := model.generation_config.suppress_tokens:
         metadata[f"{PREFIX}.suppress_tokens"] = list(suppressed)
-    _warn_of_the_rest(whole, model)
-    write_gguf(path, metadata, tensors)
+    return metadata, tensors
+
+
+def _projector_path(config: Any, path: Path, mmproj: Mmproj) -> Path | None:
+    if isinstance(mmproj, bool | None):
+        return projector_beside(path) if mmproj and projector_to_save(config) else None
+    if not projector_to_save(config):
+        raise ValueError(f"no projector can be written for this {config.model_type} model")
+    if (named := Path(mmproj).expanduser()).resolve() == path.resolve():
+        raise ValueError("a model and its projector need two different files")
+    return named
+
+
+def save_gguf(
+    model: Any, tokenizer: Any, path: str | os.PathLike[str], *, mmproj: Mmproj = True
+) -> list[Path]:
+    """Write a transformers language model and its tokenizer as GGUF. Returns the files written.
+
+    Packed matrices are written byte for byte, unless a warning says otherwise, and float ones in
+    their dtype. The model may be on any device, and is left as it was. So is a file at `path`,
+    until the new one is whole.
+
+    For an image-text model, give its processor as `tokenizer`. Its vision tower goes into a second
+    file, the projector, which `mmproj` names. True is `mmproj-` and the first file's name, or a
+    warning if no projector can hold the tower, and False leaves the tower out.
+    """
+    if not hasattr(getattr(model, "config", None), "model_type"):
+        raise TypeError(f"expected a transformers model, got {type(model).__name__}")
+    processor = None
+    if isinstance(tokenizer, ProcessorMixin):
+        processor, tokenizer = tokenizer, copy.copy(tokenizer.tokenizer)
+        tokenizer.chat_template = processor.chat_template or tokenizer.chat_template
+    written, row = [Path(path).expanduser()], projector_to_save(model.config)
+    beside = _projector_path(model.config, written[0], mmproj)
+    language = _language_file(model, tokenizer)
+    accounted, why = row.modules if row else (), ""
+    with ExitStack() as stack:
+        if row and beside:
+            try:
+                keys = describe_projector(row, model.config, tokenizer, processor)
+                tensors = projector_tensors(row, model)
+            except ValueError as error:
+                if mmproj is not True:
+                    raise
+                accounted, why = (), f"; no projector is written, because {error}"
+            else:
+                # It takes its place only once the language model has.
+                temporary = stack.enter_context(replacing_file(beside))
+                write_gguf(temporary, _general(model, ARCHITECTURE, tensors) | keys, tensors)
+                written.append(beside)
+        _warn_of_the_rest(model, accounted, why)
+        write_gguf(path, *language)
+    return written

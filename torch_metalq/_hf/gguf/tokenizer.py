@@ -228,7 +228,8 @@ def _adds(
     return adds
 
 
-def read_tokenizer(metadata: Mapping[str, Any]) -> Any:
+def read_tokenizer(metadata: Mapping[str, Any], marks: Mapping[str, str] | None = None) -> Any:
+    """`marks` are further special tokens, by the attribute that is to give each."""
     keys = Metadata(metadata, PREFIX)
     kind = keys.text("model")
     merging = {row.merging_tokenizer for row in architectures().values() if row.merging_tokenizer}
@@ -264,6 +265,8 @@ def read_tokenizer(metadata: Mapping[str, Any]) -> Any:
         for ours, role in _ROLES.items()
         if role in vocabulary.ids
     }
+    if marks:
+        settings["extra_special_tokens"] = dict(marks)
     if "context_length" in (sizes := Metadata(metadata, name)):
         settings["model_max_length"] = sizes.count("context_length")
     return PreTrainedTokenizerFast(

@@ -258,7 +258,7 @@ def read_parameter(file: GgufFile, placement: Placement, format: Format | None) 
         whole = placement.transform.to_model(whole)
     if placement.tiling and not placement.fixed_tiling(format):
         whole = placement.tiling.untile(whole)
-    if placement.model_shape:
+    if placement.model_shape is not None:
         whole = whole.view(placement.model_shape)
     return whole.mT.contiguous() if placement.is_transposed and format is None else whole
 

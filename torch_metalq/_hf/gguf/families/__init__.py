@@ -1,4 +1,4 @@
-"""The architectures, in most cases one row for each transformers model type.
+"""The architectures, in most cases one row for each transformers model type, and their projectors.
 
 Every module here is found by itself, and lists its own in `ROWS`. No other code names one.
 """
@@ -10,21 +10,33 @@ from typing import Any
 
 from ...._gguf import GgufError, GgufFile, Metadata, quote
 from ..architecture import Architecture
+from ..projector import ARCHITECTURE, Projector
+
+
+def _rows() -> list[Architecture | Projector]:
+    families = (import_module(f"{__name__}.{module.name}") for module in iter_modules(__path__))
+    return [row for family in families for row in family.ROWS]
 
 
 @cache
 def architectures() -> dict[str, Architecture]:
     """By model type. A row that suits only some models of its type adds its own name."""
-    families = (import_module(f"{__name__}.{module.name}") for module in iter_modules(__path__))
     return {
         f"{row.model_type} as {row.name}" if row.suits else row.model_type: row
-        for family in families
-        for row in family.ROWS
+        for row in _rows()
+        if isinstance(row, Architecture)
     }
+
+
+@cache
+def projectors() -> list[Projector]:
+    return [row for row in _rows() if isinstance(row, Projector)]
 
 
 def architecture_of(file: GgufFile) -> Architecture:
     name = Metadata(file.metadata, "general").text("architecture")
+    if name == ARCHITECTURE:
+        raise GgufError("it is a projector; give the language model's file, which it goes with")
     for row in sorted(architectures().values(), key=lambda row: row.applies is None):
         if row.name == name and (row.applies is None or row.applies(file)):
             return row
