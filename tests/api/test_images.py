@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 
 import pytest
+import tokenizers
 import torch
 import transformers
 from PIL import Image, ImageDraw
@@ -16,11 +17,24 @@ from transformers.models.auto.image_processing_auto import AutoImageProcessor
 import torch_metalq as mq
 from tests.support.command import run
 from tests.support.gguf_fixtures import fixture
-from tests.support.image_models import KINDS, SMOLVLM, picture, save_image_model, with_a_processor
+from tests.support.image_models import (
+    KINDS,
+    SMOLVLM,
+    TEXT,
+    TOWER,
+    byte_tokenizer,
+    chat_template,
+    fill,
+    only_capitals,
+    picture,
+    save_image_model,
+    with_a_processor,
+)
 from tests.support.models import tiny_model
 
 NEW = 6
 SHORT = ("--max-new-tokens", str(NEW))
+SIZE = {"height": 16, "width": 16}
 PICTURES = {"a.png": picture(), "b c.png": picture(40, 64, seed=1)}
 
 
@@ -146,6 +160,68 @@ def test_a_model_without_a_template_continues_text_after_its_picture(tmp_path, c
     results = [command("generate", folder, "A", "--image", name, *SHORT) for name in PICTURES]
     assert all("(17 tokens)" in err for _, err in results)
     assert results[0][0] != results[1][0]
+
+
+def save_with_processor(config, processor):
+    processor.save_pretrained("model")
+    model = fill(transformers.AutoModelForImageTextToText.from_config(config))
+    only_capitals(model, processor.tokenizer).save_pretrained("model")
+
+
+def test_a_captioner_continues_its_prompt_and_asks_for_a_picture(command, capsys):
+    words = list(map(str, range(TEXT["vocab_size"])))
+    backend = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({w: n for n, w in enumerate(words)}, "0")
+    )
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend)
+    config = transformers.BlipConfig(text_config=TEXT | {"sep_token_id": 1}, vision_config=TOWER)
+    pictures = transformers.BlipImageProcessorPil(size=SIZE)
+    save_with_processor(config, transformers.BlipProcessor(pictures, tokenizer))
+    out, _ = command(
+        "generate",
+        "model",
+        "7 8 9",
+        "--image",
+        "a.png",
+        "--format",
+        "bf16",
+        "--device",
+        "cpu",
+        *SHORT,
+    )
+    model = transformers.AutoModelForImageTextToText.from_pretrained("model")
+    ids = tokenizer("7 8 9", return_tensors="pt")["input_ids"]
+    pixels = pictures(PICTURES["a.png"], return_tensors="pt")["pixel_values"]
+    # It drops the prompt's last token, which it takes for a separator.
+    expected = model.generate(pixels, ids, max_new_tokens=NEW)[0, ids.shape[1] - 1 :]
+    assert len(expected) == NEW
+    assert out.split() == [words[index] for index in expected]
+    assert "answers only with a picture" in run(capsys, "generate", "model", "7 8 9")[2]
+
+
+def test_a_model_that_attends_to_its_picture_in_layers_of_its_own(command, monkeypatch):
+    tokenizer = byte_tokenizer({"image_token": "<|image|>"})
+    rope = {"rope_type": "default", "rope_theta": 100.0}
+    tower = {"attention_heads": 2, "num_global_layers": 1, "intermediate_layers_indices": [0]}
+    config = transformers.MllamaConfig(
+        text_config=TEXT | {"cross_attention_layers": [1], "rope_parameters": rope},
+        vision_config=TOWER | tower | {"vision_output_dim": 64},
+        image_token_index=tokenizer.image_token_id,
+    )
+    pictures = transformers.MllamaImageProcessorPil(size=SIZE)
+    save_with_processor(
+        config, transformers.MllamaProcessor(pictures, tokenizer, chat_template("<|image|>"))
+    )
+
+    def chat():
+        monkeypatch.setattr("sys.stdin", io.StringIO("What?\nMore?"))
+        return command("generate", "model", "--image", "a.png", "--format", "bf16", *SHORT)[0]
+
+    ours = chat()
+    monkeypatch.setenv("TORCH_METALQ_RECORD", "0")
+    assert ours == chat()
+    assert len(ours.split()) == 2
 
 
 def test_a_packed_folder_keeps_its_settings_for_videos_and_its_text_model(saved, command):

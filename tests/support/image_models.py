@@ -16,9 +16,9 @@ from PIL import Image
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
-_TEXT = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4}
-_TEXT |= {"num_key_value_heads": 2, "num_hidden_layers": 2, "vocab_size": 288}
-_TEXT |= {"max_position_embeddings": 1024, "pad_token_id": 0, "eos_token_id": 1, "bos_token_id": 2}
+TEXT = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4}
+TEXT |= {"num_key_value_heads": 2, "num_hidden_layers": 2, "vocab_size": 288}
+TEXT |= {"max_position_embeddings": 1024, "pad_token_id": 0, "eos_token_id": 1, "bos_token_id": 2}
 _FIRST_TOKENS = {"pad_token": "<pad>", "eos_token": "<eos>", "bos_token": "<bos>"}
 
 _QWEN_ROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_interleaved": True}
@@ -77,8 +77,8 @@ _GEMMA = {
     },
 }
 
-_CLIP = {"model_type": "clip_vision_model", "hidden_size": 32, "intermediate_size": 64}
-_CLIP |= {"num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 16, "patch_size": 4}
+TOWER = {"hidden_size": 32, "intermediate_size": 64}
+TOWER |= {"num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 16, "patch_size": 4}
 _LLAVA = {
     "marks": {"image_token": "<image>"},
     "picture": "<image>",
@@ -116,7 +116,12 @@ KINDS = {
         _GEMMA_VISION | {"standardize": True},
         _GEMMA,
     ),
-    "llava": ("llava", {"model_type": "llama"}, _CLIP, _LLAVA),
+    "llava": (
+        "llava",
+        {"model_type": "llama"},
+        TOWER | {"model_type": "clip_vision_model"},
+        _LLAVA,
+    ),
 }
 
 
@@ -135,7 +140,7 @@ def picture(width=72, height=56, seed=0):
     return Image.fromarray(values).resize((width, height), Image.Resampling.BILINEAR)
 
 
-def _template(mark):
+def chat_template(mark):
     """Like many a real one, it reads a message only as a list of parts."""
     return (
         "{{ bos_token }}{% for m in messages %}{{ m.role }}:{% for part in m.content %}"
@@ -144,7 +149,7 @@ def _template(mark):
     )
 
 
-def _tokenizer(marks):
+def byte_tokenizer(marks):
     """Bytes and one merge."""
     special = [*_FIRST_TOKENS.values(), *marks.values()]
     tokens = [*special, *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), "th"]
@@ -159,7 +164,7 @@ def _tokenizer(marks):
     )
 
 
-def _fill(model):
+def fill(model):
     """Exact in bfloat16 and the same under any release. No tensor has a neutral value."""
     random = np.random.RandomState(0)
     for name, tensor in sorted(model.state_dict().items()):
@@ -178,22 +183,26 @@ def _fill(model):
 def image_model(kind):
     """The model, and its tokenizer."""
     model_type, text, vision, files = KINDS[kind]
-    tokenizer = _tokenizer(files["marks"])
-    tokenizer.chat_template = _template(files["picture"])
+    tokenizer = byte_tokenizer(files["marks"])
+    tokenizer.chat_template = chat_template(files["picture"])
     ids = {f"{name}_id": tokenizer.vocab[mark] for name, mark in files["marks"].items()}
-    halves = {"text_config": _TEXT | text, "vision_config": dict(vision)}
+    halves = {"text_config": TEXT | text, "vision_config": dict(vision)}
     config = transformers.AutoConfig.for_model(model_type, **halves, **ids)
-    return _fill(transformers.AutoModelForImageTextToText.from_config(config)), tokenizer
+    return fill(transformers.AutoModelForImageTextToText.from_config(config)), tokenizer
+
+
+def only_capitals(model, tokenizer):
+    """Such an answer has the same tokens when a chat encodes it again."""
+    capitals = tokenizer.convert_tokens_to_ids(list(string.ascii_uppercase))
+    model.generation_config.suppress_tokens = sorted({*range(TEXT["vocab_size"])} - {*capitals})
+    return model
 
 
 def save_image_model(kind, folder, template=True):
     model, tokenizer = image_model(kind)
     if not template:
         tokenizer.chat_template = None
-    # An answer of capitals has the same tokens when a chat encodes it again.
-    capitals = tokenizer.convert_tokens_to_ids(list(string.ascii_uppercase))
-    model.generation_config.suppress_tokens = sorted({*range(_TEXT["vocab_size"])} - {*capitals})
-    model.save_pretrained(folder)
+    only_capitals(model, tokenizer).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     for name, settings in KINDS[kind][-1].items():
         if name.endswith(".json"):

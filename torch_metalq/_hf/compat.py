@@ -221,7 +221,9 @@ def decoding(model: Any) -> AbstractContextManager[None]:
 
 def next_arguments(model: Any, outputs: Any, arguments: dict[str, Any]) -> dict[str, Any]:
     """The model's arguments for the step after the one that gave `outputs`."""
-    updated: dict[str, Any] = model._update_model_kwargs_for_generation(outputs, arguments)
+    updated: dict[str, Any] = model._update_model_kwargs_for_generation(
+        outputs, arguments, is_encoder_decoder=False
+    )
     return updated
 
 

@@ -4,6 +4,7 @@ import time
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
+from inspect import signature
 from typing import Any
 
 import torch
@@ -136,6 +137,9 @@ class Conversation:
         return {cache_argument(): QuantKVCache(self._model, *bits)} if bits else {}
 
     def _encode(self, message: Message) -> Prompt:
+        pixels = signature(self._model.generate).parameters.get("pixel_values")
+        if pixels and pixels.default is pixels.empty and not message.images:
+            raise ValueError("this model answers only with a picture; give it one with --image")
         prompt = self._prompter.encode([*self._messages, message])
         ids = prompt.ids
         if not ids:
