@@ -23,8 +23,11 @@ struct HalfCodes {
 
   // Code i, times 2^(place + shift - 24). One mask serves both halves of a word.
   INLINE static float code(RunCodes codes, uint i) {
-    const uint bit = i * Fields::STRIDE;
-    const uint word = (bit < 32 ? codes.words.x : codes.words.y) >> (bit & 8);
+    // Two-bit codes fill only two bytes, so each half is given one of them.
+    constexpr bool IS_SPREAD = Fields::STRIDE == 2;
+    const uint bit = IS_SPREAD ? i / 4 * 16 : i * Fields::STRIDE;
+    const uint first = IS_SPREAD ? codes.words.x | codes.words.x << 8 : codes.words.x;
+    const uint word = (bit < 32 ? first : codes.words.y) >> (bit & 8);
     const uint mask = Fields::MASK * 0x10001u << place(i) << whole(codes.shift);
     const half2 pair = as_type<half2>(word & mask);
     return float((bit & 16) == 0 ? pair.x : pair.y);

@@ -164,7 +164,7 @@ def test_the_version_follows_the_planner_and_the_tile_sizes(module, name, value,
 
 @pytest.mark.parametrize("name", ["tuning_25ea442.json", "tuning_25ea442_few_tokens.json"])
 def test_the_last_releases_profile_is_still_in_use(store, name):
-    """The second has only geometries that today's tuner would not offer."""
+    """The second has geometries that today's tuner would not offer."""
     text = VERSION_1.with_name(name).read_bytes()
     stored = json.loads(text)
     store = replace(store, gpu=stored["made_for"]["gpu"], system=stored["made_for"]["system"])

@@ -56,7 +56,9 @@ def _decoder(format: Format, dtype: torch.dtype, profile: Profile) -> str:
 def mat_vec_product(format: Format, dtype: torch.dtype, geometry: MatVec, profile: Profile) -> str:
     decoder = _decoder(format, dtype, profile)
     if geometry.tokens == 1 and format.block_size > 1:
-        return f"CodeProduct<{decoder}>"
+        # Codes of a whole byte leave time to convert them, which takes fewer registers.
+        has_time = format.block_bytes > format.block_size
+        return f"CodeProduct<{format._decoder if has_time else decoder}>"
     return f"DecodedProduct<{decoder}, {geometry.runs}>"
 
 
