@@ -139,7 +139,7 @@ def test_an_imatrix_reaches_the_columns_that_llama_cpp_measured(name, path):
         assert torch.equal(importance[key], model.get_parameter(key).abs().amax(0))
 
 
-def test_joined_tensors_are_parted_and_the_drafting_block_is_left_out(path):
+def test_joined_tensors_are_parted_and_the_drafting_block_is_kept(path):
     keys, tensors = contents(fixture("qwen35-joined"))
     joined = ["blk.0.attn_qkv_gate", "blk.0.ssm_beta_alpha", "blk.1.attn_qkv", "blk.2.nextn.enorm"]
     assert {f"{name}.weight" for name in joined} <= tensors.keys()
@@ -149,9 +149,9 @@ def test_joined_tensors_are_parted_and_the_drafting_block_is_left_out(path):
 
     save(model, path)
     keys, tensors = contents(path)
-    assert tensors.keys() == contents(fixture("qwen35"))[1].keys()
-    assert keys["qwen35.block_count"] == 2
-    assert not [key for key in keys if "nextn" in key]
+    trunk = {name for name in tensors if not name.startswith("blk.2.")}
+    assert trunk == contents(fixture("qwen35"))[1].keys()
+    assert (keys["qwen35.block_count"], keys["qwen35.nextn_predict_layers"]) == (3, 1)
 
 
 def test_a_file_of_the_drafting_block_alone_is_named_as_such(path):

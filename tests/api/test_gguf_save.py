@@ -16,7 +16,6 @@ from tests.support.gguf_fixtures import (
     NAMES,
     YARN,
     contents,
-    contents_that_load,
     error,
     fixture,
     logits_of,
@@ -81,7 +80,10 @@ def assert_same_weights(found, expected):
 def test_a_loaded_file_is_written_as_the_converter_wrote_it(name, path):
     model = mq.load_gguf(fixture(name), device="cpu")
     mq.save_gguf(model, mq.load_gguf_tokenizer(fixture(name)), path)
-    (keys, tensors), (their_keys, their_tensors) = contents(path), contents_that_load(name)
+    (keys, tensors), (their_keys, their_tensors) = contents(path), contents(fixture(name))
+    if name == "glm4moe":
+        # Its MTP head borrows the model's last norm, and is written with a copy.
+        their_tensors["blk.2.nextn.shared_head_norm.weight"] = their_tensors["output_norm.weight"]
 
     assert tensors.keys() == their_tensors.keys()
     for tensor, theirs in their_tensors.items():

@@ -86,13 +86,18 @@ def save_as_usual(model: Any) -> None:
     vars(model).pop("_weight_conversions", None)
 
 
+def expect_keys(model: Any, patterns: Iterable[str]) -> None:
+    """`from_pretrained` is not to report the keys that match these as unexpected."""
+    ignored = model._keys_to_ignore_on_load_unexpected or ()
+    model._keys_to_ignore_on_load_unexpected = {*ignored, *patterns}
+
+
 def leave_unloaded(model: Any, parameters: Mapping[str, Any]) -> None:
     """`from_pretrained` is neither to initialise these, nor to report their keys as unexpected."""
-    ignored = set(model._keys_to_ignore_on_load_unexpected or ())
-    for key, parameter in parameters.items():
+    for parameter in parameters.values():
         parameter._is_hf_initialized = True
-        ignored.add(re.escape(key.removeprefix(f"{model.base_model_prefix}.")))
-    model._keys_to_ignore_on_load_unexpected = ignored
+    prefix = f"{model.base_model_prefix}."
+    expect_keys(model, (re.escape(key.removeprefix(prefix)) for key in parameters))
 
 
 def initialise(model: Any, module: nn.Module) -> None:

@@ -135,7 +135,7 @@ def _folder_contents(folder: Path) -> Contents:
     is_ours = quantization.get("quant_method") == METHOD
     if is_ours:
         check_format_version(quantization, config_path)
-    files = _weight_files(folder)
+    files = weight_files_in(folder)
     tensors = _read_all_tensors(files)
     if is_ours:
         formats = _section(quantization, "formats", config_path)
@@ -172,7 +172,7 @@ def _section(parent: dict[str, Any], key: str, path: Path) -> dict[str, Any]:
     return section
 
 
-def _weight_files(folder: Path) -> list[Path]:
+def weight_files_in(folder: Path) -> list[Path]:
     """In transformers' order of preference, since some folders hold the weights twice."""
     if (folder / _SINGLE_FILE).exists():
         return [folder / _SINGLE_FILE]
@@ -196,7 +196,7 @@ def naming_damaged_file(find_folder: Callable[[], Path | None]) -> Iterator[None
         yield
     except SafetensorError:
         if folder := find_folder():
-            check_readable(_weight_files(folder))
+            check_readable(weight_files_in(folder))
         raise
     except Exception as error:
         # The tokenizers library has no class of its own.

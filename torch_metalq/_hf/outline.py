@@ -9,6 +9,7 @@ from .._quantize.plan import plan_packing
 from .assembly import empty_packed_model
 from .gguf import read_outline
 from .loading import Source, is_quantised
+from .mtp import SAVED_PREFIX
 from .quantizer import MetalQConfig
 
 
@@ -27,7 +28,8 @@ def _stored(source: Source) -> tuple[Any, dict[str, str]]:
     if not source.comes_packed:
         return source.config, {}
     settings: Any = MetalQConfig.from_dict(source.config.quantization_config)
-    return source.config, settings._formats or {}
+    formats = (settings._formats or {}).items()
+    return source.config, {key: name for key, name in formats if not key.startswith(SAVED_PREFIX)}
 
 
 def model_outline(name: str, format: str | None, dtype: torch.dtype | None) -> Any:

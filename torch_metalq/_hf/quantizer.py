@@ -34,7 +34,7 @@ from .._stream import (
     parse_budget,
     refuse_if_streamed,
 )
-from . import compat
+from . import compat, mtp
 from .checkpoints import FloatWeights, PackedWeights, align_floats, only_renamings
 from .compat import QuantizationConfigMixin
 from .contents import FORMAT_VERSION, METHOD, check_format_version
@@ -197,6 +197,7 @@ class MetalQQuantizer(HfQuantizer):
         files = settings.get("checkpoint_files") or ()
         paths = [Path(file) for file in files if file.endswith(".safetensors")]
         check_readable(paths)
+        mtp.note_checkpoint(model, paths, config._formats if self.pre_quantized else None)
         if self.pre_quantized:
             self._incoming = PackedWeights(model, config._formats, config._sample_digest, paths)
             if budget is not None:
@@ -254,17 +255,19 @@ class MetalQQuantizer(HfQuantizer):
         with advising_a_budget(model, self._device):
             return model.to(self._device)
 
-    def get_state_dict_and_metadata(self, model: Any) -> tuple[None, dict[str, str]]:
+    def get_state_dict_and_metadata(self, model: Any) -> tuple[Any, dict[str, str]]:
         """Runs before the config is written, so that it describes the layers as they are now."""
         refuse_if_streamed(model, "saving")
         config = self.quantization_config
         config._formats = formats = packed_formats(model)
         config._tilings = packed_tilings(model)
-        state = model.state_dict()
+        state, head = model.state_dict(), mtp.as_saved(mtp.head_to_save(model))
+        state |= {key: tensor for key, (tensor, _) in head.items()}
+        formats |= {key: name for key, (_, name) in head.items() if name}
         config._sample_digest = digest = sample_digest(state[k] for k in formats if k in state)
         model.config.quantization_config = config
         compat.save_as_held(model)
-        return None, as_metadata(formats, digest)
+        return state if head else None, as_metadata(formats, digest)
 
     def dequantize(self, model: Any, dtype: Any = None) -> Any:
         """Without a dtype, each layer keeps the one that it computes in now."""
@@ -323,8 +326,13 @@ def attach_quantizer(model: nn.Module) -> None:
             part.hf_quantizer = MetalQQuantizer(MetalQConfig(commonest))
 
 
+def _pack_heads_too(model: nn.Module) -> None:
+    for part in _transformers_models(model):
+        mtp.pack_head_too(part)
+
+
 register_quantization_config(METHOD)(MetalQConfig)
 register_quantizer(METHOD)(MetalQQuantizer)
 compat.carry_loading_attributes(MetalQConfig)
 compat.register_experts(TRIAL_IMPLEMENTATION, trial_experts)
-AFTER_PACKING.append(attach_quantizer)
+AFTER_PACKING.extend((attach_quantizer, _pack_heads_too))

@@ -27,6 +27,7 @@ from ..._stream import (
 from ..assembly import empty_packed_model, fill_model
 from .families import architecture_for, architecture_of, model_type_of
 from .leftovers import check_weights_are_plain
+from .mtp import note_any_head
 from .projector import key_in_whole
 from .projector_files import Mmproj, find_vision
 from .tokenizer import PREFIX, read_tokenizer, read_vocabulary
@@ -179,6 +180,7 @@ def load_gguf(
     check_fit(model, device)
     with advising_a_budget(model, device):
         fill_model(model, lambda key: read_parameter(*by_key[key], formats.get(key)), device)
+    note_any_head(model, file)
     return model
 
 

@@ -20,8 +20,10 @@ from ..._base.text import format_names
 from ..._formats import FORMATS
 from ..._gguf import TensorSource, tensor_type, write_gguf
 from ..._quantize.survey import packed_formats, packed_tilings
+from ..mtp import head_to_save
 from .architecture import Architecture
 from .families import architecture_to_save
+from .mtp import head_placements, with_head_block
 from .projector import ARCHITECTURE
 from .projector_files import Mmproj, projector_beside
 from .tokenizer import PREFIX, describe_tokenizer
@@ -29,6 +31,8 @@ from .vision import describe_projector, projector_tensors, projector_to_save
 from .weights import FLOAT32, Placement, stored_format, tensor_sources
 
 _HEAD = "lm_head.weight"
+# Tells the keys of an MTP head from those of the model.
+_MTP = "mtp."
 _TABLES = ("model.embed_tokens.weight", "model.embeddings.weight")
 
 
@@ -144,10 +148,17 @@ def check_exportable(config: Any) -> None:
 
 def _language_file(model: Any, tokenizer: Any) -> tuple[dict[str, Any], list[TensorSource]]:
     architecture = architecture_to_save(model.config)
+    head = head_to_save(model)
     model = _text_part(model, architecture)
     keys, config_tensors = architecture.describe_config(model.config)
     placements = _placements(model, architecture)
     state, formats = model.state_dict(), packed_formats(model)
+    if head:
+        keys = with_head_block(keys, architecture)
+        of_head = head_placements(architecture, model.config)
+        placements += [replace(p, key=_MTP + p.key) for p in of_head]
+        state |= {_MTP + key: tensor for key, (tensor, _) in head.items()}
+        formats |= {_MTP + key: name for key, (_, name) in head.items() if name}
     _warn_of_narrowing(placements, formats)
     _warn_of_transposing(placements, formats)
     tensors = [TensorSource(n, t.shape, FLOAT32, t.clone) for n, t in config_tensors.items()]

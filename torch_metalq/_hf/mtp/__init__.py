@@ -1,0 +1,20 @@
+"""A model's multi-token prediction (MTP) head, which drafts tokens for it."""
+
+from .checkpoint import SAVED_PREFIX, as_saved
+from .head import Head, Weights, can_run, head_config
+from .kept import head_of, head_to_save, look_for_head, note_checkpoint, note_head, pack_head_too
+
+__all__ = [
+    "SAVED_PREFIX",
+    "Head",
+    "Weights",
+    "as_saved",
+    "can_run",
+    "head_config",
+    "head_of",
+    "head_to_save",
+    "look_for_head",
+    "note_checkpoint",
+    "note_head",
+    "pack_head_too",
+]
