@@ -3,6 +3,7 @@
 // The columns of a head's state never meet, so a team of TEAM lanes takes two of them, and each
 // lane ROWS of their rows. Tokens come in chunks: each team brings one token into threadgroup
 // memory, and then all teams go through the chunk. A single token thus costs one trip to memory.
+#include "counted.h"
 #include "gate.h"
 #include "run.h"
 #include "softplus.h"
@@ -18,6 +19,7 @@ struct GatedDeltaParams {
   StridedRows decay;
   StridedRows strength;
   long eps;
+  long has_count;
 };
 
 // With more, an Apple GPU would spill.
@@ -82,8 +84,9 @@ kernel void gated_delta(const device T* qkv [[buffer(0)]],
                         const device T* strengths [[buffer(3)]],
                         const device Parameter* log_rates [[buffer(4)]],
                         const device Parameter* decay_biases [[buffer(5)]],
-                        device T* y [[buffer(6)]],
-                        constant GatedDeltaParams& params [[buffer(7)]],
+                        const device long* given_count [[buffer(6)]],
+                        device T* y [[buffer(7)]],
+                        constant GatedDeltaParams& params [[buffer(8)]],
                         uint tile [[threadgroup_position_in_grid]],
                         uint simdgroup [[simdgroup_index_in_threadgroup]],
                         uint lane [[thread_index_in_simdgroup]]) {
@@ -133,6 +136,7 @@ kernel void gated_delta(const device T* qkv [[buffer(0)]],
   }
   const Parameter log_rate = log_rates[head];
   const Parameter decay_bias = decay_biases[head];
+  const Counted counted = counted_of(given_count, params.has_count, tokens);
 
   float query[ROWS], key[ROWS];
   for (uint first = 0; first < tokens; first += TEAMS) {
@@ -165,7 +169,7 @@ kernel void gated_delta(const device T* qkv [[buffer(0)]],
       own[DECAY] = exp(-exp(float(log_rate)) * softplus(float(decay) + float(decay_bias)));
       own[STRENGTH] = logistic(float(strength));
       own[KEY_SCALE] = rsqrt(key_squares + eps);
-      own[QUERY_SCALE] = rsqrt(query_squares + eps) * rsqrt(float(key_size));
+      own[QUERY_SCALE] = counted.fits ? rsqrt(query_squares + eps) * rsqrt(float(key_size)) : NAN;
       own[QUERY_DOT_KEY] = query_dot_key;
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
@@ -192,12 +196,11 @@ kernel void gated_delta(const device T* qkv [[buffer(0)]],
       }
       const T result = static_cast<T>(member == 0 ? results[0] : results[1]);
       if (has_columns && member < COLUMNS) out[t * value_width + member] = result;
-    }
-  }
-
-  if (has_state) {
-    UNROLL for (uint r = 0; r < ROWS; ++r) {
-      own_state[r * pitch] = uint2(as_type<uint>(memory[0][r]), as_type<uint>(memory[1][r]));
+      if (first + t + 1 == counted.tokens && has_state) {
+        UNROLL for (uint r = 0; r < ROWS; ++r) {
+          own_state[r * pitch] = uint2(as_type<uint>(memory[0][r]), as_type<uint>(memory[1][r]));
+        }
+      }
     }
   }
 }

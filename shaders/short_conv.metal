@@ -1,5 +1,6 @@
 // A causal convolution of each channel by itself. A thread takes TOKENS tokens of one channel.
 // Only the thread with the first tokens needs the state, so that one may also replace it.
+#include "counted.h"
 #include "gate.h"
 
 struct ShortConvParams {
@@ -9,6 +10,7 @@ struct ShortConvParams {
   long token_stride;
   long has_bias;
   long silu;
+  long has_count;
 };
 
 // The state's TAPS inputs come before the tokens'.
@@ -23,8 +25,9 @@ kernel void short_conv(const device T* x [[buffer(0)]],
                        device T* state [[buffer(1)]],
                        const device T* weight [[buffer(2)]],
                        const device T* bias [[buffer(3)]],
-                       device T* y [[buffer(4)]],
-                       constant ShortConvParams& params [[buffer(5)]],
+                       const device long* count [[buffer(4)]],
+                       device T* y [[buffer(5)]],
+                       constant ShortConvParams& params [[buffer(6)]],
                        uint tile [[threadgroup_position_in_grid]],
                        uint simdgroup [[simdgroup_index_in_threadgroup]],
                        uint lane [[thread_index_in_simdgroup]]) {
@@ -48,9 +51,10 @@ kernel void short_conv(const device T* x [[buffer(0)]],
   }
   UNROLL for (uint i = 0; i < TAPS; ++i) { taps[i] = float(weight[ulong(channel) * TAPS + i]); }
   const float given_bias = float(bias[params.has_bias != 0 ? channel : 0]);
+  const Counted counted = counted_of(count, params.has_count, tokens);
   if (first == 0) {
     UNROLL for (uint i = 0; i < TAPS; ++i) {
-      latest[i] = input_at<TAPS, T>(tokens + i, past, column, stride);
+      latest[i] = input_at<TAPS, T>(counted.tokens + i, past, column, stride);
     }
     UNROLL for (uint i = 0; i < TAPS; ++i) { past[i] = latest[i]; }
   }
@@ -60,7 +64,8 @@ kernel void short_conv(const device T* x [[buffer(0)]],
     UNROLL for (uint i = 0; i < TAPS; ++i) { sum = fma(taps[i], window[t + i], sum); }
     if (params.silu != 0) sum *= logistic(sum);
     if (first + t < tokens) {
-      y[(sequence * tokens + first + t) * channels + channel] = static_cast<T>(sum);
+      y[(sequence * tokens + first + t) * channels + channel] =
+          static_cast<T>(counted.fits ? sum : NAN);
     }
   }
 }

@@ -9,7 +9,15 @@ from transformers.models.qwen3_5 import modeling_qwen3_5
 from tests.support.fused_cases import random_case
 from tests.support.nvrtc_builds import HOPPER, TURING, CompileOnly, are_binaries
 from tests.support.references import MAT_VEC_BOUNDS, relative_error
-from tests.support.targets import CPU_TARGETS, DTYPES, TARGETS, TEST_ALL, call_on, parametrize
+from tests.support.targets import (
+    CPU_TARGETS,
+    DTYPES,
+    SHADER_TARGETS,
+    TARGETS,
+    TEST_ALL,
+    call_on,
+    parametrize,
+)
 from torch_metalq._device.backends import ShaderBackend
 from torch_metalq._ops.operator import OPERATORS
 from torch_metalq._plan.profiles import APPLE, NVIDIA
@@ -139,6 +147,37 @@ def test_a_prompt_may_be_cut_anywhere_without_changing_a_bit(target):
     assert torch.equal(state, final)
 
 
+def counting_calls(tokens):
+    """Each operator, its arguments before the count, and which have a row for each token."""
+    yield "_short_conv", (*conv_arguments(2, tokens, 139, 4, F32), True), (0,)
+    yield "_gated_delta", delta_arguments(2, tokens, 1, 2, 24, 16, F32, F32), (0, 2, 3)
+
+
+@parametrize("target", TARGETS)
+@parametrize("tokens, counts", [(1, (0, 1)), (19, (0, 2, 16, 17, 19))])
+def test_only_the_counted_tokens_enter_the_state(target, tokens, counts):
+    for op, arguments, by_token in counting_calls(tokens):
+        whole, _ = run(target, op, *arguments)
+        for count in counts:
+            y, state = run(target, op, *arguments, torch.tensor([count]))
+            cut = [a[:, :count] if i in by_token else a for i, a in enumerate(arguments)]
+            assert torch.equal(y, whole)
+            torch.testing.assert_close(state, run(target, op, *cut)[1], rtol=1e-6, atol=1e-6)
+
+
+@parametrize("target", TARGETS)
+@parametrize("count", [-1, 4, 2**32 + 1])
+def test_a_count_that_does_not_fit_leaves_the_state_and_raises_or_gives_nan(target, count):
+    for op, (x, state, *rest), _ in counting_calls(3):
+        call = call_on(target.device, op, x, state.clone(), *rest, torch.tensor([count]))
+        if target in SHADER_TARGETS:
+            assert target.backend().run(call).isnan().all()
+        else:
+            with pytest.raises(IndexError, match=f"count must be from 0 to 3, got {count}"):
+                target.backend().run(call)
+        assert torch.equal(call.state.cpu(), state)
+
+
 @parametrize("target", TARGETS)
 def test_extreme_gates_give_numbers(target):
     qkv, state, decay, strength, log_rate, bias = delta_arguments(1, 4, 1, 2, 24, 16, F32, F32)
@@ -204,6 +243,8 @@ def good_call(op, dtype=F32):
         ("_short_conv", "state", lambda t: t.mT.contiguous().mT, "must be contiguous"),
         ("_short_conv", "weight", lambda t: t.repeat(1, 1, 3), "from 1 to 8 taps"),
         ("_short_conv", "bias", lambda t: t.half(), "bias must have x's dtype"),
+        ("_short_conv", "count", lambda _: torch.ones(1), "count must be torch.int64"),
+        ("_gated_delta", "count", lambda _: torch.ones(2).long(), "count must have shape"),
         ("_gated_norm", "gate", lambda t: t[1:], r"gate must have shape \[16\]"),
         ("_gated_norm", "weight", lambda t: t.repeat(2, 1), "weight must have shape"),
         ("_gated_delta", "state", lambda t: t.half(), "state must be torch.float32"),

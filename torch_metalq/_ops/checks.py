@@ -84,6 +84,14 @@ def check_state(x: Tensor, state: Tensor, dtype: torch.dtype, shape: Sequence[in
         raise ValueError("the state is written in place, so it must be contiguous")
 
 
+def check_count(x: Tensor, count: Tensor | None) -> None:
+    if count is None:
+        return
+    if count.device != x.device:
+        raise ValueError(f"count is on {count.device} but the input is on {x.device}")
+    check_layout(count, "count", torch.int64, (1,))
+
+
 def check_head_parameters(x: Tensor, heads: int, **parameters: Tensor) -> None:
     """They share a float dtype, which may be wider than the input's."""
     dtype = next(iter(parameters.values())).dtype

@@ -23,9 +23,9 @@ from .._plan.launch import (
 from .._plan.operands import WIDE_LOAD_BYTES, Rows, StridedRows, dense, present, strided_rows
 from .._plan.problem import Problem
 from .._plan.profiles import Geometry, Profile
-from .checks import check_float_dtype, check_head_parameters, check_like_x, check_state
-from .examples import Data
-from .operator import Case, Operator, Prepared, define, widened
+from .checks import check_count, check_float_dtype, check_head_parameters, check_like_x, check_state
+from .examples import CPU, Data
+from .operator import Case, Operator, Prepared, counted_tokens, define, widened
 
 # What is added to the squared length of a query or a key.
 _EPS = 1e-6
@@ -51,6 +51,7 @@ class GatedDeltaProblem(Problem):
     strength: StridedRows
     key_size: int
     value_size: int
+    has_count: bool = False
 
     @property
     def team(self) -> int:
@@ -70,8 +71,15 @@ class GatedDeltaProblem(Problem):
         launch = Launch(
             Kernel("gated_delta", (*types, self.team, _SIMDGROUPS), _SIMDGROUPS * LANES),
             batch * key_heads * group * divide_up(self.value_size, self.teams * _COLUMNS),
-            tuple(range(7)),
-            (*sizes, *self.decay.params, *self.strength.params, float_param(_EPS)),
+            # The result stands in for a missing count.
+            (*range(7), 6 + self.has_count),
+            (
+                *sizes,
+                *self.decay.params,
+                *self.strength.params,
+                float_param(_EPS),
+                int(self.has_count),
+            ),
         )
         return Plan((out,), (launch,))
 
@@ -86,6 +94,7 @@ class GatedDelta(Operator):
 
     A row of `qkv` holds a token's queries, keys and values. `decay` and `strength` are
     `[batch, tokens, key heads, value heads to each]`, and the result has Dv after those.
+    `count` is as in `ShortConv`.
     """
 
     name, writes = "_gated_delta", ("state",)
@@ -96,6 +105,7 @@ class GatedDelta(Operator):
     strength: Tensor
     log_rate: Tensor
     decay_bias: Tensor
+    count: Tensor | None = None
 
     def check(self) -> Allocation:
         qkv, state, decay = self.qkv, self.state, self.decay
@@ -119,6 +129,7 @@ class GatedDelta(Operator):
         check_like_x(qkv, self.strength, "strength", decay.shape)
         parameters = {"log_rate": self.log_rate, "decay_bias": self.decay_bias}
         check_head_parameters(qkv, key_heads * group, **parameters)
+        check_count(qkv, self.count)
         return Allocation((*decay.shape, value_size), qkv.dtype)
 
     def reference(self) -> Tensor:
@@ -135,7 +146,10 @@ class GatedDelta(Operator):
         strengths = widened(self.strength).sigmoid()
 
         state, y = self.state.unflatten(1, heads), values.new_empty(values.shape)
+        counted = counted_tokens(self.count, tokens)
         for t in range(tokens):
+            if t == counted:
+                state = state.clone()
             key, query = keys[:, t, ..., None], queries[:, t, ..., None]
             state *= fades[:, t, ..., None, None]
             change = strengths[:, t, ..., None] * (values[:, t] - (key * state).sum(-2))
@@ -149,8 +163,10 @@ class GatedDelta(Operator):
             raise ValueError(f"the state must start at a multiple of {WIDE_LOAD_BYTES} bytes")
         (decay, decays), (strength, strengths) = map(strided_rows, (self.decay, self.strength))
         dtypes, (_, _, key_size, value_size) = (decay.dtype, self.log_rate.dtype), self.state.shape
-        problem = GatedDeltaProblem(*dtypes, decays, strengths, key_size, value_size)
-        parameters = present(self.log_rate, self.decay_bias)
+        problem = GatedDeltaProblem(
+            *dtypes, decays, strengths, key_size, value_size, self.count is not None
+        )
+        parameters = present(self.log_rate, self.decay_bias, self.count)
         return problem, [dense(self.qkv, wide=True), self.state, decay, strength, *parameters]
 
     def outcome(self, result: Tensor) -> Tensor:
@@ -167,6 +183,7 @@ class GatedDelta(Operator):
             data.normal(*gates[:2], 4 * (key_size + value_size)),
             Data().normal(1, 4, key_size, value_size),
             *(data.normal(*gates), data.normal(*gates), parameters[0] - 3, parameters[1]),
+            torch.tensor([problem.teams + 1], device=CPU),
         )
 
     @classmethod

@@ -138,6 +138,14 @@ def widened(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
+def counted_tokens(count: Tensor | None, tokens: int) -> int:
+    """How many enter a recurrent state, for a reference."""
+    counted = tokens if count is None else int(count)
+    if not 0 <= counted <= tokens:
+        raise IndexError(f"count must be from 0 to {tokens}, got {counted}")
+    return counted
+
+
 def _declaration(operator: type[Operator], field: Field[Any]) -> str:
     kind = _SCHEMA_TYPES[field.type]
     if field.name in operator.writes:

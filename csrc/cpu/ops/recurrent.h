@@ -16,7 +16,8 @@ struct ShortConvArgs {
   int64_t taps;  // from 1 to kMostTaps
   bool silu;
   FloatType type;
-  void* out;  // [batch, tokens, channels]
+  void* out;        // [batch, tokens, channels]
+  int64_t counted;  // the tokens that enter the state
 };
 
 void short_conv(const ShortConvArgs& args, ThreadPool pool);
@@ -47,7 +48,8 @@ struct GatedDeltaArgs {
   int64_t value_size;
   FloatType type;
   FloatType parameter_type;
-  void* out;  // [batch, tokens, key heads * group, value_size]
+  void* out;        // [batch, tokens, key heads * group, value_size]
+  int64_t counted;  // the tokens that enter the state
 };
 
 void gated_delta(const GatedDeltaArgs& args, ThreadPool pool);
@@ -144,8 +146,8 @@ void convolve(const ShortConvArgs& args, int64_t sequence, int64_t channel, int 
     if (args.silu) sum = apply_gate(sum, simd::splat(1.0f), Activation::kSilu);
     const int64_t place = (sequence * tokens + token) * args.channels + channel;
     store_floats(element(args.out, type, place), type, sum, lanes);
+    if (token + 1 == args.counted) store_taps(state, type, lanes, taps, window);
   }
-  store_taps(state, type, lanes, taps, window);
 }
 
 // One token of one head, with its query and key scaled.
@@ -211,7 +213,12 @@ void scan_head(const GatedDeltaArgs& args, int64_t sequence, int64_t head) {
   const float bias = value_at(args.decay_bias, args.parameter_type, head);
   float* state = args.state + (sequence * heads + head) * key_size * value_size;
   Scratch<float> query(key_size), key(key_size);
+  Scratch<float> passing(args.counted < tokens ? key_size * value_size : 0);
   for (int64_t index = sequence * tokens; index < (sequence + 1) * tokens; ++index) {
+    if (index == sequence * tokens + args.counted) {
+      std::copy_n(state, key_size * value_size, passing.data());
+      state = passing.data();
+    }
     const void* row = row_of(args.qkv, type, index);
     const auto gate = [&](const StridedRows& gates) {
       return value_at(row_of(gates, type, index * key_heads + key_head), type, head % args.group);
@@ -348,7 +355,17 @@ inline at::Tensor head_parameter(const c10::IValue& given,
   return fits ? tensor.contiguous() : at::Tensor();
 }
 
-// x, state, weight, bias, silu
+// The tokens that enter the state. Nothing if `count` is not a tensor of one int64.
+inline std::optional<int64_t> counted_tokens(const c10::IValue& count, int64_t tokens) {
+  if (count.isNone() || !count.toTensor().defined()) return tokens;
+  if (!is_array(count.toTensor(), at::kLong, {1})) return std::nullopt;
+  const int64_t counted = *static_cast<const int64_t*>(count.toTensor().const_data_ptr());
+  TORCH_CHECK_INDEX(counted >= 0 && counted <= tokens, "count must be from 0 to ", tokens, ", got ",
+                    counted);
+  return counted;
+}
+
+// x, state, weight, bias, silu, count
 inline at::Tensor short_conv_op(Arguments arguments) {
   const at::Tensor& x = arguments[0].toTensor();
   const at::Tensor& state = arguments[1].toTensor();
@@ -359,12 +376,14 @@ inline at::Tensor short_conv_op(Arguments arguments) {
   if (!is_state(state, x.scalar_type(), {x.size(0), channels, taps})) return {};
   if (!take_operand(arguments[2], x, {channels, 1, taps}, weight) || !weight.defined()) return {};
   if (!take_operand(arguments[3], x, {channels}, bias)) return {};
+  const std::optional<int64_t> counted = counted_tokens(arguments[5], x.size(1));
+  if (!counted) return {};
 
   const FloatRows rows(x);
   at::Tensor out = at::detail::empty_cpu(x.sizes(), x.scalar_type());
   short_conv(
       {rows.rows(), state.mutable_data_ptr(), weight.const_data_ptr(), data_or_null(bias), channels,
-       taps, arguments[4].toBool(), *float_type(x.scalar_type()), out.mutable_data_ptr()},
+       taps, arguments[4].toBool(), *float_type(x.scalar_type()), out.mutable_data_ptr(), *counted},
       torch_threads());
   return out;
 }
@@ -388,7 +407,7 @@ inline at::Tensor gated_norm_op(Arguments arguments) {
   return out;
 }
 
-// qkv, state, decay, strength, log_rate, decay_bias
+// qkv, state, decay, strength, log_rate, decay_bias, count
 inline at::Tensor gated_delta_op(Arguments arguments) {
   const at::Tensor& qkv = arguments[0].toTensor();
   const at::Tensor& state = arguments[1].toTensor();
@@ -409,14 +428,16 @@ inline at::Tensor gated_delta_op(Arguments arguments) {
       !log_rate.defined() || !decay_bias.defined()) {
     return {};
   }
+  const std::optional<int64_t> counted = counted_tokens(arguments[6], tokens);
+  if (!counted) return {};
 
   const FloatRows rows(qkv), decays(decay), strengths(strength);
   at::Tensor out = empty_rows(decay.sizes(), value_size, qkv.scalar_type());
-  gated_delta(
-      {rows.rows(), static_cast<float*>(state.mutable_data_ptr()), decays.rows(), strengths.rows(),
-       log_rate.const_data_ptr(), decay_bias.const_data_ptr(), group, key_size, value_size,
-       *float_type(qkv.scalar_type()), *float_type(log_rate.scalar_type()), out.mutable_data_ptr()},
-      torch_threads());
+  gated_delta({rows.rows(), static_cast<float*>(state.mutable_data_ptr()), decays.rows(),
+               strengths.rows(), log_rate.const_data_ptr(), decay_bias.const_data_ptr(), group,
+               key_size, value_size, *float_type(qkv.scalar_type()),
+               *float_type(log_rate.scalar_type()), out.mutable_data_ptr(), *counted},
+              torch_threads());
   return out;
 }
 
