@@ -4,42 +4,11 @@
 // Time is mostly two trips to memory: for the length and the token, and then for the cache. The
 // token's own key and value never come from the slot that another threadgroup may be writing.
 #include "team_softmax.h"
+#include "turn.h"
 
 // Runs lie a word apart in threadgroup memory, so that a team's lanes use different banks.
 INLINE uint spaced(uint column) {
   return column + column / RUN_VALUES;
-}
-
-INLINE ulong offset_of_head(constant HeadStrides& strides, uint sequence, uint head) {
-  return sequence * ulong(uint(strides.sequence)) + head * ulong(uint(strides.head));
-}
-
-// What makes one value of a head, normalised and rotated, but for the norm's scale.
-struct Turn {
-  uint column;
-  uint partner;
-  float own_factor;
-  float partner_factor;
-};
-
-// Each load is made whether or not it is wanted, so that no branch keeps it waiting for another.
-template <typename T>
-INLINE Turn turn_of(uint column, const device T* cosines, const device T* sines, uint turned) {
-  const bool is_turned = column < turned;
-  const bool is_low = column < turned / 2;
-  const float cosine = float(cosines[is_turned ? column : 0]);
-  const float sine = float(sines[is_turned ? column : 0]);
-  const uint partner = is_low ? column + turned / 2 : column - turned / 2;
-  return {column, partner, is_turned ? cosine : 1.0f, is_turned ? (is_low ? -sine : sine) : 0.0f};
-}
-
-template <typename T>
-INLINE Turn weighed(Turn turn, const device T* norm, bool has_norm, bool one_plus) {
-  const float own = float(norm[turn.column]) + (one_plus ? 1.0f : 0.0f);
-  const float partner = float(norm[turn.partner]) + (one_plus ? 1.0f : 0.0f);
-  turn.own_factor *= has_norm ? own : 1.0f;
-  turn.partner_factor *= has_norm ? partner : 1.0f;
-  return turn;
 }
 
 template <uint PARTS>
@@ -47,11 +16,6 @@ INLINE float norm_scale(const threadgroup float* squares, long inverse_size, lon
   float sum = 0.0f;
   UNROLL for (uint part = 0; part < PARTS; ++part) { sum += squares[part]; }
   return rsqrt(fma(sum, float_param(inverse_size), float_param(eps)));
-}
-
-INLINE uint slot_of(uint position, constant FloatAttentionParams& params) {
-  const uint capacity = uint(params.capacity);
-  return position < capacity ? position : position % capacity;
 }
 
 // The cached positions that one split sees. Position `first + i` is in slot `slot + i`, or wraps.
@@ -64,8 +28,7 @@ struct Span {
 // Each split has a multiple of STEP, until none are left.
 template <uint STEP>
 INLINE Span span_of(uint length, uint split, constant FloatAttentionParams& params) {
-  const uint window = uint(params.window);
-  const uint oldest = window != 0 && length >= window ? length + 1 - window : 0;
+  const uint oldest = oldest_seen_from(length, params);
   const uint cached = length - oldest + (params.has_token != 0 ? 0 : 1);
   const uint steps = divide_up(cached, STEP);
   const uint share = quotient(steps + uint(params.splits.value) - 1, params.splits) * STEP;
@@ -80,15 +43,6 @@ struct CacheHead {
   device T* values;
   const device uchar* keep;
 };
-
-// Counted in bytes, a slot's address is one multiply-add from the lane's own start.
-template <typename T>
-INLINE Run<T> run_of_slot(const device T* head, uint slot, uint column, uint size) {
-  const device uchar* start =
-      reinterpret_cast<const device uchar*>(head + min(column, size - RUN_VALUES));
-  const ulong offset = slot * ulong(size * uint(sizeof(T)));
-  return read_run<true>(reinterpret_cast<const device T*>(start + offset), 0, size);
-}
 
 // A team's positions of a round: `first`, and others as far apart as there are teams. Lanes beyond
 // the span or the head read its end again, and nothing comes of it.
@@ -217,8 +171,7 @@ kernel void float_attend(const device T* queries [[buffer(0)]],
   }
 
   // The rest of the token's preparation waits for nothing, so it runs during these loads.
-  const bool fits = given_length >= 0 && given_length < params.positions &&
-                    (params.window != 0 || given_length < params.capacity);
+  const bool fits = is_room_at(given_length, params);
   const uint length = fits ? uint(given_length) : 0;
   const Span span = span_of<TEAMS * DEPTH>(length, split, params);
   const uint count = fits ? span.count : 0;

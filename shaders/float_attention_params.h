@@ -1,5 +1,7 @@
-// One token's attention over a float cache. float_attend attends to one split of the sequence. If
-// there are several, float_merge joins them.
+// Attention over a float cache. For one token, float_attend attends to one split of the sequence.
+// For more, float_embed stores the keys and values and prepares the queries, and float_attend_tile
+// attends. If there are several splits, float_merge joins them.
+#include "run.h"
 #include "softmax.h"
 
 // A division takes dozens of instructions, which every load would wait for.
@@ -17,6 +19,7 @@ INLINE uint quotient(uint count, constant Divisor& divisor) {
 struct HeadStrides {
   long sequence;
   long head;
+  long token;
 };
 
 struct FloatAttentionParams {
@@ -24,6 +27,8 @@ struct FloatAttentionParams {
   Divisor tiles;  // the threadgroups among which a key head's queries are divided
   Divisor splits;
   Divisor value_runs;
+  long merge_bits;  // 2^this lanes share the splits of a run
+  long tokens;
   long rows;   // the queries of the whole batch
   long group;  // the query heads to each key head
   long key_size;
@@ -31,6 +36,7 @@ struct FloatAttentionParams {
   long capacity;
   long positions;  // in a row of `keep`
   long window;
+  long longest;  // the greatest length that leaves room for the tokens
   HeadStrides queries;
   HeadStrides keys;
   HeadStrides values;
@@ -48,3 +54,26 @@ struct FloatAttentionParams {
   long has_key_norm;
   long has_value_norm;
 };
+
+INLINE bool is_room_at(long length, constant FloatAttentionParams& params) {
+  return length >= 0 && length <= params.longest;
+}
+
+INLINE uint slot_of(uint position, constant FloatAttentionParams& params) {
+  const uint capacity = uint(params.capacity);
+  return position < capacity ? position : position % capacity;
+}
+
+INLINE uint oldest_seen_from(uint position, constant FloatAttentionParams& params) {
+  const uint window = uint(params.window);
+  return window != 0 && position >= window ? position + 1 - window : 0;
+}
+
+// Counted in bytes, a slot's address is one multiply-add from the lane's own start.
+template <typename T>
+INLINE Run<T> run_of_slot(const device T* head, uint slot, uint column, uint size) {
+  const device uchar* start =
+      reinterpret_cast<const device uchar*>(head + min(column, size - RUN_VALUES));
+  const ulong offset = slot * ulong(size * uint(sizeof(T)));
+  return read_run<true>(reinterpret_cast<const device T*>(start + offset), 0, size);
+}

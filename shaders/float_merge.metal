@@ -1,5 +1,5 @@
-// Joins the splits of float_attend in a fixed order. A simdgroup takes a run of one head's values,
-// and a lane takes a split, so that up to 32 of them cost one trip to memory.
+// Joins the splits of attention in a fixed order. A team of lanes takes a run of one head's values,
+// and a lane takes a split, so that as many as the team has lanes cost one trip to memory.
 #include "float_attention_params.h"
 #include "run.h"
 
@@ -12,16 +12,19 @@ kernel void float_merge(const device float* partial [[buffer(0)]],
                         uint lane [[thread_index_in_simdgroup]]) {
   const uint size = uint(params.value_size);
   const uint splits = uint(params.splits.value);
-  const uint run = tile * SIMDGROUPS + simdgroup;
+  const uint team = 1u << uint(params.merge_bits);
+  const uint member = lane & (team - 1);
+  const uint own_run = ((tile * SIMDGROUPS + simdgroup) * LANES + lane) >> uint(params.merge_bits);
+  // Spare teams repeat the last run.
+  const uint run = min(own_run, uint(params.rows) * uint(params.value_runs.value) - 1);
   const uint row = quotient(run, params.value_runs);
   const uint column = run * RUN_VALUES - row * size;
-  if (row >= uint(params.rows)) return;
 
   float largest = NO_SCORE;
   float total = 0.0f;
   float sums[RUN_VALUES];
   UNROLL for (uint i = 0; i < RUN_VALUES; ++i) { sums[i] = 0.0f; }
-  for (uint split = lane; split < splits; split += LANES) {
+  for (uint split = member; split < splits; split += team) {
     const device float* saved = partial + (ulong(row) * splits + split) * (size + SPLIT_EXTRAS);
     float values[RUN_VALUES];
     widen(read_run<true>(saved, column, size), values);
@@ -37,10 +40,20 @@ kernel void float_merge(const device float* partial [[buffer(0)]],
     }
   }
 
-  const float fade = exp2(largest - simd_max(largest));
-  total = simd_sum(total * fade);
-  UNROLL for (uint i = 0; i < RUN_VALUES; ++i) { sums[i] = simd_sum(sums[i] * fade); }
+  float peak = largest;
+  for (uint distance = team / 2; distance > 0; distance /= 2) {
+    peak = max(peak, simd_shuffle_xor(peak, ushort(distance)));
+  }
+  const float fade = exp2(largest - peak);
+  total *= fade;
+  UNROLL for (uint i = 0; i < RUN_VALUES; ++i) { sums[i] *= fade; }
+  for (uint distance = team / 2; distance > 0; distance /= 2) {
+    total += simd_shuffle_xor(total, ushort(distance));
+    UNROLL for (uint i = 0; i < RUN_VALUES; ++i) {
+      sums[i] += simd_shuffle_xor(sums[i], ushort(distance));
+    }
+  }
   const float inverse = inverse_of_total(total);
   UNROLL for (uint i = 0; i < RUN_VALUES; ++i) { sums[i] *= inverse; }
-  if (lane == 0) write_run<true>(y + ulong(row) * size, column, size, sums);
+  if (member == 0 && run == own_run) write_run<true>(y + ulong(row) * size, column, size, sums);
 }

@@ -83,7 +83,8 @@ kernel void kv_attend(const device uchar* key_codes [[buffer(0)]],
                            value_codes + first_slot * (SIZE * ValueCodes::BITS / 8),
                            scales + 2 * first_slot};
   const uint end = seen_end(held, token, params);
-  const Share share = share_of<SIMD_POSITIONS>(oldest_seen(end, params), end, split, params);
+  const Share share = share_of<SIMD_POSITIONS>(oldest_seen(end, params), end, split,
+                                               uint(params.splits), uint(params.capacity));
   uint first = simdgroup * SIMD_POSITIONS;
   typename Softmax::Keys keys;
   typename Softmax::Values next_values;

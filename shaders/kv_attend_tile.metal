@@ -63,7 +63,8 @@ kernel void kv_attend_tile(const device uchar* key_codes [[buffer(0)]],
   const long held = length[0];
   const Share share =
       share_of<BLOCK>(oldest_seen(seen_end(held, token_in(tile, 0), params), params),
-                      seen_end(held, token_in(tile, ROWS - 1), params), split, params);
+                      seen_end(held, token_in(tile, ROWS - 1), params), split, uint(params.splits),
+                      uint(params.capacity));
   const uint own_place = own_index / GROUP_RUNS;
   const device float* query = rotated + row_in(tile, own_place) * (SIZE + QUERY_EXTRAS);
   const uint end = seen_end(held, token_in(tile, own_place), params);

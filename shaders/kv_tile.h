@@ -5,25 +5,11 @@
 // of weights, and `right` a panel of the values' columns, transposed.
 #include "kv_codes.h"
 #include "kv_params.h"
+#include "query_tile.h"
 #include "target/matrix_tile.h"
 
-// The queries of a key head are numbered by token, and then by head.
-struct QueryTile {
-  uint first;
-  uint count;
-  uint group;
-  uint tokens;
-  uint first_head;
-};
-
-// Spare places repeat the last query.
-INLINE uint token_in(QueryTile tile, uint place) {
-  return (tile.first + min(place, tile.count - 1)) / tile.group;
-}
-
 INLINE ulong row_in(QueryTile tile, uint place) {
-  const uint member = (tile.first + min(place, tile.count - 1)) % tile.group;
-  return (tile.first_head + member) * ulong(tile.tokens) + token_in(tile, place);
+  return head_in(tile, place) * ulong(tile.tokens) + token_in(tile, place);
 }
 
 // A query's running softmax, which the four threads of its row keep. Each has its own `total`.

@@ -8,6 +8,8 @@ constant constexpr float LOG2_E = 1.44269504f;
 enum : uint { SPLIT_LARGEST, SPLIT_TOTAL, SPLIT_EXTRAS = RUN_VALUES };
 // Below any score, but finite, so that a split which sees nothing has weights of zero.
 constant constexpr float NO_SCORE = -3e38f;
+// Fading the sums is slow, so a query's scores may rise by this before that is done again.
+constant constexpr float HEADROOM = 8.0f;
 
 // A query that sees nothing gives zeros.
 INLINE float inverse_of_total(float total) {

@@ -3,11 +3,15 @@
 #include "common.h"
 
 // Four blocks of 8 rows x 16 bytes. Each lane names one row and receives a word of each block.
-template <typename Element>
+template <bool TRANSPOSE = false, typename Element>
 inline void load_blocks(uint* words, const Element* row) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-               : "r"(uint(__cvta_generic_to_shared(row))));
+#define LOAD(how)                                                                        \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" how ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])          \
+               : "r"(uint(__cvta_generic_to_shared(row))))
+  if (TRANSPOSE) LOAD(".trans");
+  if (!TRANSPOSE) LOAD("");
+#undef LOAD
   if (is_same_v<Element, float>) {
     // Left alone, the tensor cores would truncate to tf32, which biases every sum.
     UNROLL for (uint i = 0; i < 4; ++i) {
@@ -39,17 +43,19 @@ struct MatrixTile {
 
   static void clear(Sums& sums) { sums = {}; }
 
-  template <uint DEPTH, uint STRIDE>
+  template <uint DEPTH, uint STRIDE, uint PITCH = STRIDE, bool BY_DEPTH = false>
   static void multiply_add(
       Sums& sums, const Element* x, const Element* weights, uint live, uint lane) {
     if (live == 0) return;
     constexpr uint BLOCK = 16 / sizeof(Element);
     x += lane % 16 * STRIDE + lane / 16 * BLOCK;
-    weights += (lane % 8 + lane / 16 * 8) * STRIDE + lane / 8 % 2 * BLOCK;
+    weights += BY_DEPTH ? lane % 16 * PITCH + lane / 16 * BLOCK
+                        : (lane % 8 + lane / 16 * 8) * PITCH + lane / 8 % 2 * BLOCK;
     UNROLL for (uint k = 0; k < DEPTH; k += 2 * BLOCK) {
       uint right[ROWS / 16][4];
       UNROLL for (uint r = 0; r < ROWS / 16; ++r) {
-        load_blocks(right[r], weights + 16 * r * STRIDE + k);
+        load_blocks<BY_DEPTH>(right[r],
+                              weights + (BY_DEPTH ? k * PITCH + 16 * r : 16 * r * PITCH + k));
       }
       UNROLL for (uint t = 0; t < TOKENS / 16; ++t) {
         if (t > 0 && 16 * t >= live) continue;
@@ -59,6 +65,14 @@ struct MatrixTile {
           multiply_blocks<Element>(sums.parts[t][r], left, right[r / 2] + 2 * (r % 2));
         }
       }
+    }
+  }
+
+  static void scale(Sums& sums, const float* diagonals, uint lane) {
+    UNROLL for (uint t = 0; t < TOKENS / 8; ++t) {
+      const float factor = diagonals[64 * t + lane / 4 * 9];
+      UNROLL for (uint i = 0; i < ROWS / 4; ++i)
+        sums.parts[t / 2][i / 2][t % 2 * 2 + i % 2] *= factor;
     }
   }
 

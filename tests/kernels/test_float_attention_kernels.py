@@ -1,4 +1,4 @@
-"""One token's attention over a float cache, on every target and instruction set."""
+"""Attention over a float cache, on every target and instruction set."""
 
 from dataclasses import replace
 from functools import partial
@@ -26,7 +26,16 @@ driver = on_every_target
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 SMALL = Shape(6, 2, 16, 16)
 # Apple's primitives with NVIDIA's larger geometry, whose heads always share as much as they can.
-WIDEST = replace(APPLE, token_attention=replace(NVIDIA.token_attention, spread_groups=0))
+WIDEST = replace(
+    APPLE,
+    token_attention=replace(NVIDIA.token_attention, spread_groups=0),
+    tile_attention=replace(
+        NVIDIA.tile_attention,
+        tiles=(*APPLE.tile_attention.tiles, NVIDIA.tile_attention.tiles[-1]),
+        memory_bytes=32 << 10,
+    ),
+    native_bfloat=True,
+)
 GPUS = SHADER_TARGETS + [
     Target("simulator_widest", "cpu", lambda t=t: replace(t.make_backend(), profile=WIDEST), WIDEST)
     for t in SHADER_TARGETS
@@ -51,17 +60,17 @@ def assert_close(found, exact):
 
 
 def assert_is_right(run, call):
-    """The result, the token's slot, and that no other slot has changed."""
+    """The result, the tokens' slots, and that no other slot has changed."""
     keys, values = call.key_cache.clone(), call.value_cache.clone()
     length = int(call.length)
     result = run(call)
     if call.keys is not None:
-        slot = length % keys.shape[2]
-        assert_close(call.key_cache[:, :, [slot]], embedded(call, call.keys, call.key_norm))
-        keys[:, :, slot], values[:, :, slot] = call.key_cache[:, :, slot], call.values[:, :, 0]
+        slot = torch.arange(length, length + call.queries.shape[2]) % keys.shape[2]
+        assert_close(call.key_cache[:, :, slot], embedded(call, call.keys, call.key_norm))
+        keys[:, :, slot], values[:, :, slot] = call.key_cache[:, :, slot], call.values
         if call.value_norm is not None:
             normed = embedded(replace(call, cos=None), call.values, call.value_norm)
-            assert_close(call.value_cache[:, :, [slot]], normed)
+            assert_close(call.value_cache[:, :, slot], normed)
             values[:, :, slot] = call.value_cache[:, :, slot]
     assert raw_bytes(call.key_cache) == raw_bytes(keys)
     assert raw_bytes(call.value_cache) == raw_bytes(values)
@@ -70,13 +79,13 @@ def assert_is_right(run, call):
     return result
 
 
-def assert_serves(run, shape, dtype):
+def assert_serves(run, shape, dtype, tokens=1):
     """Plainly; with every option, on a ring that has wrapped; and reading another layer's cache."""
-    assert_is_right(run, random_call(shape, dtype, 11, capacity=13))
-    keep = torch.rand(2, 230) < 0.8
+    assert_is_right(run, random_call(shape, dtype, 11, capacity=12 + tokens, tokens=tokens))
+    keep = torch.rand(2, 229 + tokens) < 0.8
     keep[1, :140] = False
-    options = random_options(shape, dtype, 2, turned=shape.size - 2)
-    call = random_call(shape, dtype, 220, 150, batch=2, window=150, keep=keep, **options)
+    options = random_options(shape, dtype, 2, turned=shape.size - 2, tokens=tokens)
+    call = random_call(shape, dtype, 220, 149 + tokens, 2, 150, keep, tokens, **options)
     assert_is_right(run, call)
     assert_is_right(run, replace(call, keys=None, values=None))
 
@@ -96,9 +105,51 @@ def test_heads_of_each_size_and_group(target, shape, dtype):
     assert_serves(partial(run_on, target), shape, dtype)
 
 
+# Between them they take the tiles of each height, and more than one tile.
+STEPS = [(*case, tokens) for case, tokens in zip(SHAPES, (37, 2, 3, 7, 5), strict=True)]
+
+
+@parametrize("target", TARGETS)
+@parametrize("shape, dtype, tokens", STEPS)
+def test_several_tokens_with_heads_of_each_size_and_group(target, shape, dtype, tokens):
+    assert_serves(partial(run_on, target), shape, dtype, tokens)
+
+
 def test_each_instruction_set(driver):
-    for shape, dtype in SHAPES:
+    for shape, dtype, tokens in STEPS:
         assert_serves(driver.float_attention, shape, dtype)
+        assert_serves(driver.float_attention, shape, dtype, tokens)
+
+
+@parametrize("target", TARGETS)
+@parametrize(
+    "window, capacity, lengths",
+    [(0, 700, (0, 53, 54, 689)), (1, 11, (0, 30)), (5, 15, (3, 40)), (70, 75, (64,))],
+)
+def test_several_tokens_are_causal_among_themselves(target, window, capacity, lengths):
+    for length in lengths:
+        call = random_call(SMALL, F32, length, capacity, window=window, tokens=11)
+        assert_is_right(partial(run_on, target), call)
+
+
+@parametrize("target", TARGETS)
+def test_scores_that_keep_rising_fade_what_came_before(target):
+    """So many tiles leave the positions unsplit. Only some queries' scores rise."""
+    call = random_call(Shape(66, 66, 16, 16), F32, 140, capacity=160, tokens=2, batch=2)
+    call.key_cache[..., 0] += torch.arange(160) / 8
+    call.keys[..., 0] += 17
+    assert_is_right(partial(run_on, target), call)
+
+
+@parametrize("target", TARGETS)
+def test_padding_among_the_tokens_is_not_seen(target):
+    keep = torch.ones(2, 40, dtype=torch.bool)
+    keep[0, :4], keep[1, 8:] = False, False
+    call = random_call(SMALL, F32, 0, 40, batch=2, keep=keep, tokens=11)
+    call.keys[1, :, 8:] = call.values[1, :, 8:] = torch.nan
+    result = run_on(target, call)
+    assert_close(result, exact_attention(call))
+    assert not result[0, :4].any()
 
 
 @parametrize("target", TARGETS)
@@ -166,6 +217,10 @@ def calls_that_do_not_fit(capacity):
         (2**32 + 3, 4),
     ]:
         yield replace(call, length=torch.tensor([length]), window=window)
+    call = random_call(SMALL, F32, 3, capacity, keep=call.keep, tokens=3)
+    # A ring that holds the window, but not all the tokens' windows, must not wrap.
+    for length, window in [(capacity - 2, 0), (capacity - 2, capacity - 1), (698, 4), (-1, 4)]:
+        yield replace(call, length=torch.tensor([length]), window=window)
 
 
 @parametrize("target", TARGETS)
@@ -188,8 +243,9 @@ def test_an_empty_batch(target):
     assert run_on(target, random_call(SMALL, F32, 3, 8, batch=0)).shape == (0, 1, 6, 16)
 
 
-def test_the_cpus_bits_do_not_depend_on_its_threads(driver):
-    call = random_call(Shape(9, 3, 64, 64), F32, 700, capacity=800)
+@parametrize("tokens", [1, 40])
+def test_the_cpus_bits_do_not_depend_on_its_threads(driver, tokens):
+    call = random_call(Shape(9, 3, 64, 64), F32, 700, capacity=800, tokens=tokens)
     results = [driver.float_attention(call, threads) for threads in (1, 2, 7)]
     assert_close(results[0], exact_attention(call))
     assert_same_bits(results[1], results[0])
@@ -232,7 +288,8 @@ def test_arguments_that_do_not_fit_are_named():
     wide = torch.zeros(2, 2, 8, 520)
     for message, changes in [
         ("queries must be float32", {"queries": call.queries.double()}),
-        ("queries must have shape", {"queries": call.queries.expand(2, 6, 2, 16)}),
+        ("queries must have shape", {"queries": call.queries[:, :, :0]}),
+        ("keys must have shape", {"queries": call.queries.expand(2, 6, 2, 16)}),
         ("5 query heads", {"queries": call.queries[:, :5]}),
         ("caches must have shape", {"key_cache": call.key_cache[0]}),
         ("key_cache must have shape", {"key_cache": call.key_cache[:1]}),

@@ -85,6 +85,7 @@ def problems(draw):
             dtype,
             Heads(pick(1, 64), 2, pick(1, 2, 3, 7, 16), pick(8, 80, 192, 512), pick(8, 128)),
             *(pick(70, 9000), 9000, Scoring(1.0, pick(0, 70))),
+            tokens=pick(1, tokens),
         ),
         "_kv_append": AppendProblem(cache, dtype, heads, heads, False),
         "_kv_attention": AttentionProblem(cache, dtype, heads, False, 1.0, pick(0, 70), 0.0),

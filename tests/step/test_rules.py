@@ -131,6 +131,46 @@ def test_a_rotation_is_one_launch(function, tables):
     assert (calls.pop("rotary"), calls.pop("_elementwise", 0), calls) == (1, tables, {})
 
 
+def embedded_heads_first(x, cos, sin, gain):
+    x = gain * unit(x.transpose(1, 2))
+    return x * cos[:, None] + turned(x) * sin[:, None]
+
+
+def embedded_tokens_first(x, cos, sin, gain):
+    x = gain * unit(x)
+    return (x * cos[:, :, None] + turned(x) * sin[:, :, None]).transpose(1, 2)
+
+
+def embedded_in_part(x, cos, sin, gain):
+    part, rest = (gain * unit(x)).transpose(1, 2).chunk(2, dim=-1)
+    return torch.cat([part * cos[:, None, :, :8] + turned(part) * sin[:, None, :, :8], rest], -1)
+
+
+@pytest.mark.parametrize("embed", [embedded_heads_first, embedded_tokens_first, embedded_in_part])
+@pytest.mark.parametrize(("tokens", "key_heads"), [(1, 2), (3, 2), (3, 1)])
+def test_attention_takes_in_the_norms_and_the_rotation(embed, tokens, key_heads):
+    length, keep, gain = torch.tensor([2]), torch.ones(2, 8, dtype=torch.bool), torch.randn(16)
+
+    def attend(x, angles, key_cache, value_cache):
+        queries, keys, values = x.split([4, key_heads, key_heads], dim=2)
+        queries, keys = (embed(part, *angles, gain) for part in (queries, keys))
+        state = (key_cache, value_cache, length, keep)
+        return torch.ops.metalq._attention(
+            queries, *state, 0.25, keys=keys, values=values.transpose(1, 2)
+        )
+
+    shapes = [(2, tokens, 4 + 2 * key_heads, 16), (2, 2, tokens, 16), *[(2, key_heads, 8, 16)] * 2]
+    calls = check_replay(attend, *shapes)
+    # Half of the angles are gathered.
+    assert calls == {"_attention": 1} | ({"_elementwise": 2} if embed is embedded_in_part else {})
+    assert (
+        check_replay(lambda x, angles: embed(x, *angles, gain), (2, tokens, 4, 16), shapes[1])[
+            "rotary"
+        ]
+        == 1
+    )
+
+
 @pytest.mark.parametrize(
     "function",
     [

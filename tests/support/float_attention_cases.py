@@ -22,11 +22,11 @@ def seen_positions(length, window):
     return torch.arange(max(0, length + 1 - window) if window else 0, length + 1)
 
 
-def random_call(shape, dtype, length, capacity, batch=1, window=0, keep=None, **options):
-    """Each slot that the token must not read holds NaN. Its vectors are views of a joint result."""
+def random_call(shape, dtype, length, capacity, batch=1, window=0, keep=None, tokens=1, **options):
+    """Each slot that must not be read holds NaN. The vectors are views of a joint result."""
     heads, key_heads, size, value_size = shape
     if keep is None:
-        keep = torch.ones(batch, max(capacity, length + 1), dtype=torch.bool)
+        keep = torch.ones(batch, max(capacity, length + tokens), dtype=torch.bool)
     cached = seen_positions(length, window)[:-1]
     caches = []
     for width in (size, value_size):
@@ -37,7 +37,7 @@ def random_call(shape, dtype, length, capacity, batch=1, window=0, keep=None, **
 
     # The first value leaves the views aligned only as their dtype is.
     widths = (1, heads * size, key_heads * size, key_heads * value_size)
-    parts = torch.randn(batch, 1, sum(widths)).to(dtype).split(widths, -1)[1:]
+    parts = torch.randn(batch, tokens, sum(widths)).to(dtype).split(widths, -1)[1:]
     queries, keys, values = (
         part.unflatten(-1, (count, -1)).transpose(1, 2)
         for part, count in zip(parts, (heads, key_heads, key_heads), strict=True)
@@ -46,9 +46,9 @@ def random_call(shape, dtype, length, capacity, batch=1, window=0, keep=None, **
     return FloatAttention(queries, *caches, torch.tensor([length]), keep, **options)
 
 
-def random_options(shape, dtype, batch, turned, one_plus=False):
+def random_options(shape, dtype, batch, turned, one_plus=False, tokens=1):
     """Sinks, a soft cap, the norms and a rotation. No two of the cosines or sines are alike."""
-    angles = 3 * torch.randn(batch, 1, turned)
+    angles = 3 * torch.randn(batch, tokens, turned)
     tensors = {
         "sinks": 3 + torch.randn(shape.heads),
         "cos": angles.cos(),
@@ -76,21 +76,28 @@ def embedded(call, x, weight):
 
 
 def exact_attention(call):
-    """Over caches that hold the token. A sink is one more key, whose value is zero."""
-    positions = seen_positions(int(call.length), call.window)
+    """Over caches that hold the tokens. A sink is one more key, whose value is zero."""
     group, capacity = call.queries.shape[1] // call.key_cache.shape[1], call.key_cache.shape[2]
-    results = []
-    for i, queries in enumerate(embedded(call, call.queries, call.query_norm)):
+
+    def attend(i, token, queries):
+        positions = seen_positions(int(call.length) + token, call.window)
         slots = positions[call.keep[i, positions]] % capacity
         keys, values = (
             cache[i][:, slots].double().repeat_interleave(group, 0)
             for cache in (call.key_cache, call.value_cache)
         )
-        scores = queries @ keys.mT * call.scale
+        scores = queries[:, None] @ keys.mT * call.scale
         if call.softcap:
             scores = call.softcap * torch.tanh(scores / call.softcap)
         if call.sinks is not None:
             scores = torch.cat([scores, call.sinks.double()[:, None, None]], -1)
             values = functional.pad(values, (0, 0, 0, 1))
-        results.append((scores.softmax(-1) @ values).transpose(0, 1))
-    return torch.stack(results)
+        return (scores.softmax(-1) @ values)[:, 0]
+
+    sequences = embedded(call, call.queries, call.query_norm).transpose(1, 2)
+    return torch.stack(
+        [
+            torch.stack([attend(i, token, queries) for token, queries in enumerate(tokens)])
+            for i, tokens in enumerate(sequences)
+        ]
+    )

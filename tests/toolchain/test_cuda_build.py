@@ -128,9 +128,10 @@ def test_choosing_kernels_compile(profile, capability):
 @parametrize("profile, capability", [(NVIDIA, HOPPER), (APPLE, TURING)])
 def test_float_attention_compiles(profile, capability):
     runtime = CompileOnly(profile, capability)
-    call = random_call(Shape(8, 2, 128, 128), torch.bfloat16, 5, capacity=8192)
-    ShaderBackend("cuda", runtime, profile).run(call)
-    assert len(runtime.binaries) == 2
+    for tokens in (1, 4):
+        call = random_call(Shape(8, 2, 128, 128), torch.bfloat16, 5, capacity=8192, tokens=tokens)
+        ShaderBackend("cuda", runtime, profile).run(call)
+    assert len(runtime.binaries) == 5
     assert are_binaries(runtime.binaries)
 
 

@@ -95,6 +95,39 @@ class TokenAttention:
     registers: int = 128
 
 
+@dataclass(frozen=True)
+class QueryTile:
+    """See float_tile.h."""
+
+    rows: int
+    simd_rows: int
+    sharers: int
+    block: int
+    panel: int
+    registers: int = 128
+
+    @property
+    def threads(self) -> int:
+        return self.rows // self.simd_rows * self.sharers * LANES
+
+
+@dataclass(frozen=True)
+class TileAttention:
+    """See float_attend_tile.metal."""
+
+    # By rising rows. Of those with the same rows, the first that fits the heads is taken.
+    tiles: tuple[QueryTile, ...]
+    # The threadgroup memory that a tile may take, and the sums that a lane's registers hold.
+    memory_bytes: int
+    lane_sums: int
+    # How much of a product's depth is unrolled. On an Apple GPU each load's address has a register.
+    step: int
+    # Up to this many positions are not worth a launch to merge their splits.
+    unsplit_positions: int
+    # More are split until there are about this many threadgroups.
+    busy_groups: int
+
+
 Geometry = MatVec | Tiled
 
 # One simdgroup, few registers, no barrier, and no format's own `dot`.
@@ -131,6 +164,7 @@ class Profile:
 
     attention: Attention
     token_attention: TokenAttention = field(repr=False)
+    tile_attention: TileAttention = field(repr=False)
 
     # For one token where `one_token` would run short of registers. See _ops/joint.py.
     crowded: MatVec | None = None
@@ -184,6 +218,21 @@ APPLE = Profile(
         4, simdgroups=4, words=12, busy_groups=256, tiled_tokens=8, panels=2, busy_tiles=256
     ),
     token_attention=TokenAttention(4, depths=(4, 4), unsplit_rounds=4, busy_groups=256),
+    tile_attention=TileAttention(
+        tiles=(
+            QueryTile(8, simd_rows=8, sharers=4, block=64, panel=64),
+            QueryTile(8, simd_rows=8, sharers=4, block=64, panel=32),
+            QueryTile(16, simd_rows=16, sharers=4, block=64, panel=64),
+            QueryTile(16, simd_rows=16, sharers=4, block=64, panel=32),
+            QueryTile(32, simd_rows=16, sharers=2, block=64, panel=64),
+            QueryTile(32, simd_rows=16, sharers=2, block=32, panel=64),
+        ),
+        memory_bytes=32 << 10,
+        lane_sums=32,
+        step=16,
+        unsplit_positions=128,
+        busy_groups=128,
+    ),
     # Of 255, which leaves room for the estimate's error.
     registers=244,
     subnormal_halves=True,
@@ -261,6 +310,18 @@ NVIDIA = Profile(
     token_attention=TokenAttention(
         8, depths=(8, 4, 4), unsplit_rounds=2, busy_groups=256, spread_groups=132
     ),
+    tile_attention=TileAttention(
+        tiles=tuple(
+            QueryTile(rows, simd_rows, sharers, 64, panel, registers=255)
+            for rows, simd_rows, sharers in ((16, 16, 4), (32, 32, 4), (64, 32, 2))
+            for panel in (128, 64)
+        ),
+        memory_bytes=48 << 10,
+        lane_sums=128,
+        step=128,
+        unsplit_positions=128,
+        busy_groups=264,
+    ),
     crowded=MatVec(tokens=1, rows=4, simdgroups=4),
     longest_share=4096,
     fragment_tokens=(8, 16, 32),
@@ -285,4 +346,5 @@ HOPPER = replace(
     ),
     expert_warpgroup_tiles=(_warpgroups(32, 128), _warpgroups(64, 256)),
     cores=_HOPPER_CORES,
+    tile_attention=replace(NVIDIA.tile_attention, memory_bytes=112 << 10),
 )

@@ -95,17 +95,17 @@ class Driver:
         return self._request("kv_attention", shape, queries.dtype, threads, *fields)
 
     def float_attention(self, call, threads=2):
-        caches, (batch, heads, _, _) = (call.key_cache, call.value_cache), call.queries.shape
+        caches, (batch, heads, tokens, _) = (call.key_cache, call.value_cache), call.queries.shape
         fields = [*call.key_cache.shape[1:], call.value_cache.shape[3], *rows_fields(call.queries)]
         fields += [*caches, int(call.length), call.keep, call.keep.shape[1]]
         fields += [call.scale, call.window, call.softcap, call.sinks]
         for x in (call.keys, call.values):
             fields += (None, None, None, 0) if x is None else rows_fields(x)
         sequences, _, turned = (1, 1, 0) if call.cos is None else call.cos.shape
-        fields += [call.cos, call.sin, turned, turned if sequences > 1 else 0]
+        fields += [call.cos, call.sin, turned, tokens * turned if sequences > 1 else 0]
         for weight in (call.query_norm, call.key_norm, call.value_norm):
             fields += [weight, call.norm_eps, int(call.norm_one_plus)]
-        shape = (batch, 1, heads, call.value_cache.shape[3])
+        shape = (batch, tokens, heads, call.value_cache.shape[3])
         result = self._request("float_attention", shape, call.queries.dtype, threads, *fields)
         for cache in caches:
             cache.copy_(self._receive(cache.shape, cache.dtype))

@@ -9,7 +9,7 @@ from ..._ops.rotary import rotary
 from ..formulas import Expression, cast, formula
 from ..graph import Graph
 from ..tape import Node, Ref
-from .upstream import Upstream, aten, plain_formulas
+from .upstream import Upstream, aten, memory_order, plain_formulas
 
 # x, the cosines and the sines, each in the shape of the result.
 _Rotation = tuple[Ref, Ref, Ref]
@@ -61,44 +61,57 @@ def _rotated_by_halves(up: Upstream, pieces: list[Ref]) -> _Rotation | None:
 
 
 def _angles(graph: Graph, before: Node, angles: Ref, width: int) -> Ref:
-    """`[batch, heads, 1, R or R / 2]` as the operator's `[batch or 1, 1, R]`."""
-    sequences, own = angles.shape[0] if angles.strides[0] else 1, angles.shape[-1]
-    spread = angles.strided(
-        (sequences, width // own, own), (angles.strides[0], 0, angles.strides[-1])
-    )
+    """`[batch, heads, tokens, R or R / 2]` as the operator's `[batch or 1, tokens, R]`."""
+    (batch, _, tokens, own), (by_sequence, _, by_token, step) = angles.shape, angles.strides
+    shape = (batch if by_sequence else 1, tokens, width)
+    spread = angles.strided((*shape[:2], width // own, own), (by_sequence, by_token, 0, step))
     if spread.is_dense:
-        return spread
+        return spread.viewed(shape)
     copy = graph.temporary(spread.dtype, spread.shape)
     graph.insert(formula(copy, cast(spread, spread.dtype)), before)
-    return copy.viewed((sequences, 1, width))
+    return copy.viewed(shape)
 
 
 def _replace_by_rotary(graph: Graph, node: Node, rotation: _Rotation) -> None:
     out = node.result
-    if len(out.shape) != 4 or 1 not in out.shape[1:3] or not out.is_dense:
+    if len(out.shape) != 4 or memory_order(out) is None:
         return
-    # With one token, it does not matter whether the heads or the tokens come first.
-    order = [0, 1, 2, 3] if out.shape[2] == 1 else [0, 2, 1, 3]
+    # The heads, which share the angles, may come before the tokens or after them.
+    _, by_first, by_second, _ = rotation[1].strides
+    has_tokens_first = by_first or (not by_second and out.shape[1] == 1)
+    order = [0, 2, 1, 3] if has_tokens_first else [0, 1, 2, 3]
     x, cos, sin = (ref.permute(order) for ref in rotation)
-    width = x.shape[-1]
+    width, out = x.shape[-1], out.permute(order)
     is_shared = cos.strides[1] == sin.strides[1] == 0 and cos.strides[0] == sin.strides[0]
     is_alike = x.dtype == cos.dtype == sin.dtype == out.dtype
-    if is_shared and is_alike and width % 2 == 0 and x.strides[-1] == 1:
-        cos, sin = (_angles(graph, node, angles, width) for angles in (cos, sin))
-        graph.replace(node, Node.call(rotary, out.permute(order), x=x, cos=cos, sin=sin))
+    if not (is_shared and is_alike and width % 2 == 0 and x.strides[-1] == 1):
+        return
+    cos, sin = (_angles(graph, node, angles, width) for angles in (cos, sin))
+    if out.is_dense:
+        graph.replace(node, Node.call(rotary, out, x=x, cos=cos, sin=sin))
+        return
+    # Its readers may need their layout. Attention does not, and looks through the copy.
+    dense = graph.temporary(out.dtype, out.shape)
+    graph.insert(Node.call(rotary, dense, x=x, cos=cos, sin=sin), node)
+    graph.replace(node, formula(node.result, cast(dense.permute(order), out.dtype)))
+
+
+def _uncopied(up: Upstream, ref: Ref) -> Ref:
+    return up.origin(ref, ref.dtype) or ref
 
 
 def _widen_rotary(graph: Graph, node: Node, pieces: list[Ref]) -> None:
     """`cat(rotary(x[..., :R]), x[..., R:])`."""
-    turned = Upstream(graph, node).node(pieces[0], rotary)
-    if turned is None or pieces[0] != turned.result or not node.result.is_dense:
+    up = Upstream(graph, node)
+    turned = up.node(first := _uncopied(up, pieces[0]), rotary)
+    if turned is None or first != turned.result or not node.result.is_dense:
         return
     if x := _adjoined(turned.args["x"], pieces[1]):
         graph.replace(node, Node.call(rotary, node.result, **turned.args | {"x": x}))
 
 
 def find_rotations(graph: Graph) -> None:
-    for node, expression in plain_formulas(graph.backwards(elementwise)):
+    for node, expression in plain_formulas(graph.backwards(elementwise), in_any_order=True):
         if rotation := _rotated_whole(Upstream(graph, node), expression):
             _replace_by_rotary(graph, node, rotation)
     for node in graph.forwards(aten.cat.default):
@@ -115,6 +128,7 @@ def _undone(
     up: Upstream, vectors: list[Ref], op: Any, shared: tuple[str, ...]
 ) -> tuple[list[Ref], list[Node]] | None:
     """The vectors as they were before `op`, if each went through it with the same `shared`."""
+    vectors = [_uncopied(up, ref) for ref in vectors]
     nodes = [node for ref in vectors if (node := up.node(ref, op))]
     if len(nodes) < len(vectors) or len({tuple(n.args[s] for s in shared) for n in nodes}) > 1:
         return None

@@ -15,7 +15,7 @@ from ..formulas import Expression
 from ..graph import Graph
 from ..tape import Node, Ref
 from .products import joint_arguments
-from .upstream import Upstream, aten, is_last, plain_formulas
+from .upstream import Upstream, aten, is_last, memory_order, plain_formulas
 
 # Every threadgroup of a product repeats the norm, so a tall matrix such as the head is left alone.
 _MOST_ROWS_A_COLUMN = 4
@@ -59,6 +59,9 @@ def _gain(up: Upstream, expression: Expression, dtype: torch.dtype) -> tuple[Ref
 def _norm(graph: Graph, out: Ref, x: Ref, eps: float, gain: tuple[Ref, bool] | None = None) -> Node:
     ones = {"dtype": x.dtype, "device": graph.device}
     weight, one_plus = gain or (graph.constant(torch.ones(x.shape[-1], **ones)), False)  # type: ignore[call-overload]
+    # The heads of several tokens are often transposed before their norm.
+    if order := memory_order(out):
+        out, x = out.permute(order), x.permute(order)
     return Node.call(rms_norm, out, x=x, weight=weight, eps=eps, one_plus=one_plus)
 
 
@@ -77,7 +80,7 @@ def _as_norm(graph: Graph, node: Node, expression: Expression) -> Node | None:
 
 
 def find_norms(graph: Graph) -> None:
-    for node, expression in plain_formulas(graph.backwards(elementwise)):
+    for node, expression in plain_formulas(graph.backwards(elementwise), in_any_order=True):
         if norm := _as_norm(graph, node, expression):
             graph.replace(node, norm)
     for node in graph.forwards(aten.rms_norm.default):

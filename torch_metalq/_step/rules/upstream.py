@@ -14,12 +14,25 @@ aten = torch.ops.aten
 _FLOAT_CASTS = {word for word, dtype in CASTS.items() if dtype.is_floating_point}
 
 
-def plain_formulas(nodes: Iterator[Node]) -> Iterator[tuple[Node, Expression]]:
+def memory_order(ref: Ref) -> list[int] | None:
+    """The order of its leading dimensions in which it is dense, and then its last."""
+    *leading, last = dims = list(range(len(ref.shape)))
+    orders = (dims, [*sorted(leading, key=lambda dim: -ref.strides[dim]), last])
+    return next((order for order in orders if ref.permute(order).is_dense), None)
+
+
+def plain_formulas(
+    nodes: Iterator[Node], in_any_order: bool = False
+) -> Iterator[tuple[Node, Expression]]:
     """Those whose result one of our other operators could give: new, dense, and of floats."""
     for node in nodes:
         out = node.outputs[0]
         is_plain = node.results and not node.args["reduction"] and out.shape
-        if is_plain and out.dtype.is_floating_point and out.is_dense:
+        if (
+            is_plain
+            and out.dtype.is_floating_point
+            and (memory_order(out) if in_any_order else out.is_dense)
+        ):
             yield node, node.args["expression"]
 
 
