@@ -166,7 +166,7 @@ def test_what_cannot_be_a_step_is_refused():
     with pytest.raises(ValueError, match="length must be int64"):
         prompted(model)._stepping(length.int())
     steps = prompted(model)._stepping(length)
-    with pytest.raises(ValueError, match="takes one token"), steps.step(None, None) as shown:
+    with pytest.raises(ValueError, match="takes keys of shape"), steps.step(None, None) as shown:
         model(tokens(1, 2), **{CACHE: shown})
     with (
         pytest.raises(ValueError, match="chunks or other overlays"),

@@ -19,7 +19,7 @@ def replay(step, inputs):
     with torch.inference_mode():
         bound.workspace.arena.fill_(255)
     bound.run()
-    names = (node.op.name().partition("::")[2].partition(".")[0] for node in step._nodes)
+    names = (node.op.name().partition("::")[2].partition(".")[0] for node in step._lowered.nodes)
     return bound.output.clone(), Counter(names)
 
 

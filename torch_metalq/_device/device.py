@@ -125,9 +125,11 @@ class Device:
         """Whether compiling a first prompt's kernels at once is worth recording it to find them."""
         return False
 
-    def program(self, instructions: Sequence[Instruction]) -> Program:
+    def program(
+        self, instructions: Sequence[Instruction], scratch: torch.Tensor | None = None
+    ) -> Program:
         """Making it runs nothing. It serves one caller at a time."""
-        return self.backend.program(instructions)
+        return self.backend.program(instructions, scratch)
 
     def fault(self, operator: type[Operator], problem: Problem, geometry: Geometry) -> str:
         """What a self-test finds wrong with that plan's kernels; empty if nothing."""

@@ -126,6 +126,9 @@ def _mask(usual: str, **settings: Any) -> Any:
     # Any other call has keys. There, an interrupt has left the announcement behind.
     if announced is not None and settings["kv_length"] == 0:
         return announced.make_mask(settings)
+    if served is not None:
+        # To see whether it can be skipped, transformers would read the length on the host.
+        settings["allow_is_causal_skip"] = False
     mask = _MASKS[usual](**settings) if compat.has_mask_function(usual) else None
     if served is not None:
         served.note_mask(mask, settings)

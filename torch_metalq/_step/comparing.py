@@ -5,7 +5,13 @@ from typing import Any
 import torch
 
 from .graph import Graph
-from .tape import Node, Ref, Tape
+from .tape import Buffer, Node, Ref, Tape
+
+
+def contents(constant: Buffer) -> bytes:
+    assert constant.storage is not None
+    whole = Ref(0, torch.uint8, (), (), 0).viewed([constant.nbytes]).on(constant.storage)
+    return whole.cpu().numpy().tobytes()
 
 
 def _described(tape: Tape) -> list[tuple[Any, dict[str, Any], Any]]:
@@ -22,8 +28,7 @@ def _described(tape: Tape) -> list[tuple[Any, dict[str, Any], Any]]:
             return ref._replace(buffer=numbers.setdefault(ref.buffer, -1 - len(numbers)))
         if not buffer.is_constant:
             return buffer.storage, *ref[1:]
-        contents = Ref(0, torch.uint8, (), (), 0).viewed([buffer.nbytes]).on(buffer.storage)
-        return contents.cpu().numpy().tobytes(), *ref[1:]
+        return contents(buffer), *ref[1:]
 
     nodes = (node.mapped(lambda r, n=node: described(r, n)) for node in Graph(tape).in_order())  # type: ignore[misc]
     return [(node.op, node.args, node.results) for node in nodes]

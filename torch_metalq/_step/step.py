@@ -2,37 +2,89 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._device import Device, device_for
-from .._device.program import Call, Instruction
+from .._device.program import Call, Instruction, scratch_for
 from .._ops.elementwise import elementwise
 from .arena import lay_out
 from .formulas import as_call, with_formulas
 from .graph import Graph
 from .guards import Guards
 from .rules import apply_rules
-from .tape import Node, Ref, Tape, map_refs
+from .tape import Buffer, Node, Ref, Tape, map_refs
+
+# The numbers of tokens for which a step stays ready.
+MOST_SIZES = 12
 
 
-class _Workspace:
-    """An arena, which serves one caller at a time, and the instructions that need no state."""
+class Lowered(NamedTuple):
+    """What the rules make of a tape."""
 
-    def __init__(self, nbytes: int, device: torch.device) -> None:
-        self.arena = torch.empty(nbytes, dtype=torch.uint8, device=device)
+    nodes: list[Node]
+    buffers: list[Buffer]
+    state: list[Ref]
+    output: Ref
+
+
+def lowered(tape: Tape) -> Lowered:
+    with torch.inference_mode():
+        graph = Graph(with_formulas(tape))
+        apply_rules(graph)
+    return Lowered(graph.in_order(), graph.buffers, graph.state, graph.output)
+
+
+class _Sized:
+    """A step for one number of tokens in one arena, with the instructions that need no state."""
+
+    def __init__(self, step: Lowered) -> None:
+        self.nodes = [as_call(node) if node.op is elementwise else node for node in step.nodes]
+        self.output, self.layout = step.output, lay_out(self.nodes, step.buffers, step.output)
+        self.stateful = {
+            node
+            for node in self.nodes
+            if any(step.buffers[ref.buffer].slot is not None for ref in node.reads)
+        }
         self.views: dict[Ref, Tensor] = {}
         self.instructions: dict[Node, Instruction] = {}
+
+
+class Workspace:
+    """An arena and the kernels' scratch, which serve one caller at a time, at every size."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.arena = torch.empty(0, dtype=torch.uint8, device=device)
+        self.scratch: Tensor | None = None
+        self.weights: dict[Ref, Tensor] = {}
+        self.sizes: dict[int, _Sized] = {}
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.arena) + (0 if self.scratch is None else len(self.scratch))
+
+    def sized(self, tokens: int, make: Callable[[int], Lowered]) -> _Sized:
+        sized = self.sizes.pop(tokens, None) or _Sized(make(tokens))
+        if sized.layout.nbytes > len(self.arena):
+            self.sizes.clear()
+            self.arena = self.arena.new_empty(sized.layout.nbytes)
+        self.sizes[tokens] = sized
+        if len(self.sizes) > MOST_SIZES:
+            del self.sizes[next(iter(self.sizes))]
+        return sized
 
 
 class Replay:
     """A step on one state. Each run overwrites `output`, and does not wait for the device."""
 
     def __init__(
-        self, device: Device, instructions: list[Instruction], output: Tensor, workspace: _Workspace
+        self, device: Device, instructions: list[Instruction], output: Tensor, workspace: Workspace
     ) -> None:
-        self.run, self.output, self.workspace = device.program(instructions), output, workspace
+        workspace.scratch = scratch_for(instructions, workspace.scratch)
+        self.run = device.program(instructions, workspace.scratch)
+        self.output, self.workspace = output, workspace
         self.launches = sum(instruction.launches for instruction in instructions)
         names = {i.call.op.name().partition(".")[0] for i in instructions if not i.is_ours}
         self.leftovers = tuple(sorted(names))
@@ -63,60 +115,71 @@ def compile_as_recorded(tape: Tape) -> None:
 
 
 class Step:
+    guards: Guards | None = None
+    most_tokens = 1
+
     def __init__(self, tape: Tape) -> None:
         self.guards = Guards(tape) if tape.host_reads else None
-        self._device = device_for(tape.device)
-        with torch.inference_mode():
-            graph = Graph(with_formulas(tape))
-            apply_rules(graph)
-        self._nodes = [as_call(n) if n.op is elementwise else n for n in graph.in_order()]
-        self._buffers, self._state, self._output = graph.buffers, graph.state, graph.output
-        self._layout = lay_out(self._nodes, self._buffers, self._output)
-        self._stateful = {
-            node
-            for node in self._nodes
-            if any(self._buffers[ref.buffer].slot is not None for ref in node.reads)
-        }
-        self._idle: list[_Workspace] = []
+        self._adopt(lowered(tape), tape.device)
 
-    def _tensor(self, workspace: _Workspace, state: Sequence[Tensor], ref: Ref) -> Tensor:
-        if (view := workspace.views.get(ref)) is not None:
-            return view
-        buffer = self._buffers[ref.buffer]
+    def _adopt(self, step: Lowered, device: torch.device) -> None:
+        self._lowered, self._device = step, device_for(device)
+        self._idle: list[Workspace] = []
+
+    def _lowered_for(self, tokens: int) -> Lowered:
+        if tokens != 1:
+            raise ValueError(f"this step takes one token, not {tokens}")
+        return self._lowered
+
+    def _tensor(
+        self, workspace: Workspace, sized: _Sized, state: Sequence[Tensor], ref: Ref
+    ) -> Tensor:
+        buffer = self._lowered.buffers[ref.buffer]
         if buffer.slot is not None:
-            tensor, whole = state[buffer.slot], self._state[buffer.slot]
+            tensor, whole = state[buffer.slot], self._lowered.state[buffer.slot]
             if ref == whole:
                 return tensor
             moved = (int(tensor.storage_offset()) - whole.offset) * tensor.itemsize
             return ref.on(tensor.untyped_storage(), moved)
+        views = sized.views if buffer.storage is None else workspace.weights
+        if (view := views.get(ref)) is not None:
+            return view
         if buffer.storage is not None:
             view = ref.on(buffer.storage)
         else:
-            view = ref.on(workspace.arena.untyped_storage(), self._layout.offsets[ref.buffer])
-        return workspace.views.setdefault(ref, view)
+            view = ref.on(workspace.arena.untyped_storage(), sized.layout.offsets[ref.buffer])
+        return views.setdefault(ref, view)
 
-    def bind(self, state: Sequence[Tensor]) -> Replay:
-        """Tensors that only our operators read may be of another size than those recorded."""
+    def _take_workspace(self) -> Workspace:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return Workspace(self._device.torch)
+
+    def bind(
+        self, state: Sequence[Tensor], tokens: int = 1, workspace: Workspace | None = None
+    ) -> Replay:
+        """Tensors that only our operators read may be of another size than those recorded.
+
+        Replays that never run at once may share the `workspace` of the first.
+        """
         device = self._device
         with torch.inference_mode():
-            try:
-                workspace = self._idle.pop()
-            except IndexError:
-                workspace = _Workspace(self._layout.nbytes, device.torch)
-            kept = workspace.instructions
-            tensor = partial(self._tensor, workspace, state)
-            calls = {node: _as_call(node, tensor) for node in self._nodes if node not in kept}
+            workspace = workspace or self._take_workspace()
+            sized = workspace.sized(tokens, self._lowered_for)
+            kept, tensor = sized.instructions, partial(self._tensor, workspace, sized, state)
+            calls = {node: _as_call(node, tensor) for node in sized.nodes if node not in kept}
             if not kept:
                 device.prepare(list(calls.values()))
             made = {node: device.instruction(call) for node, call in calls.items()}
-            kept |= {node: made[node] for node in made.keys() - self._stateful}
-            instructions = [made.get(node) or kept[node] for node in self._nodes]
-            return Replay(device, instructions, tensor(self._output), workspace)
+            kept |= {node: made[node] for node in made.keys() - sized.stateful}
+            instructions = [made.get(node) or kept[node] for node in sized.nodes]
+            return Replay(device, instructions, tensor(sized.output), workspace)
 
     def reads(self, tensor: Tensor) -> bool:
         """Whether it uses the memory of this one, which is no part of the state."""
-        return any(buffer.storage is tensor.untyped_storage() for buffer in self._buffers)
+        return any(buffer.storage is tensor.untyped_storage() for buffer in self._lowered.buffers)
 
-    def release(self, replay: Replay) -> None:
-        """Its arena may serve another. One is kept, since more are needed only by threads."""
-        self._idle[:] = [replay.workspace]
+    def release(self, workspace: Workspace) -> None:
+        """It may serve another caller. One is kept, since more are needed only by threads."""
+        self._idle[:] = [workspace]

@@ -129,6 +129,7 @@ class PackedLayer(CacheLayerMixin):
         self.count: int | None = 0
         # Positions before this are known to have been overwritten in the ring.
         self._oldest = 0
+        self._slack = RING_SLACK
 
     @property
     def nbytes(self) -> int:
@@ -146,7 +147,7 @@ class PackedLayer(CacheLayerMixin):
     @property
     def wraps(self) -> bool:
         """Whether it is a ring at its full size, which never needs to grow again."""
-        return self.window > 0 and self.capacity == self.window + RING_SLACK
+        return self.window > 0 and self.capacity == self.window + self._slack
 
     @property
     def kind(self) -> Hashable:
@@ -179,7 +180,7 @@ class PackedLayer(CacheLayerMixin):
             capacity = tokens + max(least_growth, tokens // _GROWTH_DIVISOR)
             if tokens <= self.final_length:
                 capacity = min(capacity, self.final_length)
-        return min(capacity, self.window + RING_SLACK) if self.window else capacity
+        return min(capacity, self.window + self._slack) if self.window else capacity
 
     def _adopt(self, packed: PackedCache) -> None:
         self.packed, self.is_initialized = packed, True
@@ -223,6 +224,26 @@ class PackedLayer(CacheLayerMixin):
                 larger[name] = old.new_empty(*old.shape[:2], capacity, old.shape[3])
                 larger[name][:, :, :held] = old
         self._adopt(self.packed._replace(**larger))
+
+    def _in_ring_of(self, capacity: int, length: Tensor) -> PackedCache:
+        """A copy with so many slots. `length` is that of the positions that it holds."""
+        packed: PackedCache = self.packed
+        held, moved = self.capacity, {}
+        positions = length + torch.arange(-min(held, capacity), 0, device=self.device)
+        for name in _BY_SLOT:
+            old = getattr(packed, name)
+            moved[name] = old.new_zeros(*old.shape[:2], capacity, old.shape[3])
+            moved[name][:, :, positions % capacity] = old[:, :, positions % held]
+        return packed._replace(**moved)
+
+    def set_slack(self, slack: int, length: Tensor) -> None:
+        """A prompt's steps need more slots beyond a window than are worth keeping afterwards."""
+        if not self.window or slack == self._slack:
+            return
+        if self.wraps or self.capacity > self.window + slack:
+            with torch.inference_mode(False):
+                self._adopt(self._in_ring_of(self.window + slack, length))
+        self._slack = slack
 
     def make_room(self, keys: Tensor, values: Tensor) -> None:
         batch, heads, tokens, _ = keys.shape
@@ -313,14 +334,7 @@ class PackedLayer(CacheLayerMixin):
 
     def _extended(self, keys: Tensor, values: Tensor, keep: Tensor | None) -> Codes:
         """A copy of the ring with more tokens, which here would overwrite what they attend to."""
-        packed, held, larger = self.packed, self.capacity, {}
-        capacity = held + keys.shape[2]
-        positions = packed.length + torch.arange(-held, 0, device=self.device)
-        for name in _BY_SLOT:
-            old = getattr(packed, name)
-            larger[name] = old.new_empty(*old.shape[:2], capacity, old.shape[3])
-            larger[name][:, :, positions % capacity] = old[:, :, positions % held]
-        packed = packed._replace(**larger)
+        packed = self._in_ring_of(self.capacity + keys.shape[2], self.packed.length)
         return Codes(
             packed._replace(length=kv_append(*packed, keys.detach(), values.detach(), keep))
         )

@@ -1,4 +1,4 @@
-"""One-token steps on a QuantKVCache, in a form that can be recorded once and then replayed."""
+"""Steps on a QuantKVCache, in a form that can be recorded once and then replayed."""
 
 import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -18,7 +18,7 @@ from ..recurrent_state import RecurrentState
 from . import masks
 from .calls import Calls
 from .hybrid import MixedCache, attention_layers, with_attention
-from .layer import PackedLayer
+from .layer import RING_SLACK, PackedLayer
 from .seen import Codes, Seen
 
 # After a growth the step is planned again, which takes as long as several tokens.
@@ -35,26 +35,26 @@ class _SteppingLayer(CacheLayerMixin):
 
     is_empty = False
 
-    def __init__(self, layer: PackedLayer, length: Tensor) -> None:
+    def __init__(self, layer: PackedLayer, length: Tensor, tokens: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._layer, self._length = layer, length
         self.window, self.is_sliding = layer.window, layer.is_sliding
         self.batch_size, self.is_initialized = layer.batch_size, True
-        self._nan = layer.nan_like(layer.packed.key_mean[:, :, None])
+        batch, heads, size = layer.packed.key_mean.shape
+        self._shape = [batch, heads, tokens, size]
 
     def _at(self, length: Tensor) -> PackedCache:
         packed: PackedCache = self._layer.packed
         return packed._replace(length=length)
 
     def make_room(self, keys: Tensor, values: Tensor) -> None:
-        if keys.shape != self._nan.shape:
+        if list(keys.shape) != self._shape:
             raise ValueError(
-                f"a recorded step takes one token, with keys of shape {list(self._nan.shape)}; "
-                f"got {list(keys.shape)}"
+                f"this recorded step takes keys of shape {self._shape}; got {list(keys.shape)}"
             )
 
     def nan_like(self, keys: Tensor) -> Tensor:
-        return self._nan
+        return self._layer.nan_like(keys)
 
     def can_write_alone(self, tokens: int) -> bool:
         return True
@@ -87,10 +87,10 @@ class _SteppingLayer(CacheLayerMixin):
 
 class _SteppingCalls(Calls):
     def __init__(
-        self, config: Any, layers: dict[int, _SteppingLayer], device: torch.device
+        self, config: Any, layers: dict[int, _SteppingLayer], device: torch.device, tokens: int
     ) -> None:
         super().__init__(config, layers)
-        self._unused = masks.hiding_nothing(layers[self.first].batch_size, 1, device)
+        self._unused = masks.hiding_nothing(layers[self.first].batch_size, tokens, device)
         self._made = {window: self._unused.clone() for window in self._masks}
 
     def _reduce_mask(self, settings: Settings) -> tuple[tuple[int, ...], Tensor, None]:
@@ -140,18 +140,18 @@ class Stepping:
         self._length, self._capacity_for = length, capacity_for
         self._recurrent = RecurrentState(layers)
         self.can_go_back = not self._recurrent.tensors()
-        stepping = {index: _SteppingLayer(layer, length) for index, layer in packed.items()}
-        self._shown = with_attention(layers, stepping)
-        self._calls = _SteppingCalls(config, stepping, length.device)
+        self._all, self._config = layers, config
         # One recording serves all caches of a kind, whatever their capacities and contents.
         self.kind: Hashable = (*(layer.kind for layer in self._layers), *self._recurrent.kind)
 
     @contextmanager
-    def step(self, keep: Tensor, given_mask: Tensor | None) -> Iterator[Cache]:
-        """The cache to give the model for one step."""
-        layers = list(self._shown)
-        self._recurrent.detach_counts(layers, self._length)
-        yield _SteppingCache(layers, self._calls)
+    def step(self, keep: Tensor, given_mask: Tensor | None, tokens: int = 1) -> Iterator[Cache]:
+        """The cache to give the model for one step, none of whose tokens is padding."""
+        length, packed = self._length, attention_layers(self._all)
+        stepping = {index: _SteppingLayer(layer, length, tokens) for index, layer in packed.items()}
+        layers = with_attention(self._all, stepping)
+        self._recurrent.detach_counts(layers, length)
+        yield _SteppingCache(layers, _SteppingCalls(self._config, stepping, length.device, tokens))
 
     def tensors(self) -> list[Tensor]:
         """All that a step reads or writes but `length`, each once. `reserve` may replace some."""
@@ -163,11 +163,14 @@ class Stepping:
         }
         return [*found.values(), *self._recurrent.tensors()]
 
-    def reserve(self, positions: int) -> int:
+    def reserve(self, positions: int, coming: int = 1, widest: int = 1) -> int:
         """Makes room for so many positions, and says how many there is now room for."""
         room = self._capacity_for(positions) if self._capacity_for else sys.maxsize
         for layer in self._layers:
             layer.check_room(positions)
+            if layer.wraps:
+                layer.note_written(positions - coming)
+            layer.set_slack(max(RING_SLACK, widest - 1), self._length)
             layer.grow(positions, _LEAST_GROWTH)
             if not layer.wraps:
                 room = min(room, layer.capacity)
@@ -175,9 +178,11 @@ class Stepping:
                 room = min(room, layer.get_max_length())
         return room
 
-    def finish(self, positions: int) -> None:
-        """The cache now holds so many positions. One more step than that may have run."""
+    def finish(self, positions: int, written: int = 0) -> None:
+        """The cache now holds so many positions, though steps may have written more."""
         for layer in self._layers:
-            layer.note_written(positions + 1)
+            layer.note_written(max(positions + 1, written))
             layer.rewind(positions)
+            layer.set_slack(RING_SLACK, layer.packed.length)
+            layer.note_written(positions)
         self._recurrent.finish(positions)

@@ -41,6 +41,12 @@ def _is_same(one: Tensor | None, other: Tensor | None) -> bool:
     return one.untyped_storage() is other.untyped_storage() and Ref.of(0, one) == Ref.of(0, other)
 
 
+def _is_last_rows(mask: Any, whole: Any) -> bool:
+    if not (isinstance(mask, Tensor) and isinstance(whole, Tensor) and mask.dim() == 4):
+        return mask is whole
+    return whole.dim() == 4 and _is_same(mask, whole[:, :, -mask.shape[2] :])
+
+
 def _window_of(layer: Any, final_length: int) -> int:
     """How many positions it keeps, or 0 for all."""
     if not layer.is_sliding:
@@ -77,13 +83,15 @@ class _Stored:
             start += count
         return new
 
-    def reserve(self, held: int, capacity: int) -> None:
-        if self._own_attention and self.window:
-            capacity = min(capacity, self.window)
+    def reserve(self, held: int, capacity: int, widest: int) -> None:
+        if self._own_attention and 0 < self.window <= capacity:
+            # A step's last token must not overwrite what its first attends to.
+            capacity = self.window + widest - 1
         if self.pair:
-            # A ring wraps only at its full size, so until then positions are in order.
             if capacity > self.pair[0].shape[2]:
-                self.pair = [self._moved(old, 0, held, capacity) for old in self.pair]
+                count = min(held, self.pair[0].shape[2])
+                latest = (self._latest(old, held, count) for old in self.pair)
+                self.pair = [self._moved(old, held - count, held, capacity) for old in latest]
             return
         layer = self.layer
         first = max(0, held - layer.keys.shape[2])
@@ -172,6 +180,7 @@ class FloatStepping:
         self.given_mask: Tensor | None = None
         self._unwritten: dict[_Stored, tuple[Tensor, Tensor]] = {}
         self._windows: list[tuple[Any, int | None]] = []
+        self._tokens = 1
 
     @property
     def can_go_back(self) -> bool:
@@ -205,20 +214,19 @@ class FloatStepping:
     def capacity_for(self, positions: int) -> int:
         return self._most or self._capacity_for(positions)
 
-    def reserve(self, positions: int) -> int:
+    def reserve(self, positions: int, coming: int = 1, widest: int = 1) -> int:
         if self._most is not None and positions > self._most:
             raise ValueError(
                 f"the cache holds {self._most} tokens, and is full; "
                 "make a larger one, or lower max_new_tokens"
             )
-        if positions > self.capacity:
-            capacity = self.capacity_for(positions)
-            for stored in self._stored.values():
-                stored.reserve(positions - 1, capacity)
-            self.capacity = capacity
-        return self.capacity
+        capacity = self.capacity if positions <= self.capacity else self.capacity_for(positions)
+        for stored in self._stored.values():
+            stored.reserve(positions - coming, capacity, widest)
+        self.capacity = capacity
+        return capacity
 
-    def finish(self, positions: int) -> None:
+    def finish(self, positions: int, written: int = 0) -> None:
         for stored in self._stored.values():
             stored.hand_back(positions)
         self._recurrent.finish(positions)
@@ -237,8 +245,8 @@ class FloatStepping:
     # The rest serves the model's code, while it is recorded.
 
     @contextmanager
-    def step(self, keep: Tensor, given_mask: Tensor | None) -> Iterator[Any]:
-        self.keep, self.given_mask = keep, given_mask
+    def step(self, keep: Tensor, given_mask: Tensor | None, tokens: int = 1) -> Iterator[Any]:
+        self.keep, self.given_mask, self._tokens = keep, given_mask, tokens
         made = copy.copy(self._original)
         made.layers = list(made.layers)
         for index, stored in self._stored.items():
@@ -251,7 +259,7 @@ class FloatStepping:
             raise ForeignAttentionError("it does not use transformers' attention interface")
 
     def update(self, stored: _Stored, keys: Tensor, values: Tensor) -> tuple[Tensor, ...]:
-        if keys.shape[2] != 1 or stored in self._unwritten:
+        if keys.shape[2] != self._tokens or stored in self._unwritten:
             raise UnrecordableError("it caches more than one key for a token")
         if self._own_attention:
             self._unwritten[stored] = keys, values
@@ -267,7 +275,7 @@ class FloatStepping:
 
     def _window(self, stored: _Stored, mask: Any) -> int | None:
         """None unless the mask is one of those noted, and means what the kernel can do."""
-        windows = {window for noted, window in self._windows if noted is mask}
+        windows = {window for noted, window in self._windows if _is_last_rows(mask, noted)}
         window = windows.pop() if len(windows) == 1 else None
         # A sliding layer forgets older keys, even where the mask would let them through.
         return None if window is None else min(filter(None, (window, stored.window)), default=0)
@@ -278,11 +286,13 @@ class FloatStepping:
         pairs = self._stored.values()
         stored = next((s for s in pairs if s.pair[0] is key and s.pair[1] is value), None)
         window = None if stored is None else self._window(stored, mask)
+        # Layers that share keys may get only the last queries.
+        skipped = self._tokens - query.shape[2]
         if (
             stored is None
             or window is None
             or unserved_feature(module, settings)
-            or query.shape[2] != 1
+            or not (0 <= skipped < self._tokens and (stored not in self._unwritten or not skipped))
             or not query.dtype == key.dtype == value.dtype
             or query.dtype not in FLOAT_DTYPES
             or not (serves_heads(key.shape[3]) and serves_heads(value.shape[3]))
@@ -291,17 +301,27 @@ class FloatStepping:
                 raise ForeignAttentionError("its attention is of a kind that our kernel lacks")
             return None
         sinks = settings.get("s_aux")
+        length = self.length + skipped if skipped else self.length
         output: Tensor = float_attention(
-            *(query, key, value, self.length, self.keep, *scoring_of(query, settings, window)),
+            *(query, key, value, length, self.keep, *scoring_of(query, settings, window)),
             None if sinks is None else sinks.to(query.dtype),
             *self._unwritten.pop(stored, ()),
         )
         return output
 
 
+def _sample(vectors: Tensor, held: int, count: int, generator: torch.Generator) -> Tensor:
+    if not held:
+        shape = (*vectors.shape[:2], count, vectors.shape[3])
+        return torch.randn(shape, generator=generator, device="cpu").to(vectors)
+    # Those at the end are never padding.
+    latest = torch.arange(held - count, held, device=vectors.device).clamp(min=0)
+    return vectors.index_select(2, latest)
+
+
 def float_miniature(cache: Any, positions: int, final_length: int) -> Any:
-    """An independent dynamic cache like this one, which holds that many of its latest keys."""
-    small = DynamicCache()
+    """An independent dynamic cache like this one, with that many of its latest keys, if any."""
+    small, generator = DynamicCache(), torch.Generator().manual_seed(0)
     small.layer_class_to_replicate = None
     for layer in cache.layers:
         if not _is_filled(layer):
@@ -310,9 +330,7 @@ def float_miniature(cache: Any, positions: int, final_length: int) -> Any:
         window = _window_of(layer, final_length)
         held = min(int(layer.get_seq_length()), layer.keys.shape[2])
         count = min(positions, window - 1) if window else positions
-        # Those at the end are never padding.
-        latest = torch.arange(held - count, held, device=layer.keys.device).clamp(min=0)
-        pair = [vectors.index_select(2, latest) for vectors in (layer.keys, layer.values)]
+        pair = [_sample(vectors, held, count, generator) for vectors in (layer.keys, layer.values)]
         if isinstance(layer, DynamicLayer):
             made = copy.deepcopy(layer, {id(layer.keys): pair[0], id(layer.values): pair[1]})
         else:

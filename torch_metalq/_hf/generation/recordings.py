@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,12 +15,13 @@ from ..._step.step import Step
 from ..._step.watch import RECORDINGS, Watch
 from .. import compat
 from .rehearsal import rehearse_prompt
-from .trial import config_of
+from .state import State
+from .trial import ChunkTrial, Trial, config_of
 
 _SETTING = "TORCH_METALQ_RECORD"
 _REMOTE_TOO = "all"
-# One for each batch size and kind of cache that a caller alternates between.
-_MOST_KEPT = 8
+# Up to three for each batch size and kind of cache that a caller alternates between.
+_MOST_KEPT = 24
 # Recording changes a model and its config for a while, which no other thread should act on.
 _lock = threading.RLock()
 
@@ -117,6 +119,23 @@ class Recordings:
                 raise
             steps[:] = [step, *steps[:1]]
             return step
+
+    def token_step(self, model: Any, state: State) -> Step:
+        """For a state on which our attention serves. Raises UnrecordableError."""
+        step = self.find((state.kind, None), state.counts, Trial(model, state.inputs, None).run)
+        assert step is not None
+        return step
+
+    def chunk_step(self, model: Any, state: State, every_token: bool = False) -> Step:
+        """One for several tokens. Raises UnrecordableError."""
+
+        def make() -> Step:
+            token_step = partial(self.token_step, model, state)
+            return ChunkTrial(model, state.inputs, every_token, token_step).run()
+
+        step = self.find((state.kind, "every" if every_token else "last"), state.counts, make)
+        assert step is not None
+        return step
 
 
 def forget_recordings(model: Any) -> None:

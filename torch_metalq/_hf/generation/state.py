@@ -10,8 +10,14 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from ..._step.recorder import UnrecordableError
+from ..._step.step import MOST_SIZES, Replay, Step, Workspace
 from ..cache import QuantKVCache
 from .float_cache import FloatStepping
+
+# Of each sequence, in one step.
+MOST_TOKENS = 512
+# The most memory that stays in use after a call, for each of a step's workspace and a state.
+MOST_IDLE_BYTES = 256 << 20
 
 
 class _Unread(Tensor):
@@ -43,7 +49,7 @@ class Inputs(NamedTuple):
     final_length: int
     # The tokens' position ids, if the model takes any.
     positions: Tensor | None
-    # [batch, held + 1], if the model is given one.
+    # [batch, held + 1 or more], if the model is given one.
     mask: Tensor | None
     cache_name: str
     # Those of its arguments that are not tensors.
@@ -51,13 +57,14 @@ class Inputs(NamedTuple):
     # The names of any further tensors. A step that so much as looks at one is not recorded.
     unread: tuple[str, ...] = ()
 
-    def arguments(self) -> dict[str, Any]:
+    def arguments(self, ids: Tensor | None = None) -> dict[str, Any]:
+        """With `ids`, for those tokens and not the chosen ones."""
         tensors = {"position_ids": self.positions, "attention_mask": self.mask}
         return {
             **dict(self.constants),
             **{name: _Unread.named(name) for name in self.unread},
             **{name: tensor for name, tensor in tensors.items() if tensor is not None},
-            "input_ids": self.chosen[0, :, None],
+            "input_ids": self.chosen[0, :, None] if ids is None else ids,
             self.cache_name: self.cache,
         }
 
@@ -71,7 +78,7 @@ class Stepping(Protocol):
 
     @property
     def can_go_back(self) -> bool:
-        """Whether `finish` can leave the last step out."""
+        """Whether `finish` can leave out tokens of the last step."""
 
     @property
     def wants_mask(self) -> bool:
@@ -80,31 +87,44 @@ class Stepping(Protocol):
     def tensors(self) -> list[Tensor]:
         """All that a step reads or writes but the length. `reserve` may replace some."""
 
-    def reserve(self, positions: int) -> int:
-        """Makes room for so many positions, and says how many there is now room for."""
+    def reserve(self, positions: int, coming: int = 1, widest: int = 1) -> int:
+        """Makes room for so many positions, and says how many there is now room for.
 
-    def step(self, keep: Tensor, given_mask: Tensor | None) -> AbstractContextManager[Any]:
+        The last `coming` are not yet written, and a step will write up to `widest` at once.
+        """
+
+    def step(
+        self, keep: Tensor, given_mask: Tensor | None, tokens: int = 1
+    ) -> AbstractContextManager[Any]:
         """Gives the cache for one call of the model. `keep` is False at padding."""
 
-    def finish(self, positions: int) -> None:
-        """The caller's cache now holds so many positions."""
+    def finish(self, positions: int, written: int = 0) -> None:
+        """The caller's cache now holds so many positions, though steps may have written more."""
 
 
 class State:
-    """Making one changes nothing. From `reserve` until its stepping finishes, it has the cache."""
+    """Making one changes nothing. From `reserve` until `finish`, it has the cache.
+
+    Any steps that were recorded for its kind can run on it, in any order.
+    """
 
     def __init__(
         self, inputs: Inputs, own_attention: bool, capacity_for: Callable[[int], int]
     ) -> None:
-        self._inputs, self.held = inputs, inputs.held
+        self.inputs, self.held = inputs, inputs.held
         device, positions = inputs.chosen.device, inputs.positions
-        # The length and then the position ids, so that one launch advances them all.
-        self._counters = torch.empty(
-            1 + (0 if positions is None else positions.numel()), dtype=torch.int64, device=device
-        )
+        rows = inputs.chosen.shape[1], 0 if positions is None else positions.numel()
+        with torch.inference_mode(False):
+            # The length and then the position ids, so that one launch advances them all.
+            self._counters = torch.empty(1 + rows[1], dtype=torch.int64, device=device)
+            # For a step of several tokens: their ids, and then their position ids.
+            self._chunk = self._counters.new_zeros(sum(rows) * MOST_TOKENS)
         self._counters[:1].fill_(inputs.held)
         if positions is not None:
             self._counters[1:].copy_(positions.flatten())
+        self._widest, self._written = 1, 0
+        self._replays: dict[tuple[Step, int], Replay] = {}
+        self._workspaces: dict[Step, Workspace] = {}
         self._first_counts: list[int] | None = None
         length = self._counters[:1]
         self.stepping: Stepping = (
@@ -119,7 +139,7 @@ class State:
     @property
     def kind(self) -> object:
         """Equal for two states exactly when one recording can serve both."""
-        inputs = self._inputs
+        inputs = self.inputs
         shapes = (inputs.chosen.shape, getattr(inputs.positions, "shape", None))
         return (
             self.stepping.kind,
@@ -148,29 +168,107 @@ class State:
         return [count + self.held for count in self._first_counts]
 
     def tensors(self) -> list[Tensor]:
-        return [self._counters, self._inputs.chosen, self._keep, *self.stepping.tensors()]
+        own = self._counters, self.inputs.chosen, self._keep, self._chunk
+        return [*own, *self.stepping.tensors()]
 
-    def reserve(self) -> None:
-        """Room for the next token, and for many more."""
-        needed, mask = self.held + 1, self._inputs.mask
+    def reserve(self, coming: int = 1, widest: int = 1) -> None:
+        """Room for so many more tokens, in steps of up to `widest`, and for many after those."""
+        needed, mask = self.held + coming, self.inputs.mask
+        if needed <= self.capacity and widest <= self._widest:
+            return
+        before, widest = self.tensors(), max(widest, self._widest)
         # Tensors made in inference mode could not be written in a later turn outside it.
         with torch.inference_mode(False), torch.no_grad():
-            capacity = self.stepping.reserve(needed)
-            self._keep = self._keep.new_ones(len(self._keep), capacity)
-            if mask is not None:
-                self._keep[:, : mask.shape[1]] = mask
+            capacity = self.stepping.reserve(needed, coming, widest)
+            if capacity != self.capacity:
+                self._keep = self._keep.new_ones(len(self._keep), capacity)
+                if mask is not None:
+                    self._keep[:, : mask.shape[1]] = mask
+        self._widest = widest
+        if list(map(id, before)) != list(map(id, self.tensors())):
+            self._replays.clear()
 
-    def _gives_mask(self, model: Any) -> bool:
+    def _chunk_of(self, tokens: int) -> tuple[Tensor, Tensor | None]:
+        batch, positions = self.inputs.chosen.shape[1], self.inputs.positions
+        ids = self._chunk[: batch * tokens].view(batch, tokens)
+        if positions is None:
+            return ids, None
+        rest = self._chunk[batch * MOST_TOKENS :]
+        return ids, rest[: positions.numel() * tokens].view(*positions.shape[:-1], tokens)
+
+    def load(self, ids: Tensor, positions: Tensor | None = None, tokens: int = 0) -> None:
+        """Gives the next step of several tokens its `[batch, count]` ids.
+
+        Their positions follow on from the state's, unless given. If the step takes more `tokens`,
+        the others are any that are valid, and the caller goes back over them afterwards.
+        """
+        count = ids.shape[1]
+        own_ids, own_positions = self._chunk_of(tokens or count)
+        own_ids[:, :count] = ids
+        if own_positions is not None:
+            if positions is None:
+                following = torch.arange(count, device=self._counters.device)
+                positions = self._counters[1:].view(*own_positions.shape[:-1], 1) + following
+            own_positions[..., :count] = positions
+
+    def replay(self, step: Step, tokens: int = 1) -> Replay:
+        """With room for its tokens. It is bound anew only when the cache has moved."""
+        self.reserve(tokens, tokens)
+        replay = self._replays.pop((step, tokens), None)
+        replay = replay or step.bind(self.tensors(), tokens, self._workspaces.get(step))
+        self._replays[step, tokens], self._workspaces[step] = replay, replay.workspace
+        if len(self._replays) > MOST_SIZES:
+            del self._replays[next(iter(self._replays))]
+        return replay
+
+    def run(self, step: Step, tokens: int = 1) -> Tensor:
+        """The logits, which last until that step runs again. One token is the chosen one."""
+        replay = self.replay(step, tokens)
+        # First, because Ctrl-C during a replay is raised once that has finished.
+        self.held += tokens
+        self._written = max(self._written, self.held)
+        replay.run()
+        return replay.output
+
+    def go_back(self, tokens: int | Tensor) -> None:
+        """Forgets the last of the latest step's tokens, in attention's caches and the positions.
+
+        For a count on the device, the caller takes it from `held` once the host knows it.
+        """
+        self._counters.sub_(tokens)
+        if isinstance(tokens, int):
+            self.held -= tokens
+
+    def release(self) -> None:
+        """Other states may have its workspaces, so none of its steps may still be running."""
+        for step, workspace in self._workspaces.items():
+            if workspace.nbytes <= MOST_IDLE_BYTES:
+                step.release(workspace)
+        self._replays, self._workspaces = {}, {}
+
+    def finish(self, held: int) -> None:
+        """Hands the cache back, with so many positions."""
+        self.stepping.finish(held, self._written)
+
+    def _gives_mask(self, model: Any, tokens: int) -> bool:
+        if not self.stepping.wants_mask:
+            # With several tokens, transformers would read it on the host for recurrent layers.
+            return self.inputs.mask is not None and tokens == 1
         takes_one = "attention_mask" in inspect.signature(model.forward).parameters
-        return self._inputs.mask is not None or (self.stepping.wants_mask and takes_one)
+        return self.inputs.mask is not None or takes_one
 
-    def step(self, model: Any) -> Tensor:
+    def step(self, model: Any, tokens: int = 1, every_token: bool = False) -> Tensor:
         """The model's own code on this state, which is what gets recorded. Gives the logits."""
-        positions = self._inputs.positions
-        positions = None if positions is None else self._counters[1:].view(positions.shape)
-        mask = self._keep if self._gives_mask(model) else None
-        with self.stepping.step(self._keep, mask) as cache:
-            inputs = self._inputs._replace(cache=cache, positions=positions, mask=mask)
-            logits: Tensor = model(**inputs.arguments(), return_dict=True).logits
-        self._counters.add_(1)
-        return logits[:, -1]
+        ids, positions = None, self.inputs.positions
+        if tokens > 1:
+            ids, positions = self._chunk_of(tokens)
+        elif positions is not None:
+            positions = self._counters[1:].view(positions.shape)
+        mask = self._keep if self._gives_mask(model, tokens) else None
+        with self.stepping.step(self._keep, mask, tokens) as cache:
+            given = self.inputs._replace(cache=cache, positions=positions, mask=mask).arguments(ids)
+            if every_token:
+                given.pop("logits_to_keep", None)
+            logits: Tensor = model(**given, return_dict=True).logits
+        self._counters.add_(tokens)
+        return logits if every_token else logits[:, -1]

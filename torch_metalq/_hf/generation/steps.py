@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..._plan.launch import divide_up, power_of_two_from
 from ..._step.recorder import UnrecordableError
-from ..._step.step import Replay, Step
+from ..._step.step import Step
 from .. import compat
 from ..cache import QuantKVCache
 from .caches import before_any_use, cache_name, find_cache, held_tokens
@@ -61,16 +61,16 @@ class Steps:
         """`arguments` are those for the step after the prompt. Eager with no `get_recordings`."""
         self._model, self._forward, self._arguments = model, forward, arguments
         self._chooser, self._get_recordings, self._needs = chooser, get_recordings, needs
-        # While steps are replayed, these four are set.
+        # While steps are replayed, these three are set.
         self._recordings: Recordings | None = None
         self._state: State | None = None
         self._step: Step | None = None
-        self._replay: Replay | None = None
         self._tokens = chooser.chosen
         self._own_attention = True
         # The cache's length and the sequences', when replays began.
         self._first_held = self._first_length = 0
-        self._is_ahead = False
+        # The logits of a step that has run before it was asked for.
+        self._ahead: Tensor | None = None
         self._forgetting_at = compat.length_that_drops_the_cache(model)
 
     @property
@@ -128,15 +128,8 @@ class Steps:
         if step := recordings.find((state.kind, fixed), state.counts, make):
             self._first_held, self._first_length = state.held, self._chooser.length
             self._recordings, self._state, self._step = recordings, state, step
-            self._bind(state, step)
-
-    def _bind(self, state: State, step: Step) -> None:
-        if self._replay is not None:
-            step.release(self._replay)
-            self._replay = None
-        state.reserve()
-        replay = self._replay = step.bind(state.tensors())
-        note_report(self._model, GenerationReport(True, replay.launches, replay.leftovers))
+            replay = state.replay(step)
+            note_report(self._model, GenerationReport(True, replay.launches, replay.leftovers))
 
     def _enter(self, may_record: bool) -> None:
         """Take the cache over for replays, or else say why not."""
@@ -165,21 +158,19 @@ class Steps:
 
     def _leave(self, goes_on: bool) -> None:
         """Hand the cache back, without any step that ran ahead."""
-        state, step = self._state, self._step
-        if state is None or step is None:
+        if (state := self._state) is None:
             return
-        held = state.held
+        held, is_ahead = state.held, self._ahead is not None
         if goes_on:
-            held -= self._is_ahead
+            held -= is_ahead
         elif state.stepping.can_go_back:
             held = min(held, self._first_held + self._chooser.length - self._first_length)
         # In the middle of a call, a step that ran ahead may still be using its arena.
-        if self._replay is not None and not (goes_on and self._is_ahead):
-            step.release(self._replay)
-        self._replay = None
+        if not (goes_on and is_ahead):
+            state.release()
         if goes_on or self._needs.returns_cache:
-            state.stepping.finish(held)
-        self._recordings, self._state, self._step, self._is_ahead = None, None, None, False
+            state.finish(held)
+        self._recordings, self._state, self._step, self._ahead = None, None, None, None
         for _ in range(held - self._first_held if goes_on else 0):
             self._arguments = compat.next_arguments(
                 self._model, compat.ModelOutput(), self._arguments
@@ -203,42 +194,36 @@ class Steps:
             and (step.guards is None or step.guards.hold(state.counts()))
         )
 
-    def _run(self, state: State, replay: Replay) -> Tensor:
+    def _run(self, state: State, step: Step) -> Tensor:
         if self._tokens is not self._chooser.chosen:
             self._tokens.copy_(self._chooser.chosen)
-        # First, because Ctrl-C during a replay is raised once that has finished.
-        state.held += 1
-        replay.run()
-        return replay.output
+        return state.run(step)
 
     def run_ahead(self) -> None:
         """Start the next step before it is known to be wanted, if that is quick and safe."""
         if self._state is None:
             self._enter(may_record=False)
-        state, step, replay = self._state, self._step, self._replay
-        if state is None or step is None or replay is None or state.held == state.capacity:
+        state, step = self._state, self._step
+        if state is None or step is None or state.held == state.capacity:
             return
         may_be_undone = self._needs.returns_cache or self._needs.calls_back
         if (state.stepping.can_go_back or not may_be_undone) and self._still_holds(state, step):
-            self._run(state, replay)
-            self._is_ahead = True
+            self._ahead = self._run(state, step)
 
     def next(self) -> Tensor:
         """`[batch, vocabulary]`, which lasts until the next step."""
         recordings = self._recordings
         if self._needs.calls_back and recordings and not recordings.are_current(self._model):
             self._stay_eager("the model was changed during the call")
-        if self._is_ahead and self._replay is not None:
-            self._is_ahead = False
-            return self._replay.output
+        if (ahead := self._ahead) is not None:
+            self._ahead = None
+            return ahead
         if self._state and self._step and not self._still_holds(self._state, self._step):
             self._leave(goes_on=True)
         if self._state is None:
             self._enter(may_record=True)
-        if self._state and self._step and self._state.held == self._state.capacity:
-            self._bind(self._state, self._step)
-        if self._state and self._replay:
-            return self._run(self._state, self._replay)
+        if self._state and self._step:
+            return self._run(self._state, self._step)
 
         outputs = self._forward(**self._prepared(), return_dict=True)
         self._arguments = compat.next_arguments(self._model, outputs, self._arguments)

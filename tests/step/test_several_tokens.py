@@ -1,0 +1,88 @@
+"""Steps of any number of tokens run on one state in any order, and the state can go back."""
+
+import pytest
+import torch
+from transformers import DynamicCache
+
+import torch_metalq as mq
+from tests.support.gemma4 import packed_gemma4
+from tests.support.hybrids import packed_hybrid
+from tests.support.models import CACHE
+from tests.support.recording import tape_of
+from tests.support.references import relative_error
+from tests.support.replaying import packed_model
+from torch_metalq._hf.generation.recordings import Recordings
+from torch_metalq._hf.generation.state import Inputs, State
+from torch_metalq._step.elastic import ElasticStep
+from torch_metalq._step.recorder import UnrecordableError
+
+IDS = torch.randint(3, 160, (1, 200), generator=torch.Generator().manual_seed(0))
+HELD = 8
+
+
+def state_after_prompt(model, cache):
+    model(IDS[:, :HELD], **{CACHE: cache})
+    chosen, constants = torch.zeros(2, 1, dtype=torch.int64), (("logits_to_keep", 1),)
+    inputs = Inputs(chosen, cache, HELD, 999, torch.tensor([[HELD]]), None, CACHE, constants)
+    return State(inputs, True, lambda needed: needed + 7)
+
+
+@pytest.mark.parametrize(
+    ("make", "is_quantized"),
+    [
+        (lambda: packed_model("gemma3_text", head_dim=32), True),
+        (lambda: packed_model("gpt_oss"), False),
+        (lambda: packed_gemma4("e2b"), False),
+        (lambda: packed_hybrid("qwen3_5_text"), False),
+    ],
+    ids=["quantized", "gpt_oss", "gemma4", "qwen3_5"],
+)
+@torch.no_grad()
+def test_steps_in_any_order_give_the_logits_of_one_pass(make, is_quantized):
+    model = make()
+    cache = mq.QuantKVCache(model, 8, 8) if is_quantized else DynamicCache(config=model.config)
+    state, recordings = state_after_prompt(model, cache), Recordings(model)
+    expected, bound = model(IDS, use_cache=False).logits, 0.05 if is_quantized else 2e-4
+    one, last = recordings.token_step(model, state), recordings.chunk_step(model, state)
+    every = recordings.chunk_step(model, state, every_token=True)
+    for step, tokens, wrong in [(every, 4, 2), (one, 1, 0), (last, 70, 0), (every, 9, 8)] * 2:
+        wrong *= state.stepping.can_go_back
+        first, ids = state.held, IDS[:, state.held : state.held + tokens].clone()
+        ids[:, tokens - wrong :] = 1
+        state.inputs.chosen[0] = ids[:, 0]
+        state.load(ids)
+        found = state.run(step, tokens)
+        state.go_back(wrong)
+        found = found[:, : tokens - wrong] if step is every else found[:, None]
+        assert state.held == first + tokens - wrong
+        assert relative_error(found, expected[:, state.held - found.shape[1] : state.held]) < bound
+    state.finish(state.held)
+    rest = model(IDS[:, state.held :], **{CACHE: cache}).logits
+    assert relative_error(rest, expected[:, state.held :]) < bound
+
+
+def elastic(function):
+    buffer = torch.zeros(99)
+    return ElasticStep({n: tape_of(lambda x, n=n: function(x[:n]), [buffer]) for n in (5, 11)})
+
+
+def test_padding_up_to_a_block_limits_the_tokens():
+    step, x = elastic(lambda x: torch.nn.functional.pad(x, (0, -len(x) % 16)) * 2), torch.randn(99)
+    replay = step.bind([torch.zeros(1, dtype=torch.int64), x], 16)
+    replay.run()
+    assert (step.most_tokens, replay.output.tolist()) == (16, (2 * x[:16]).tolist())
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x * torch.arange(len(x)),
+        lambda x: x * len(x) ** 0.5,
+        lambda x: x.sin() if len(x) > 8 else x.cos(),
+        lambda x: x[len(x) // 4 :] + 1,
+    ],
+    ids=["constant", "number", "branch", "quotient"],
+)
+def test_a_step_that_does_not_simply_grow_is_refused(function):
+    with pytest.raises(UnrecordableError, match="differ in more than their sizes"):
+        elastic(function)
