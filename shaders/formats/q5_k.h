@@ -12,7 +12,9 @@ struct Q5_K_Layout {
     const Index part = group % 8;
     const uint2 low = two_words_at(block + (48 + 32 * (part / 2) + 8 * run));
     const uint2 high = two_words_at(block + (16 + 8 * run));
-    return with_k_scales(join_fields<4, 1>(low, 4 * (part % 2), high, part), {}, block, part);
+    // Shifts that the runs share make NVIDIA's compiler hoist every load, which is a tenth slower.
+    const Index low_shift = {4 * whole(part % 2), 0}, high_shift = {whole(part), 0};
+    return with_k_scales(join_fields<4, 1>(low, low_shift, high, high_shift), {}, block, part);
   }
 };
 
