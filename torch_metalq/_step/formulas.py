@@ -147,6 +147,8 @@ def _expression(name: str, a: dict[str, Any], dtype: torch.dtype) -> Expression 
             return "sub", other, _scaled(x, a["alpha"])
         case "div" if a.get("rounding_mode") is None:
             return "div", x, other
+        case "floor" if dtype.is_floating_point:
+            return "floor", x
         case "reciprocal":
             return "div", 1.0, x
         case "pow":
