@@ -52,8 +52,9 @@ struct SigmoidScoring {
   }
 };
 
-// Experts outside the best groups drop to minus infinity. A lane scores a group by its best two.
-template <uint EACH>
+// Experts outside the best groups drop to minus infinity. A lane scores a group by its best, or by
+// the sum of its best two.
+template <uint EACH, bool SUMS_TWO>
 INLINE void keep_best_groups(thread uint* keys,
                              threadgroup uint* all_keys,
                              threadgroup uint* group_keys,
@@ -68,7 +69,7 @@ INLINE void keep_best_groups(thread uint* keys,
     second = max(second, min(best, key));
     best = max(best, key);
   }
-  const uint own = key_of(logit_of(best) + logit_of(second));
+  const uint own = SUMS_TWO ? key_of(logit_of(best) + logit_of(second)) : best;
   group_keys[lane] = own;
   simdgroup_barrier(mem_flags::mem_threadgroup);
   uint rank = 0;
@@ -111,7 +112,8 @@ kernel void route(const device T* logits [[buffer(0)]],
   const uint experts = uint(params.experts), top_k = uint(params.top_k);
   const bool has_scales = params.has_expert_scales != 0;
 
-  uint keys[EACH];
+  // A softmax sums over every expert, even those of a group that is ruled out.
+  uint keys[EACH], ungrouped[EACH];
   UNROLL for (uint i = 0; i < EACH; ++i) {
     const uint expert = lane * EACH + i;
     const uint read = min(expert, experts - 1);
@@ -123,10 +125,10 @@ kernel void route(const device T* logits [[buffer(0)]],
       merit = score + float(bias[read]);
     }
     factors[expert] = has_scales ? factor : 1.0f;
-    keys[i] = expert < experts ? key_of(merit) : NO_KEY;
+    keys[i] = ungrouped[i] = expert < experts ? key_of(merit) : NO_KEY;
   }
-  if (BIASED && params.top_groups < params.groups) {
-    keep_best_groups<EACH>(keys, contender_keys, maxima, params, lane);
+  if ((BIASED || Scoring::SUMS_ALL) && params.top_groups < params.groups) {
+    keep_best_groups<EACH, BIASED>(keys, contender_keys, maxima, params, lane);
   }
   uint own_largest = NO_KEY;
   UNROLL for (uint i = 0; i < EACH; ++i) { own_largest = max(own_largest, keys[i]); }
@@ -160,7 +162,7 @@ kernel void route(const device T* logits [[buffer(0)]],
       contender_ids[place++] = ushort(lane * EACH + i);
     }
     if (Scoring::SUMS_ALL && !NORMALIZE) {
-      const float score = Scoring::score(logit_of(keys[i]), largest, true);
+      const float score = Scoring::score(logit_of(ungrouped[i]), largest, true);
       total += keys[i] != NO_KEY ? score : 0.0f;
     }
   }

@@ -72,7 +72,7 @@ def problems(draw):
     table = RowsProblem(m.format, dtype, (tokens, m.width), 9, m.stride, m.wide, None)
     dense, ids = Operand(dtype, (m.outputs, 1)), Operand(id_dtype, (1, 0))
     qkv = (linear, replace(other, rows=pick(0, 8)), other)
-    biasing = pick(None, Biasing(pick(*DTYPES), *pick((1, 1), (4, 2))))
+    biasing = pick(None, Biasing(pick(*DTYPES)))
     return {
         "_elementwise": ElementwiseProblem(
             "x1 take0 1e-05 add", pick("", "sum", "max"), shape, 1, dense, (dense, ids)
@@ -119,7 +119,7 @@ def problems(draw):
         "_route": RouteProblem(
             *(dtype, pick(*DTYPES), tokens, pick(8, 1000), 4),
             *("sigmoid" if biasing else pick(*SCORINGS), pick(False, True)),
-            *(biasing, pick(None, *DTYPES)),
+            *(biasing, pick(None, *DTYPES), 1.0, *pick((1, 1), (4, 2) if biasing else (1, 1))),
         ),
     }
 

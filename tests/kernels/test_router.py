@@ -121,6 +121,14 @@ def test_two_launches_do_what_transformers_routers_do(target, model, name, norma
     torch.testing.assert_close(weights, chosen[F32], rtol=1e-5, atol=0)
 
 
+def assert_routes_as(router, target, scoring, normalize, bias=None, eps=0.0):
+    logits, *chosen = router(torch.randn(5, 32))
+    options = (bias, router.num_group, router.topk_group, eps, None, router.routed_scaling_factor)
+    found = run(target, logits, router.top_k, scoring, normalize, F32, *options)
+    ours, theirs = (torch.zeros_like(logits).scatter(1, ids, y) for y, ids in (found, chosen))
+    torch.testing.assert_close(ours, theirs, rtol=1e-5, atol=0)
+
+
 @parametrize("target", TARGETS)
 @parametrize("normalize", [True, False])
 def test_it_chooses_among_groups_as_deepseek_does(target, normalize):
@@ -132,16 +140,21 @@ def test_it_chooses_among_groups_as_deepseek_does(target, normalize):
         router = DeepseekV3TopkRouter(config).requires_grad_(False)
         router.weight.normal_(std=0.3)
         bias = router.e_score_correction_bias.normal_(mean=-1, std=0.3)
-        logits, *chosen = router(torch.randn(5, 32))
-        options = (bias, groups, top_groups, 1e-20, None, router.routed_scaling_factor)
-        ours, theirs = (
-            torch.zeros(5, experts).scatter(1, ids, weights)
-            for weights, ids in (
-                run(target, logits, 8, "sigmoid", normalize, F32, *options),
-                chosen,
-            )
-        )
-        torch.testing.assert_close(ours, theirs, rtol=1e-5, atol=0)
+        assert_routes_as(router, target, "sigmoid", normalize, bias, 1e-20)
+
+
+@parametrize("target", TARGETS)
+def test_and_as_deepseek_v2_does(target):
+    from transformers.models.deepseek_v2.modeling_deepseek_v2 import DeepseekV2TopkRouter
+
+    # The last keeps fewer experts than it chooses.
+    for experts, groups, top_groups in ((64, 8, 3), (60, 2, 1), (64, 32, 5), (48, 24, 2)):
+        sizes = {"n_routed_experts": experts, "n_group": groups, "topk_group": top_groups}
+        way = {"topk_method": "group_limited_greedy", "routed_scaling_factor": 16.0}
+        config = transformers.DeepseekV2Config(hidden_size=32, num_experts_per_tok=6, **way | sizes)
+        router = DeepseekV2TopkRouter(config).requires_grad_(False)
+        router.weight.normal_(std=0.3)
+        assert_routes_as(router, target, "softmax", False)
 
 
 @parametrize("target", TARGETS)
@@ -173,7 +186,8 @@ def test_each_weight_takes_its_experts_scale(target):
         ({"scoring": "tanh"}, "scoring must be one of none, softmax, sigmoid"),
         ({"bias": torch.ones(8)}, "a bias needs sigmoid scoring"),
         ({"expert_scales": torch.ones(7)}, r"expert_scales must have shape \[8\]"),
-        ({"groups": 2}, "need a bias"),
+        ({"groups": 2, "scoring": "sigmoid"}, "groups need a bias or a softmax"),
+        ({"eps": 0.5}, "eps needs a bias"),
         ({"bias": torch.ones(8), "scoring": "sigmoid", "groups": 3}, "1 of 3 groups of 8"),
         ({"bias": torch.ones(8), "scoring": "sigmoid", "top_groups": 2}, "2 of 1 groups of 8"),
         ({"dtype": torch.int64}, "dtype must be float32"),

@@ -35,8 +35,6 @@ MOST_GROUPS = LANES
 
 class Biasing(NamedTuple):
     dtype: torch.dtype
-    groups: int = 1
-    top_groups: int = 1
     eps: float = 0.0
 
 
@@ -54,13 +52,15 @@ class RouteProblem(Problem):
     biasing: Biasing | None = None
     scales_dtype: torch.dtype | None = None
     scale: float = 1.0
+    groups: int = 1
+    top_groups: int = 1
 
     def plan(self, profile: Profile, geometry: Geometry | None) -> Plan:
         # The logits stand in for what is absent.
         has_bias, has_scales = self.biasing is not None, self.scales_dtype is not None
-        bias_dtype, groups, top_groups, eps = self.biasing or Biasing(self.logits_dtype)
+        bias_dtype, eps = self.biasing or Biasing(self.logits_dtype)
         dtypes = (self.logits_dtype, bias_dtype, self.scales_dtype or self.logits_dtype, self.dtype)
-        arguments = (
+        arguments: tuple[str | int, ...] = (
             *(SCORINGS[self.scoring], self.normalize, has_bias),
             *(METAL_TYPES[dtype] for dtype in dtypes),
             power_of_two_from(divide_up(self.experts, LANES)),
@@ -71,7 +71,8 @@ class RouteProblem(Problem):
             self.tokens,
             (0, 1, 2 if has_bias else 0, y - 1 if has_scales else 0, y),
             (
-                *(self.experts, self.top_k, groups, self.experts // groups, top_groups),
+                *(self.experts, self.top_k),
+                *(self.groups, self.experts // self.groups, self.top_groups),
                 *(float_param(eps), float_param(self.scale), int(has_scales)),
             ),
         )
@@ -93,6 +94,7 @@ class Route(Operator):
 
     With a `bias`, experts are chosen by their sigmoid plus that, from the `top_groups` groups whose
     best two sum highest. The weights leave the bias out, and `eps` joins the sum that divides them.
+    A softmax may have groups too. Each then counts as its best logit.
     """
 
     name, writes = "_route", ("ids",)
@@ -120,8 +122,10 @@ class Route(Operator):
                     f"got {list(tensor.shape)} on {tensor.device}"
                 )
         groups, top_groups = self.groups, self.top_groups
-        if self.bias is None and (groups, top_groups, self.eps) != (1, 1, 0):
-            raise ValueError("groups, top_groups and eps need a bias")
+        if self.bias is None and self.eps:
+            raise ValueError("eps needs a bias")
+        if self.bias is None and groups != 1 and self.scoring != "softmax":
+            raise ValueError(f"groups need a bias or a softmax, got {self.scoring!r} scoring")
         if self.bias is not None and self.scoring != "sigmoid":
             raise ValueError(f"a bias needs sigmoid scoring, got {self.scoring!r}")
         is_even = groups == 1 or (1 < groups < experts and experts % groups == 0)
@@ -155,10 +159,19 @@ class Route(Operator):
         self._check_options(experts)
         return Allocation(ids.shape, self.dtype)
 
+    def _best(self, merits: Tensor, counted: int) -> tuple[Tensor, Tensor]:
+        """Of the groups whose `counted` best sum highest."""
+        merits = merits.unflatten(1, (self.groups, -1))
+        _, best = _largest(_largest(merits, counted)[0].sum(-1), self.top_groups)
+        is_out = torch.ones_like(merits[..., 0], dtype=torch.bool).scatter(1, best, False)
+        merits = merits.masked_fill(is_out[..., None], -torch.inf).flatten(1)
+        return _largest(merits, self.ids.shape[1])
+
     def _by_logits(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        top, ids = _largest(logits, self.ids.shape[1])
+        top, ids = self._best(logits, 1)
         if self.scoring == "softmax":
-            weights = top.softmax(-1) if self.normalize else logits.softmax(-1).gather(-1, ids)
+            summed = top if self.normalize else logits
+            weights = (top - top[:, :1]).exp() / (summed - top[:, :1]).exp().sum(-1, keepdim=True)
         elif self.scoring == "sigmoid":
             weights = F.logsigmoid(top).softmax(-1) if self.normalize else top.sigmoid()
         else:
@@ -166,11 +179,7 @@ class Route(Operator):
         return weights, ids
 
     def _by_biased_scores(self, scores: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
-        merits = (scores + bias).unflatten(1, (self.groups, -1))
-        _, best = _largest(_largest(merits, 2)[0].sum(-1), self.top_groups)
-        is_out = torch.ones_like(merits[..., 0], dtype=torch.bool).scatter(1, best, False)
-        merits = merits.masked_fill(is_out[..., None], -torch.inf).flatten(1)
-        _, ids = _largest(merits, self.ids.shape[1])
+        _, ids = self._best(scores + bias, 2)
         top = scores.gather(-1, ids)
         return top / (top.sum(-1, keepdim=True) + self.eps) if self.normalize else top, ids
 
@@ -191,9 +200,11 @@ class Route(Operator):
         problem = RouteProblem(
             *(logits.dtype, self.dtype, tokens, logits.shape[1], top_k),
             *(self.scoring, self.normalize),
-            None if bias is None else Biasing(bias.dtype, self.groups, self.top_groups, self.eps),
+            None if bias is None else Biasing(bias.dtype, self.eps),
             None if scales is None else scales.dtype,
             self.scale,
+            self.groups,
+            self.top_groups,
         )
         return problem, [logits, self.ids, *present(bias, scales)]
 
@@ -209,9 +220,10 @@ class Route(Operator):
         ids = torch.zeros(3, problem.top_k, dtype=torch.int64, device=CPU)
         settings = (problem.scoring, problem.normalize, problem.dtype)
         call = cls(logits.to(problem.logits_dtype), ids, *settings, scale=0.75)
+        call.groups, call.top_groups = problem.groups, problem.top_groups
         if problem.biasing:
-            dtype, call.groups, call.top_groups, _ = problem.biasing
-            call.bias, call.eps = Data(dtype).normal(problem.experts).flip(0) / 4, 0.5
+            call.bias = Data(problem.biasing.dtype).normal(problem.experts).flip(0) / 4
+            call.eps = 0.5
         if problem.scales_dtype:
             call.expert_scales = Data(problem.scales_dtype).normal(problem.experts).exp()
         return call
@@ -219,8 +231,8 @@ class Route(Operator):
     @classmethod
     def cases(cls, format: Format, dtype: torch.dtype, profile: Profile) -> Iterator[Case]:
         yield Case("route", RouteProblem(dtype, dtype, 1, 128, 8, "softmax", True))
-        biasing = Biasing(torch.float32, 8, 4)
-        yield Case("groups", RouteProblem(dtype, dtype, 1, 256, 8, "sigmoid", True, biasing, dtype))
+        options = (Biasing(torch.float32), dtype, 1.0, 8, 4)
+        yield Case("groups", RouteProblem(dtype, dtype, 1, 256, 8, "sigmoid", True, *options))
 
 
 route = define(Route)

@@ -26,9 +26,9 @@ struct RouteArgs {
   bool normalize;
   int64_t* ids;  // [tokens, top_k]
   FloatType out_type;
-  void* out;      // [tokens, top_k]
-  ByExpert bias;  // only with sigmoid scoring
-  int64_t groups;
+  void* out;       // [tokens, top_k]
+  ByExpert bias;   // only with sigmoid scoring
+  int64_t groups;  // more than one only with a bias or a softmax
   int64_t top_groups;
   float eps;
   ByExpert expert_scales;
@@ -87,7 +87,8 @@ float score_of(float logit, float largest, const RouteArgs& args) {
   return 1 / (std::exp(shift) + std::exp(shift - logit));
 }
 
-// Experts outside the best groups drop to minus infinity. A group scores the sum of its best two.
+// Experts outside the best groups drop to minus infinity. A group scores its best or, with a bias,
+// the sum of its best two.
 void keep_best_groups(const RouteArgs& args, float* merits) {
   const int64_t size = args.experts / args.groups;
   const auto beats = [](float a, float b) { return a > b || (std::isnan(a) && !std::isnan(b)); };
@@ -98,7 +99,7 @@ void keep_best_groups(const RouteArgs& args, float* merits) {
       if (beats(merits[i], second)) second = merits[i];
       if (beats(second, best)) std::swap(best, second);
     }
-    sums[group] = best + second;
+    sums[group] = args.bias.values ? best + second : best;
   }
   for (int64_t group = 0; group < args.groups; ++group) {
     int64_t rank = 0;
@@ -117,12 +118,14 @@ float sigmoid(float logit) {
   return 1 / (1 + std::exp(-logit));
 }
 
-// What a biased router chooses by.
+// What a router with a bias or with groups chooses by.
 void find_merits(const RouteArgs& args, const void* logits, float* merits) {
-  Scratch<float, 4096> biases(args.experts);
   convert(logits, args.logits_type, merits, FloatType::kFloat32, args.experts);
-  convert(args.bias.values, args.bias.type, biases.data(), FloatType::kFloat32, args.experts);
-  for (int64_t i = 0; i < args.experts; ++i) merits[i] = sigmoid(merits[i]) + biases[i];
+  if (args.bias.values) {
+    Scratch<float, 4096> biases(args.experts);
+    convert(args.bias.values, args.bias.type, biases.data(), FloatType::kFloat32, args.experts);
+    for (int64_t i = 0; i < args.experts; ++i) merits[i] = sigmoid(merits[i]) + biases[i];
+  }
   if (args.top_groups < args.groups) keep_best_groups(args, merits);
 }
 
@@ -133,11 +136,12 @@ void route_token(const RouteArgs& args, int64_t token) {
   Scratch<Ints, 4096> keys(vectors);
   const void* row = element(args.logits, type, token * args.experts);
   const bool is_biased = args.bias.values != nullptr;
-  Scratch<float, 4096> merits(is_biased ? args.experts : 0);
-  if (is_biased) find_merits(args, row, merits.data());
+  const bool by_merit = is_biased || args.top_groups < args.groups;
+  Scratch<float, 4096> merits(by_merit ? args.experts : 0);
+  if (by_merit) find_merits(args, row, merits.data());
   for_each_vector(args.experts, [&](int64_t i, int lanes) {
     const Floats values = load_floats(element(row, type, i), type, lanes);
-    const Floats ranked = is_biased ? load_floats(&merits[i], FloatType::kFloat32, lanes) : values;
+    const Floats ranked = by_merit ? load_floats(&merits[i], FloatType::kFloat32, lanes) : values;
     const Ints is_real = simd::lane_numbers() < lanes;
     logits[i / kLanes] = is_real ? values : simd::splat(-INFINITY);
     keys[i / kLanes] = is_real ? keys_of(ranked) : simd::splat(kNoKey);
@@ -148,7 +152,7 @@ void route_token(const RouteArgs& args, int64_t token) {
   double chosen_sum = 0;
   for (int64_t rank = 0; rank < top_k; ++rank) {
     const int32_t id = take_largest(keys.data(), vectors);
-    const float logit = logits[id / kLanes][id % kLanes];
+    const float logit = by_merit && !is_biased ? merits[id] : logits[id / kLanes][id % kLanes];
     if (rank == 0) largest = logit;
     args.ids[token * top_k + rank] = id;
     chosen_sum += scores[rank] = is_biased ? sigmoid(logit) : score_of(logit, largest, args);
@@ -229,7 +233,8 @@ inline at::Tensor route_op(Arguments arguments) {
   const auto real = [&](int i) { return static_cast<float>(arguments[i].toDouble()); };
   if (top_groups < 1 || top_groups > groups || groups > kMostGroups) return {};
   if (groups > 1 && (groups >= experts || experts % groups != 0)) return {};
-  if (bias.defined() ? scoring != RouterScoring::kSigmoid : groups != 1 || real(8) != 0) return {};
+  if (bias.defined() ? scoring != RouterScoring::kSigmoid : real(8) != 0) return {};
+  if (groups > 1 && !bias.defined() && scoring != RouterScoring::kSoftmax) return {};
 
   const at::Tensor rows = logits.contiguous();
   at::Tensor out = at::detail::empty_cpu(ids.sizes(), dtype);

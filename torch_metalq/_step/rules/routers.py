@@ -9,7 +9,7 @@ from ..._ops.router import route
 from ..formulas import CASTS, Expression
 from ..graph import Graph
 from ..tape import Node, Ref
-from .biased_choice import biased_choice
+from .grouped_choice import biased_choice, zeroed_groups
 from .upstream import Upstream, aten, is_last
 
 
@@ -33,6 +33,17 @@ def _scored(up: Upstream, scores: Ref) -> tuple[Ref, str]:
         if logits and (logits := up.origin(logits)) and logits.is_dense:
             return logits, scoring
     return scores, "none"
+
+
+def _choice(graph: Graph, top: Node) -> tuple[Ref, dict[str, Any]]:
+    """The logits, and the arguments that lead from them to this top-k's choice."""
+    up = Upstream(graph, top)
+    if grouped := zeroed_groups(graph, top):
+        logits, scoring = _scored(up, grouped[0])
+        if scoring == "softmax":
+            return logits, {"scoring": scoring, **grouped[1]}
+    logits, scoring = _scored(up, top.args["self"])
+    return logits, {"scoring": scoring}
 
 
 def _normalising_eps(graph: Graph, node: Node, weights: Ref) -> float | None:
@@ -112,14 +123,14 @@ def find_routers(graph: Graph) -> None:
             and scores.shape[-1] <= MOST_EXPERTS
         ):
             continue
-        logits, scoring = _scored(Upstream(graph, node), scores)
+        logits, choice = _choice(graph, node)
         tokens = scores.numel // scores.shape[-1]
         shape = (tokens, ids.shape[-1])
         args: dict[str, Any] = {
             "logits": logits.viewed((tokens, scores.shape[-1])),
             "ids": ids.viewed(shape),
         }
-        args |= {"scoring": scoring, "normalize": False}
+        args |= choice | {"normalize": False}
         absorbed = []
         if biased := biased_choice(graph, node):
             absorbed.append(biased[0])

@@ -1,6 +1,11 @@
-"""DeepSeek's way to choose experts: by a sigmoid plus a bias, from the best groups of them."""
+"""DeepSeek's ways to choose experts from the best groups of them.
+
+V3 goes by a sigmoid plus a bias, and ranks a group by its best two. V2 goes by a softmax, and ranks
+a group by its best.
+"""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from ..._ops.checks import FLOAT_DTYPES
@@ -11,6 +16,9 @@ from ..graph import Graph
 from ..tape import Node, Ref
 from .upstream import Upstream, aten, is_last
 
+# From the groups' scores to their members' merits, if they are scored in one certain way.
+_Ranking = Callable[[Upstream, Ref], Ref | None]
+
 
 def _top(up: Upstream, ref: Ref, output: int) -> Node | None:
     """The top-k along the last dimension whose values (0) or indices (1) `ref` is."""
@@ -18,6 +26,23 @@ def _top(up: Upstream, ref: Ref, output: int) -> Node | None:
     if node is None or ref != node.results[output] or not node.args["largest"]:
         return None
     return node if is_last(node.args["dim"], ref) else None
+
+
+def _by_best_two(up: Upstream, scores: Ref) -> Ref | None:
+    total = up.node(scores, aten.sum.dim_IntList)
+    if total is None or scores != total.result:
+        return None
+    terms = total.args["self"]
+    two = _top(up, terms, 0) if is_last(total.args["dim"], terms) else None
+    return two.args["self"] if two and two.args["k"] == 2 else None
+
+
+def _by_best(up: Upstream, scores: Ref) -> Ref | None:
+    best = up.node(scores, aten.max.dim)
+    if best is None or scores != best.result:
+        return None
+    members: Ref = best.args["self"]
+    return members if is_last(best.args["dim"], members) else None
 
 
 def _is_zeros(graph: Graph, expression: Expression) -> bool:
@@ -47,7 +72,9 @@ def _marked(graph: Graph, marks: Ref, at: Node) -> Ref | None:
     return scatter.args["index"] if is_as_said else None
 
 
-def _groups_kept(graph: Graph, at: Node, mask: Ref, merits: Ref) -> tuple[int, int] | None:
+def _groups_kept(
+    graph: Graph, at: Node, mask: Ref, merits: Ref, ranking: _Ranking
+) -> tuple[int, int] | None:
     """How many groups there are, and for how many of the best `mask` is set."""
     up, (tokens, experts) = Upstream(graph, at), merits.shape
     spread = mask.unsqueeze(1)
@@ -61,38 +88,40 @@ def _groups_kept(graph: Graph, at: Node, mask: Ref, merits: Ref) -> tuple[int, i
     groups = spread.shape[1]
     indices = _marked(graph, spread.permute([0, 1]), at)
     best = indices and _top(up, indices, 1)
-    total = best and up.node(best.args["self"], aten.sum.dim_IntList)
-    two = total and _top(up, total.args["self"], 0)
-    is_as_said = (
-        best
-        and total
-        and two
-        and best.args["self"] == total.result
-        and total.result.shape == (tokens, groups)
-        and is_last(total.args["dim"], total.args["self"])
-        and two.args["k"] == 2
-        and two.args["self"] == merits.viewed((tokens, groups, experts // groups))
-    )
-    return (groups, best.args["k"]) if best and is_as_said and groups <= MOST_GROUPS else None
+    if not best or best.args["self"].shape != (tokens, groups):
+        return None
+    members = merits.viewed((tokens, groups, experts // groups))
+    is_as_said = ranking(up, best.args["self"]) == members and members.shape[2] > 1
+    return (groups, best.args["k"]) if is_as_said and groups <= MOST_GROUPS else None
 
 
-def _before_grouping(graph: Graph, top: Node) -> tuple[Ref, int, int] | None:
-    """The merits before any group was ruled out, the groups, and how many of them are kept."""
+def _before_grouping(
+    graph: Graph, top: Node, ranking: _Ranking, ruled_out: float
+) -> tuple[Ref, int, int] | None:
+    """The merits before any was set to `ruled_out`, the groups, and how many of them are kept."""
     up, choice = Upstream(graph, top), top.args["self"]
     if not (operands := up.operands(choice, "where")):
         return choice, 1, 1
     is_out, filling, merits = operands
     masks = [mask for kept in up.operands(is_out, "not") for mask in up.operands(kept, "bool")]
-    if filling != -math.inf or not masks or not all(type(r) is Ref for r in (masks[0], merits)):
+    if filling != ruled_out or not masks or not all(type(r) is Ref for r in (masks[0], merits)):
         return None
-    counts = _groups_kept(graph, top, masks[0], merits) if merits.is_dense else None
+    counts = _groups_kept(graph, top, masks[0], merits, ranking) if merits.is_dense else None
     return counts and (merits, *counts)
+
+
+def zeroed_groups(graph: Graph, top: Node) -> tuple[Ref, dict[str, int]] | None:
+    """The scores before all but the best groups became zeros, and the router's arguments."""
+    found = len(top.result.shape) == 2 and _before_grouping(graph, top, _by_best, 0)
+    return (found[0], {"groups": found[1], "top_groups": found[2]}) if found else None
 
 
 def biased_choice(graph: Graph, top: Node) -> tuple[Node, dict[str, Any]] | None:
     """The node that gathers the weights of this top-k's choice, and the router's arguments."""
     up, (values, ids) = Upstream(graph, top), top.outputs
-    if len(ids.shape) != 2 or graph.readers(values) or not (found := _before_grouping(graph, top)):
+    if len(ids.shape) != 2 or graph.readers(values):
+        return None
+    if not (found := _before_grouping(graph, top, _by_best_two, -math.inf)):
         return None
     merits, groups, top_groups = found
     gathers = {
