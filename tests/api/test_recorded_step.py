@@ -17,12 +17,10 @@ import torch_metalq as mq
 from tests.support.generating import LEAN, STATIC, Recorder, generate, prompts
 from tests.support.gguf_fixtures import NAMES as GGUF_FILES
 from tests.support.gguf_fixtures import fixture
-from tests.support.models import CACHE, MOE_KINDS, MOE_SIZES, real_tokenizer, tiny_model
+from tests.support.models import CACHE, real_tokenizer, tiny_model
 from tests.support.references import relative_error
-from tests.support.replaying import GGUF_KINDS, check_replays, errors_by_step, packed_model
+from tests.support.replaying import GGUF_KINDS, LOGITS, check_replays, errors_by_step, packed_model
 from tests.support.targets import DEVICES
-
-LOGITS = {"output_logits": True, "return_dict_in_generate": True}
 
 
 def is_recorded_if_it_can_be(report):
@@ -96,7 +94,6 @@ def test_a_layer_takes_few_launches(kind, each, dtype, is_fused):
     ("kind", "settings", "leftover"),
     [
         ("gpt2", {}, "aten::native_layer_norm"),
-        ("deepseek_v3", MOE_SIZES | MOE_KINDS["deepseek_v3"], "aten::scaled_dot_product_attention"),
         ("lfm2", {"layer_types": ["conv", "full_attention"], "conv_L_cache": 9}, None),
         ("llama4_text", {"num_local_experts": 4, "attention_chunk_size": 8}, None),
     ],
@@ -108,24 +105,6 @@ def test_an_operator_that_we_lack_stays_a_call(kind, settings, leftover):
     assert leftover in leftovers if leftover else leftovers
 
 
-LATENT_ATTENTION = {"aten::index", "aten::index_copy_", "aten::scaled_dot_product_attention"}
-CHOICE_BY_GROUP = {"aten::gather", "aten::scatter_"}
-WITHOUT_A_RULE = {
-    # The router's look-up of a scale for each expert.
-    "gemma4-moe": {"aten::index"},
-    # Its rotation is by complex numbers.
-    "deepseek2": LATENT_ATTENTION | {"aten::mul", "aten::polar"},
-    "deepseek3": LATENT_ATTENTION | CHOICE_BY_GROUP,
-    "glm4-moe-lite": LATENT_ATTENTION | CHOICE_BY_GROUP,
-    "glm4moe": CHOICE_BY_GROUP,
-    "nemotron_h_moe": CHOICE_BY_GROUP,
-    # The router chooses by biased scores, and then looks up the plain ones.
-    "lfm2moe": {"aten::gather"},
-    # In the queries' growth with their position.
-    "mistral3": {"aten::floor"},
-}
-
-
 @pytest.mark.parametrize("name", GGUF_FILES)
 def test_a_gguf_file_is_replayed_as_it_is_loaded(name):
     model = mq.load_gguf(fixture(name), device="cpu")
@@ -134,7 +113,7 @@ def test_a_gguf_file_is_replayed_as_it_is_loaded(name):
     # One file has heads of 12, and our attention reads 8 values at a time.
     has_odd_heads = name == "gemma3"
     assert is_recorded_if_it_can_be(report)
-    assert bool(set(report.leftovers) - WITHOUT_A_RULE.get(name, set())) == has_odd_heads
+    assert bool(report.leftovers) == has_odd_heads
 
 
 def test_a_window_that_is_larger_than_the_cache_at_first():

@@ -26,6 +26,7 @@ from torch_metalq._ops.gated_delta import GatedDeltaProblem
 from torch_metalq._ops.gated_norm import GatedNormProblem
 from torch_metalq._ops.gates import GATES
 from torch_metalq._ops.joint import JointProblem
+from torch_metalq._ops.latent_attention import LatentProblem, LatentSizes, Rotation
 from torch_metalq._ops.norm import NormKind, NormProblem
 from torch_metalq._ops.norm_sum import NormSumProblem
 from torch_metalq._ops.operator import OPERATORS
@@ -86,6 +87,12 @@ def problems(draw):
             Heads(pick(1, 64), 2, pick(1, 2, 3, 7, 16), pick(8, 80, 192, 512), pick(8, 128)),
             *(pick(70, 9000), 9000, Scoring(1.0, pick(0, 70))),
             tokens=pick(1, tokens),
+        ),
+        "_latent_attention": replace(
+            LatentProblem.typical(
+                m.format, dtype, LatentSizes(2, tokens, 20, 192, 64, pick(256, 512), 256), 9000
+            ),
+            rotation=pick(None, Rotation(pick(*DTYPES), pick(False, True))),
         ),
         "_kv_append": AppendProblem(cache, dtype, heads, heads, False),
         "_kv_attention": AttentionProblem(cache, dtype, heads, False, 1.0, pick(0, 70), 0.0),

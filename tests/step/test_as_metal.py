@@ -5,12 +5,27 @@ import torch
 
 import torch_metalq as mq
 from tests.doubles import fake_mps
+from tests.support import gguf_fixtures
 from tests.support.gemma4 import GEMMA4_VARIANTS, packed_gemma4
 from tests.support.generating import generate, prompts
 from tests.support.hybrids import HYBRID_KINDS, float_hybrid, packed_hybrid
-from tests.support.replaying import GGUF_KINDS, check_replays, errors_by_step, packed_model
-from tests.support.targets import SHADER_TARGETS, parametrize
+from tests.support.latents import LATENT_KINDS, packed_latent_model
+from tests.support.replaying import GGUF_KINDS, LOGITS, check_replays, errors_by_step, packed_model
+from tests.support.targets import SHADER_TARGETS, TEST_ALL, parametrize
 from torch_metalq._step import step
+
+MAKERS = {
+    **dict.fromkeys(GGUF_KINDS, packed_model),
+    **dict.fromkeys(HYBRID_KINDS, packed_hybrid),
+    **dict.fromkeys(GEMMA4_VARIANTS, packed_gemma4),
+    **dict.fromkeys(LATENT_KINDS, packed_latent_model),
+}
+# Those whose steps have something that none of the models above has.
+FILES = ["glm4moe", "mistral3", "nemotron_h_moe"]
+if TEST_ALL:
+    # Gemma 3's has heads of 12, and Phi-3's is not recorded with every release of transformers.
+    FILES = [name for name in gguf_fixtures.NAMES if name not in ("gemma3", "phi3")]
+in_the_simulator = parametrize("target", [t for t in SHADER_TARGETS if t.name == "simulator"])
 
 
 class Simulated:
@@ -25,42 +40,57 @@ class Simulated:
         """The simulator compiles each kernel as it meets it."""
 
 
-@parametrize("target", [target for target in SHADER_TARGETS if target.name == "simulator"])
-@pytest.mark.parametrize("kind", GGUF_KINDS)
-def test_a_step_is_nothing_but_launches_and_gives_the_logits(kind, target, monkeypatch):
+@pytest.fixture
+def simulated(target, monkeypatch):
     monkeypatch.setattr(step, "device_for", lambda _: Simulated(target.make_backend()))
-    model = packed_model(kind)
-    check_replays(model, prompts(4, padding=2), max_new_tokens=4)
-    assert mq.explain(model).leftovers == ()
 
 
-@parametrize("target", [target for target in SHADER_TARGETS if target.name == "simulator"])
-@pytest.mark.parametrize("kind", [kind for kind in HYBRID_KINDS if kind != "lfm2_moe"])
-def test_so_is_that_of_a_model_with_recurrent_layers(kind, target, monkeypatch):
-    monkeypatch.setattr(step, "device_for", lambda _: Simulated(target.make_backend()))
-    model, inputs = packed_hybrid(kind), prompts(4, padding=2)
+@in_the_simulator
+@pytest.mark.usefixtures("simulated")
+@pytest.mark.parametrize("kind", MAKERS)
+def test_a_step_is_nothing_but_launches_and_gives_the_logits(kind):
+    model, inputs = MAKERS[kind](kind), prompts(4, padding=2)
     output = check_replays(model, inputs, max_new_tokens=4)
     assert mq.explain(model).leftovers == ()
-    assert errors_by_step(float_hybrid(kind), inputs, output).max() <= 2e-4
+    if kind in HYBRID_KINDS:
+        assert errors_by_step(float_hybrid(kind), inputs, output).max() <= 2e-4
 
 
-@parametrize("target", [target for target in SHADER_TARGETS if target.name == "simulator"])
-@pytest.mark.parametrize("variant", ["e2b", "26b-a4b"])
-def test_so_is_that_of_gemma4(variant, target, monkeypatch):
-    monkeypatch.setattr(step, "device_for", lambda _: Simulated(target.make_backend()))
-    model = packed_gemma4(variant)
-    check_replays(model, prompts(4, padding=2), max_new_tokens=4)
-    assert mq.explain(model).leftovers == ()
+def check_file(name, device):
+    """The prompt is long enough for Ministral 3's queries to start growing on the way."""
+    model = mq.load_gguf(gguf_fixtures.fixture(name), device=device, dtype=torch.float32)
+    inputs = {"input_ids": gguf_fixtures.IDS[:, :6], "attention_mask": torch.ones(1, 6).long()}
+    on_device = {name: tensor.to(device) for name, tensor in inputs.items()}
+    output = generate(model, on_device, LOGITS, max_new_tokens=5, eos_token_id=None)
+    assert (mq.explain(model).recorded, mq.explain(model).leftovers) == (True, ())
+    # On the CPU, a prompt rounds the input of a matrix in blocks.
+    bound = 2e-2 if name in ("mistral", "gpt-oss") else 2e-4
+    assert errors_by_step(model.cpu().dequantize(), inputs, output).max() <= bound
+
+
+@in_the_simulator
+@pytest.mark.usefixtures("simulated")
+@pytest.mark.parametrize("name", FILES)
+def test_so_is_that_of_a_gguf_file(name):
+    check_file(name, "cpu")
+
+
+@pytest.mark.fake_mps
+@pytest.mark.parametrize("name", FILES)
+def test_and_on_the_fake_device(name):
+    check_file(name, "mps")
 
 
 @pytest.mark.fake_mps
 @pytest.mark.parametrize(
-    "kind", ["qwen3_5_moe_text", "nemotron_h", "gemma3_text", "gpt_oss", "e2b"]
+    "kind",
+    [
+        *("qwen3_5_text", "qwen3_5_moe_text", "nemotron_h", "lfm2_moe", "gemma3_text", "gpt_oss"),
+        *(*GEMMA4_VARIANTS, "deepseek_v2", "deepseek_v3"),
+    ],
 )
 def test_a_token_costs_one_wait_and_no_aten_operator(kind):
-    make = packed_hybrid if kind in HYBRID_KINDS else packed_model
-    make = packed_gemma4 if kind in GEMMA4_VARIANTS else make
-    model, inputs = make(kind).to("mps"), prompts(2, padding=1, device="mps")
+    model, inputs = MAKERS[kind](kind).to("mps"), prompts(2, padding=1, device="mps")
     generate(model, inputs, max_new_tokens=3)
     spent = []
     for count in (10, 110):

@@ -311,6 +311,24 @@ def by_groups(logits, groups=2, best=2, filling=-torch.inf, weigh_biased=False):
     return weights * 2.5, ids
 
 
+def by_groups_best(logits, score=torch.softmax, rank=torch.max, filling=0.0):
+    scores = score(0.1 * logits, -1)
+    ranks = rank(scores.view(-1, 4, 2), -1).values
+    marks = torch.zeros_like(ranks).scatter_(1, ranks.topk(2)[1], 1)
+    mask = marks[..., None].expand(-1, -1, 2).reshape(-1, 8)
+    weights, ids = scores.masked_fill(~mask.bool(), filling).topk(3)
+    return weights * 2.5, ids
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"score": lambda x, _: x - 1}, {"rank": torch.min}, {"filling": 0.13}],
+    ids=["negative", "worst", "filling"],
+)
+def test_nor_is_one_by_each_groups_best(change):
+    assert "scatter_" in check_replay(lambda x: by_groups_best(x, **change)[0], (5, 8))
+
+
 @pytest.mark.parametrize("change", [{"best": 3}, {"filling": 0.0}, {"weigh_biased": True}], ids=str)
 def test_another_choice_by_groups_is_not_taken_for_ours(change):
     assert "gather" in check_replay(lambda x: by_groups(x, **change)[0], (5, 8))
@@ -326,8 +344,9 @@ def test_another_choice_by_groups_is_not_taken_for_ours(change):
         scaled_by_expert,
         by_groups,
         lambda logits: by_groups(logits, groups=1),
+        by_groups_best,
     ],
-    ids=["mixtral", "olmoe", "granite", "sigmoid", "gemma4", "deepseek", "glm"],
+    ids=["mixtral", "olmoe", "granite", "sigmoid", "gemma4", "deepseek", "glm", "deepseek_v2"],
 )
 def test_a_block_of_experts_takes_a_router_and_one_call(choose):
     experts = mq.QuantMoE.from_float(weight(8, 64, K), weight(8, K, 32), "q8_0")
@@ -361,6 +380,38 @@ def test_formulas_merge_and_keep_their_rounding():
         return torch.where(z.float() == x * 3 + y, 0, z.clamp(-1, 1).float() - (x * 3 + y))
 
     assert check_replay(function, (3, 5), (5,)) == {"_elementwise": 1}
+
+
+def test_a_floor_is_a_formula():
+    assert check_replay(lambda x: (3 * x).floor(), (3, 5)) == {"_elementwise": 1}
+
+
+def as_complex(x):
+    return torch.view_as_complex(x.unflatten(-1, (-1, 2)))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, y: as_complex(x) * as_complex(y)[:1],
+        lambda x, y: as_complex(x) * (torch.polar(y[:, :3], y[:, 3:]) * 0.5),
+        lambda x, y: (z := torch.polar(x.T, y.T)).T[:, 1:] * z[1:, 2],
+        lambda x, y: as_complex(torch.stack([x, y], -1).flatten(1)[:, 2:]) * 2,
+    ],
+    ids=["product", "polar", "strided", "stacked"],
+)
+def test_complex_numbers_are_formulas(function):
+    calls = check_replay(lambda *xy: torch.view_as_real(function(*xy)), (5, 6), (5, 6))
+    assert calls.keys() == {"_elementwise"}
+
+
+def test_a_complex_number_that_was_changed_is_read_as_it_then_is():
+    def function(x, y):
+        z = torch.polar(x, y)
+        torch.view_as_real(z)[1] = 3
+        return torch.view_as_real(z * z * 2j)
+
+    assert check_replay(function, (5, 6), (5, 6))["mul"] == 1
 
 
 def test_an_operator_that_we_lack_stays_a_call():

@@ -41,9 +41,9 @@ HYBRID_KINDS = DELTA_NET_KINDS | {
 }
 
 
-def float_hybrid(kind, **settings):
+def exact_in_bf16(kind, **settings):
     torch.manual_seed(0)
-    settings = HYBRID_KINDS[kind] | {"tie_word_embeddings": False, "eos_token_id": None} | settings
+    settings = {"tie_word_embeddings": False, "eos_token_id": None} | settings
     model = with_telling_weights(tiny_model(kind, **settings))
     for name, parameter in model.named_parameters():
         # Slow enough that a state still shows many tokens later.
@@ -55,7 +55,14 @@ def float_hybrid(kind, **settings):
     return model
 
 
-def packed_hybrid(kind, format="bf16", **settings):
-    model = float_hybrid(kind, **settings)
+def packed(model, format="bf16"):
     mq.quantize_model(model, format)
     return model
+
+
+def float_hybrid(kind, **settings):
+    return exact_in_bf16(kind, **HYBRID_KINDS[kind] | settings)
+
+
+def packed_hybrid(kind, format="bf16", **settings):
+    return packed(float_hybrid(kind, **settings), format)

@@ -5,6 +5,7 @@ import torch
 import torch_metalq as mq
 from tests.support.models import MOE_KINDS, MOE_SIZES, fill_repeatably, tiny_model
 
+LOGITS = {"output_logits": True, "return_dict_in_generate": True}
 WINDOW = 5
 _MIXED = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
 _LONG_ROPE = {
@@ -55,8 +56,7 @@ def errors_by_step(model, inputs, output):
 
 def check_replays(model, inputs, bound=2e-4, **settings):
     """Generates, demands a replay with the right logits at every step, and gives the output."""
-    asked = {"output_logits": True, "return_dict_in_generate": True}
-    output = model.generate(**inputs | asked | settings)
+    output = model.generate(**inputs | LOGITS | settings)
     assert mq.explain(model).recorded, mq.explain(model).reason
     assert errors_by_step(model, inputs, output).max() <= bound
     return output

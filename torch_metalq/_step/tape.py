@@ -58,6 +58,13 @@ class Ref(NamedTuple):
         shape, strides = self.shape, self.strides
         return self.strided((*shape[:dim], 1, *shape[dim:]), (*strides[:dim], 0, *strides[dim:]))
 
+    def adjoined(self, second: "Ref") -> "Ref | None":
+        """The view whose rows are this one's and then `second`'s, if there is one."""
+        widths = self.shape[-1], second.shape[-1]
+        both = self.strided((*self.shape[:-1], sum(widths)), (*self.strides[:-1], 1))
+        is_same = (both.narrow(-1, 0, widths[0]), both.narrow(-1, *widths)) == (self, second)
+        return both if is_same else None
+
     def through(self, whole: "Ref", view: "Ref") -> "Ref | None":
         """This, which has the shape of `whole`, indexed as `view` indexes `whole`.
 

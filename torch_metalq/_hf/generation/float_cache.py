@@ -15,6 +15,8 @@ from transformers import DynamicCache, DynamicLayer, StaticLayer
 
 from ..._ops.checks import FLOAT_DTYPES
 from ..._ops.float_attention import float_attention, serves_heads
+from ..._ops.latent_attention import serves_latents
+from ..._step.absorbing import expanded_attention
 from ..._step.recorder import UnrecordableError
 from ..._step.tape import Ref
 from .. import compat
@@ -280,11 +282,29 @@ class FloatStepping:
         # A sliding layer forgets older keys, even where the mask would let them through.
         return None if window is None else min(filter(None, (window, stored.window)), default=0)
 
+    def _attend_to_latents(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Any, settings: Settings
+    ) -> Tensor:
+        """For keys and values that the model made from what it has just cached."""
+        stored, tokens = self._unwritten.popitem()
+        latents, rotary_keys = stored.pair
+        scale, _, softcap = scoring_of(query, settings, 0)
+        is_plain = self._window(stored, mask) == 0 and not softcap and settings.get("s_aux") is None
+        is_alike = all(x.dtype == query.dtype for x in (*tokens, *stored.pair))
+        fits = latents.shape[1] == 1 and serves_latents(latents.shape[3], rotary_keys.shape[3])
+        if not (is_plain and is_alike and fits and query.shape[2] == tokens[0].shape[2]):
+            raise ForeignAttentionError("its attention is of a kind that our kernel lacks")
+        state = (*stored.pair, self.length, self.keep)
+        output: Tensor = expanded_attention(query, key, value, *tokens, *state, scale)
+        return output
+
     def attend(
         self, module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, settings: Settings
     ) -> Tensor | None:
         pairs = self._stored.values()
         stored = next((s for s in pairs if s.pair[0] is key and s.pair[1] is value), None)
+        if stored is None and len(self._unwritten) == 1 and not unserved_feature(module, settings):
+            return self._attend_to_latents(query, key, value, mask, settings)
         window = None if stored is None else self._window(stored, mask)
         # Layers that share keys may get only the last queries.
         skipped = self._tokens - query.shape[2]

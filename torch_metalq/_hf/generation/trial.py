@@ -16,6 +16,7 @@ from ..._base.settings import fall_back
 from ..._base.text import first_line
 from ..._device import device_for
 from ..._device.device import GPU_FAILURES
+from ..._step.absorbing import with_latents_absorbed
 from ..._step.comparing import first_difference
 from ..._step.elastic import ElasticStep
 from ..._step.recorder import UnrecordableError, record
@@ -119,7 +120,9 @@ class Trial:
             tape = record(step, tensors, known=tensors[0])
         if any(a is not b for a, b in zip(tensors, state.tensors(), strict=True)):
             raise UnrecordableError("it replaces its cache's tensors, and does not write to them")
-        return tape
+        if (absorbed := with_latents_absorbed(tape)) is None:
+            raise ForeignAttentionError("it makes its keys and values in a way that we do not know")
+        return absorbed
 
     def _record_twice(self, record_step: Callable[[int], Tape]) -> tuple[Tape, Tape]:
         model = self._model

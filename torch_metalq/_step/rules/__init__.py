@@ -5,10 +5,21 @@ reads them. Whatever no rule knows stays a call of its own operator.
 """
 
 from ..graph import Graph
-from . import attention, norm_sums, norms, pointwise, products, recurrent, routers
+from . import (
+    attention,
+    complex_numbers,
+    latents,
+    norm_sums,
+    norms,
+    pointwise,
+    products,
+    recurrent,
+    routers,
+)
 
 # A rule that looks for a pattern of formulas must come before they are merged.
 _RULES = (
+    complex_numbers.lower_complex_numbers,
     pointwise.drop_copies,
     recurrent.find_convolutions,
     recurrent.find_state_spaces,
@@ -17,6 +28,7 @@ _RULES = (
     attention.find_rotations,
     pointwise.share_repeats,
     attention.fold_into_attention,
+    latents.fold_into_latent_attention,
     routers.find_routers,
     products.find_float_products,
     products.join_gates,

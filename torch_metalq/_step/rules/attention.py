@@ -20,26 +20,13 @@ def _halves(x: Ref) -> tuple[Ref, Ref]:
     return x.narrow(-1, 0, half), x.narrow(-1, half, x.shape[-1] - half)
 
 
-def _adjoined(first: Ref, second: Ref) -> Ref | None:
-    """The view whose rows are `first`'s and then `second`'s, if there is one."""
-    widths = first.shape[-1], second.shape[-1]
-    both = first.strided((*first.shape[:-1], sum(widths)), (*first.strides[:-1], 1))
-    is_same = (both.narrow(-1, 0, widths[0]), both.narrow(-1, *widths)) == (first, second)
-    return both if is_same else None
-
-
-def _factors(up: Upstream, expression: Expression) -> list[tuple[Any, ...]]:
-    pairs = up.either_way(expression, "mul")
-    return [pair for pair in pairs if all(isinstance(factor, Ref) for factor in pair)]
-
-
 def _rotated_whole(up: Upstream, expression: Expression) -> _Rotation | None:
     """`x * cos + cat(-second, first) * sin`."""
     for straight, crossed in up.either_way(expression, "add"):
-        for swapped, sin in _factors(up, crossed):
+        for swapped, sin in up.factors(crossed):
             if len(pieces := up.pieces(swapped)) != 2:
                 continue
-            for x, cos in _factors(up, straight):
+            for x, cos in up.factors(straight):
                 first, second = _halves(x)
                 if pieces[1] == first and up.operands(pieces[0], "neg") == (second,):
                     return x, cos, sin
@@ -48,15 +35,9 @@ def _rotated_whole(up: Upstream, expression: Expression) -> _Rotation | None:
 
 def _rotated_by_halves(up: Upstream, pieces: list[Ref]) -> _Rotation | None:
     """`cat(first * cos - second * sin, second * cos + first * sin)`, with angles half as wide."""
-    low, high = up.operands(pieces[0], "sub"), up.operands(pieces[1], "add")
-    if not low or not high:
-        return None
-    terms = {frozenset(up.operands(term, "mul")) for term in high}
-    for first, cos in _factors(up, low[0]):
-        for second, sin in _factors(up, low[1]):
-            is_same = terms == {frozenset((second, cos)), frozenset((first, sin))}
-            if is_same and (x := _adjoined(first, second)):
-                return x, cos, sin
+    for first, second, cos, sin in up.turns(*pieces):
+        if x := first.adjoined(second):
+            return x, cos, sin
     return None
 
 
@@ -106,7 +87,7 @@ def _widen_rotary(graph: Graph, node: Node, pieces: list[Ref]) -> None:
     turned = up.node(first := _uncopied(up, pieces[0]), rotary)
     if turned is None or first != turned.result or not node.result.is_dense:
         return
-    if x := _adjoined(turned.args["x"], pieces[1]):
+    if x := turned.args["x"].adjoined(pieces[1]):
         graph.replace(node, Node.call(rotary, node.result, **turned.args | {"x": x}))
 
 

@@ -1,6 +1,7 @@
 """Looks from a node at what feeds it, through any views and casts between floats."""
 
 from collections.abc import Iterator
+from itertools import product
 from typing import Any
 
 import torch
@@ -96,6 +97,18 @@ class Upstream:
         """The two operands of an operation that commutes, in both orders."""
         pair = self.operands(expression, word)
         return [pair, pair[::-1]] if pair else []
+
+    def factors(self, expression: Expression) -> list[tuple[Any, ...]]:
+        """Those of a product of two views, in both orders."""
+        pairs = self.either_way(expression, "mul")
+        return [pair for pair in pairs if all(isinstance(factor, Ref) for factor in pair)]
+
+    def turns(self, low: Ref, high: Ref) -> Iterator[tuple[Ref, Ref, Ref, Ref]]:
+        """Each `(a, b, cos, sin)` for which they are `a * cos - b * sin`, `b * cos + a * sin`."""
+        terms = {frozenset(self.operands(term, "mul")) for term in self.operands(high, "add")}
+        for (a, cos), (b, sin) in product(*map(self.factors, self.operands(low, "sub") or (0, 0))):
+            if terms == {frozenset((b, cos)), frozenset((a, sin))}:
+                yield a, b, cos, sin
 
     def pieces(self, ref: Expression) -> list[Ref]:
         """Those that were concatenated along its last dimension; empty if none were."""
