@@ -1,5 +1,6 @@
 // A threadgroup attends to one split of a float cache for a tile of embedded queries, which share
-// each read. While one panel of the cache is multiplied, the next is on its way into registers.
+// each read. With AHEAD, while one panel of the cache is multiplied, the next is on its way into
+// registers.
 //
 // The plan includes a matrix_tile.h before this.
 #include "float_tile.h"
@@ -23,7 +24,8 @@ template <typename T,
           uint SHARERS,
           uint BLOCK,
           uint PANEL,
-          uint STEP>
+          uint STEP,
+          bool AHEAD>
 kernel void float_attend_tile(const device T* embedded [[buffer(0)]],
                               const device T* key_cache [[buffer(1)]],
                               const device T* value_cache [[buffer(2)]],
@@ -70,7 +72,7 @@ kernel void float_attend_tile(const device T* embedded [[buffer(0)]],
   const uint own_index = own_simdgroup * LANES + own_lane;
   Run<T> runs[Tile::LOADS];
   if (share.count != 0) {
-    Tile::load(runs, keys, key_size, 0, share, 0, own_index, params);
+    if (AHEAD) Tile::load(runs, keys, key_size, 0, share, 0, own_index, params);
     const device T* queries =
         embedded + ulong(cache_head * group * tokens + first_query) * key_size;
     Tile::stage_queries(memory, queries, tile.count, key_size, own_index);
@@ -98,23 +100,29 @@ kernel void float_attend_tile(const device T* embedded [[buffer(0)]],
     Tile::Scores::clear(products);
     NO_UNROLL for (uint panel = 0; panel < KEY_PANELS; ++panel) {
       const bool is_last = panel + 1 == KEY_PANELS;
+      if (!AHEAD)
+        Tile::load(runs, keys, key_size, panel, share, first,
+                   unhoisted(thread_index, first + panel), params);
       threadgroup_barrier(mem_flags::mem_threadgroup);
       Tile::stage(memory, runs, thread_index);
-      Tile::load(runs, is_last ? values : keys, is_last ? value_size : key_size,
-                 is_last ? 0 : panel + 1, share, first, thread_index, params);
+      if (AHEAD) {
+        Tile::load(runs, is_last ? values : keys, is_last ? value_size : key_size,
+                   is_last ? 0 : panel + 1, share, first, thread_index, params);
+      }
       threadgroup_barrier(mem_flags::mem_threadgroup);
-      Tile::score(products, memory, panel, simdgroup, lane);
+      Tile::score(products, memory, panel, key_size, simdgroup, lane);
     }
     Tile::publish(products, memory, simdgroup, lane);
 
     const ulong padding = Tile::padding_of(kept, lane);
     UNROLL for (uint panel = 0; panel < VALUE_PANELS; ++panel) {
+      if (!AHEAD) Tile::load(runs, values, value_size, panel, share, first, thread_index, params);
       if (padding != 0) Tile::clear_padding(runs, padding, thread_index);
       threadgroup_barrier(mem_flags::mem_threadgroup);
       Tile::stage(memory, runs, thread_index);
-      if (panel + 1 < VALUE_PANELS) {
+      if (AHEAD && panel + 1 < VALUE_PANELS) {
         Tile::load(runs, values, value_size, panel + 1, share, first, thread_index, params);
-      } else if (first + BLOCK < share.count) {
+      } else if (AHEAD) {
         Tile::load(runs, keys, key_size, 0, share, first + BLOCK, thread_index, params);
       }
       if (panel == 0 && softens) {
@@ -131,7 +139,7 @@ kernel void float_attend_tile(const device T* embedded [[buffer(0)]],
           }
         }
       }
-      Tile::weigh(sums[panel], memory, simdgroup, lane);
+      Tile::weigh(sums[panel], memory, share.count - first, simdgroup, lane);
     }
   }
 

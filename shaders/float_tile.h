@@ -9,6 +9,13 @@
 #include "run.h"
 #include "share.h"
 
+// The depth of a product's steps that cover `count`, but at most MOST. Where that is known in
+// advance, a compiler unrolls the steps whatever it is told.
+template <uint STEP, uint MOST>
+INLINE uint whole_steps(uint count) {
+  return STEP == MOST ? MOST : divide_up(min(count, MOST), STEP) * STEP;
+}
+
 // A query's running softmax, which a team of lanes keeps. Each has its own `total`.
 struct QuerySoftmax {
   uint oldest;
@@ -66,8 +73,9 @@ struct FloatTile {
   }
 
   INLINE static Run<T> zero_unless(bool is_kept, Run<T> run) {
+    const uint mask = 0u - uint(is_kept);
     UNROLL for (uint i = 0; i < 2 * sizeof(T); ++i) {
-      run.words[i / 4][i % 4] = is_kept ? run.words[i / 4][i % 4] : 0u;
+      run.words[i / 4][i % 4] = run.words[i / 4][i % 4] & mask;
     }
     return run;
   }
@@ -138,13 +146,15 @@ struct FloatTile {
   INLINE static void score(thread typename Scores::Sums& products,
                            const threadgroup uint4* memory,
                            uint panel,
+                           uint size,
                            uint simdgroup,
                            uint lane) {
     const threadgroup Element* queries =
         elements(memory + simdgroup / SHARERS * SIMD_ROWS * QUERY_PITCH) + panel * PANEL;
     const threadgroup Element* keys =
         elements(memory + PANEL_START + simdgroup % SHARERS * SIMD_POSITIONS * PANEL_PITCH);
-    NO_UNROLL for (uint k = 0; k < PANEL; k += STEP) {
+    const uint depth = whole_steps<STEP, PANEL>(size - panel * PANEL);
+    NO_UNROLL for (uint k = 0; k < depth; k += STEP) {
       Scores::template multiply_add<STEP, QUERY_PITCH * WORD_VALUES, PANEL_PITCH * WORD_VALUES>(
           products, queries + k, keys + k, SIMD_ROWS, lane);
     }
@@ -196,8 +206,8 @@ struct FloatTile {
       }
     }
 
-    float peak = scores[0];
-    UNROLL for (uint i = 1; i < LANE_SCORES; ++i) { peak = max(peak, scores[i]); }
+    float peak = -INFINITY;
+    UNROLL for (uint i = 0; i < LANE_SCORES; ++i) { peak = scores[i] > peak ? scores[i] : peak; }
     peak = max_across<TEAMS, LANES>(peak);
     const float largest = peak > state.largest + HEADROOM ? peak : state.largest;
     const float fade = exp2(state.largest - largest);
@@ -220,6 +230,7 @@ struct FloatTile {
   // Adds the staged panel of the values, weighted.
   INLINE static void weigh(thread typename Results::Sums& sums,
                            const threadgroup uint4* memory,
+                           uint positions,
                            uint simdgroup,
                            uint lane) {
     constexpr uint DEPTH = STEP < BLOCK ? STEP : BLOCK;
@@ -228,7 +239,8 @@ struct FloatTile {
         elements(memory + SCORES_START + simdgroup / SHARERS * SIMD_ROWS * SCORE_PITCH);
     const threadgroup Element* values =
         elements(memory + PANEL_START) + simdgroup % SHARERS * SIMD_COLUMNS;
-    NO_UNROLL for (uint k = 0; k < BLOCK; k += DEPTH) {
+    const uint depth = whole_steps<DEPTH, BLOCK>(positions);
+    NO_UNROLL for (uint k = 0; k < depth; k += DEPTH) {
       Results::template multiply_add<DEPTH, SCORE_PITCH * WORD_VALUES, PITCH, true>(
           sums, weights + k, values + k * PITCH, SIMD_ROWS, lane);
     }

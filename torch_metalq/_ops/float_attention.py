@@ -169,7 +169,7 @@ class FloatAttentionProblem(Problem):
             *(METAL_TYPES[self.dtype], METAL_TYPES[element]),
             *(divide_up(size, tile.panel) for size in (heads.key_size, heads.value_size)),
             *(tile.rows, tile.simd_rows, tile.sharers, tile.block, tile.panel),
-            min(sizes.step, tile.panel),
+            *(min(sizes.step, tile.panel), sizes.loads_ahead),
         )
         includes = (f"{profile.primitives}/matrix_tile.h",)
         kernel = Kernel("float_attend_tile", arguments, tile.threads, (), tile.registers, includes)

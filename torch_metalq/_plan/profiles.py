@@ -122,6 +122,8 @@ class TileAttention:
     lane_sums: int
     # How much of a product's depth is unrolled. On an Apple GPU each load's address has a register.
     step: int
+    # Whether a lane has the registers to load a panel while it multiplies the one before.
+    loads_ahead: bool
     # Up to this many positions are not worth a launch to merge their splits.
     unsplit_positions: int
     # More are split until there are about this many threadgroups.
@@ -230,6 +232,7 @@ APPLE = Profile(
         memory_bytes=32 << 10,
         lane_sums=32,
         step=16,
+        loads_ahead=False,
         unsplit_positions=128,
         busy_groups=128,
     ),
@@ -319,6 +322,7 @@ NVIDIA = Profile(
         memory_bytes=48 << 10,
         lane_sums=128,
         step=128,
+        loads_ahead=True,
         unsplit_positions=128,
         busy_groups=264,
     ),
