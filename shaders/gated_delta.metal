@@ -3,6 +3,9 @@
 // The columns of a head's state never meet, so a team of TEAM lanes takes two of them, and each
 // lane ROWS of their rows. Tokens come in chunks: each team brings one token into threadgroup
 // memory, and then all teams go through the chunk. A single token thus costs one trip to memory.
+//
+// A lane has its own column first, and its neighbour's second. It finishes the sums of that one
+// alone.
 #include "counted.h"
 #include "gate.h"
 #include "run.h"
@@ -27,12 +30,13 @@ constant constexpr uint ROWS = RUN_VALUES;
 constant constexpr uint QUADS = ROWS / 4;
 constant constexpr uint COLUMNS = 2;
 
-// A token's numbers. Queries and keys stay as they came, and their norms go into these.
-enum : uint { DECAY, STRENGTH, KEY_SCALE, QUERY_SCALE, QUERY_DOT_KEY, TOKEN_NUMBERS };
+// A token's numbers, which make one word.
+enum : uint { DECAY, STRENGTH, QUERY_DOT_KEY };
 
-template <uint TEAM>
+// Over the lanes of a team that are a multiple of APART from this one.
+template <uint TEAM, uint APART = 1>
 INLINE float team_total(float value) {
-  UNROLL for (uint distance = TEAM / 2; distance > 0; distance /= 2) {
+  UNROLL for (uint distance = TEAM / 2; distance >= APART; distance /= 2) {
     value += simd_shuffle_xor(value, ushort(distance));
   }
   return value;
@@ -47,7 +51,8 @@ INLINE void read_rows(const device T* head, uint first_row, uint size, thread fl
 
 // A team's lanes have their quads side by side, and so in different banks.
 template <uint TEAM>
-INLINE void stage_rows(threadgroup uint4* quads, const thread float* rows) {
+INLINE void stage_rows(threadgroup uint4* quads, thread float* rows, float scale) {
+  UNROLL for (uint i = 0; i < ROWS; ++i) { rows[i] *= scale; }
   UNROLL for (uint q = 0; q < QUADS; ++q) {
     quads[q * TEAM] = uint4(as_type<uint>(rows[4 * q]), as_type<uint>(rows[4 * q + 1]),
                             as_type<uint>(rows[4 * q + 2]), as_type<uint>(rows[4 * q + 3]));
@@ -70,6 +75,15 @@ INLINE float dot_of_rows(const thread float* one, const thread float* other) {
     odd = fma(one[i + 1], other[i + 1], odd);
   }
   return even + odd;
+}
+
+// With the lane's own column of the state.
+template <uint TEAM>
+INLINE float dot_of_column(const thread float* rows,
+                           const thread float* own,
+                           const thread float* other) {
+  return team_total<TEAM, COLUMNS>(dot_of_rows(rows, own) +
+                                   simd_shuffle_xor(dot_of_rows(rows, other), ushort(1)));
 }
 
 INLINE ulong offset_of_gate(constant StridedRows& gates, uint sequence, uint token, uint key_head) {
@@ -97,7 +111,7 @@ kernel void gated_delta(const device T* qkv [[buffer(0)]],
   threadgroup uint4 queries[TEAMS * QUADS * TEAM];
   threadgroup uint4 keys[TEAMS * QUADS * TEAM];
   threadgroup float values[TEAMS * WIDTH];
-  threadgroup float numbers[TEAMS * TOKEN_NUMBERS];
+  threadgroup uint4 numbers[TEAMS];
 
   const uint tokens = uint(params.tokens);
   const uint key_size = uint(params.key_size);
@@ -113,6 +127,7 @@ kernel void gated_delta(const device T* qkv [[buffer(0)]],
   const uint member = lane % TEAM;
   const uint first_column = tile % tiles * WIDTH;
   const uint first_row = member * ROWS;
+  const bool is_odd = member % COLUMNS != 0;
   // A spare team still brings its tokens in.
   const bool has_columns = first_column + team * COLUMNS < value_size;
   const uint column = min(first_column + team * COLUMNS, value_size - COLUMNS);
@@ -130,8 +145,8 @@ kernel void gated_delta(const device T* qkv [[buffer(0)]],
   if (has_state) {
     UNROLL for (uint r = 0; r < ROWS; ++r) {
       const uint2 pair = own_state[r * pitch];
-      memory[0][r] = as_type<float>(uint(pair.x));
-      memory[1][r] = as_type<float>(uint(pair.y));
+      memory[0][r] = as_type<float>(is_odd ? uint(pair.y) : uint(pair.x));
+      memory[1][r] = as_type<float>(is_odd ? uint(pair.x) : uint(pair.y));
     }
   }
   const Parameter log_rate = log_rates[head];
@@ -154,24 +169,22 @@ kernel void gated_delta(const device T* qkv [[buffer(0)]],
     const T strength =
         strengths[offset_of_gate(params.strength, sequence, token, key_head) + place];
 
-    const float query_squares = team_total<TEAM>(dot_of_rows(query, query));
-    const float key_squares = team_total<TEAM>(dot_of_rows(key, key));
-    const float query_dot_key = team_total<TEAM>(dot_of_rows(query, key));
+    const float eps = float_param(params.eps);
+    const float query_scale =
+        rsqrt(team_total<TEAM>(dot_of_rows(query, query)) + eps) * rsqrt(float(key_size));
+    const float key_scale = rsqrt(team_total<TEAM>(dot_of_rows(key, key)) + eps);
+    const float query_dot_key = team_total<TEAM>(dot_of_rows(query, key)) * query_scale * key_scale;
+    const float decayed = exp(-exp(float(log_rate)) * softplus(float(decay) + float(decay_bias)));
+    const uint4 own_numbers =
+        uint4(as_type<uint>(decayed), as_type<uint>(logistic(float(strength))),
+              as_type<uint>(counted.fits ? query_dot_key : NAN), 0u);
     if (first > 0) threadgroup_barrier(mem_flags::mem_threadgroup);
-    stage_rows<TEAM>(queries + team * QUADS * TEAM + member, query);
-    stage_rows<TEAM>(keys + team * QUADS * TEAM + member, key);
+    stage_rows<TEAM>(queries + team * QUADS * TEAM + member, query, query_scale);
+    stage_rows<TEAM>(keys + team * QUADS * TEAM + member, key, key_scale);
     UNROLL for (uint i = 0; i < LANE_VALUES; ++i) {
       if (member < WIDTH) values[team * WIDTH + i * TEAM + member] = float(own_values[i]);
     }
-    if (member == 0) {
-      const float eps = float_param(params.eps);
-      threadgroup float* own = numbers + team * TOKEN_NUMBERS;
-      own[DECAY] = exp(-exp(float(log_rate)) * softplus(float(decay) + float(decay_bias)));
-      own[STRENGTH] = logistic(float(strength));
-      own[KEY_SCALE] = rsqrt(key_squares + eps);
-      own[QUERY_SCALE] = counted.fits ? rsqrt(query_squares + eps) * rsqrt(float(key_size)) : NAN;
-      own[QUERY_DOT_KEY] = query_dot_key;
-    }
+    if (member == 0) numbers[team] = own_numbers;
     threadgroup_barrier(mem_flags::mem_threadgroup);
 
     const uint count = min(TEAMS, tokens - first);
@@ -179,26 +192,24 @@ kernel void gated_delta(const device T* qkv [[buffer(0)]],
     for (uint t = 0; t < count; ++t) {
       staged_rows<TEAM>(queries + t * QUADS * TEAM + member, query);
       staged_rows<TEAM>(keys + t * QUADS * TEAM + member, key);
-      const threadgroup float* own = numbers + t * TOKEN_NUMBERS;
-      const float fade = own[DECAY];
-      const float key_scale = own[KEY_SCALE];
-      // The query reads the old state too, so that all four sums cross the team together.
-      float results[COLUMNS];
-      UNROLL for (uint c = 0; c < COLUMNS; ++c) {
-        const float recalled = team_total<TEAM>(dot_of_rows(key, memory[c]));
-        const float answered = team_total<TEAM>(dot_of_rows(query, memory[c]));
-        const float missed = values[t * WIDTH + team * COLUMNS + c] - fade * key_scale * recalled;
-        const float change = own[STRENGTH] * key_scale * missed;
-        results[c] = own[QUERY_SCALE] * fma(own[QUERY_DOT_KEY], change, fade * answered);
-        UNROLL for (uint r = 0; r < ROWS; ++r) {
-          memory[c][r] = fma(key[r], change, fade * memory[c][r]);
-        }
+      const uint4 given = numbers[t];
+      const float fade = as_type<float>(uint(given[DECAY]));
+      const float wanted = values[t * WIDTH + team * COLUMNS + member % COLUMNS];
+      // The query reads the old state too, so that both sums cross the team together.
+      const float recalled = dot_of_column<TEAM>(key, memory[0], memory[1]);
+      const float answered = dot_of_column<TEAM>(query, memory[0], memory[1]);
+      const float change = as_type<float>(uint(given[STRENGTH])) * fma(-fade, recalled, wanted);
+      const float other_change = simd_shuffle_xor(change, ushort(1));
+      UNROLL for (uint r = 0; r < ROWS; ++r) {
+        memory[0][r] = fma(key[r], change, fade * memory[0][r]);
+        memory[1][r] = fma(key[r], other_change, fade * memory[1][r]);
       }
-      const T result = static_cast<T>(member == 0 ? results[0] : results[1]);
-      if (has_columns && member < COLUMNS) out[t * value_width + member] = result;
+      const float result = fma(as_type<float>(uint(given[QUERY_DOT_KEY])), change, fade * answered);
+      if (has_columns && member < COLUMNS) out[t * value_width + member] = static_cast<T>(result);
       if (first + t + 1 == counted.tokens && has_state) {
         UNROLL for (uint r = 0; r < ROWS; ++r) {
-          own_state[r * pitch] = uint2(as_type<uint>(memory[0][r]), as_type<uint>(memory[1][r]));
+          const uint own = as_type<uint>(memory[0][r]), other = as_type<uint>(memory[1][r]);
+          own_state[r * pitch] = uint2(is_odd ? other : own, is_odd ? own : other);
         }
       }
     }
