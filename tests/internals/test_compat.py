@@ -5,11 +5,14 @@ A failure here says which name a new release of transformers has dropped or chan
 
 import ast
 import inspect
+import json
 import re
 import subprocess
 import sys
 from functools import wraps
+from importlib.util import find_spec
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pytest
 import torch
@@ -270,6 +273,22 @@ def test_a_recurrent_layer_of_a_cache_is_known_by_its_class():
     assert recurrent.has_previous_state == {0: False}
     model(IDS, **{cache_argument(): cache})
     assert recurrent.has_previous_state == {0: True}
+
+
+@relies_on("AutoImageProcessor", "get_video_processor_config", "cached_file")
+@relies_on("PushToHubMixin", "is_torchvision_available")
+def test_a_processors_parts_are_read_without_torchvision():
+    with TemporaryDirectory() as folder:
+        pictures = {"image_processor_type": "CLIPImageProcessor", "image_mean": [0.1, 0.2, 0.3]}
+        Path(folder, "preprocessor_config.json").write_text(json.dumps(pictures))
+        videos = Path(folder, "video_preprocessor_config.json")
+        videos.write_text('{"fps": 3}')
+        loaded = compat.auto_image_processor().from_pretrained(folder)
+        assert list(loaded.image_mean) == pictures["image_mean"]
+        assert compat.video_processor_settings(folder) == {"fps": 3}
+        assert compat.cached_file(folder, videos.name) == str(videos)
+    assert isinstance(loaded, compat.PushToHubMixin)
+    assert compat.is_torchvision_available() == (find_spec("torchvision") is not None)
 
 
 @relies_on("generation_mode_kwargs")

@@ -35,6 +35,7 @@ from transformers.masking_utils import (
     sliding_window_causal_mask_function,
 )
 from transformers.tokenization_utils_base import generate_merges
+from transformers.utils import PushToHubMixin, cached_file, is_torchvision_available  # type: ignore[attr-defined]
 from transformers.utils.generic import ModelOutput
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
@@ -43,9 +44,12 @@ __all__ = [
     "CacheLayerMixin",
     "LinearAttentionLayer",
     "ModelOutput",
+    "PushToHubMixin",
     "QuantizationConfigMixin",
+    "cached_file",
     "causal_mask_function",
     "generate_merges",
+    "is_torchvision_available",
     "sdpa_attention_forward",
     "sdpa_mask",
     "sliding_window_causal_mask_function",
@@ -118,6 +122,23 @@ def grouped_mm_experts(config: Any) -> nn.Module:
 
     config._experts_implementation = "grouped_mm"
     return Qwen3MoeExperts(config)
+
+
+# Processors
+
+
+def auto_image_processor() -> Any:
+    """The one that `transformers` exports may only ask for torchvision, though Pillow would do."""
+    from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
+    return AutoImageProcessor
+
+
+def video_processor_settings(name: str) -> dict[str, Any]:
+    from transformers.models.auto.video_processing_auto import get_video_processor_config
+
+    settings: dict[str, Any] = get_video_processor_config(name)
+    return settings
 
 
 # Attention

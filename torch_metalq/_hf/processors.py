@@ -19,11 +19,10 @@ from transformers import (
     ImageProcessingMixin,
     ProcessorMixin,
 )
-from transformers.models.auto.image_processing_auto import AutoImageProcessor
-from transformers.models.auto.video_processing_auto import get_video_processor_config
-from transformers.utils import PushToHubMixin, cached_file, is_torchvision_available  # type: ignore[attr-defined]
 
 from .._base.text import first_line
+from . import compat
+from .compat import PushToHubMixin, cached_file, is_torchvision_available
 
 _VIDEO = "video_processor"
 _FILES = (
@@ -32,7 +31,7 @@ _FILES = (
 )
 _OTHER_PARTS: dict[str, Any] = {
     "tokenizer": AutoTokenizer,
-    "image_processor": AutoImageProcessor,
+    "image_processor": compat.auto_image_processor(),
     "feature_extractor": AutoFeatureExtractor,
     "audio_processor": AutoFeatureExtractor,
 }
@@ -92,7 +91,7 @@ def _load(name: str, config: Any) -> Any:
     taken = signature(kind).parameters.keys() - parts
     arguments = {key: value for key, value in stated.items() if key in taken}
     arguments |= {p: _OTHER_PARTS[p].from_pretrained(name) for p in parts & _OTHER_PARTS.keys()}
-    video = get_video_processor_config(name)
+    video = compat.video_processor_settings(name)
     return assemble_processor(kind, video, **arguments)
 
 

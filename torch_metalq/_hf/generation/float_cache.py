@@ -330,7 +330,7 @@ class FloatStepping:
         return output
 
 
-def _sample(vectors: Tensor, held: int, count: int, generator: torch.Generator) -> Tensor:
+def _drawn_from(vectors: Tensor, held: int, count: int, generator: torch.Generator) -> Tensor:
     if not held:
         shape = (*vectors.shape[:2], count, vectors.shape[3])
         return torch.randn(shape, generator=generator, device="cpu").to(vectors)
@@ -350,7 +350,9 @@ def float_miniature(cache: Any, positions: int, final_length: int) -> Any:
         window = _window_of(layer, final_length)
         held = min(int(layer.get_seq_length()), layer.keys.shape[2])
         count = min(positions, window - 1) if window else positions
-        pair = [_sample(vectors, held, count, generator) for vectors in (layer.keys, layer.values)]
+        pair = [
+            _drawn_from(vectors, held, count, generator) for vectors in (layer.keys, layer.values)
+        ]
         if isinstance(layer, DynamicLayer):
             made = copy.deepcopy(layer, {id(layer.keys): pair[0], id(layer.values): pair[1]})
         else:
