@@ -73,6 +73,14 @@ class Graph:
         self.buffers.append(Buffer(tensor.nbytes, tensor.untyped_storage(), is_constant=True))
         return Ref.of(len(self.buffers) - 1, tensor)
 
+    def sole_value(self, ref: Ref) -> float | None:
+        """That of every element, if it is a constant which has only one."""
+        buffer = self.buffers[ref.buffer]
+        if not buffer.is_constant or buffer.storage is None:
+            return None
+        values = ref.on(buffer.storage).cpu().unique()
+        return float(values) if len(values) == 1 else None
+
     def insert(self, node: Node, before: Node) -> None:
         node.place = (before.place[0], next(self._insertions))
         self._link(node)

@@ -42,9 +42,10 @@ def _product(up: Upstream, x: Expression, y: Expression, shape: tuple[int, ...])
     return ("sub", ("mul", a, c), ("mul", b, d)), ("add", ("mul", b, c), ("mul", a, d))
 
 
-def _polar(size: Ref, angle: Ref, shape: tuple[int, ...]) -> _Parts:
-    size, angle = size.broadcast(shape), angle.broadcast(shape)
-    return ("mul", size, ("cos", angle)), ("mul", size, ("sin", angle))
+def _polar(graph: Graph, size: Ref, angle: Ref, shape: tuple[int, ...]) -> _Parts:
+    # A table of ones would tie the step to its number of tokens.
+    factor, angle = graph.sole_value(size) or size.broadcast(shape), angle.broadcast(shape)
+    return ("mul", factor, ("cos", angle)), ("mul", factor, ("sin", angle))
 
 
 def lower_complex_numbers(graph: Graph) -> None:
@@ -56,7 +57,7 @@ def lower_complex_numbers(graph: Graph) -> None:
         if out.dtype != torch.complex64 or not is_here:
             continue
         if node.op is aten.polar.default:
-            parts: _Parts | None = _polar(x, y, out.shape)
+            parts: _Parts | None = _polar(graph, x, y, out.shape)
         else:
             parts = _product(Upstream(graph, node), x, y, out.shape)
         if parts and all(fits_the_kernel(out._replace(dtype=torch.float32), p) for p in parts):

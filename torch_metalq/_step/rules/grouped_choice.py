@@ -49,10 +49,7 @@ def _is_zeros(graph: Graph, expression: Expression) -> bool:
     word, *operands = expression
     if (word, *operands) != cast(source := operands[0], FLOAT_DTYPES[0]):
         return False
-    if not isinstance(source, Ref):
-        return bool(source == 0)
-    buffer = graph.buffers[source.buffer]
-    return buffer.is_constant and buffer.storage is not None and not source.on(buffer.storage).any()
+    return bool((graph.sole_value(source) if isinstance(source, Ref) else source) == 0)
 
 
 def _marked(graph: Graph, marks: Ref, at: Node) -> Ref | None:
