@@ -179,7 +179,7 @@ def test_doctor_checks_each_family_format_and_dtype(device, capsys):
     rows = [line.split() for line in lines if line.split(" ")[0] in formats]
     assert len(rows) == len(formats) * len(DTYPES)
     assert any(line.split()[:4] == ["format", "dtype", "decode", "gather"] for line in lines)
-    assert all(len(row) == 15 and row[2:4] == ["exact", "exact"] for row in rows)
+    assert all(len(row) == 16 and row[2:4] == ["exact", "exact"] for row in rows)
     header = next(" ".join(line.split()) for line in lines if line.startswith("dtype"))
     for label in ("cache append", "cache attention", "greedy", "sampling", "norm", "rotary"):
         assert label in header
