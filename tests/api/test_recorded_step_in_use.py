@@ -17,16 +17,8 @@ from transformers import DynamicCache, MaxLengthCriteria, StaticCache
 import torch_metalq as mq
 from tests.support.generating import Recorder, generate, prompts
 from tests.support.models import CACHE, fill_repeatably, tiny_model
-from tests.support.replaying import check_replays, packed_model
+from tests.support.replaying import LOGITS, check_replays, eagerly, packed_model
 from tests.support.targets import DEVICES
-
-LOGITS = {"output_logits": True, "return_dict_in_generate": True}
-
-
-def eagerly(model, *settings, **more):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TORCH_METALQ_RECORD", "0")
-        return generate(model, *settings, **more)
 
 
 def first_mlp(model):

@@ -1,8 +1,11 @@
 """Compares what `generate` replays with one uncached pass of the model's own code."""
 
+import pytest
 import torch
+import transformers
 
 import torch_metalq as mq
+from tests.support.generating import generate
 from tests.support.models import MOE_KINDS, MOE_SIZES, fill_repeatably, tiny_model
 
 LOGITS = {"output_logits": True, "return_dict_in_generate": True}
@@ -59,4 +62,19 @@ def check_replays(model, inputs, bound=2e-4, **settings):
     output = model.generate(**inputs | LOGITS | settings)
     assert mq.explain(model).recorded, mq.explain(model).reason
     assert errors_by_step(model, inputs, output).max() <= bound
+    return output
+
+
+def is_recorded_if_it_can_be(report):
+    """transformers 5.17 replaces a long rotary embedding's frequencies at every step."""
+    is_oldest = transformers.__version__.startswith("5.17.")
+    return report.recorded or (is_oldest and "(long_inv_freq)" in report.reason)
+
+
+def eagerly(model, *settings, **more):
+    """`generate` in transformers' own loop."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TORCH_METALQ_RECORD", "0")
+        output = generate(model, *settings, **more)
+    assert mq.explain(model).reason == "TORCH_METALQ_RECORD is 0"
     return output
