@@ -8,7 +8,7 @@ import torch
 from torch_metalq import Format
 from torch_metalq._base.settings import source_dir
 from torch_metalq._ops.dense import Linear
-from torch_metalq._ops.experts import GroupedLinear
+from torch_metalq._ops.grouped import GroupedLinear
 from torch_metalq._ops.operator import Operator
 from torch_metalq._plan.bodies import tile_depth, tile_element
 from torch_metalq._plan.launch import RUN_VALUES, Kernel, divide_up

@@ -14,7 +14,7 @@ from torch_metalq._device.candidates import TOKEN_RANGES
 from torch_metalq._device.tuned import find_tuned
 from torch_metalq._device.tuned_file import Tuned
 from torch_metalq._ops import routing
-from torch_metalq._ops.experts import residual_moe
+from torch_metalq._ops.moe import residual_moe
 from torch_metalq._plan.problem import plan_for
 from torch_metalq._plan.profiles import APPLE, NVIDIA, PLAINEST_MAT_VEC
 

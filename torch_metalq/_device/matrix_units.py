@@ -22,7 +22,7 @@ from .._base.text import dtype_name
 from .._formats import FORMATS, Format
 from .._ops.dense import Linear
 from .._ops.examples import CPU, Data
-from .._ops.experts import GroupedLinear
+from .._ops.grouped import GroupedLinear
 from .._ops.operator import Operator, problem_of
 from .._plan.launch import Plan
 from .._plan.problem import Matrix, Product, ProductProblem, plan_for

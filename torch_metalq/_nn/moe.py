@@ -11,14 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from .._formats import quantize
-from .._ops.experts import (
-    check_expert_count,
-    check_expert_shapes,
-    check_routing_weights,
-    grouped_linear,
-    moe,
-)
+from .._ops.experts import check_expert_count, check_expert_shapes, check_routing_weights
 from .._ops.gates import ACTIVATIONS, check_activation
+from .._ops.grouped import grouped_linear
+from .._ops.moe import moe
 from .packed_module import PackedModule, plain_settings
 
 # Bounds the temporaries of a layer that is not fused.

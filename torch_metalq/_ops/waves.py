@@ -24,18 +24,16 @@ from .dense import Projection, multiply
 from .examples import CPU, Data
 from .experts import (
     EXAMPLE_EXPERTS,
-    GatedExperts,
-    GroupedLinear,
-    Moe,
     check_expert_count,
     check_expert_shapes,
     check_routed,
     check_routing_weights,
     choices_of,
     entries_by_expert,
-    weighted_sum,
 )
 from .gates import check_activation
+from .grouped import GroupedLinear
+from .moe import GatedExperts, Moe, weighted_sum
 from .operator import Case, Operator, Prepared, define
 from .routing import Choices, ExpertMatrix, RoutedProblem, Slots, combine_launch
 

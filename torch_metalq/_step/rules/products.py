@@ -10,10 +10,10 @@ from ..._ops.activated import activated_linear
 from ..._ops.checks import FLOAT_DTYPES
 from ..._ops.dense import linear, residual_linear
 from ..._ops.elementwise import elementwise
-from ..._ops.experts import moe, residual_moe
 from ..._ops.float_linear import float_linear
 from ..._ops.gates import ACTIVATIONS
 from ..._ops.joint import FourLinear, QkvLinear, four_linear, gated_linear, qkv_linear
+from ..._ops.moe import moe, residual_moe
 from ..formulas import Expression
 from ..graph import Graph
 from ..tape import Node, Ref
