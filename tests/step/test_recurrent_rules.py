@@ -60,6 +60,19 @@ def test_another_convolution_is_not_taken_for_ours(settings, is_found):
     assert ("_short_conv" in calls) == is_found
 
 
+@pytest.mark.parametrize(
+    ("padding", "first", "end", "is_found"),
+    [(0, 1, 4, True), (3, 4, 7, True), (3, 5, 6, True), (3, 3, 6, False), (3, 5, 8, False)],
+)
+def test_a_convolution_of_several_tokens_is_ours_if_only_theirs_are_read(
+    padding, first, end, is_found
+):
+    settings = {"kept": slice(3, None), "taken": slice(first, end), "padding": padding}
+    shapes = (BATCH, 3, CHANNELS), CONV_SHAPES[1]
+    calls = check_replay(lambda x, state: convolved(x, state, **settings), *shapes)
+    assert ("_short_conv" in calls) == is_found
+
+
 def state_space(state, x, time_step, inward, outward, **changes):
     def spread(values):
         return values[..., None].expand(*values.shape, HEAD_SIZE)

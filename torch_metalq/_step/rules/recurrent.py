@@ -13,7 +13,7 @@ from ..graph import Graph
 from ..tape import Node, Ref
 from .upstream import Upstream, aten, plain_formulas
 
-_PLAIN_CONVOLUTION = {"stride": [1], "padding": [0], "dilation": [1], "transposed": False}
+_PLAIN_CONVOLUTION = {"stride": [1], "dilation": [1], "transposed": False}
 
 
 def _only(nodes: list[Node], op: Any) -> Node | None:
@@ -21,16 +21,26 @@ def _only(nodes: list[Node], op: Any) -> Node | None:
 
 
 def _shifting(graph: Graph, window: Ref) -> tuple[Node, Ref, Ref] | None:
-    """If `window` is a state and one input: the node that moves the state on, and those two."""
+    """If `window` is a state and its inputs: the node that moves the state on, and those two."""
     for node in graph.readers(window):
         if node.op is not elementwise or not node.writes:
             continue
         up, (state,) = Upstream(graph, node), node.writes
-        pieces, taps = up.pieces(window), window.shape[-1] - 1
-        is_shift = window.narrow(-1, 1, taps) in up.casts(node.args["expression"])
-        if is_shift and len(pieces) == 2 and pieces[0] == state and state.shape[-1] == taps:
+        if len(pieces := up.pieces(window)) != 2 or pieces[0] != state:
+            continue
+        latest = window.narrow(-1, pieces[1].shape[-1], state.shape[-1])
+        if latest in up.casts(node.args["expression"]):
             return node, state, pieces[1]
     return None
+
+
+def _is_within(view: Ref, width: int, columns: range) -> bool:
+    """Whether a view of dense rows reads only those columns."""
+    first = view.offset % width
+    steps = zip(view.shape, view.strides, strict=True)
+    return (
+        first in columns and first + sum((n - 1) * (step % width) for n, step in steps) in columns
+    )
 
 
 def _replace_convolution(graph: Graph, node: Node) -> None:
@@ -40,8 +50,9 @@ def _replace_convolution(graph: Graph, node: Node) -> None:
     shift, state, x = found
     batch, channels, taps = state.shape
     parameters = [weight, *filter(None, [bias])]
-    # The first of the two results is the previous token's, which nothing may want.
-    reads = [ref for n in graph.readers(out) for ref in n.reads if ref.buffer == out.buffer]
+    # Nothing may want the results before the tokens', or those after them that padding adds.
+    tokens, first, readers = x.shape[-1], 1 + node.args["padding"][0], graph.readers(out)
+    reads = [ref for n in readers for ref in n.reads if ref.buffer == out.buffer]
     if not (
         all(node.args[name] == value for name, value in _PLAIN_CONVOLUTION.items())
         and (node.args["groups"], weight.shape) == (channels, (channels, 1, taps))
@@ -50,15 +61,17 @@ def _replace_convolution(graph: Graph, node: Node) -> None:
         and out.dtype in FLOAT_DTYPES
         and taps <= MOST_TAPS
         and not any(map(graph.writers, parameters))
-        and all(ref.offset % 2 and not any(step % 2 for step in ref.strides) for ref in reads)
+        and all(_is_within(ref, out.shape[-1], range(first, first + tokens)) for ref in reads)
+        # The result is transposed, which another library's operator might notice.
+        and (tokens == 1 or all(reader.op is elementwise for reader in readers))
     ):
         return
-    y = graph.temporary(out.dtype, (batch, 1, channels))
-    as_both = y.permute([0, 2, 1]).broadcast(out.shape)
-    if graph.can_redirect(out, as_both):
+    y = graph.temporary(out.dtype, (batch, tokens, channels))
+    as_out = y.permute([0, 2, 1]).narrow(-1, -first, out.shape[-1])
+    if graph.can_redirect(out, as_out):
         args = {"x": x.permute([0, 2, 1]), "state": state, "weight": weight, "bias": bias}
         graph.replace(shift, Node.call(short_conv, y, **args))
-        graph.redirect(out, as_both)
+        graph.redirect(out, as_out)
 
 
 def find_convolutions(graph: Graph) -> None:
