@@ -28,7 +28,8 @@ GPU_MODELS = {
 # The kernels that have a row of their own in the static model's table of registers.
 APPLE_KERNELS = {
     "float_attend": "attention of one token",
-    "float_merge": "merging its splits",
+    "float_attend_tile": "attention of several tokens",
+    "float_merge": "merging their splits",
     "kv_attend": "attention over the quantized cache",
     "kv_append": "writing to that cache",
     "route": "choosing experts",

@@ -258,6 +258,9 @@ class FloatAttention(Operator):
     tokens' slots; without them, the cache must hold those already. A query that sees nothing gives
     zeros. Positions may pass the capacity only if that is at least `window + tokens - 1`. If the
     length does not fit, nothing is written: the CPU raises and a GPU gives NaN.
+
+    As in torch's attention, a value that is not finite may spoil the call's earlier tokens too,
+    unless it is padding.
     """
 
     name, writes = "_attention", ("key_cache", "value_cache")
