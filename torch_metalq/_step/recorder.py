@@ -64,6 +64,21 @@ def _blank_result(op: Any, named: dict[str, Any]) -> Tensor:
     return result
 
 
+class WithoutKernels(TorchDispatchMode):
+    """Our operators give zeros, for a pass that is wanted only for its shapes."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if any(issubclass(kind, ReadOnlyWeight) for kind in types):
+            return NotImplemented
+        if op.namespace != "metalq":
+            return op(*args, **kwargs)
+        if _is_composite(op):
+            with self:
+                return op.decompose(*args, **kwargs)
+        return _blank_result(op, bind_arguments(op, args, kwargs)[0])
+
+
 class _Recorder(TorchDispatchMode):
     def __init__(self, state: Sequence[Tensor], known: Tensor) -> None:
         super().__init__()  # type: ignore[no-untyped-call]

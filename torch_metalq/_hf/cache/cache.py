@@ -91,6 +91,11 @@ class QuantKVCache(MixedCache):
         states = (tensor for layer in self._recurrent for tensor in recurrent_tensors(layer))
         return sum(part.nbytes for part in (*self._packed.values(), *states))
 
+    @property
+    def _lacks_statistics(self) -> bool:
+        """Whether some row's keys may yet need centring, which takes their queries."""
+        return any(not layer.has_statistics for layer in self._packed.values())
+
     def _expect(self, length: int) -> None:
         """Refuses a `generate` that would not fit, before any work, and grows no further."""
         for layer in self._packed.values():

@@ -140,6 +140,10 @@ class PackedLayer(CacheLayerMixin):
         return self._is_empty
 
     @property
+    def has_statistics(self) -> bool:
+        return not (self._is_empty or self._has_short_rows)
+
+    @property
     def capacity(self) -> int:
         slots: int = self.packed.scales.shape[2]
         return slots

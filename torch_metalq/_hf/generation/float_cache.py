@@ -228,6 +228,12 @@ class FloatStepping:
         self.capacity = capacity
         return capacity
 
+    def restart(self, capacity_for: Callable[[int], int]) -> None:
+        """Nothing reads a slot beyond the length, so only recurrent states need clearing."""
+        self._capacity_for = capacity_for
+        for tensor in self._recurrent.tensors():
+            tensor.zero_()
+
     def finish(self, positions: int, written: int = 0) -> None:
         for stored in self._stored.values():
             stored.hand_back(positions)

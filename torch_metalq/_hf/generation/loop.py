@@ -18,9 +18,11 @@ from . import caches
 from .choosing import Chooser
 from .finite import require_finite, total_probability
 from .handover import Handover
+from .inputs import Needs
+from .prompt import Prompt
 from .recordings import Recordings, recordings_for
 from .report import note_eager
-from .steps import Needs, Steps
+from .steps import Steps
 
 # `generate` hands these to its own loops alone. A streamer would get the prompt, and wait for ever.
 _WITHHELD = ("streamer", "assistant_model", "synced_gpus")
@@ -100,7 +102,6 @@ def run_loop(
     )
     if recordings is not None:
         note_eager(model, "it ended at its first token, which comes with the prompt")
-        recordings.before_prompt(model, len(input_ids), length, arguments)
         if (
             cache is not None
             and config.cache_implementation == "static"
@@ -110,12 +111,14 @@ def run_loop(
             arguments[caches.cache_name(arguments)] = DynamicCache(config=model.config)
     del cache
 
-    outputs = compat.prefill(model, input_ids, config, arguments)
-    logits = outputs.logits[:, -1].clone()
-    arguments = compat.next_arguments(model, outputs, arguments)
-    del outputs
+    logits, arguments, replaying = Prompt(model, input_ids, config, arguments, needs).run(
+        recordings
+    )
     get_recordings = partial(recordings_for, model, config) if may_replay else None
     steps = Steps(model, forward, arguments, chooser, get_recordings, needs)
+    if recordings and replaying:
+        steps.go_on(recordings, replaying)
+    del replaying
     # Sampling finds a bad row by itself.
     is_checked = not (config.do_sample or config.remove_invalid_values)
     # That changes the config, which would put every recording out of date.

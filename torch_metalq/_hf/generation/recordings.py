@@ -13,9 +13,11 @@ from ..._device import device_for
 from ..._step.recorder import UnrecordableError
 from ..._step.step import Step
 from ..._step.watch import RECORDINGS, Watch
+from ..._stream import find_store
 from .. import compat
+from .priming import LayerShapes, cache_shapes
 from .rehearsal import rehearse_prompt
-from .state import State
+from .state import MOST_IDLE_BYTES, Inputs, State
 from .trial import ChunkTrial, Trial, config_of
 
 _SETTING = "TORCH_METALQ_RECORD"
@@ -62,6 +64,9 @@ class Recordings:
         # By kind of state: a step for each branch that guards tell apart, or why there is none.
         self._kept: dict[object, list[Step] | UnrecordableError] = {}
         self._has_had_prompt = False
+        self.streams_experts = find_store(model) is not None
+        self._shapes: list[LayerShapes] | str | None = None
+        self._idle: list[State] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a pickle of the model starts with none."""
@@ -92,6 +97,31 @@ class Recordings:
         if is_first and device_for(model.device).prepares_prompts:
             with _lock:
                 rehearse_prompt(model, rows, length, arguments)
+
+    def cache_shapes(self, model: Any, inputs: Inputs) -> list[LayerShapes]:
+        """Raises UnrecordableError."""
+        with _lock:
+            try:
+                self._shapes = self._shapes or cache_shapes(model, inputs)
+            except UnrecordableError as reason:
+                self._shapes = str(reason)
+        if isinstance(self._shapes, str):
+            raise UnrecordableError(self._shapes)
+        return self._shapes
+
+    def keep_idle_state(self, state: State) -> None:
+        """Binding steps to a new one takes a fast GPU longer than a prompt does."""
+        if state.nbytes <= MOST_IDLE_BYTES:
+            self._idle[:] = [state]
+        else:
+            state.release()
+
+    def take_idle_state(self) -> State | None:
+        """The caller restarts or releases it."""
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return None
 
     def find(
         self, kind: object, counts: Callable[[], list[int]], make: Callable[[], Step] | None

@@ -1,6 +1,6 @@
 """What a model's last `generate` did."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from weakref import WeakKeyDictionary
 
 from torch import nn
@@ -19,13 +19,25 @@ class GenerationReport:
     leftovers: tuple[str, ...] = ()
     # Why it was not recorded.
     reason: str | None = None
+    # Of each sequence's prompt: the tokens that were in the cache, and those that were replayed.
+    cached_tokens: int = 0
+    replayed_tokens: int = 0
+    # Why the others ran eagerly, if there were any.
+    prompt_reason: str | None = None
+
+    def _prompt_rows(self) -> list[tuple[str, str]]:
+        counts = {"cached": self.cached_tokens, "replayed": self.replayed_tokens}
+        parts = [f"{count} tokens {how}" for how, count in counts.items() if count]
+        if self.prompt_reason and (parts or self.prompt_reason != self.reason):
+            parts.append(f"{'the others ' if parts else ''}eager, because {self.prompt_reason}")
+        return [("prompt", "; ".join(parts))] if parts else []
 
     def __repr__(self) -> str:
         rows = [("recorded", "no"), ("reason", str(self.reason))]
         if self.recorded:
             rows = [("recorded", "yes"), ("launches a token", str(self.launches))]
             rows.append(("leftovers", ", ".join(self.leftovers) or "none"))
-        return format_table(rows, "<<")
+        return format_table(rows + self._prompt_rows(), "<<")
 
 
 # A pickle names a class by its module, and must not name a private one that may move.
@@ -34,12 +46,24 @@ GenerationReport.__module__ = "torch_metalq"
 _last: WeakKeyDictionary[nn.Module, GenerationReport] = WeakKeyDictionary()
 
 
-def note_report(model: nn.Module, report: GenerationReport) -> None:
-    _last[model] = report
-
-
 def note_eager(model: nn.Module, reason: str) -> None:
-    _last[model] = GenerationReport(False, reason=reason)
+    """Starts a call's report."""
+    _last[model] = GenerationReport(False, reason=reason, prompt_reason=reason)
+
+
+def note_prompt(model: nn.Module, cached: int, replayed: int, reason: str | None) -> None:
+    _last[model] = replace(
+        _last[model], cached_tokens=cached, replayed_tokens=replayed, prompt_reason=reason
+    )
+
+
+def note_step(
+    model: nn.Module, launches: int = 0, leftovers: tuple[str, ...] = (), reason: str | None = None
+) -> None:
+    """With a `reason`, it is not replayed."""
+    _last[model] = replace(
+        _last[model], recorded=reason is None, launches=launches, leftovers=leftovers, reason=reason
+    )
 
 
 def explain(model: nn.Module) -> GenerationReport:

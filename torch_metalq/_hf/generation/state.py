@@ -16,7 +16,7 @@ from .float_cache import FloatStepping
 
 # Of each sequence, in one step.
 MOST_TOKENS = 512
-# The most memory that stays in use after a call, for each of a step's workspace and a state.
+# The most memory that stays in use after a call, for each of a prompt's workspace and a state.
 MOST_IDLE_BYTES = 256 << 20
 
 
@@ -56,6 +56,12 @@ class Inputs(NamedTuple):
     constants: tuple[tuple[str, Any], ...]
     # The names of any further tensors. A step that so much as looks at one is not recorded.
     unread: tuple[str, ...] = ()
+
+    @property
+    def kind(self) -> object:
+        """All that a step depends on but the cache."""
+        shapes = (self.chosen.shape, getattr(self.positions, "shape", None))
+        return self.chosen.device, shapes, self.mask is None, self.constants, self.unread
 
     def arguments(self, ids: Tensor | None = None) -> dict[str, Any]:
         """With `ids`, for those tokens and not the chosen ones."""
@@ -120,8 +126,7 @@ class State:
             # For a step of several tokens: their ids, and then their position ids.
             self._chunk = self._counters.new_zeros(sum(rows) * MOST_TOKENS)
         self._counters[:1].fill_(inputs.held)
-        if positions is not None:
-            self._counters[1:].copy_(positions.flatten())
+        self.set_positions(positions)
         self._widest, self._written = 1, 0
         self._replays: dict[tuple[Step, int], Replay] = {}
         self._workspaces: dict[Step, Workspace] = {}
@@ -139,16 +144,11 @@ class State:
     @property
     def kind(self) -> object:
         """Equal for two states exactly when one recording can serve both."""
-        inputs = self.inputs
-        shapes = (inputs.chosen.shape, getattr(inputs.positions, "shape", None))
-        return (
-            self.stepping.kind,
-            inputs.chosen.device,
-            shapes,
-            inputs.mask is None,
-            inputs.constants,
-            inputs.unread,
-        )
+        return self.stepping.kind, self.inputs.kind
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors())
 
     @property
     def capacity(self) -> int:
@@ -171,9 +171,33 @@ class State:
         own = self._counters, self.inputs.chosen, self._keep, self._chunk
         return [*own, *self.stepping.tensors()]
 
+    def _fill_keep(self) -> None:
+        self._keep.fill_(True)
+        if (mask := self.inputs.mask) is not None:
+            self._keep[:, : mask.shape[1]] = mask
+
+    def set_positions(self, positions: Tensor | None) -> None:
+        """Those of the next token."""
+        if positions is not None:
+            self._counters[1:].copy_(positions.flatten())
+
+    def could_serve(self, inputs: Inputs, capacity: int) -> bool:
+        """Whether `restart` would make it like a new one, for an empty cache of its own kind."""
+        return (self.inputs.kind, self.capacity) == (inputs.kind, capacity)
+
+    def restart(self, inputs: Inputs, capacity_for: Callable[[int], int]) -> None:
+        """Empties it for those inputs. It keeps its own cache, and its steps stay bound."""
+        self.inputs = inputs._replace(chosen=self.inputs.chosen.zero_(), cache=self.inputs.cache)
+        self.held = self._written = 0
+        self._counters.zero_()
+        self.set_positions(inputs.positions)
+        if inputs.mask is not None:
+            self._fill_keep()
+        self.floats.restart(capacity_for)
+
     def reserve(self, coming: int = 1, widest: int = 1) -> None:
         """Room for so many more tokens, in steps of up to `widest`, and for many after those."""
-        needed, mask = self.held + coming, self.inputs.mask
+        needed = self.held + coming
         if needed <= self.capacity and widest <= self._widest:
             return
         before, widest = self.tensors(), max(widest, self._widest)
@@ -181,9 +205,8 @@ class State:
         with torch.inference_mode(False), torch.no_grad():
             capacity = self.stepping.reserve(needed, coming, widest)
             if capacity != self.capacity:
-                self._keep = self._keep.new_ones(len(self._keep), capacity)
-                if mask is not None:
-                    self._keep[:, : mask.shape[1]] = mask
+                self._keep = self._keep.new_empty(len(self._keep), capacity)
+                self._fill_keep()
         self._widest = widest
         if list(map(id, before)) != list(map(id, self.tensors())):
             self._replays.clear()
@@ -239,11 +262,16 @@ class State:
         if isinstance(tokens, int):
             self.held -= tokens
 
+    def drop_if_large(self, step: Step) -> None:
+        """Frees the workspace of a step that has done its work, unless that is small."""
+        if step in self._workspaces and self._workspaces[step].nbytes > MOST_IDLE_BYTES:
+            del self._workspaces[step]
+            self._replays = {key: x for key, x in self._replays.items() if key[0] is not step}
+
     def release(self) -> None:
         """Other states may have its workspaces, so none of its steps may still be running."""
         for step, workspace in self._workspaces.items():
-            if workspace.nbytes <= MOST_IDLE_BYTES:
-                step.release(workspace)
+            step.release(workspace)
         self._replays, self._workspaces = {}, {}
 
     def finish(self, held: int) -> None:

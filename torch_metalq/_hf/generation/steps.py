@@ -3,11 +3,10 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
-from ..._plan.launch import divide_up, power_of_two_from
 from ..._step.recorder import UnrecordableError
 from ..._step.step import Step
 from .. import compat
@@ -15,37 +14,12 @@ from ..cache import QuantKVCache
 from .caches import before_any_use, cache_name, find_cache, held_tokens
 from .choosing import Chooser
 from .float_cache import ForeignAttentionError
+from .inputs import Needs, next_capacity, next_power, step_inputs
+from .prompt import Replaying
 from .recordings import Recordings
-from .report import GenerationReport, note_eager, note_report
+from .report import note_step
 from .state import Inputs, State
 from .trial import Trial
-
-_PER_TOKEN = ("input_ids", "position_ids", "attention_mask")
-# `generate` leaves these among the model's arguments, where they mean nothing.
-_STRAYS = ("tokenizer", "assistant_tokenizer")
-# Growing copies the cache and binds the step again, so it is rare; but spare slots cost memory.
-_GROWTH_STEP, _GROWTH_DIVISOR = 256, 8
-
-
-class Needs(NamedTuple):
-    """What a call asks of its steps."""
-
-    # The most positions that the cache will come to hold.
-    final_length: int
-    # Whether the caller will see the cache afterwards.
-    returns_cache: bool
-    # Whether code of the caller's runs between steps, which might change the model or the cache.
-    calls_back: bool
-
-
-def _next_capacity(final_length: int, needed: int) -> int:
-    spare = max(_GROWTH_STEP, needed // _GROWTH_DIVISOR)
-    return max(needed, min(final_length, divide_up(needed + spare, _GROWTH_STEP) * _GROWTH_STEP))
-
-
-def _next_power(needed: int) -> int:
-    """For the model's own attention, whose step is recorded anew for each capacity."""
-    return max(_GROWTH_STEP, power_of_two_from(needed))
 
 
 class Steps:
@@ -65,8 +39,7 @@ class Steps:
         self._recordings: Recordings | None = None
         self._state: State | None = None
         self._step: Step | None = None
-        self._tokens = chooser.chosen
-        self._own_attention = True
+        self._own_attention, self._is_reusable = True, False
         # The cache's length and the sequences', when replays began.
         self._first_held = self._first_length = 0
         # The logits of a step that has run before it was asked for.
@@ -92,44 +65,32 @@ class Steps:
         return prepared
 
     def _inputs(self, cache: Any) -> Inputs:
-        given = {name: v for name, v in self._prepared().items() if name not in _STRAYS}
-        name = cache_name(self._arguments)
-        if given.pop(name, None) is not cache:
-            raise UnrecordableError("it does not take the cache that generate() made")
-        ids, positions, mask = (given.pop(name, None) for name in _PER_TOKEN)
-        unread = tuple(key for key, value in given.items() if isinstance(value, Tensor))
-        given = {key: value for key, value in given.items() if key not in unread}
-        for key, value in given.items():
-            if not isinstance(value, bool | int | float | str | None):
-                raise UnrecordableError(f"each step is given {key}")
-        if ids is None or ids.shape != (self._tokens.shape[1], 1):
-            raise UnrecordableError("a step takes more than one token of each sequence")
-        if positions is not None and positions.is_floating_point():
-            raise UnrecordableError("its position ids are not whole numbers")
-        # With a static cache, the prepared mask is already the one that attention reads.
-        mask = None if mask is None else self._arguments.get("attention_mask")
         held = held_tokens(cache, self._chooser.length - 1)
-        if mask is not None and mask.shape != (len(ids), held + 1):
-            raise UnrecordableError("its attention mask does not have one entry for each token")
-        if self._tokens.device != ids.device:
-            self._tokens = self._tokens.to(ids.device)
-        mask = None if mask is None else mask.to(ids.device)
-        lengths = (held, self._needs.final_length)
-        others = (tuple(given.items()), unread)
-        return Inputs(self._tokens, cache, *lengths, positions, mask, name, *others)
+        lengths = (held, held + 1, self._needs.final_length)
+        return step_inputs(self._prepared(), self._arguments, self._chooser.chosen, *lengths)
+
+    def _adopt(self, recordings: Recordings, state: State, step: Step, length: int) -> None:
+        """`length` is the sequences' when the step takes its first token."""
+        self._first_held, self._first_length = state.held, length
+        self._recordings, self._state, self._step = recordings, state, step
 
     def _begin(self, recordings: Recordings, inputs: Inputs, may_record: bool) -> None:
         own, fixed = self._own_attention, None
-        capacity_for = partial(_next_capacity, self._needs.final_length) if own else _next_power
+        capacity_for = partial(next_capacity, self._needs.final_length) if own else next_power
         state = State(inputs, own, capacity_for)
         if not own:
             fixed = state.floats.capacity_for(state.held + 1)
         make = Trial(self._model, inputs, fixed).run if may_record else None
         if step := recordings.find((state.kind, fixed), state.counts, make):
-            self._first_held, self._first_length = state.held, self._chooser.length
-            self._recordings, self._state, self._step = recordings, state, step
-            replay = state.replay(step)
-            note_report(self._model, GenerationReport(True, replay.launches, replay.leftovers))
+            self._adopt(recordings, state, step, self._chooser.length)
+            state.reserve()
+
+    def go_on(self, recordings: Recordings, replaying: Replaying) -> None:
+        """From a prompt that was replayed, before its token is chosen."""
+        state, step, self._is_reusable = replaying
+        self._adopt(recordings, state, step, self._chooser.length + 1)
+        if state.inputs.chosen.device == self._chooser.chosen.device:
+            self._chooser.chosen = state.inputs.chosen
 
     def _enter(self, may_record: bool) -> None:
         """Take the cache over for replays, or else say why not."""
@@ -154,7 +115,7 @@ class Steps:
     def _stay_eager(self, reason: str) -> None:
         self._leave(goes_on=True)
         self._get_recordings = None
-        note_eager(self._model, reason)
+        note_step(self._model, reason=reason)
 
     def _leave(self, goes_on: bool) -> None:
         """Hand the cache back, without any step that ran ahead."""
@@ -164,13 +125,16 @@ class Steps:
         if goes_on:
             held -= is_ahead
         elif state.stepping.can_go_back:
-            held = min(held, self._first_held + self._chooser.length - self._first_length)
+            held = min(held, self._first_held + max(0, self._chooser.length - self._first_length))
+        if self._is_reusable and self._recordings and not goes_on:
+            self._recordings.keep_idle_state(state)
         # In the middle of a call, a step that ran ahead may still be using its arena.
-        if not (goes_on and is_ahead):
+        elif not (goes_on and is_ahead):
             state.release()
         if goes_on or self._needs.returns_cache:
             state.finish(held)
         self._recordings, self._state, self._step, self._ahead = None, None, None, None
+        self._is_reusable = False
         for _ in range(held - self._first_held if goes_on else 0):
             self._arguments = compat.next_arguments(
                 self._model, compat.ModelOutput(), self._arguments
@@ -195,8 +159,11 @@ class Steps:
         )
 
     def _run(self, state: State, step: Step) -> Tensor:
-        if self._tokens is not self._chooser.chosen:
-            self._tokens.copy_(self._chooser.chosen)
+        if state.inputs.chosen is not self._chooser.chosen:
+            state.inputs.chosen.copy_(self._chooser.chosen)
+        if state.held == self._first_held:
+            replay = state.replay(step)
+            note_step(self._model, replay.launches, replay.leftovers)
         return state.run(step)
 
     def run_ahead(self) -> None:

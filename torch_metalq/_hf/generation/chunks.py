@@ -1,0 +1,43 @@
+"""How a prompt is cut into steps. That depends on no earlier call, so neither do its logits."""
+
+from typing import NamedTuple
+
+from ..._plan.launch import divide_up, power_of_two_from
+from .state import MOST_TOKENS
+
+# Up to here a prompt is not worth a recording, and its kernels are not those of a longer one.
+MOST_EAGER_TOKENS = 16
+# A padded step takes a power of two from the first of these to the second, or a multiple of that.
+_LEAST_PADDED, _PADDING_STEP = 8, 64
+
+
+class Chunk(NamedTuple):
+    # How many of the prompt's tokens it takes.
+    tokens: int
+    # How many the step computes.
+    size: int
+
+
+def widest_chunk(batch: int) -> int:
+    """All its sequences together have no more tokens than one has alone, within reason."""
+    return max(MOST_EAGER_TOKENS, MOST_TOKENS // power_of_two_from(batch))
+
+
+def _padded(tokens: int) -> int:
+    if tokens <= _PADDING_STEP:
+        return max(_LEAST_PADDED, power_of_two_from(tokens))
+    return divide_up(tokens, _PADDING_STEP) * _PADDING_STEP
+
+
+def cut(tokens: int, widest: int, spare: int | None) -> list[Chunk]:
+    """The last token ends a chunk that is full, since only a step's last has logits.
+
+    With `spare` slots after the prompt, chunks come in few sizes: the last but one token are then
+    padded, and the last has a step of its own.
+    """
+    whole, rest = divmod(tokens, widest)
+    chunks = [Chunk(widest, widest)] * whole
+    size = _padded(max(1, rest - 1))
+    if spare is None or rest < 2 or rest == _padded(rest) or size > min(widest, rest + spare):
+        return chunks + [Chunk(rest, rest)] * (rest > 0)
+    return [*chunks, Chunk(rest - 1, size), Chunk(1, 1)]
