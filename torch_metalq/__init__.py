@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from ._hf.cache import QuantKVCache
     from ._hf.generation import GenerationReport, explain, lean_generate
     from ._hf.gguf import load_gguf, load_gguf_processor, load_gguf_tokenizer, save_gguf
+    from ._hf.prefixes import PrefixCache
     from ._hf.quantizer import MetalQConfig
 
 __version__ = "0.1.0"
@@ -27,6 +28,7 @@ __all__ = [
     "GenerationReport",
     "LayerReport",
     "MetalQConfig",
+    "PrefixCache",
     "QuantEmbedding",
     "QuantKVCache",
     "QuantLinear",
@@ -65,6 +67,7 @@ for _class in (
 # These import transformers, which takes seconds.
 _ON_DEMAND = {
     "MetalQConfig": "._hf.quantizer",
+    "PrefixCache": "._hf.prefixes",
     "QuantKVCache": "._hf.cache",
     **dict.fromkeys(("GenerationReport", "explain", "lean_generate"), "._hf.generation"),
     **dict.fromkeys(

@@ -135,7 +135,7 @@ def test_a_second_call_records_nothing_and_runs_no_python_in_a_step(monkeypatch)
     monkeypatch.setattr(mlp, "forward", lambda *a: (calls.append(1), forward(*a))[1])
     generate(model, prompts())
     calls.clear()
-    generate(model, prompts(20), max_new_tokens=600)
+    generate(model, prompts(16), max_new_tokens=600)
     assert len(calls) == model.config.num_hidden_layers
 
 

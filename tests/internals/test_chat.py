@@ -1,5 +1,6 @@
 """What lies under `torch-metalq generate`: the model's source, the conversation and its cache."""
 
+import copy
 import io
 import re
 
@@ -8,9 +9,12 @@ import torch
 
 from tests.support.command import run
 from tests.support.compiling import watch_inductor
-from tests.support.models import SMOLLM2, save_tiny_model
+from tests.support.hybrids import packed_hybrid
+from tests.support.models import SMOLLM2, real_tokenizer, save_tiny_model
+from tests.support.replaying import packed_model
 from torch_metalq._hf.conversation import Conversation, Sampling
 from torch_metalq._hf.loading import Source, load_quantized
+from torch_metalq._hf.prompting import Prompter
 
 
 @pytest.fixture(scope="module")
@@ -46,6 +50,40 @@ def test_a_chat_remembers_without_computing_old_turns_again():
     second = chat.reply("What is my cat called?", pieces.append)
     assert "Pixel" in second.text
     assert second.prompt_tokens < first.prompt_tokens
+
+
+# As in Qwen's, the reasoning that opens each reply is left out of the earlier turns.
+DROPS_REASONING = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "<|im_start|>assistant\n<think>\n"
+)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma3_text", "qwen3_5_text"])
+def test_ten_turns_each_start_from_the_first_change_or_the_checkpoint_before_it(kind, monkeypatch):
+    tokenizer = copy.deepcopy(real_tokenizer())
+    tokenizer.chat_template = DROPS_REASONING
+    make = packed_hybrid if kind == "qwen3_5_text" else packed_model
+    model, encoded = make(kind, vocab_size=len(tokenizer)), [[]]
+    chat, encode = Conversation(model, tokenizer, Sampling(8), None), Prompter.encode
+    monkeypatch.setattr(Prompter, "encode", lambda *a: (p := encode(*a), encoded.append(p.ids))[0])
+    for turn in range(10):
+        reply = chat.reply(f"Question {turn}: " + "why so? " * 20, lambda _: None)
+        before, ids = encoded[-2:]
+        same = next((i for i, token in enumerate(before) if token != ids[i]), len(before))
+        assert turn == 0 or len(before) - 8 < same < len(before)
+        start = same if kind == "llama" else max(0, len(before) - 32)
+        assert reply.prompt_tokens == len(ids) - start
+    afresh = model.generate(torch.tensor([ids]), max_new_tokens=8)[0, len(ids) :]
+    assert reply.text == tokenizer.decode(afresh, skip_special_tokens=True)
+
+
+def test_a_long_prompt_shows_its_progress(capsys):
+    model = packed_model(vocab_size=len(real_tokenizer()), max_position_embeddings=2048)
+    chat = Conversation(model, real_tokenizer(), Sampling(2), None)
+    for count, is_shown in ((20, False), (600, True)):
+        chat.reply("so " * count, lambda _: None)
+        assert ("Reading the prompt" in capsys.readouterr().err) == is_shown
 
 
 def test_a_gguf_on_the_hub_is_named_by_its_repository_and_file():

@@ -12,6 +12,7 @@ from tests.support.hybrids import HYBRID_KINDS, float_hybrid, packed_hybrid
 from tests.support.latents import LATENT_KINDS, packed_latent_model
 from tests.support.replaying import GGUF_KINDS, LOGITS, check_replays, errors_by_step, packed_model
 from tests.support.targets import SHADER_TARGETS, TEST_ALL, parametrize
+from torch_metalq._hf.generation import chunks
 from torch_metalq._step import step
 
 MAKERS = {
@@ -79,6 +80,31 @@ def test_so_is_that_of_a_gguf_file(name):
 @pytest.mark.parametrize("name", FILES)
 def test_and_on_the_fake_device(name):
     check_file(name, "mps")
+
+
+@parametrize("target", [target for target in SHADER_TARGETS if target.name == "simulator"])
+@pytest.mark.parametrize("kind", ["qwen3_5_text", "e2b"])
+def test_a_prompt_of_two_chunks_gives_the_logits(kind, target, monkeypatch):
+    monkeypatch.setattr(step, "device_for", lambda _: Simulated(target.make_backend()))
+    monkeypatch.setattr(chunks, "MOST_TOKENS", 16)
+    model = packed_gemma4(kind) if kind in GEMMA4_VARIANTS else packed_hybrid(kind)
+    # A tile rounds its operands to 16 bits.
+    check_replays(model, prompts(19, batch=1, padding=0), 2e-2, max_new_tokens=2)
+    assert mq.explain(model).replayed_tokens == 19
+
+
+@pytest.mark.fake_mps
+def test_a_prompt_of_a_new_length_compiles_nothing_and_waits_no_more():
+    model, spent = packed_model("gemma3_text").to("mps"), []
+    for length in (20, 30, 25):
+        inputs, before = prompts(length, batch=1, padding=0, device="mps"), fake_mps.counters()
+        generate(model, inputs, max_new_tokens=1)
+        spent.append(fake_mps.counters() - before)
+        assert mq.explain(model).replayed_tokens == length
+    assert [(each.compiles, each.host_waits) for each in spent[1:]] == [
+        (0, spent[1].host_waits)
+    ] * 2
+    assert spent[1].dispatches == spent[2].dispatches
 
 
 @pytest.mark.fake_mps

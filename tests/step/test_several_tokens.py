@@ -1,5 +1,7 @@
 """Steps of any number of tokens run on one state in any order, and the state can go back."""
 
+from functools import partial
+
 import pytest
 import torch
 from transformers import DynamicCache
@@ -11,6 +13,8 @@ from tests.support.models import CACHE
 from tests.support.recording import tape_of
 from tests.support.references import relative_error
 from tests.support.replaying import packed_model
+from torch_metalq._device import device_for
+from torch_metalq._hf.generation.chunks import cut
 from torch_metalq._hf.generation.recordings import Recordings
 from torch_metalq._hf.generation.state import Inputs, State
 from torch_metalq._step.elastic import ElasticStep
@@ -59,6 +63,33 @@ def test_steps_in_any_order_give_the_logits_of_one_pass(make, is_quantized):
     state.finish(state.held)
     rest = model(IDS[:, state.held :], **{CACHE: cache}).logits
     assert relative_error(rest, expected[:, state.held :]) < bound
+
+
+@pytest.mark.parametrize(
+    ("widest", "spare"), [(512, None), (512, 99), (512, 3), (16, 99), (24, 99)]
+)
+def test_chunks_cover_a_prompt_and_fit_the_cache(widest, spare):
+    sizes = set()
+    for tokens in range(17, 1100):
+        plan, done = cut(tokens, widest, spare), 0
+        for chunk in plan:
+            assert 0 < chunk.tokens <= chunk.size <= min(widest, tokens + (spare or 0) - done)
+            done += chunk.tokens
+        assert (done, plan[-1].tokens) == (tokens, plan[-1].size)
+        sizes |= {chunk.size for chunk in plan}
+    assert len(sizes) <= 12 or (widest, spare) in ((512, None), (512, 3))
+
+
+def test_scratch_memory_does_not_grow_with_the_prompt():
+    """A sliding model's cache does not grow either, so only the ids and masks do."""
+    model, peaks = packed_model("mistral", num_hidden_layers=1, intermediate_size=512), []
+    model.generate(IDS, max_new_tokens=1)
+    for length in (1_600, 16_000):
+        run = partial(model.generate, IDS.repeat(1, length // 200), max_new_tokens=1)
+        peaks.append(device_for(model.device).peak_growth(run))
+    assert peaks[0] > 512 * 512 * 4
+    # Half of what one row of activations takes for each token.
+    assert peaks[1] <= 16_000 * 128
 
 
 def elastic(function):

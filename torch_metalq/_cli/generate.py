@@ -100,8 +100,12 @@ def add_parser(commands: Any) -> None:
     )
 
 
-def _answer(conversation: "Conversation", prompt: str, images: Sequence[Any]) -> "Reply":
-    reply = conversation.reply(prompt, lambda text: print(text, end="", flush=True), images)
+def _answer(
+    conversation: "Conversation", prompt: str, images: Sequence[Any], is_alone: bool = False
+) -> "Reply":
+    reply = conversation.reply(
+        prompt, lambda text: print(text, end="", flush=True), images, is_alone
+    )
     print(flush=True)
     if reply.was_cut:
         note(f"[cut after {reply.new_tokens} tokens; see --max-new-tokens]")
@@ -264,7 +268,7 @@ def _run(arguments: argparse.Namespace) -> None:
         note("\n".join(facts))
         _chat(conversation, loaded.model, images, read_another)
     else:
-        reply = _answer(conversation, prompt, images)
+        reply = _answer(conversation, prompt, images, is_alone=True)
         if step.recorded and reply.new_tokens > 1 and not (last := explain(loaded.model)).recorded:
             facts.append(f"step:    not recorded, because {last.reason}")
         note("\n".join(["", *facts, *_speeds(reply), *_streaming(loaded.model)]))

@@ -264,7 +264,7 @@ def length_that_drops_the_cache(model: Any) -> int | None:
     from transformers import GenerationMixin
 
     usual = GenerationMixin.prepare_inputs_for_generation
-    is_usual = type(model).prepare_inputs_for_generation is usual
+    is_usual = getattr(type(model), "prepare_inputs_for_generation", None) is usual
     return None if is_usual else getattr(model.config, "original_max_position_embeddings", None)
 
 

@@ -2,18 +2,25 @@
 
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
+from functools import partial
 from inspect import signature
 from typing import Any
 
 import torch
+from tqdm import tqdm
 from transformers import BatchFeature, LogitsProcessor, LogitsProcessorList, TextStreamer
 
 from .._device import device_for
 from .cache import QuantKVCache
 from .generation import cache_argument, explain
+from .generation.chunks import MOST_EAGER_TOKENS
 from .generation.finite import require_finite, total_probability
+from .generation.prompt import showing_progress
+from .generation.state import MOST_TOKENS
+from .prefixes import PrefixCache
 from .prompting import Message, Prompt, Prompter
 
 
@@ -84,6 +91,30 @@ class _FiniteLogits(LogitsProcessor):
         return scores
 
 
+class _EarlierTurns(PrefixCache):
+    _is_one_conversation = True
+
+    def _present_facts(self) -> None:
+        """Nothing else has the model, so its weights need no checksum."""
+
+
+@contextmanager
+def _progress_bar() -> Iterator[None]:
+    """On standard error, for as long as a prompt of several chunks runs."""
+    bars: list[Any] = []
+
+    def show(done: int, total: int) -> None:
+        if not bars:
+            bar = tqdm(None, "Reading the prompt", total, leave=False, unit=" tokens", initial=done)
+            bars.append(stack.enter_context(bar))
+        bars[0].update(done - bars[0].n)
+        if done == total:
+            bars.pop().close()
+
+    with ExitStack() as stack, showing_progress(show):
+        yield
+
+
 class Conversation:
     """Without a chat template, each prompt is plain text that the model continues."""
 
@@ -98,7 +129,6 @@ class Conversation:
     ) -> None:
         """Pictures need the model's `processor`."""
         self._model, self._tokenizer, self._sampling = model, tokenizer, sampling
-        self._kv_bits = kv_bits
         self._prompter = Prompter(tokenizer, processor)
         self.has_template, self.takes_images = self._prompter.has_template, processor is not None
         if system is not None and not self.has_template:
@@ -109,32 +139,35 @@ class Conversation:
             warnings.warn("this model's chat template ignores the system prompt", stacklevel=2)
         # Our own loop does that itself, and the warm-up shows whether it runs.
         self._checks_logits = False
+        self._make_cache = partial(QuantKVCache, model, *kv_bits) if kv_bits else None
+        self._earlier = _EarlierTurns(model, make_cache=self._make_cache)
         self.clear()
 
     def clear(self) -> None:
         self._messages = list(self._opening)
-        # As an argument of `generate`, under the name that this transformers release gave it.
-        self._cache: dict[str, Any] = {}
-        self._cached_ids: list[int] = []
+        self._earlier.clear()
+        # The length of the latest prompt that brought a picture.
+        self._pictures_end = 0
 
     def warm_up(self, prompt: str | None, images: Sequence[Any] = ()) -> None:
         """Compile kernels and record the step now, so that a reply's times do not include that."""
         self.clear()
         encoded = self._encode(Message("user", prompt or "Hello", images))
-        # The CPU's kernels do not depend on the token count, and its prefill is slow.
-        is_gpu = device_for(self._model.device).is_gpu
+        is_gpu, count = device_for(self._model.device).is_gpu, len(encoded.ids)
         # A model with no chat template may not run without a picture.
         if images and (is_gpu or not self.has_template):
             prompts = [encoded]
         else:
-            prompts = [Prompt([1] * count) for count in {1, len(encoded.ids) if is_gpu else 1}]
+            # A GPU's kernels depend on the sizes of the chunks. The CPU's do not, and it is slow.
+            like = min(
+                count, MOST_TOKENS + count % MOST_TOKENS if is_gpu else MOST_EAGER_TOKENS + 1
+            )
+            # A chat's prompts will grow long enough to be replayed.
+            like = like if prompt else max(like, MOST_EAGER_TOKENS + 1)
+            prompts = [Prompt([1] * each) for each in sorted({1, like})]
         for each in prompts:
-            self._generate(each, 2, min_new_tokens=2, **self._empty_cache())
+            self._generate(each, self._settings(2, min_new_tokens=2))
         self._checks_logits = not explain(self._model).recorded
-
-    def _empty_cache(self) -> dict[str, Any]:
-        bits = self._kv_bits
-        return {cache_argument(): QuantKVCache(self._model, *bits)} if bits else {}
 
     def _encode(self, message: Message) -> Prompt:
         pixels = signature(self._model.generate).parameters.get("pixel_values")
@@ -158,43 +191,56 @@ class Conversation:
         most, context = self._sampling.max_new_tokens, self._context()
         return most if context is None else min(most, context - used)
 
-    def _generate(self, prompt: Prompt, max_new_tokens: int, **others: Any) -> Any:
-        arguments = self._sampling.generate_arguments() | others
-        config = self._model.generation_config
-        if config.pad_token_id is None:
-            arguments["pad_token_id"] = self._tokenizer.eos_token_id
-        if self._kv_bits and config.cache_implementation is not None:
-            arguments["cache_implementation"] = None
+    def _settings(self, max_new_tokens: int, **others: Any) -> dict[str, Any]:
+        settings = self._sampling.generate_arguments() | others
+        if self._model.generation_config.pad_token_id is None:
+            settings["pad_token_id"] = self._tokenizer.eos_token_id
         if self._checks_logits:
-            arguments["logits_processor"] = LogitsProcessorList([_FiniteLogits(self._model.dtype)])
-        with torch.inference_mode():
-            device = self._model.device
-            batch = torch.tensor([prompt.ids], device=device)
-            return self._model.generate(
-                input_ids=batch,
-                **BatchFeature(prompt.for_images).to(device, dtype=self._model.dtype),
-                **arguments | {"max_new_tokens": max_new_tokens},
-                attention_mask=torch.ones_like(batch),
-                return_dict_in_generate=True,
-            )
+            settings["logits_processor"] = LogitsProcessorList([_FiniteLogits(self._model.dtype)])
+        return settings | {"max_new_tokens": max_new_tokens}
 
-    def reply(self, prompt: str, write: Callable[[str], None], images: Sequence[Any] = ()) -> Reply:
-        """Pass the reply to `write` piece by piece. If interrupted, the turn is forgotten."""
+    def _generate(self, prompt: Prompt, settings: dict[str, Any], is_turn: bool = False) -> int:
+        """A turn starts from the cache of the one before it. Gives how many tokens that saved."""
+        model = self._model
+        ids = torch.tensor([prompt.ids], device=model.device)
+        pictures = BatchFeature(prompt.for_images).to(model.device, dtype=model.dtype)
+        if is_turn:
+            # Models differ in how they take a picture beside a filled cache.
+            end = (
+                self._pictures_end if prompt.is_plain_from(self._pictures_end) else len(prompt.ids)
+            )
+            return self._earlier._generate(ids, settings, pictures, end)[1]
+        if self._make_cache:
+            settings = settings | {
+                cache_argument(): self._make_cache(),
+                "cache_implementation": None,
+            }
+        with torch.inference_mode():
+            model.generate(
+                input_ids=ids, attention_mask=torch.ones_like(ids), **pictures, **settings
+            )
+        return 0
+
+    def reply(
+        self,
+        prompt: str,
+        write: Callable[[str], None],
+        images: Sequence[Any] = (),
+        is_alone: bool = False,
+    ) -> Reply:
+        """Pass the reply to `write` piece by piece. If interrupted, the turn is forgotten.
+
+        With `is_alone`, no cache is kept for a next turn.
+        """
         message = Message("user", prompt, tuple(images))
         encoded = self._encode(message)
-        ids = encoded.ids
-        # A template may rewrite earlier turns, and then the cache no longer matches.
-        known = len(self._cached_ids)
-        room = self._room(len(ids))
-        reuse = 0 < known < len(ids) and ids[:known] == self._cached_ids
-        # Models differ in how they take a new picture beside a filled cache.
-        reuse = reuse and not images and encoded.is_plain_from(known)
-        cache = self._cache if reuse else self._empty_cache()
-        self._cache, self._cached_ids = {}, []
-
-        streamer = _TimingStreamer(self._tokenizer, write)
-        given = Prompt(ids) if reuse else encoded
-        output = self._generate(given, room, streamer=streamer, **cache)
+        ids, room = encoded.ids, self._room(len(encoded.ids))
+        if images:
+            self._pictures_end = len(ids)
+        streamer, start = _TimingStreamer(self._tokenizer, write), time.perf_counter()
+        with _progress_bar():
+            settings = self._settings(room, streamer=streamer)
+            reused = self._generate(encoded, settings, self.has_template and not is_alone)
         new_ids = streamer.new_ids
         text = self._tokenizer.decode(
             new_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
@@ -202,16 +248,12 @@ class Conversation:
 
         if self.has_template:
             self._messages += [message, Message("assistant", text)]
-            # A cache that the generation config names is sized for one call.
-            if self._kv_bits or self._model.generation_config.cache_implementation is None:
-                self._cache = {k: v for k, v in output.items() if k in ("cache", "past_key_values")}
-                self._cached_ids = (ids + new_ids)[:-1] if self._cache else []
-        start, first, *later = streamer.arrivals
+        _, first, *later = streamer.arrivals
         # The step after a picture has other inputs than the warm-up's, and is recorded anew.
-        timed = later if given.for_images and later else [first, *later]
+        timed = later if encoded.for_images and not reused and later else [first, *later]
         return Reply(
             text=text,
-            prompt_tokens=len(ids) - (known if reuse else 0),
+            prompt_tokens=len(ids) - reused,
             prefill_seconds=first - start,
             new_tokens=len(new_ids),
             timed_tokens=len(timed) - 1,

@@ -21,6 +21,7 @@ from .._device.device import Run, quiet_profile
 from .._fuse import fuse
 from .._hf.generation import cache_argument, explain, lean_generate
 from .._hf.generation.caches import compiling_arguments
+from .._hf.generation.recordings import idle_bytes
 from .._hf.gguf import save_gguf
 from .._quantize.survey import parameter_bytes
 from .._stream import find_store, streaming_report
@@ -162,7 +163,7 @@ class TorchEngine(Engine):
         held = [value for layer in layers for value in vars(layer).values()]
         cached = sum(value.nbytes for value in held if isinstance(value, torch.Tensor))
         streamed = self._store.arena_bytes if self._store else 0
-        return parameter_bytes(self._model) + cached + streamed
+        return parameter_bytes(self._model) + cached + streamed + idle_bytes(self._model)
 
     def footprint(self, prompt: list[int], count: int) -> Row:
         device = device_for(self._model.device)

@@ -176,6 +176,10 @@ class Step:
             instructions = [made.get(node) or kept[node] for node in sized.nodes]
             return Replay(device, instructions, tensor(sized.output), workspace)
 
+    @property
+    def idle_bytes(self) -> int:
+        return sum(workspace.nbytes for workspace in self._idle)
+
     def reads(self, tensor: Tensor) -> bool:
         """Whether it uses the memory of this one, which is no part of the state."""
         return any(buffer.storage is tensor.untyped_storage() for buffer in self._lowered.buffers)

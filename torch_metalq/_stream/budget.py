@@ -36,9 +36,21 @@ class Budget:
         return int(self.value * all_experts if self.is_share else self.value)
 
 
+def parse_size(amount: Amount, name: str) -> int:
+    """In bytes. `name` is that of the argument."""
+    rule = f"{name} must be a number of bytes, or a size such as 4GB or 512MiB"
+    if (size := _parsed(amount, rule)).is_share:
+        raise ValueError(f"{rule}; got {amount!r}")
+    return int(size.value)
+
+
 def parse_budget(amount: Amount) -> Budget:
+    return _parsed(amount, f"the expert budget must be {_FORMS}")
+
+
+def _parsed(amount: Amount, rule: str) -> Budget:
     if isinstance(amount, bool) or not isinstance(amount, Real | str):
-        raise TypeError(f"the expert budget must be {_FORMS}; got {type(amount).__name__}")
+        raise TypeError(f"{rule}; got {type(amount).__name__}")
     if not isinstance(amount, str):
         # 0.5 or 4.5 was hardly meant as bytes.
         if amount >= 0 and amount % 1 == 0:
@@ -52,7 +64,7 @@ def parse_budget(amount: Amount) -> Budget:
             return Budget(value / 100, is_share=True)
         if not percent and value.denominator == 1:
             return Budget(value)
-    raise ValueError(f"the expert budget must be {_FORMS}; got {amount!r}")
+    raise ValueError(f"{rule}; got {amount!r}")
 
 
 class Sized(Protocol):

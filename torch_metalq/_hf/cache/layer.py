@@ -394,11 +394,25 @@ class PackedLayer(CacheLayerMixin):
     def get_max_length(self) -> int:
         return self._settings.most_tokens or -1
 
-    def check_rewind(self, length: int) -> None:
+    @property
+    def slots(self) -> list[Tensor]:
+        return [getattr(self.packed, name) for name in _BY_SLOT]
+
+    def restore_slots(self, slots: list[Tensor]) -> None:
+        """From a copy that was made at the present length."""
+        copies = {name: tensor.clone() for name, tensor in zip(_BY_SLOT, slots, strict=True)}
+        self._adopt(self.packed._replace(**copies))
+        # No more than this is sure, since a step may have run ahead.
+        self._oldest = max(0, self.get_seq_length() + 1 - self.window) if self.wraps else 0
+
+    def can_rewind(self, length: int) -> bool:
         if not self.window or self._is_empty:
-            return
+            return True
         self.note_written(self.get_seq_length())
-        if length and max(0, length + 1 - self.window) < self._oldest:
+        return not length or max(0, length + 1 - self.window) >= self._oldest
+
+    def check_rewind(self, length: int) -> None:
+        if not self.can_rewind(length):
             raise ValueError(
                 f"cannot crop to {length} tokens: a sliding layer keeps only {RING_SLACK} beyond "
                 f"its window, so it can go back to {self._oldest + self.window - 1}"

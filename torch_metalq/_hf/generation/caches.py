@@ -18,6 +18,7 @@ from transformers import (
 )
 
 from ..._plan.launch import power_of_two_from
+from .. import compat
 from ..compat import CacheLayerMixin
 
 _LEAST_COMPILED_CAPACITY = 1024
@@ -46,6 +47,15 @@ def held_tokens(cache: Any, default: int) -> int:
     layers = getattr(cache, "layers", ())
     lengths = (int(x.get_seq_length()) for x in layers if isinstance(x, CacheLayerMixin))
     return next(filter(None, lengths), default)
+
+
+def rotary_switch(model: Any) -> int | None:
+    """LongRoPE rotates all the keys of a pass otherwise, once its last position is beyond this."""
+    settings = getattr(model.config.get_text_config(decoder=True), "rope_parameters", None) or {}
+    by_layer = (each for each in (settings, *settings.values()) if isinstance(each, dict))
+    long = (each for each in by_layer if each.get("rope_type") == "longrope")
+    lengths = [each.get("original_max_position_embeddings") for each in long]
+    return min(filter(None, (*lengths, compat.length_that_drops_the_cache(model))), default=None)
 
 
 class _NoticingLayers(list[Any]):

@@ -47,6 +47,15 @@ def next_power(needed: int) -> int:
     return max(_GROWTH_STEP, power_of_two_from(needed))
 
 
+def meaningful(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """With no picture, an image-text model's features are an empty dict."""
+    return {
+        name: value
+        for name, value in arguments.items()
+        if name not in STRAYS and not (isinstance(value, dict) and not value)
+    }
+
+
 def is_plain(value: Any) -> bool:
     return isinstance(value, bool | int | float | str | None)
 
@@ -60,7 +69,7 @@ def step_inputs(
     final_length: int,
 ) -> Inputs:
     """`prepared` is what the model made of `arguments` for one token, the last of `masked`."""
-    given = {name: value for name, value in prepared.items() if name not in STRAYS}
+    given = meaningful(prepared)
     name, cache = cache_name(arguments), find_cache(arguments)
     if given.pop(name, None) is not cache:
         raise UnrecordableError("it does not take the cache that generate() made")

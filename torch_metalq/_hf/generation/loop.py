@@ -40,7 +40,7 @@ def unsupported_feature(model: Any, config: Any, synced_gpus: bool) -> str | Non
     return next((feature for feature, is_asked in features.items() if is_asked), None)
 
 
-def _may_change_the_model(callback: Any) -> bool:
+def may_change_the_model(callback: Any) -> bool:
     is_known = type(callback).__module__.partition(".")[0] in _OURS
     # One of transformers' own that wraps a function of the caller's.
     return not is_known or type(callback).__name__ == "PrefixConstrainedLogitsProcessor"
@@ -98,7 +98,7 @@ def run_loop(
     needs = Needs(
         length + chooser.room - 1,
         returns_cache=bool(config.return_dict_in_generate or compat.is_callers_cache(cache)),
-        calls_back=any(map(_may_change_the_model, callbacks)),
+        calls_back=any(map(may_change_the_model, callbacks)),
     )
     if recordings is not None:
         note_eager(model, "it ended at its first token, which comes with the prompt")

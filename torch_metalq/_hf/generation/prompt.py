@@ -17,8 +17,8 @@ from ..._step.step import Step
 from .. import compat
 from ..cache import QuantKVCache
 from . import chunks
-from .caches import cache_name, find_cache, held_tokens
-from .inputs import STRAYS, Needs, is_plain, prompt_capacity, step_inputs
+from .caches import cache_name, find_cache, held_tokens, rotary_switch
+from .inputs import Needs, is_plain, meaningful, prompt_capacity, step_inputs
 from .priming import primed
 from .recordings import Recordings
 from .report import note_prompt
@@ -75,9 +75,8 @@ class Prompt:
 
     def _why_eager(self, recordings: Recordings) -> str | None:
         arguments, cache, count = self._arguments, self._cache, self._length - self._held
-        known = {cache_name(arguments), *_BY_TOKEN, *STRAYS}
-        for name in sorted(arguments.keys() - known):
-            if not is_plain(arguments[name]):
+        for name, value in meaningful(arguments).items():
+            if name not in (cache_name(arguments), *_BY_TOKEN) and not is_plain(value):
                 return f"it comes with {name}"
         if cache is None:
             return "the model keeps its state in something other than a Cache"
@@ -91,6 +90,9 @@ class Prompt:
             "its attention mask does not have one entry for each token": (
                 self._ids.shape[1] not in (count, self._length)
                 or (mask is not None and mask.dim() != 2)
+            ),
+            "its length changes the rotary embedding of all its tokens": (
+                self._length > (rotary_switch(self._model) or self._length)
             ),
             "the model's experts are streamed": recordings.streams_experts,
             "prefill_chunk_size was given": self._config.prefill_chunk_size is not None,

@@ -55,6 +55,11 @@ def _has_global_hooks() -> bool:
     return bool(nn.modules.module._has_any_global_hook())
 
 
+def may_hide_changes(model: Any) -> bool:
+    """Whether it runs code, such as a hook, that could change with no trace on the model."""
+    return bool(_has_global_hooks() or _why_model_is_eager(model))
+
+
 class Recordings:
     """Those of one model, for as long as it does not change."""
 
@@ -80,13 +85,21 @@ class Recordings:
         with _lock:
             return self._watch.is_unchanged(model)
 
+    def _steps(self) -> list[Step]:
+        return [step for kept in self._kept.values() if isinstance(kept, list) for step in kept]
+
+    @property
+    def idle_bytes(self) -> int:
+        """The memory that stays in use between calls."""
+        states = sum(state.nbytes + state.workspace_bytes for state in self._idle)
+        return states + sum(step.idle_bytes for step in self._steps())
+
     def carry_over(self, model: Any) -> bool:
         """Whether they still serve, as when each prompt leaves a tensor that no step reads."""
         replaced = self._watch and self._watch.replaced_tensors(model)
         if not replaced:
             return replaced is not None
-        steps = [step for kept in self._kept.values() if isinstance(kept, list) for step in kept]
-        if any(step.reads(old) for step in steps for old in replaced):
+        if any(step.reads(old) for step in self._steps() for old in replaced):
             return False
         self._watch = Watch(model, config_of)
         return True
@@ -166,6 +179,11 @@ class Recordings:
         step = self.find((state.kind, "every" if every_token else "last"), state.counts, make)
         assert step is not None
         return step
+
+
+def idle_bytes(model: Any) -> int:
+    kept: Recordings | None = vars(model).get(RECORDINGS)
+    return kept.idle_bytes if kept else 0
 
 
 def forget_recordings(model: Any) -> None:

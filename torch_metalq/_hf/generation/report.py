@@ -66,14 +66,24 @@ def note_step(
     )
 
 
+def note_reuse(model: nn.Module, cached: int, replayed_before: int) -> None:
+    """For a prompt that several calls took, of which the last is reported."""
+    if (owner := _owner(model)) is not None:
+        last = _last[owner]
+        note_prompt(owner, cached, last.replayed_tokens + replayed_before, last.prompt_reason)
+
+
+def _owner(model: nn.Module) -> nn.Module | None:
+    """A wrapper, such as PEFT's, holds the model that generates."""
+    return next((module for module in model.modules() if module in _last), None)
+
+
 def explain(model: nn.Module) -> GenerationReport:
     """Whether the model's last `generate` replayed a recorded step, at what cost, or why not."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}")
-    # A wrapper, such as PEFT's, holds the model that generates.
-    for module in model.modules():
-        if module in _last:
-            return _last[module]
+    if (owner := _owner(model)) is not None:
+        return _last[owner]
     if any(isinstance(module, PackedModule) for module in model.modules()):
         return GenerationReport(False, reason="it has not generated through torch-metalq yet")
     return GenerationReport(False, reason="it has no packed layers")

@@ -151,6 +151,10 @@ class State:
         return sum(tensor.nbytes for tensor in self.tensors())
 
     @property
+    def workspace_bytes(self) -> int:
+        return sum(workspace.nbytes for workspace in self._workspaces.values())
+
+    @property
     def capacity(self) -> int:
         return self._keep.shape[1]
 
@@ -232,6 +236,9 @@ class State:
             if positions is None:
                 following = torch.arange(count, device=self._counters.device)
                 positions = self._counters[1:].view(*own_positions.shape[:-1], 1) + following
+            if tokens > count:
+                # LongRoPE looks at the largest.
+                own_positions.zero_()
             own_positions[..., :count] = positions
 
     def replay(self, step: Step, tokens: int = 1) -> Replay:

@@ -77,6 +77,8 @@ class Trial:
     """Of a step for one token."""
 
     _SUBJECT, _ALTERNATIVE = "step", "eager decoding"
+    # Whether the first recording may set up something that the model then keeps.
+    _MAY_SET_UP = True
 
     def __init__(self, model: Any, inputs: Inputs, capacity: int | None) -> None:
         """With a `capacity`, the model's own attention may run, and only that one is served."""
@@ -130,9 +132,10 @@ class Trial:
             with ExitStack() as stack:
                 if compat.uses_attention_interface(model):
                     stack.enter_context(own_attention(model.config.get_text_config(decoder=True)))
-                stack.callback(Watch(model, config_of).restore)
-                # The first may set up what it then keeps.
-                first, settled = record_step(0), Watch(model, config_of)
+                stack.callback((settled := Watch(model, config_of)).restore)
+                first = record_step(0)
+                if self._MAY_SET_UP:
+                    settled = Watch(model, config_of)
                 second = record_step(1)
                 if name := settled.restore():
                     raise UnrecordableError(f"it changes its own attributes at each step ({name})")
@@ -220,6 +223,8 @@ class ChunkTrial(Trial):
     """Of a step for several tokens. It must give what the step for one gives, token by token."""
 
     _SUBJECT, _ALTERNATIVE = "step for several tokens", "the model's own code for those"
+    # Later steps may need what a prompt leaves on the model, so that prompt has to run eagerly.
+    _MAY_SET_UP = False
 
     def __init__(
         self, model: Any, inputs: Inputs, every_token: bool, token_step: Callable[[], Step]
