@@ -68,6 +68,13 @@ INLINE uint2 straddling_words_at(Block<BYTES> place) {
   return even_words<IS_INNER>(place.row + (place.offset.start + step % 4), step / 4);
 }
 
+// The float that follows a row's blocks.
+template <uint VALUES, uint BYTES, bool WIDE>
+INLINE float tail_scale(PackedRow<WIDE> row) {
+  const device uchar* start = row.original ? row.original : row.bytes;
+  return *reinterpret_cast<const device float*>(start + row.width / VALUES * BYTES);
+}
+
 INLINE uint bit_field(uint bits, uint first, uint count) {
   return bits >> first & ((1u << count) - 1);
 }

@@ -140,19 +140,28 @@ struct LinearCodes {
   }
 };
 
-// A nibble of each byte picks one of the codebook's sixteen floats, and a value is that times the
-// scale. A slice lies within one group, so it has one scale.
-template <typename Layout>
+// A nibble of each byte picks one of the codebook's sixteen floats. A slice has one scale.
+struct ByNibble {
+  enum : uint { SCALE_RUNS = GROUP_RUNS };
+
+  template <typename Codebook, bool WIDE>
+  INLINE static float level(PackedRow<WIDE> row, RunCodes codes, uint i) {
+    const uint nibbles = (i < 4 ? codes.words.x : codes.words.y) >> whole(codes.shift);
+    return as_type<float>(Codebook::look_up(row, bit_field(nibbles, 8 * (i % 4), 4)));
+  }
+};
+
+// A value is a level from the codebook, times the scale.
+template <typename Layout, typename Pick = ByNibble>
 struct LevelCodes {
   using Codebook = typename Layout::Codebook;
   using Slice = typename Layout::Slice;
   enum : uint { SLICE_VALUES = Slice::RUNS * RUN_VALUES };
-  static_assert(Slice::step(Slice::RUNS - 1) < GROUP_RUNS, "a slice has one scale");
+  static_assert(Slice::step(Slice::RUNS - 1) < GROUP_RUNS, "a slice lies within one group");
 
   template <bool WIDE>
   INLINE static float level(PackedRow<WIDE> row, RunCodes codes, uint i) {
-    const uint nibbles = (i < 4 ? codes.words.x : codes.words.y) >> whole(codes.shift);
-    return as_type<float>(Codebook::look_up(row, bit_field(nibbles, 8 * (i % 4), 4)));
+    return Pick::template level<Codebook>(row, codes, i);
   }
 
   template <bool WIDE>
@@ -179,15 +188,17 @@ struct LevelCodes {
   }
 
   INLINE static float dot(PackedRow<true> row, uint slice, const thread Activations& x) {
+    float total = -0.0f;
     float sum = -0.0f;
-    float scale = 0.0f;
     UNROLL for (uint j = 0; j < Slice::RUNS; ++j) {
       const RunCodes codes = slice_codes<Layout>(row, slice, j);
       UNROLL for (uint i = 0; i < RUN_VALUES; ++i) {
         sum = fma(level(row, codes, i), x.values[j * RUN_VALUES + i], sum);
       }
-      scale = codes.scale;
+      if (j + 1 < Slice::RUNS && (j + 1) % Pick::SCALE_RUNS != 0) continue;
+      total = j < Pick::SCALE_RUNS ? sum * codes.scale : fma(sum, codes.scale, total);
+      sum = -0.0f;
     }
-    return sum * scale;
+    return total;
   }
 };

@@ -1,8 +1,8 @@
 // What kernels ask of a format. A decoder is a struct in formats/ with:
 //
 //   using Codebook = ...;
-//       NoCodebook, a CodebookOf or the like. Kernels copy its WORDS words into threadgroup memory, where
-//       they are found at `row.codebook`.
+//       NoCodebook, a CodebookOf or the like. Kernels copy its WORDS words into threadgroup memory,
+//       where they are found at `row.codebook`.
 //
 //   template <bool WIDE>
 //   static void decode(PackedRow<WIDE> row, uint group, uint run, thread float* values);
@@ -30,6 +30,8 @@ struct PackedRow {
   const device uchar* bytes;
   uint width;
   const threadgroup uint* codebook;
+  // Null, unless `bytes` is a copy of a part of the row that starts here.
+  const device uchar* original;
 };
 
 struct NoCodebook {

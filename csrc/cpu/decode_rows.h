@@ -33,7 +33,7 @@ METALQ_OUTLINE void write_run(
 }
 
 // Neighbouring blocks of one row stand in for the rows of a panel.
-template <class Decoder>
+template <class Decoder, bool kHasRowScale = false>
 void decode_blocks(const uint8_t* row, int64_t width, void* out, FloatType type) {
   constexpr int kValues = Decoder::kBlockValues, kBytes = Decoder::kBlockBytes;
   const int64_t blocks = width / kValues;
@@ -45,6 +45,10 @@ void decode_blocks(const uint8_t* row, int64_t width, void* out, FloatType type)
     typename Decoder::Run runs[kBlockRuns<Decoder>];
     decode_runs<Decoder>(panel, runs);
     for (int index = 0; index < kBlockRuns<Decoder>; ++index) {
+      if constexpr (kHasRowScale) {
+        static_assert(!Decoder::Run::kHasOffset);
+        for (Floats& scale : runs[index].scale) scale *= simd::load<float>(row + blocks * kBytes);
+      }
       void* target = element(out, type, first * kValues + index * kRunValues);
       write_run(runs[index], kCodeShift<Decoder>, lanes, target, type, kValues);
     }

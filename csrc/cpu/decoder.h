@@ -12,6 +12,9 @@
 //
 // It decodes one block of every row in a panel at once, and reads only inside the block. Loops
 // over a block's runs are unrolled, so `index` is a constant to the compiler.
+//
+// Where kTailBytes follow a row's blocks, they start with a float32 that multiplies the row. Such a
+// struct has only `Unscaled`, the decoder of those blocks.
 #pragma once
 
 #include "generated/blocks.h"

@@ -24,10 +24,14 @@ bool set_codebook(const int8_t* values, int64_t count) {
 
 template <class Decoder>
 constexpr FormatKernels kernels_of() {
-  FormatKernels kernels = {Decoder::kName, Decoder::kBlockValues, Decoder::kBlockBytes, {}, {}};
+  FormatKernels kernels = {
+      Decoder::kName, Decoder::kBlockValues, Decoder::kBlockBytes, Decoder::kTailBytes, {}, {}};
   if constexpr (Decoder::kBlockValues == 1) {
     kernels.product = &kProduct<FloatProduct<Decoder>>;
     kernels.dequantize = dequantize<convert_values<Decoder::kType>>;
+  } else if constexpr (Decoder::kTailBytes > 0) {
+    kernels.product = &kProduct<RowScaledProduct<typename Decoder::Unscaled>>;
+    kernels.dequantize = dequantize<decode_blocks<typename Decoder::Unscaled, true>>;
   } else {
     kernels.product = &kProduct<IntegerProduct<Decoder>>;
     kernels.dequantize = dequantize<decode_blocks<Decoder>>;

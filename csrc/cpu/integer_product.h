@@ -115,4 +115,23 @@ class IntegerProduct {
   }
 };
 
+// For rows of Decoder's blocks that are followed by a scale.
+template <class Decoder>
+struct RowScaledProduct {
+  static constexpr TileForm kForm = IntegerProduct<Decoder>::kForm;
+
+  static void multiply(const Tile& tile, Panel panel, int panels, Floats* sums) {
+    IntegerProduct<Decoder>::multiply(tile, panel, panels, sums);
+    const auto& rounded = static_cast<const RoundedTile<Decoder::Run::kGroups>&>(tile);
+    const Panel tails = panel.from(rounded.runs() / kBlockRuns<Decoder> * Decoder::kBlockBytes);
+    for (int i = 0; i < panels; ++i) {
+      Floats scales{};
+      for (int lane = 0; lane < kLanes; ++lane)
+        scales[lane] = simd::load<float>(tails.below(i).first + lane * tails.stride);
+      for (int token = 0; token < rounded.activations().tokens; ++token)
+        sums[token * panels + i] *= scales;
+    }
+  }
+};
+
 }  // namespace metalq

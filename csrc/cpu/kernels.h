@@ -51,10 +51,13 @@ struct FormatKernels {
   std::string_view name;
   int64_t block_values;
   int64_t block_bytes;
+  int64_t tail_bytes;  // after a row's blocks
   const Product* product;
   void (*dequantize)(const DequantizeArgs&, ThreadPool);
   // Null unless the format has a codebook of its own. False if the values do not fit it.
   bool (*set_codebook)(const int8_t* values, int64_t count) = nullptr;
+
+  int64_t row_bytes(int64_t width) const { return width / block_values * block_bytes + tail_bytes; }
 };
 
 // Ignores case. Null for an unknown name.

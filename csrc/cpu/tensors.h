@@ -73,13 +73,13 @@ inline bool is_array(const at::Tensor& tensor, at::ScalarType dtype, at::IntArra
 inline const FormatKernels* format_of(const at::Tensor& packed, const c10::IValue& name) {
   const FormatKernels* format = find_format(name.toStringRef());
   const bool fits = format && is_dense_cpu(packed) && packed.scalar_type() == at::kByte &&
-                    packed.dim() >= 1 && packed.size(-1) > 0 &&
-                    packed.size(-1) % format->block_bytes == 0;
+                    packed.dim() >= 1 && packed.size(-1) > format->tail_bytes &&
+                    (packed.size(-1) - format->tail_bytes) % format->block_bytes == 0;
   return fits ? format : nullptr;
 }
 
 inline int64_t width_of(const at::Tensor& packed, const FormatKernels& format) {
-  return packed.size(-1) / format.block_bytes * format.block_values;
+  return (packed.size(-1) - format.tail_bytes) / format.block_bytes * format.block_values;
 }
 
 // The rows of a packed tensor, copied only if their own bytes are not adjacent.

@@ -31,7 +31,7 @@ struct TileForm {
 
 struct Product {
   TileForm form;
-  // Adds each token's product with `panel` and those below it to `sums`, which is [tokens, panels].
+  // Puts each token's product with `panel` and those below it in `sums`: [tokens, panels] of zeros.
   // There is one panel, or kMaxPanels if there is more than one token.
   void (*multiply)(const Tile& tile, Panel panel, int panels, Floats* sums);
 };

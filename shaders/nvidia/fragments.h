@@ -18,20 +18,17 @@ inline uint exact_pair(float whole, uint shift) {
   return (is_same_v<T, half> ? in_half : bits >> 16) * 0x10001u;
 }
 
-template <template <typename> class Codes, typename Layout>
-inline RunCodes codes_of(Codes<Layout>, PackedRow<true> row, uint slice, uint j) {
+template <template <typename...> class Codes, typename Layout, typename... Pick>
+inline RunCodes codes_of(Codes<Layout, Pick...>, PackedRow<true> row, uint slice, uint j) {
   return slice_codes<Layout>(row, slice, j);
 }
 
 template <typename T, typename Format>
-struct Fragment;
-
-template <typename T, typename Layout>
-struct Fragment<T, LevelCodes<Layout>> {
+struct Fragment {
   static uint4 of(PackedRow<true> row, RunCodes codes) {
     float values[RUN_VALUES];
     UNROLL for (uint i = 0; i < RUN_VALUES; ++i) {
-      values[i] = codes.scale * LevelCodes<Layout>::level(row, codes, i);
+      values[i] = codes.scale * Format::level(row, codes, i);
     }
     return narrow<T>(values).words[0];
   }

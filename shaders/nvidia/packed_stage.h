@@ -64,8 +64,8 @@ struct PackedStage {
     simdgroup_barrier(mem_flags::mem_threadgroup);
     UNROLL for (uint r = 0; r < OWN_ROWS; ++r) {
       const uint4* words = stages + stage * STAGE_WORDS + 8 * r * ROW_WORDS;
-      copies[r] = rows[r];
-      copies[r].bytes = reinterpret_cast<const uchar*>(words) + misalignment(r, step);
+      const uchar* bytes = reinterpret_cast<const uchar*>(words) + misalignment(r, step);
+      copies[r] = {bytes, rows[r].width, rows[r].codebook, rows[r].bytes};
     }
   }
 };

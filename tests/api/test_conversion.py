@@ -2,18 +2,19 @@
 
 import pytest
 import torch
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+from gguf import GGMLQuantizationType
 
 import torch_metalq as mq
-from tests.support.references import ggml_decode, ggml_encode, random_weight, relative_error
+from tests.support.references import ggml_decode, ggml_encode, random_weight
 from tests.support.targets import DEVICES, parametrize
 
 
-def test_a_format_with_kernels_is_left_alone():
-    packed = random_weight(3, 256, "q4_k")
-    same, format = mq.from_ggml(packed, GGMLQuantizationType.Q4_K)
+@parametrize("kind", ["q4_k", "iq1_s", "iq1_m", "q1_0", "nvfp4"])
+def test_a_format_with_kernels_is_left_alone(kind):
+    packed = random_weight(3, 256, kind)
+    same, format = mq.from_ggml(packed, GGMLQuantizationType[kind.upper()])
     assert same is packed
-    assert format == "q4_k"
+    assert format == kind
 
 
 @parametrize("device", DEVICES)
@@ -26,16 +27,6 @@ def test_ternary_types_convert_without_loss(device, kind):
         packed, format = mq.from_ggml(blocks.to(device), GGMLQuantizationType[kind.upper()])
     assert (format, packed.device.type) == ("q2_0", device)
     assert torch.equal(ggml_decode(packed.cpu(), format), ggml_decode(blocks, kind))
-
-
-@parametrize("kind", ["iq1_s", "iq1_m", "nvfp4"])
-def test_other_types_convert_to_eight_bits(kind):
-    ggml_type = GGMLQuantizationType[kind.upper()]
-    blocks = torch.randint(256, (400, GGML_QUANT_SIZES[ggml_type][1]), dtype=torch.uint8)
-    blocks = blocks[ggml_decode(blocks, kind).abs().amax(1) < 1e4]
-    with pytest.warns(UserWarning, match="converted to q8_0, which takes 8.5 bits"):
-        packed, format = mq.from_ggml(blocks, ggml_type)
-    assert relative_error(ggml_decode(packed, format), ggml_decode(blocks, kind)) < 6e-3
 
 
 @pytest.mark.parametrize(

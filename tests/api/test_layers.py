@@ -11,7 +11,7 @@ from torch import nn
 
 import torch_metalq as mq
 from tests.support.references import ggml_decode, relative_error
-from tests.support.targets import DEVICES, parametrize
+from tests.support.targets import DEVICES, ENCODED_FORMATS, parametrize
 
 
 def packed_linear(format="q4_0"):
@@ -19,7 +19,7 @@ def packed_linear(format="q4_0"):
 
 
 @parametrize("device", DEVICES)
-@parametrize("format", list(mq.FORMATS))
+@parametrize("format", ENCODED_FORMATS)
 @parametrize("bias", [False, True])
 def test_linear_from_float(device, format, bias):
     linear = nn.Linear(256, 24, bias, device=device).eval()

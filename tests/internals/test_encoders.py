@@ -13,7 +13,7 @@ from safetensors import safe_open
 import torch_metalq as mq
 from tests.support.models import GRANITE
 from tests.support.references import ggml_decode, ggml_encode, relative_error
-from tests.support.targets import DEVICES, DTYPES, UNLIKE_FORMATS, parametrize
+from tests.support.targets import DEVICES, DTYPES, ENCODED_FORMATS, UNLIKE_FORMATS, parametrize
 from torch_metalq._base.native_libraries import supported_isas
 from torch_metalq._formats import encode, encoding, wants_importance
 from torch_metalq._formats.native import load_encoders
@@ -27,7 +27,7 @@ GGML_ERRORS = {
     "mxfp4": 0.1164, "q3_k": 0.1547, "iq3_s": 0.1696, "iq3_xxs": 0.2168, "iq2_s": 0.2717,
     "q2_k": 0.3022, "iq2_xs": 0.3030, "iq2_xxs": 0.3491, "q2_0": 0.7256,
 }  # fmt: skip
-BLOCK_FORMATS = [name for name, format in mq.FORMATS.items() if format.block_size > 1]
+BLOCK_FORMATS = [name for name in ENCODED_FORMATS if mq.FORMATS[name].block_size > 1]
 GRID_FORMATS = ["iq3_xxs", "iq3_s", "iq2_xxs", "iq2_xs", "iq2_s"]
 AFFINE_FORMATS = ["q4_1", "q5_1", "q2_k", "q4_k", "q5_k"]
 

@@ -1,6 +1,6 @@
 """The format table, the checks on a weight, and the encoders in plain PyTorch, against ggml."""
 
-import dataclasses
+import ctypes
 import json
 from pathlib import Path
 
@@ -9,17 +9,23 @@ import pytest
 import torch
 
 import torch_metalq as mq
-from tests.support.references import bits, ggml_decode, ggml_encode, ggml_type
-from tests.support.targets import DEVICES, DTYPES, parametrize
-from torch_metalq._formats import check_encodable, decode
+from tests.support.references import (
+    bits,
+    ggml_decode,
+    ggml_encode,
+    ggml_type,
+    random_bytes,
+    relative_error,
+)
+from tests.support.targets import DEVICES, DTYPES, ENCODED_FORMATS, parametrize
+from torch_metalq._formats import BY_GGML_TYPE, check_encodable, decode
 from torch_metalq._formats.encoding import ROUND_TO_NEAREST
 
-each_format = parametrize("format", list(mq.FORMATS))
 CASTS = ["f16", "bf16"]
 
 
-# The gguf package lacks Q2_0.
-@parametrize("format", [name for name in mq.FORMATS if name != "q2_0"])
+# The gguf package lacks Q2_0, and a scaled row is our own.
+@parametrize("format", [name for name in mq.FORMATS if name not in ("q2_0", "nvfp4_scaled")])
 def test_the_table_agrees_with_ggml(format):
     row = mq.FORMATS[format]
     assert row.ggml_type == ggml_type(format)
@@ -45,6 +51,35 @@ def test_q2_0_decodes_as_recorded_from_ggml():
     expected = values.view(torch.int32)
     assert torch.equal(bits(ggml_decode(packed, "q2_0")), expected)
     assert torch.equal(bits(decode(packed, mq.FORMATS["q2_0"])), expected)
+
+
+@parametrize("format", ["iq1_s", "iq1_m", "q1_0", "nvfp4"])
+def test_decoding_equals_that_of_llama_cpps_library(format):
+    folder = Path(pytest.importorskip("llama_cpp").__file__).parent / "lib"
+    library = ctypes.CDLL(str(min(folder.glob("libggml-base.*"))))
+    packed = random_bytes(8, 256, format)
+    expected = torch.empty(8, 256 * mq.FORMATS[format].block_size)
+    pointers = (ctypes.c_void_p(tensor.data_ptr()) for tensor in (packed, expected))
+    library[f"dequantize_row_{format}"](*pointers, ctypes.c_int64(expected.numel()))
+    assert torch.equal(bits(ggml_decode(packed, format)), bits(expected))
+    assert torch.equal(bits(decode(packed, mq.FORMATS[format])), bits(expected))
+
+
+def test_a_scaled_row_is_its_blocks_times_its_scale():
+    packed = random_bytes(8, 4, "nvfp4_scaled")
+    found = decode(packed, mq.FORMATS["nvfp4_scaled"])
+    assert torch.equal(bits(found), bits(ggml_decode(packed, "nvfp4_scaled")))
+    scales = packed[:, -8:-4].contiguous().view(torch.float32).double()
+    exact = ggml_decode(packed[:, :-8], "nvfp4") * scales
+    torch.testing.assert_close(found.double(), exact, rtol=2**-23, atol=0)
+
+
+def test_a_type_that_only_the_gguf_package_reads_converts_to_eight_bits(monkeypatch):
+    monkeypatch.delitem(BY_GGML_TYPE, ggml_type("nvfp4"))
+    blocks = random_bytes(400, 1, "nvfp4")
+    with pytest.warns(UserWarning, match="converted to q8_0, which takes 8.5 bits"):
+        packed, format = mq.from_ggml(blocks, ggml_type("nvfp4"))
+    assert relative_error(ggml_decode(packed, format), ggml_decode(blocks, "nvfp4")) < 6e-3
 
 
 def wide_ranging(dtype):
@@ -80,7 +115,7 @@ def test_extreme_blocks_encode_to_finite_values_in_pytorch(format):
     torch.testing.assert_close(ggml_decode(packed, format)[:, 0], constants, rtol=1e-2, atol=1e-29)
 
 
-@each_format
+@parametrize("format", ENCODED_FORMATS)
 def test_a_value_beyond_the_format_is_refused_by_name(format):
     row = mq.FORMATS[format]
     weight = torch.full((1, 256), -1.001 * row._largest, dtype=torch.float64)
@@ -89,9 +124,8 @@ def test_a_value_beyond_the_format_is_refused_by_name(format):
 
 
 def test_a_format_with_no_encoder_is_refused_by_name():
-    read_only = dataclasses.replace(mq.FORMATS["q5_k"], _largest=None)
-    with pytest.raises(ValueError, match=r"q5_k can be read but has no encoder.* up_proj"):
-        check_encodable(torch.ones(1, 256), read_only, "up_proj")
+    with pytest.raises(ValueError, match=r"iq1_s can be read but has no encoder.* up_proj"):
+        check_encodable(torch.ones(1, 256), mq.FORMATS["iq1_s"], "up_proj")
 
 
 def test_leading_dimensions_and_views():

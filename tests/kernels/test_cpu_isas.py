@@ -22,6 +22,7 @@ from tests.doubles.cpu_driver.cases import (
     relative_error,
     with_moderate_scales,
 )
+from tests.support.references import with_tails
 
 driver = on_every_target
 
@@ -43,8 +44,8 @@ def test_any_bytes_decode_as_in_ggml(driver, format):
     for offset in FACTORS.get(format, [0]):
         for row, factor in enumerate([0.0, -0.0, 2**-24]):
             blocks[row, :, offset : offset + 2] = torch.tensor([factor]).half().view(torch.uint8)
-    blocks[-4:, :, 0] = torch.arange(256).view(4, 64)  # MXFP4's exponent
-    weight = Weight.of(format, blocks.flatten(1))
+    blocks[-4:, :, 0] = torch.arange(256).view(4, 64)  # MXFP4's exponent, or a scale of NVFP4
+    weight = Weight.of(format, with_tails(blocks, format))
     assert_same_bits(driver.dequantize(weight, torch.float32), weight.values)
 
 

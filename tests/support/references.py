@@ -31,10 +31,37 @@ def _decode_q2_0(packed):
     return torch.from_numpy(values).reshape(*packed.shape[:-1], packed.shape[-1] // 18 * 64)
 
 
+def _decode_q1_0(packed):
+    # The gguf package lacks it too. test_formats.py holds this to llama.cpp's own library.
+    blocks = packed.numpy().reshape(-1, 18)
+    scales = blocks[:, :2].copy().view(np.float16).astype(np.float32)
+    values = np.where(np.unpackbits(blocks[:, 2:], axis=1, bitorder="little"), scales, -scales)
+    return torch.from_numpy(values).reshape(*packed.shape[:-1], packed.shape[-1] // 18 * 128)
+
+
+def _decode_nvfp4_scaled(packed):
+    """ggml's levels and its blocks' scales, each from blocks in which the other is one."""
+    blocks = packed[..., :-8].unflatten(-1, (-1, 36))
+    levels, scales = blocks.clone(), blocks.clone()
+    levels[..., :4], scales[..., 4:] = 0x40, 0x11
+    levels, scales = (ggml_decode(each.flatten(-2), "nvfp4") for each in (levels, scales))
+    return levels * (scales * torch.from_numpy(packed[..., -8:-4].numpy().copy().view(np.float32)))
+
+
+NOT_IN_GGUF = {"q2_0": _decode_q2_0, "q1_0": _decode_q1_0, "nvfp4_scaled": _decode_nvfp4_scaled}
+
+
+def with_tails(blocks, format):
+    """Rows from `[rows, blocks, block_bytes]`. A scaled one gets a scale of its own."""
+    if not mq.FORMATS[format]._unscaled:
+        return blocks.flatten(1)
+    return torch.cat([blocks.flatten(1), (torch.randn(len(blocks), 2) / 99).view(torch.uint8)], 1)
+
+
 def ggml_decode(packed, format):
     with np.errstate(all="ignore"):
-        if format == "q2_0":
-            return _decode_q2_0(packed)
+        if format in NOT_IN_GGUF:
+            return NOT_IN_GGUF[format](packed)
         return torch.from_numpy(gguf.dequantize(packed.numpy().copy(), ggml_type(format)).copy())
 
 
@@ -65,11 +92,11 @@ def _is_ordinary(values):
 
 def random_bytes(rows, blocks, format):
     """Arbitrary blocks, except that every value is finite."""
-    size = mq.FORMATS[format].block_bytes
+    size, plain = mq.FORMATS[format].block_bytes, mq.FORMATS[format]._unscaled or format
     packed = torch.randint(256, (rows * blocks, size), dtype=torch.uint8)
-    while (bad := ~_is_ordinary(ggml_decode(packed, format)).all(dim=1)).any():
+    while (bad := ~_is_ordinary(ggml_decode(packed, plain)).all(dim=1)).any():
         packed[bad] = torch.randint(256, (int(bad.sum()), size), dtype=torch.uint8)
-    return packed.view(rows, blocks * size)
+    return with_tails(packed.view(rows, blocks, size), format)
 
 
 def exact_linear(x, packed, format, bias=None):

@@ -28,6 +28,7 @@ TEST_ALL = bool(os.environ.get("TORCH_METALQ_TEST_ALL"))
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 # Small blocks; large ones with a codebook; none.
+ENCODED_FORMATS = [name for name, format in FORMATS.items() if format._largest is not None]
 UNLIKE_FORMATS = ["q4_0", "iq3_s", "bf16"]
 _PRESENT = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
 DEVICES = ["cpu", *(gpu for gpu, is_present in _PRESENT.items() if is_present)]

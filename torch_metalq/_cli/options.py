@@ -34,8 +34,9 @@ _DTYPES = {
 }
 
 MODEL_HELP = "a name on the Hugging Face Hub, a folder, a GGUF file, or OWNER/REPO/FILE.gguf"
+_ENCODED = [name for name, format in FORMATS.items() if format._largest is not None]
 RECIPE_HELP = (
-    f"a recipe ({', '.join(RECIPES)}) or a format ({', '.join(FORMATS)}) "
+    f"a recipe ({', '.join(RECIPES)}) or a format ({', '.join(_ENCODED)}) "
     f"(default: {DEFAULT_RECIPE}, and a model that is already packed stays as it is)"
 )
 

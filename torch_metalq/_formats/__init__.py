@@ -1,8 +1,9 @@
 """The weight formats: their table, encoders, reference decoders and recipes."""
 
-from .decoding import decode, format_for, from_ggml
+from .decoding import decode, format_for, from_ggml, split_tails
 from .encoding import (
     check_encodable,
+    check_has_encoder,
     check_importance,
     encode,
     quantize,
@@ -10,13 +11,16 @@ from .encoding import (
     wants_importance,
 )
 from .narrowing import narrow, narrowed_format
-from .table import CODEBOOK_NAMES, FORMATS, Format, codebook, find_format
+from .table import BY_GGML_TYPE, CODEBOOK_NAMES, FORMATS, SCALED, Format, codebook, find_format
 
 __all__ = [
+    "BY_GGML_TYPE",
     "CODEBOOK_NAMES",
     "FORMATS",
+    "SCALED",
     "Format",
     "check_encodable",
+    "check_has_encoder",
     "check_importance",
     "codebook",
     "decode",
@@ -28,5 +32,6 @@ __all__ = [
     "narrowed_format",
     "quantize",
     "row_chunks",
+    "split_tails",
     "wants_importance",
 ]

@@ -11,9 +11,8 @@ import torch
 from torch import Tensor
 
 from .encoding import check_encodable, encode, row_chunks
-from .table import FORMATS, Format
+from .table import BY_GGML_TYPE, FORMATS, TAIL_BYTES, Format, codebook
 
-_BY_TYPE = {format.ggml_type: format for format in FORMATS.values()}
 _TERNARY = (gguf.GGMLQuantizationType.TQ1_0, gguf.GGMLQuantizationType.TQ2_0)
 
 
@@ -26,8 +25,26 @@ def _decode_with_gguf(rows: Tensor, ggml_type: int) -> Tensor:
     return torch.from_numpy(values).to(rows.device)
 
 
+def split_tails(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Scaled rows' blocks, and float32 `[..., 2]`: their scales and input scales."""
+    tails = rows[..., -TAIL_BYTES:].clone(memory_format=torch.contiguous_format)
+    return rows[..., :-TAIL_BYTES], tails.view(torch.float32)
+
+
+def _decode_scaled_nvfp4(rows: Tensor) -> Tensor:
+    """The row's scale meets each block's first, so that kernels multiply by it once for sixteen."""
+    body, tails = split_tails(rows.cpu())
+    blocks = body.unflatten(1, (-1, FORMATS["nvfp4"].block_bytes))
+    own = torch.from_numpy(gguf.quants.NVFP4.ue4m3_to_fp32(blocks[..., :4].numpy())).float()
+    pairs = blocks[..., 4:].unflatten(2, (4, 8))
+    levels = codebook("mxfp4").flatten()[torch.cat([pairs & 15, pairs >> 4], dim=3).int()]
+    return (levels * (own * tails[:, :1, None])[..., None]).flatten(1).to(rows.device)
+
+
 def decode(rows: Tensor, format: Format) -> Tensor:
     """uint8 [rows, row_bytes] to float32 [rows, K]."""
+    if format._unscaled:
+        return _decode_scaled_nvfp4(rows)
     # A copy, because a view of another dtype needs an aligned start.
     rows = rows.clone(memory_format=torch.contiguous_format)
     blocks = rows.view(-1, format.block_bytes)
@@ -57,7 +74,7 @@ def _decodable_type(ggml_type: int) -> gguf.GGMLQuantizationType:
 
 def format_for(ggml_type: int) -> Format:
     """The type's own format, or the one that it is converted to."""
-    if format := _BY_TYPE.get(ggml_type):
+    if format := BY_GGML_TYPE.get(ggml_type):
         return format
     return FORMATS["q2_0" if _decodable_type(ggml_type) in _TERNARY else "q8_0"]
 
@@ -83,7 +100,7 @@ def from_ggml(blocks: Tensor, ggml_type: int) -> tuple[Tensor, str]:
     """A packed weight and its format, from uint8 `[..., rows, row_bytes]` of any packed ggml type.
 
     One of `FORMATS` is returned as it is. Any other is converted, with a warning: TQ1_0 and TQ2_0
-    to q2_0 without loss, and the rest to q8_0.
+    to q2_0 without loss, and any that only a newer gguf package knows to q8_0.
     """
     if blocks.dtype != torch.uint8 or blocks.dim() == 0:
         raise TypeError(

@@ -47,10 +47,18 @@ def _largest_magnitude(weight: Tensor) -> Tensor:
     return torch.stack([_largest_magnitude(rows[chunk].float()) for chunk in chunks]).amax()
 
 
+def check_has_encoder(format: Format, name: str) -> None:
+    if format._largest is None:
+        raise ValueError(
+            f"{format.name} can be read but has no encoder, so {name} cannot be quantized to it. "
+            "Choose another format, or load a GGUF file that is in this one."
+        )
+
+
 def check_encodable(weight: Tensor, format: Format, name: str = "the weight") -> None:
     """Raise unless `format` can hold every value of `weight`."""
-    if format._largest is None:
-        raise ValueError(f"{format.name} can be read but has no encoder, so it cannot hold {name}")
+    check_has_encoder(format, name)
+    assert format._largest is not None
     if not weight.is_floating_point():
         raise TypeError(f"{name} must be a float tensor, got {weight.dtype}")
     if weight.dim() == 0:

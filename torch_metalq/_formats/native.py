@@ -40,6 +40,7 @@ def _blocks() -> str:
         f'  static constexpr std::string_view kName = "{name}";\n'
         f"  static constexpr int kBlockValues = {row.block_size};\n"
         f"  static constexpr int kBlockBytes = {row.block_bytes};\n"
+        f"  static constexpr int kTailBytes = {row._tail_bytes};\n"
         f"  static constexpr bool kOwnsCodebook = {str(name in CODEBOOK_NAMES).lower()};\n"
         "};\n"
         for name, row in FORMATS.items()

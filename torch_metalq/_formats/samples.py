@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .decoding import decode
-from .table import Format
+from .table import FORMATS, Format
 
 _CPU = torch.device("cpu")
 _POOL_BLOCKS = 128
@@ -22,6 +22,9 @@ def _pool(format: Format) -> Tensor:
     kept: list[Tensor] = []
     while sum(map(len, kept)) < _POOL_BLOCKS:
         blocks = torch.randint(256, shape, generator=generator, dtype=torch.uint8, device=_CPU)
+        if format.name == "nvfp4":
+            # Its four scales would hardly ever all be small by chance.
+            blocks[:, :4] %= 24
         values = decode(blocks, format)
         size = values.square().mean(1).sqrt()
         is_ordinary = (size > _TYPICAL / 2) & (size < 2 * _TYPICAL)
@@ -38,6 +41,10 @@ def random_packed(
     """A weight of this float shape, packed."""
     *rows, width = shape
     row_bytes = format.row_bytes(width)
+    if format._unscaled:
+        tails = torch.rand(*rows, 2, generator=generator, dtype=torch.float32, device=device) + 0.5
+        body = random_packed(FORMATS[format._unscaled], shape, device, generator)
+        return torch.cat([body, tails.view(torch.uint8)], dim=-1)
     if format._dtype is not None:
         values = torch.randn(shape, generator=generator, dtype=format._dtype, device=device)
         return values.mul_(_TYPICAL).view(torch.uint8)

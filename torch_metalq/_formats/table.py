@@ -5,12 +5,16 @@ The native libraries are compiled from this table, so setup.py reads it too, wit
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from types import MappingProxyType
 from typing import Any
 
 import torch
 from torch import Tensor
+
+# What follows the blocks of a scaled row: two float32. The first multiplies the row. The second is
+# its GGUF tensor's input scale, or zero, and is kept only to be saved again.
+TAIL_BYTES = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +42,8 @@ class Format:
     _dtype: torch.dtype | None = field(default=None, repr=False)
     # uint8 [blocks, block_bytes] to float32 [blocks, block_size], if the gguf package cannot.
     _decode: Callable[[Tensor], Tensor] | None = field(default=None, repr=False)
+    # If each row ends with a tail of scales, the format of the blocks before it.
+    _unscaled: str | None = field(default=None, repr=False)
 
     def __reduce__(self) -> tuple[Callable[[str], "Format"], tuple[str]]:
         # By name, so that a pickle depends on none of the private fields.
@@ -47,6 +53,10 @@ class Format:
     def bits_per_weight(self) -> float:
         return 8 * self.block_bytes / self.block_size
 
+    @property
+    def _tail_bytes(self) -> int:
+        return TAIL_BYTES if self._unscaled else 0
+
     def row_bytes(self, width: int) -> int:
         """The bytes that a row of `width` values packs into."""
         if width <= 0 or width % self.block_size:
@@ -54,16 +64,18 @@ class Format:
                 f"{self.name} needs rows whose width is a positive multiple of "
                 f"{self.block_size}, got {width}"
             )
-        return width // self.block_size * self.block_bytes
+        return width // self.block_size * self.block_bytes + self._tail_bytes
 
     def row_width(self, row_bytes: int) -> int:
         """The values in a packed row of `row_bytes` bytes."""
-        if row_bytes <= 0 or row_bytes % self.block_bytes:
+        blocks, rest = divmod(row_bytes - self._tail_bytes, self.block_bytes)
+        if blocks <= 0 or rest:
+            tail = f" plus {TAIL_BYTES}" if self._unscaled else ""
             raise ValueError(
                 f"a packed {self.name} row is a positive multiple of {self.block_bytes} bytes "
-                f"long, got {row_bytes}; was it packed in another format?"
+                f"long{tail}, got {row_bytes}; was it packed in another format?"
             )
-        return row_bytes // self.block_bytes * self.block_size
+        return blocks * self.block_size
 
 
 def _row(
@@ -78,10 +90,15 @@ def _unquantized(name: str, ggml_type: int, dtype: torch.dtype, metal: str, **fa
     return Format(name, ggml_type, 1, 2, torch.finfo(dtype).max, *shader, _dtype=dtype, **facts)
 
 
-def _decode_q2_0(blocks: Tensor) -> Tensor:
+def _decode_in_order(blocks: Tensor, bits: int, step: int) -> Tensor:
+    """A float16 scale, then codes for levels that are `step` apart from -1 up."""
     scale = blocks[:, :2].clone(memory_format=torch.contiguous_format).view(torch.float16)
-    codes = torch.stack([blocks[:, 2:] >> shift & 3 for shift in (0, 2, 4, 6)], dim=2)
-    return codes.flatten(1).float().sub_(1).mul_(scale.float())
+    codes = torch.stack([blocks[:, 2:] >> i & 2**bits - 1 for i in range(0, 8, bits)], dim=2)
+    return codes.flatten(1).float().mul_(step).sub_(1).mul_(scale.float())
+
+
+_decode_q2_0 = partial(_decode_in_order, bits=2, step=1)
+_decode_q1_0 = partial(_decode_in_order, bits=1, step=2)
 
 
 _HALF = torch.finfo(torch.float16).max
@@ -111,6 +128,11 @@ _ROWS = (
     _row("iq2_s", 22, 256, 82, **_IQ2, _codebook="iq2_s"),
     _row("q2_0", 42, 64, 18, _HALF, _narrow="q4_0", _decode=_decode_q2_0),
     _row("mxfp4", 39, 32, 17, 6 * 2.0**125, _codebook="mxfp4"),
+    _row("iq1_s", 19, 256, 50, None, _codebook="iq1_s"),
+    _row("iq1_m", 29, 256, 56, None, _codebook="iq1_m"),
+    _row("q1_0", 41, 128, 18, None, _decode=_decode_q1_0),
+    _row("nvfp4", 40, 64, 36, None, _codebook="mxfp4"),
+    _row("nvfp4_scaled", 40, 64, 36, None, _codebook="mxfp4", _unscaled="nvfp4", _header="nvfp4.h"),
     _unquantized("f16", 1, torch.float16, "half"),
     _unquantized("bf16", 30, torch.bfloat16, "bfloat", _fits_half=False),
 )
@@ -140,13 +162,17 @@ def find_format(name: str) -> Format:
     return _BY_NAME[name.lower()]
 
 
+# The format of a GGUF tensor's own bytes.
+BY_GGML_TYPE = {row.ggml_type: row for row in _ROWS if not row._unscaled}
+# The format that a tensor takes when it comes with a scale.
+SCALED = {_BY_NAME[row._unscaled]: row for row in _ROWS if row._unscaled}
 # The formats that have a codebook of their own. Others may share it.
 CODEBOOK_NAMES = tuple(row.name for row in _ROWS if row._codebook == row.name)
 
 
 @cache
 def codebook(name: str) -> Tensor:
-    """int8 [entries, values]: 16 single levels, or a grid of 4 or 8 magnitudes an entry."""
+    """int8 [entries, values]: 16 single levels, or a grid of 4 or 8 values an entry."""
     from gguf import quants  # absent when setup.py reads the table
 
     source = getattr(quants, name.upper())

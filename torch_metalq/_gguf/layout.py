@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import gguf
 import torch
 
-from .._formats import FORMATS
+from .._formats import BY_GGML_TYPE
 
 MAGIC = b"GGUF"
 ALIGNMENT_KEY = gguf.Keys.General.ALIGNMENT
@@ -100,7 +100,7 @@ _TYPES = {
     **{int(kind): TensorType(kind.name, *sizes) for kind, sizes in gguf.GGML_QUANT_SIZES.items()},
     **{
         row.ggml_type: TensorType(row.name.upper(), row.block_size, row.block_bytes, row.name)
-        for row in FORMATS.values()
+        for row in BY_GGML_TYPE.values()
     },
 }
 

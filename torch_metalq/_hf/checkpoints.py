@@ -44,6 +44,7 @@ class FloatWeights:
         self.plan = plan = plan_packing(
             model, format, skip, overrides, importance, values_to_come=True
         )
+        plan.check_encoders()
         self._decisions = {use.key: d for d in plan.to_pack for use in d.matrix.uses}
         # Read now, since a matrix cannot tell its layout once it holds packed bytes.
         self._layouts = {

@@ -16,7 +16,8 @@ from transformers import AutoConfig, AutoTokenizer
 
 from .._base.text import note
 from .._device import device_for
-from .._formats.recipes import DEFAULT_RECIPE
+from .._formats import check_has_encoder
+from .._formats.recipes import DEFAULT_RECIPE, find_recipe
 from .._gguf import shard_names
 from .._quantize import QuantizationReport, quantize_model
 from .._quantize.survey import packed_formats
@@ -212,6 +213,9 @@ def load_quantized(
 
     A GGUF file of 16 or 32 bits can run as it is, so `keeps_float_gguf` says which it counts as.
     """
+    if format is not None:
+        # Before anything is downloaded or calibrated.
+        check_has_encoder(find_recipe(format).base, "a model")
     if expert_budget is not None and not source.comes_packed:
         raise ValueError(NOT_PACKED)
     if expert_budget is not None and (format is not None or importance is not None):

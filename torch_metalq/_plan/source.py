@@ -22,12 +22,16 @@ def _read(path: Path) -> str:
 def _codebook_header(name: str) -> str:
     """A Table for decoder.h. Levels become floats; a grid's magnitudes go four to a word.
 
-    ZERO, a power of two above every magnitude, is added to each. See formats/grids.h.
+    ZERO, a power of two above every magnitude, is added to each. See formats/grids.h. Of a ternary
+    grid, each four values become a byte. See formats/ternary_grid.h.
     """
     entries = codebook(name).numpy()
     is_grid = entries.shape[1] > 1
     zero = 1 << int(entries.max()).bit_length() if is_grid else 0
-    words = (entries + zero if is_grid else entries.astype("<f4")).view("<u4").T.flatten()
+    if is_grid and entries.min() < 0:
+        zero, words = 1, ((entries.reshape(-1, 4) + 1) @ [1, 3, 9, 27]).astype("u1").view("<u4")
+    else:
+        words = (entries + zero if is_grid else entries.astype("<f4")).view("<u4").T.flatten()
     return (
         f"constant uint {name.upper()}_WORDS[{len(words)}] = "
         f"{{{', '.join(f'{word:#x}u' for word in words.tolist())}}};\n"

@@ -109,6 +109,7 @@ def quantize_model(
         raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}")
     plan = plan_packing(model, format, skip, overrides, importance)
     plan.check_not_repacking()
+    plan.check_encoders()
     for decision in plan.to_pack:
         check_encodable(decision.matrix.rows, decision.format, decision.matrix.uses[0].key)
     for caution in plan.cautions():

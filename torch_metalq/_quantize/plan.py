@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .._base.text import format_bytes, format_names, format_table
-from .._formats import FORMATS, Format, check_importance, wants_importance
+from .._formats import FORMATS, Format, check_has_encoder, check_importance, wants_importance
 from .._formats.recipes import Recipe, find_recipe, find_roles, fitting_format
 from .imatrix import read_imatrix
 from .survey import (
@@ -303,6 +303,11 @@ class PackingPlan:
     def formats(self) -> dict[str, Format]:
         """By state-dict key."""
         return {use.key: d.format for d in self.to_pack for use in d.matrix.uses}
+
+    def check_encoders(self) -> None:
+        for decision in self.decisions:
+            if decision.skipped != PACKED_OBSTACLE and not decision.is_meant_to_stay:
+                check_has_encoder(decision.asked, decision.name)
 
     def check_not_repacking(self) -> None:
         if not self.steps and (problem := _repacking(self.decisions)):

@@ -1,7 +1,7 @@
 """Experts that are read from their file as tokens choose them, within a budget of memory."""
 
 from .budget import NOT_PACKED, Amount, parse_budget
-from .files import locate_in_gguf
+from .files import Locate, locate_in_gguf
 from .layer import StreamedMoE, find_store, refuse_if_streamed
 from .model import (
     StreamedCheckpoint,
@@ -16,6 +16,7 @@ from .model import (
 __all__ = [
     "NOT_PACKED",
     "Amount",
+    "Locate",
     "StreamedCheckpoint",
     "StreamedMoE",
     "StreamingReport",

@@ -52,6 +52,8 @@ class StoredTensor:
     path: Path
     identity: Identity
     offset: int
+    # For each expert in turn, the bytes that end its rows in a slot but not in the file.
+    tails: bytes = b""
 
 
 class _Piece(NamedTuple):
@@ -61,8 +63,10 @@ class _Piece(NamedTuple):
     offset: int
     size: int
     place: slice
-    # If other parts' rows share that place: the shape of one row of each, and which is this part's.
+    # Unless it fills that place: the shape of one row of each part there, and which is this one's.
     turn: tuple[tuple[int, int], int] | None
+    # uint8 [experts, bytes]
+    tails: np.ndarray | None
 
 
 @dataclass(frozen=True)
@@ -82,25 +86,32 @@ class StoredMatrix:
         """For a matrix that lies at `start` in its slot."""
         count = len(self.parts)
         for index, part in enumerate(self.parts):
-            size = self.expert_bytes // count
+            size, turn, tails = self.expert_bytes // count, None, None
+            place = slice(start + index * size, start + (index + 1) * size)
+            if part.tails:
+                tails = np.frombuffer(part.tails, np.uint8).reshape(self.shape[0], -1)
+                size -= self.shape[1] // count * tails.shape[1]
+                turn = (1, self.shape[2]), 0
             if self.is_interleaved and count > 1:
+                place = slice(start, start + self.expert_bytes)
                 turn = (count, self.shape[2]), index
-                yield part, _Piece(part.offset, size, slice(start, start + count * size), turn)
-            else:
-                place = slice(start + index * size, start + (index + 1) * size)
-                yield part, _Piece(part.offset, size, place, None)
+            yield part, _Piece(part.offset, size, place, turn, tails)
 
 
 def _read_pieces(
     pieces: Sequence[_Piece], descriptor: int, expert: int, slot: memoryview, fill: _Fill
 ) -> None:
-    for offset, size, place, turn in pieces:
+    for offset, size, place, turn, tails in pieces:
         if turn is None:
             fill(slot[place], descriptor, offset + expert * size)
         else:
             (shape, index), rows = turn, np.empty(size, np.uint8)
             fill(rows.data, descriptor, offset + expert * size)
-            np.asarray(slot[place]).reshape(-1, *shape)[:, index] = rows.reshape(-1, shape[1])
+            own = np.asarray(slot[place]).reshape(-1, *shape)[:, index]
+            row_bytes = size // len(own)
+            own[:, :row_bytes] = rows.reshape(-1, row_bytes)
+            if tails is not None:
+                own[:, row_bytes:] = tails[expert]
 
 
 def _failure(path: str, cause: str) -> OSError:
@@ -184,8 +195,13 @@ def locate_in_safetensors(files: Sequence[str], key_in_model: Callable[[str], st
     return lambda key, shape: StoredMatrix(shape, (stored[key],))
 
 
-def locate_in_gguf(file: GgufFile, experts: Mapping[str, tuple[Sequence[str], bool]]) -> Locate:
-    """`experts` has each parameter's tensors by name, and whether their rows alternate."""
+def locate_in_gguf(
+    file: GgufFile, experts: Mapping[str, tuple[Sequence[str], bool]], tails: Mapping[str, bytes]
+) -> Locate:
+    """`experts` has each parameter's tensors by name, and whether their rows alternate.
+
+    `tails` is by the name of each tensor that has any.
+    """
     found = {}
     for key, (names, is_interleaved) in experts.items():
         tensors = [file.tensors[name] for name in names]
@@ -196,6 +212,9 @@ def locate_in_gguf(file: GgufFile, experts: Mapping[str, tuple[Sequence[str], bo
                 f"{named} would have to be converted, so the experts cannot be streamed. Use a "
                 "file in another format, or convert this one once with `torch-metalq quantize`."
             )
-        parts = tuple(StoredTensor(t.path, file.identities[t.path], t.offset) for t in tensors)
+        parts = tuple(
+            StoredTensor(t.path, file.identities[t.path], t.offset, tails.get(t.name, b""))
+            for t in tensors
+        )
         found[key] = parts, is_interleaved
     return lambda key, shape: StoredMatrix(shape, *found[key])

@@ -1,6 +1,5 @@
-// What the IQ2 and IQ3 formats share. A block has eight runs. An index into a grid gives the
-// magnitudes of four or eight values, a bit gives each its sign, and scales are odd multiples of a
-// factor.
+// What the IQ1, IQ2 and IQ3 formats share. A block has eight runs. An index into a grid gives four
+// or eight values, a flag changes each, and scales are odd multiples of a factor.
 #pragma once
 
 #include "../decoder.h"
@@ -76,24 +75,30 @@ struct GridEntries {
   }
 };
 
-// A grid uses few magnitudes, so an entry is kept as their ranks, in sixteen bits. That makes the
-// table small enough for AVX-512's permutes, and one byte shuffle turns rank and sign into a code.
-template <int kValues, int kEntries>
+// A flag gives a magnitude its sign, or shifts -1, 0 or 1 down by an eighth instead of up. The
+// codes of such a grid count eighths.
+enum class Flag { kNegates, kShiftsDown };
+
+// A grid uses few values, so an entry is kept as their ranks, in sixteen bits. That makes the table
+// small enough for AVX-512's permutes, and one byte shuffle turns rank and flag into a code.
+template <int kValues, int kEntries, Flag kFlag = Flag::kNegates>
 class Grid {
  public:
-  bool set(const int8_t* magnitudes, int64_t count) {
+  bool set(const int8_t* values, int64_t count) {
     if (count != kEntries * kValues) return false;
     std::fill_n(entries_, kEntries, 0);
     int ranks = 0;  // in the order of first appearance
     for (int i = 0; i < count; ++i) {
+      constexpr bool kNegates = kFlag == Flag::kNegates;
       // A code of zero could not carry its sign.
-      if (magnitudes[i] <= 0) return false;
+      if (kNegates ? values[i] <= 0 : values[i] < -1 || values[i] > 1) return false;
+      const int8_t code = kNegates ? values[i] : 8 * values[i] + 1;
       int rank = 0;
-      while (rank < ranks && levels_[rank] != magnitudes[i]) ++rank;
+      while (rank < ranks && levels_[rank] != code) ++rank;
       if (rank == 1 << kRankBits) return false;
       ranks = std::max(ranks, rank + 1);
-      levels_[rank] = magnitudes[i];
-      levels_[rank + kNegative] = -magnitudes[i];
+      levels_[rank] = code;
+      levels_[rank + kFlagged] = kNegates ? -code : code - 2;
       const int word = i % kValues / 4, byte = i % 4, nibble = byte % 2 * 2 + byte / 2;
       entries_[i / kValues] |= rank << (4 * nibble + kRankBits * word);
     }
@@ -104,25 +109,25 @@ class Grid {
     simd::look_up_pairs<kEntries>(entries_, entries.pairs, entries.kWords);
   }
 
-  // The codes of run `index`. Bit i of `signs` negates value i.
+  // The codes of run `index`. Bit i of `flags` is value i's.
   METALQ_INLINE void decode(const GridEntries<kValues>& entries,
                             int index,
-                            Words signs,
+                            Words flags,
                             Bytes (&codes)[kRunWords]) const {
     UNROLL for (int word = 0; word < kRunWords; ++word) {
       const Words nibbles = entries.nibbles((index * kRunWords + word) / kEntryWords);
       const Bytes ranks = bit_field(nibbles, kRankBits * (word % kEntryWords), kRankBits);
-      codes[word] = simd::lookup(levels_, add_by_nibble(ranks, kNegative, signs, word));
+      codes[word] = simd::lookup(levels_, add_by_nibble(ranks, kFlagged, flags, word));
     }
   }
 
  private:
   static constexpr int kEntryWords = kValues / 4;
   static constexpr int kRankBits = kValues == 4 ? 3 : 2;
-  static constexpr int kNegative = 8;
+  static constexpr int kFlagged = 8;
 
   alignas(64) uint16_t entries_[kEntries];
-  int8_t levels_[2 * kNegative];
+  int8_t levels_[2 * kFlagged];
 };
 
 }  // namespace metalq

@@ -208,7 +208,7 @@ class TileCall {
     if (band.lanes == kLanes) {
       format->product->multiply(tile, panel, band.panels, sums);
     } else {
-      const int64_t row_bytes = weight.width / format->block_values * format->block_bytes;
+      const int64_t row_bytes = format->row_bytes(weight.width);
       std::vector<uint8_t> zeros(kLanes * row_bytes);
       const Panel padded = pad_panel(panel, band.lanes, row_bytes, zeros.data(), row_bytes);
       format->product->multiply(tile, padded, 1, sums);

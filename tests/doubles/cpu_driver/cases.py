@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 import torch_metalq as mq
-from tests.support.references import ggml_decode
+from tests.support.references import ggml_decode, with_tails
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)  # in the order of FloatType
 
@@ -70,12 +70,17 @@ def random_blocks(format, rows, width):
 def with_moderate_scales(format, blocks):
     if format == "mxfp4":
         blocks[..., 0] = torch.randint(119, 122, blocks.shape[:2])
+    elif format.startswith("nvfp4"):
+        blocks[..., :4] = torch.randint(4, 24, (*blocks.shape[:2], 4))
+    elif format == "iq1_m":
+        # This byte has the top nibble of the factor: its sign, and most of its exponent.
+        blocks[..., 55] = blocks[..., 55] & 0x8F | 0x10
     else:
         signs = torch.randint(2, (*blocks.shape[:2], 1)) * 2 - 1
         scales = signs * (1 + torch.rand(signs.shape)) / 512
         for offset, size in FACTORS.get(format, {0: 1}).items():
             blocks[..., offset : offset + 2] = (size * scales).half().view(torch.uint8)
-    return Weight.of(format, blocks.flatten(1))
+    return Weight.of(format, with_tails(blocks, format))
 
 
 def random_weight(format, rows, width):

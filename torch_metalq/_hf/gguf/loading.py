@@ -3,6 +3,7 @@
 import copy
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from ..._ops.checks import check_float_dtype
 from ..._quantize.patch import adopt_tilings
 from ..._stream import (
     Amount,
+    Locate,
     advising_a_budget,
     check_fit,
     locate_in_gguf,
@@ -30,6 +32,7 @@ from .leftovers import check_weights_are_plain
 from .mtp import note_any_head
 from .projector import key_in_whole
 from .projector_files import Mmproj, find_vision
+from .scales import is_scaled, read_tails, scale_tensors
 from .tokenizer import PREFIX, read_tokenizer, read_vocabulary
 from .traits import TOKEN_TABLE
 from .variants import check_experts_are_stacked
@@ -116,9 +119,20 @@ def _match(file: GgufFile, given: Any = None) -> tuple[Any, list[Placement]]:
         config = architecture.as_built(given)
         architecture.fit_config(config, file)
     _set_token_ids(config, file)
-    placements = architecture.placements(config, file.tensors)
+    placements = architecture.placements(config, file.tensors.keys() - scale_tensors(file))
     check_tensors(file, placements, architecture.spare_tensors(file, config))
     return config, placements
+
+
+def _locate_experts(file: GgufFile, placements: Sequence[Placement]) -> Locate:
+    experts = [p for p in placements if p.is_packable and len(p.shape) == 3]
+    tails = {
+        name: read_tails(file, file.tensors[name]).numpy().tobytes()
+        for placement in experts
+        if is_scaled(file, placement.names)
+        for name in placement.names
+    }
+    return locate_in_gguf(file, {p.key: (p.names, p.is_interleaved) for p in experts}, tails)
 
 
 def load_gguf(
@@ -159,8 +173,7 @@ def load_gguf(
     with about(file.path):
         by_key = {placement.key: (file, placement) for placement in placements}
         if expert_budget is not None:
-            experts = (p for p in placements if p.is_packable and len(p.shape) == 3)
-            locate = locate_in_gguf(file, {p.key: (p.names, p.is_interleaved) for p in experts})
+            locate = _locate_experts(file, placements)
         formats = choose_formats(file, placements)
         suppressed = _suppressed_tokens(file, settings)
     if vision:

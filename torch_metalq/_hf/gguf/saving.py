@@ -26,7 +26,9 @@ from .families import architecture_to_save
 from .mtp import head_placements, with_head_block
 from .projector import ARCHITECTURE
 from .projector_files import Mmproj, projector_beside
+from .scales import with_scales_merged
 from .tokenizer import PREFIX, describe_tokenizer
+from .variants import with_gate_and_up_apart
 from .vision import describe_projector, projector_tensors, projector_to_save
 from .weights import FLOAT32, Placement, stored_format, tensor_sources
 
@@ -164,7 +166,11 @@ def _language_file(model: Any, tokenizer: Any) -> tuple[dict[str, Any], list[Ten
     tensors = [TensorSource(n, t.shape, FLOAT32, t.clone) for n, t in config_tensors.items()]
     for placement in placements:
         format = FORMATS[formats[placement.key]] if placement.key in formats else None
+        if format and format._unscaled:
+            # Each has scales of its own.
+            placement = with_gate_and_up_apart(placement)
         tensors += tensor_sources(placement, state[placement.key], format)
+    tensors = with_scales_merged(tensors)
     ends = model.generation_config.eos_token_id
     ends = [ends] if isinstance(ends, int) else list(ends or ())
     metadata = {

@@ -22,7 +22,7 @@ def check_experts_are_stacked(file: GgufFile) -> None:
         )
 
 
-def _with_gate_and_up_apart(placement: Placement, held: Container[str]) -> Placement:
+def with_gate_and_up_apart(placement: Placement, held: Container[str] = ()) -> Placement:
     """Most files have a tensor for the experts' gates, and another for their up projections."""
     name = placement.names[0]
     if ".ffn_gate_up_exps." not in name or (name in held and not placement.is_interleaved):
@@ -57,8 +57,8 @@ def _with_expansion_whole(placement: Placement, held: Container[str]) -> Placeme
 def as_held(placement: Placement, config: Any, held: Container[str] | None) -> Placement:
     """`held` names a given file's tensors, and is None for a file that is yet to be written."""
     if held is None:
-        return placement if placement.is_written_whole else _with_gate_and_up_apart(placement, ())
-    placement = _with_gate_and_up_apart(placement, held)
+        return placement if placement.is_written_whole else with_gate_and_up_apart(placement)
+    placement = with_gate_and_up_apart(placement, held)
     other = placement.otherwise
     if other and placement.names[0] not in held and other.names[0] in held:
         return other

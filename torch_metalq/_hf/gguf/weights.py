@@ -1,5 +1,6 @@
 """A model's parameters as a file's tensors: matching the two, reading them and writing them."""
 
+import math
 import re
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -14,6 +15,7 @@ from torch import Tensor
 from ..._base.text import format_names
 from ..._formats import (
     FORMATS,
+    SCALED,
     Format,
     check_encodable,
     decode,
@@ -27,6 +29,7 @@ from ..._formats import (
 from ..._gguf import GgufError, GgufFile, TensorInfo, TensorSource, quote
 from ..._nn.tiling import Tiling
 from .rope import FACTOR_TENSORS
+from .scales import is_scaled, read_tails, scale_sources, scale_tensors
 
 FLOAT32 = int(gguf.GGMLQuantizationType.F32)
 _HALF_FORMATS = {torch.float16: FORMATS["f16"], torch.bfloat16: FORMATS["bf16"]}
@@ -135,7 +138,7 @@ def check_tensors(file: GgufFile, placements: Sequence[Placement], spare: Iterab
     faults = []
     if missing := [f"{n} (for {p.key})" for n, p in wanted.items() if n not in file.tensors]:
         faults.append(f"it lacks {format_names(missing)}")
-    known = {*wanted, *FACTOR_TENSORS, *_OTHER_HEADS, *spare}
+    known = {*wanted, *FACTOR_TENSORS, *_OTHER_HEADS, *spare, *scale_tensors(file)}
     if unused := [quote(name) for name in file.tensors if name not in known]:
         faults.append(f"nothing in the model takes {format_names(unused)}")
     if faults:
@@ -165,6 +168,14 @@ def _format_of(info: TensorInfo) -> Format | None:
         raise GgufError(f"{info.name} is {info.type_name}, which holds no weights here") from error
 
 
+def _formats_of(file: GgufFile, placement: Placement) -> list[Format | None]:
+    """That of each part. If one comes with a scale, so do all that can."""
+    formats = [_format_of(file.tensors[name]) for name in placement.names]
+    if is_scaled(file, placement.names):
+        return [format and SCALED.get(format, format) for format in formats]
+    return formats
+
+
 def _common_format(formats: Sequence[Format | None]) -> Format:
     """One that loses next to nothing of any of them."""
     if all(format is not None and format.block_size > 1 for format in formats):
@@ -174,7 +185,7 @@ def _common_format(formats: Sequence[Format | None]) -> Format:
 
 def choose_formats(file: GgufFile, placements: Sequence[Placement]) -> dict[str, Format]:
     """By key, for the parameters that are to be packed. Reads no tensor."""
-    stored = {p.key: [_format_of(file.tensors[name]) for name in p.names] for p in placements}
+    stored = {placement.key: _formats_of(file, placement) for placement in placements}
     packable = [placement for placement in placements if placement.is_packable]
     # The two matrices of an experts module are packed together or not at all.
     packed_modules = {p.key.rpartition(".")[0] for p in packable if any(stored[p.key])}
@@ -200,21 +211,36 @@ def choose_formats(file: GgufFile, placements: Sequence[Placement]) -> dict[str,
     return chosen
 
 
+def _read_scaled(file: GgufFile, info: TensorInfo, into: Tensor) -> Tensor:
+    blocks = file.read(info.name)
+    rows = into.view(*blocks.shape[:-1], -1)
+    rows[..., : blocks.shape[-1]], rows[..., blocks.shape[-1] :] = blocks, read_tails(file, info)
+    return into
+
+
+def _read_rows(file: GgufFile, info: TensorInfo) -> tuple[Tensor, Format | None]:
+    """In two dimensions, with their format unless they are floats."""
+    if is_scaled(file, [info.name]):
+        format = SCALED[FORMATS[info.format or ""]]
+        shape = math.prod(info.shape[:-1]), format.row_bytes(info.shape[-1])
+        return _read_scaled(file, info, torch.empty(shape, dtype=torch.uint8, device=_CPU)), format
+    rows = file.read(info.name).view(-1, info.stored_shape[-1])
+    if rows.is_floating_point():
+        return rows, None
+    rows, name = from_ggml(rows, info.ggml_type)
+    return rows, FORMATS[name]
+
+
 def _read_floats(file: GgufFile, info: TensorInfo) -> Tensor:
-    stored = file.read(info.name)
-    if stored.is_floating_point():
-        return stored.float()
-    blocks, format = from_ggml(stored, info.ggml_type)
-    return decode(blocks.view(-1, blocks.shape[-1]), FORMATS[format])
+    rows, format = _read_rows(file, info)
+    return decode(rows, format) if format else rows.float()
 
 
 def _read_packed(file: GgufFile, info: TensorInfo, format: Format) -> Tensor:
     """The slow way, for a tensor that the file does not hold in `format`."""
-    rows, own = file.read(info.name).view(-1, info.stored_shape[-1]), None
-    if not rows.is_floating_point():
-        rows, name = from_ggml(rows, info.ggml_type)
-        if (own := FORMATS[name]) is format:
-            return rows
+    rows, own = _read_rows(file, info)
+    if own is format:
+        return rows
     width = info.shape[-1]
     packed = torch.empty(len(rows), format.row_bytes(width), dtype=torch.uint8, device=_CPU)
     for chunk in row_chunks(len(rows), width, _CPU):
@@ -244,11 +270,20 @@ def _read_parts(file: GgufFile, placement: Placement, format: Format | None) -> 
         info = file.tensors[name]
         if format is None:
             part.copy_(_read_floats(file, info).view(part.shape))
+        elif format._unscaled:
+            _read_scaled(file, info, part)
         elif info.format == format.name:
             file.read_into(name, part.view(info.dtype).view(info.stored_shape))
         else:
             part.copy_(_read_packed(file, info, format).view(part.shape))
     return whole
+
+
+def _move_columns(move: Callable[[Tensor], Tensor], rows: Tensor, format: Format | None) -> Tensor:
+    if format is None or not format._unscaled:
+        return move(rows)
+    tail = format._tail_bytes
+    return torch.cat([move(rows[..., :-tail]), rows[..., -tail:]], dim=-1)
 
 
 def read_parameter(file: GgufFile, placement: Placement, format: Format | None) -> Tensor:
@@ -257,7 +292,7 @@ def read_parameter(file: GgufFile, placement: Placement, format: Format | None) 
     if placement.transform:
         whole = placement.transform.to_model(whole)
     if placement.tiling and not placement.fixed_tiling(format):
-        whole = placement.tiling.untile(whole)
+        whole = _move_columns(placement.tiling.untile, whole, format)
     if placement.model_shape is not None:
         whole = whole.view(placement.model_shape)
     return whole.mT.contiguous() if placement.is_transposed and format is None else whole
@@ -283,16 +318,19 @@ def stored_format(placement: Placement, format: Format | None) -> Format | None:
 
 
 def _stored_part(placement: Placement, weight: Tensor, format: Format | None, index: int) -> Tensor:
-    if format and (stored := stored_format(placement, format)) and stored is not format:
+    stored = stored_format(placement, format)
+    if format and stored and stored is not format:
         weight = narrow(weight.cpu(), format, stored, placement.key)
     if placement.tiling:
-        weight = placement.tiling.tile(weight.cpu())
+        weight = _move_columns(placement.tiling.tile, weight.cpu(), stored)
     if not placement.is_packable:
         # ggml computes with these in float32 only. The sum writes every zero without a sign.
         weight = (decode(weight.cpu(), format) if format else weight.cpu().float()) + 0.0
     if placement.transform:
         weight = placement.transform.to_file(weight.cpu())
     part = placement.parts(weight)[index].cpu()
+    if placement.is_packable and stored and stored._unscaled:
+        return part[..., : -stored._tail_bytes]
     return part if part.dtype in (torch.uint8, *_HALF_FORMATS) else part.float()
 
 
@@ -326,4 +364,12 @@ def tensor_sources(
     ]
     if placement.latent and format:
         sources[0] = _transposed_keys(placement, weight, format)
+    if placement.is_packable and stored and stored._unscaled:
+        tails = weight[..., -stored._tail_bytes :].cpu().contiguous()
+        parts = placement.parts(
+            placement.transform.to_file(tails) if placement.transform else tails
+        )
+        for source, part in zip(list(sources), parts, strict=True):
+            if source.ggml_type == stored.ggml_type:
+                sources += scale_sources(source.name, part)
     return sources
