@@ -154,6 +154,6 @@ def test_a_plain_doctor_says_that_it_took_a_sample(capsys):
     rows = [line.split() for line in lines if line.split(" ")[0] in mq.FORMATS]
     assert [row[0] for row in rows] == list(mq.FORMATS)
     assert {row[1] for row in rows} == {"float32", "float16", "bfloat16"}
-    assert all(len(row) == 15 and row.count("-") == 11 for row in rows)
+    assert all(len(row) == 16 and row.count("-") == 12 for row in rows)
     assert "doctor --all" in lines[-2]
     assert lines[-1] == "Every check passed."
