@@ -66,7 +66,7 @@ NOT_RECORDED = by_family(
         "it raised ValueError on a fixed cache: `position_ids` are incorrect": "prophetnet",
         # With these two, transformers also says that the model cannot use a static cache.
         "its attention is of a kind that our kernel lacks": """doge inkling2_loop_text
-            inkling2_text inkling_text longcat_flash""",
+            inkling2_text inkling_text""",
         "it does not use transformers' attention interface": """big_bird git gpt_neo
             megatron-bert mpt mvp rembert roformer trocr""",
     }

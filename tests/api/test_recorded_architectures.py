@@ -9,6 +9,7 @@ import torch_metalq as mq
 from tests.support.generating import generate, prompts
 from tests.support.gguf_fixtures import NAMES as GGUF_FILES
 from tests.support.gguf_fixtures import fixture
+from tests.support.hybrids import HYBRID_KINDS, packed_hybrid
 from tests.support.replaying import (
     GGUF_KINDS,
     LOGITS,
@@ -31,6 +32,16 @@ def test_a_gguf_architecture_leaves_no_aten_operator(kind):
     assert mq.explain(model).leftovers == ()
     check_replays(model, prompts(1, batch=1, padding=0))
     assert mq.explain(model).leftovers == ()
+
+
+@pytest.mark.parametrize("kind", HYBRID_KINDS)
+def test_nor_does_one_with_recurrent_layers(kind):
+    check_replays(packed_hybrid(kind), prompts())
+    # As on a GPU, where each cast between the dtypes is one more operator to be absorbed.
+    model = packed_hybrid(kind, "q4_0").to(torch.bfloat16)
+    for inputs in (prompts(), prompts(1, batch=1, padding=0)):
+        generate(model, inputs)
+        assert (mq.explain(model).recorded, mq.explain(model).leftovers) == (True, ())
 
 
 @pytest.mark.parametrize("device", GPUS)
@@ -75,10 +86,11 @@ def test_an_operator_that_we_lack_stays_a_call(kind, settings, leftover):
     assert leftover in leftovers if leftover else leftovers
 
 
+@pytest.mark.parametrize(("dtype", "batch"), [(torch.float32, 2), (torch.bfloat16, 1)], ids=str)
 @pytest.mark.parametrize("name", GGUF_FILES)
-def test_a_gguf_file_is_replayed_as_it_is_loaded(name):
-    model = mq.load_gguf(fixture(name), device="cpu")
-    generate(model, prompts(), input_ids=prompts()["input_ids"] % 32, eos_token_id=None)
+def test_a_gguf_file_is_replayed_as_it_is_loaded(name, dtype, batch):
+    model, inputs = mq.load_gguf(fixture(name), device="cpu", dtype=dtype), prompts(batch=batch)
+    generate(model, inputs, input_ids=inputs["input_ids"] % 32, eos_token_id=None)
     report = mq.explain(model)
     # One file has heads of 12, and our attention reads 8 values at a time.
     has_odd_heads = name == "gemma3"

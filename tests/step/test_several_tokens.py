@@ -9,6 +9,7 @@ from transformers import DynamicCache
 import torch_metalq as mq
 from tests.support.gemma4 import packed_gemma4
 from tests.support.hybrids import packed_hybrid
+from tests.support.latents import packed_latent_model
 from tests.support.models import CACHE
 from tests.support.recording import tape_of
 from tests.support.references import relative_error
@@ -38,8 +39,10 @@ def state_after_prompt(model, cache):
         (lambda: packed_model("gpt_oss"), False),
         (lambda: packed_gemma4("e2b"), False),
         (lambda: packed_hybrid("qwen3_5_text"), False),
+        (lambda: packed_latent_model("deepseek_v2"), False),
+        (lambda: packed_latent_model("deepseek_v3"), False),
     ],
-    ids=["quantized", "gpt_oss", "gemma4", "qwen3_5"],
+    ids=["quantized", "gpt_oss", "gemma4", "qwen3_5", "deepseek_v2", "deepseek_v3"],
 )
 @torch.no_grad()
 def test_steps_in_any_order_give_the_logits_of_one_pass(make, is_quantized):
