@@ -12,7 +12,7 @@ from transformers.modeling_layers import MtpModel
 
 import torch_metalq as mq
 from tests.support.command import run
-from tests.support.gguf_fixtures import altered, contents, error, fixture
+from tests.support.gguf_fixtures import altered, contents, error, fixture, write_gguf
 from tests.support.llama_cpp_runs import llama_cpp_head_logits
 from tests.support.models import tiny_model
 from tests.support.mtp import HEAD_KINDS, QwenReference, float_model, save_with_head
@@ -134,12 +134,24 @@ def test_the_head_takes_the_formats_of_the_models_last_layer(checkpoint):
 
 
 @pytest.mark.parametrize("is_read_first", [False, True])
-def test_a_files_head_is_packed_again_only_with_its_model(is_read_first, checkpoint, tmp_path):
-    model = mq.load_gguf(save_gguf(packed(checkpoint(DENSE)), tmp_path / "a.gguf"), device="cpu")
+def test_a_files_head_is_packed_again_with_its_model(is_read_first, checkpoint, tmp_path):
+    model = mq.load_gguf(save_gguf(packed(checkpoint(SPARSE)), tmp_path / "a.gguf"), device="cpu")
     if is_read_first:
         assert set(formats_of(model).values()) == {"bf16"}
     mq.quantize_model(model.dequantize(), "q8_0")
     assert set(formats_of(model).values()) == {"q8_0"}
+    assert error(head_logits(model), head_logits(packed(checkpoint(SPARSE), "q8_0"))) < 0.02
+
+
+@pytest.mark.filterwarnings("ignore:a GGUF holds some matrices")
+def test_a_files_head_otherwise_keeps_its_own_formats(checkpoint, tmp_path):
+    keys, wide = contents(save_gguf(packed(checkpoint(DENSE)), tmp_path / "wide.gguf"))
+    _, narrow = contents(save_gguf(packed(checkpoint(DENSE), "q8_0"), tmp_path / "narrow.gguf"))
+    tensors = [(wide if name.startswith("blk.2.") else narrow)[name] for name in wide]
+    write_gguf(tmp_path / "mixed.gguf", keys, tensors)
+    model = mq.load_gguf(tmp_path / "mixed.gguf", device="cpu")
+    mq.fuse(model)
+    assert set(formats_of(model).values()) == {"bf16"}
 
 
 def test_the_head_is_read_when_first_asked_for_and_then_kept(checkpoint, tmp_path):

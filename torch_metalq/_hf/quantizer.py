@@ -22,7 +22,14 @@ from .._formats.recipes import DEFAULT_RECIPE, find_recipe
 from .._fuse.model import fuse_delta_nets, unfuse_delta_nets
 from .._nn.moe import TRIAL_IMPLEMENTATION, trial_experts
 from .._quantize import QuantizationReport
-from .._quantize.patch import AFTER_PACKING, adopt_packed, adopt_tilings, completely, unpack_model
+from .._quantize.patch import (
+    AFTER_ENCODING,
+    AFTER_PACKING,
+    adopt_packed,
+    adopt_tilings,
+    completely,
+    unpack_model,
+)
 from .._quantize.survey import packed_formats, packed_tilings
 from .._stream import (
     NOT_PACKED,
@@ -335,4 +342,5 @@ register_quantization_config(METHOD)(MetalQConfig)
 register_quantizer(METHOD)(MetalQQuantizer)
 compat.carry_loading_attributes(MetalQConfig)
 compat.register_experts(TRIAL_IMPLEMENTATION, trial_experts)
-AFTER_PACKING.extend((attach_quantizer, _pack_heads_too))
+AFTER_PACKING.append(attach_quantizer)
+AFTER_ENCODING.append(_pack_heads_too)

@@ -26,6 +26,8 @@ from .survey import Matrix, Use, find_matrices
 
 # Called with each model that has been packed. This is how transformers learns to save one.
 AFTER_PACKING: list[Callable[[nn.Module], None]] = []
+# And with one whose weights were encoded just now, which `fuse` does not repeat.
+AFTER_ENCODING: list[Callable[[nn.Module], None]] = []
 
 
 def completely(change: Callable[[], object]) -> None:
@@ -73,7 +75,7 @@ def _pack(step: list[Decision], importance: Mapping[Matrix, Tensor]) -> None:
 
 def _pack_all(model: nn.Module, plan: PackingPlan, steps: Iterable[list[Decision]]) -> None:
     def notify() -> None:
-        for listener in AFTER_PACKING:
+        for listener in (*AFTER_PACKING, *AFTER_ENCODING):
             listener(model)
 
     # As in `completely`. A `finally` block could itself be interrupted.

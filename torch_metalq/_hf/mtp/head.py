@@ -123,7 +123,9 @@ def packed_like(model: Any, weights: Weights) -> Weights:
         (values, own), format = weights[key], wanted[key]
         if own and FORMATS[own].block_size > 1:
             continue
-        values = decode(values.cpu(), FORMATS[own]) if own else values.cpu()
+        values = values.cpu()
+        if own:
+            values = decode(values.flatten(0, -2), FORMATS[own]).unflatten(0, values.shape[:-1])
         format = format if format.bits_per_weight >= _FEWEST_BITS else _SMALLEST
         if values.dim() > 1 and (fitting := fitting_format(format, values.shape[-1])):
             check_encodable(values, fitting, f"the MTP head's {key}")
