@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+import transformers
 from peft import LoraConfig, get_peft_model
 from transformers import DynamicCache, StaticCache
 
@@ -47,12 +48,14 @@ def counting_passes(monkeypatch, model):
 def test_each_family_replays_a_prompt_of_several_chunks(kind):
     model = model_of(kind)
     if kind == "phi3":
-        # Its first pass makes a table, which transformers 5.17 replaces in every pass.
+        if transformers.__version__.startswith("5.17."):
+            pytest.skip("there its rotary embedding reads the positions on the host")
+        # Its first pass makes a table that later ones use.
         generate(model, alone(20))
         assert "(long_inv_freq)" in mq.explain(model).prompt_reason
-        if not mq.explain(model).recorded:
-            return
-    check_prompt(model, alone(530), bound=5e-4)
+    # A processor gives these even for text.
+    kinds = {"mm_token_type_ids": torch.zeros(1, 530, dtype=torch.int64)} if kind == "e2b" else {}
+    check_prompt(model, alone(530), bound=5e-4, **kinds)
     assert "530 tokens replayed" in repr(mq.explain(model))
 
 

@@ -16,6 +16,7 @@ from .._plan.bodies import shared_type, takes_fragments
 from .._plan.problem import Problem
 from .._plan.profiles import Profile
 from .backends import ShaderBackend
+from .program import Call, Instruction
 
 _MOST_DECODED_BYTES = 128 << 20
 # Chunks that start at a multiple of this keep cuBLAS on its aligned kernels.
@@ -80,6 +81,13 @@ class VendorMatmulBackend(ShaderBackend):
 
     def _in_place(self, call: Operator) -> tuple[Problem, list[Tensor]] | None:
         return None if self._is_vendors(call) else super()._in_place(call)
+
+    def _resolve(self, call: Call, ours: Operator) -> Instruction | None:
+        if self._is_vendors(ours):
+            # It stays a call, which a graph captures. A first call loads kernels, and that may wait
+            # for the device, which would spoil the capture.
+            self._run(ours)
+        return super()._resolve(call, ours)
 
     def _multiply(self, x: Tensor, parts: Sequence[Projection]) -> Tensor:
         tokens, counts = x.reshape(-1, x.shape[-1]), [len(part.packed) for part in parts]

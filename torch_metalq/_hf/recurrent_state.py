@@ -29,14 +29,14 @@ class RecurrentState:
     """
 
     def __init__(self, layers: Sequence[Any], has_attention: bool = True) -> None:
-        self._layers = layers
+        self._layers = {i: x for i, x in enumerate(layers) if list(recurrent_tensors(x))}
         counts = enumerate(map(compat.recurrent_count, layers if has_attention else ()))
         self._counts = {index: count for index, count in counts if count is not None}
 
     def tensors(self) -> list[Tensor]:
         return [
             tensor
-            for index, layer in enumerate(self._layers)
+            for index, layer in self._layers.items()
             for tensor in recurrent_tensors(layer)
             if tensor is not self._counts.get(index)
         ]

@@ -122,6 +122,9 @@ class Watch:
         if all(map(is_, objects, self._objects)):
             return []
         pairs = [pair for pair in zip(objects, self._objects, strict=True) if not _is_same(*pair)]
+        if not pairs:
+            # Such as a name that was put back as an equal string. The next look is then quick.
+            self._objects = objects
         return [then for _, then in pairs] if all(starmap(_is_alike, pairs)) else None
 
     def is_unchanged(self, model: nn.Module) -> bool:

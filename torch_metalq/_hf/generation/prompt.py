@@ -24,8 +24,10 @@ from .recordings import Recordings
 from .report import note_prompt
 from .state import MOST_TOKENS, Inputs, State
 
-# A tokenizer or a processor gives these for plain text too. Each has a column for each token.
-_BY_TOKEN = ("attention_mask", "position_ids", "mm_token_type_ids")
+# A processor gives this for plain text too. It is then all zeros, and as good as absent.
+_TOKEN_KINDS = "mm_token_type_ids"
+# Each has a column for each token.
+_BY_TOKEN = ("attention_mask", "position_ids", _TOKEN_KINDS)
 
 # Is told how many of a prompt's positions are done, and how many there are.
 Progress = Callable[[int, int], None]
@@ -65,7 +67,7 @@ class Prompt:
     ) -> None:
         """The arguments are those that `generate` gives its loop."""
         self._model, self._ids, self._config = model, ids, config
-        self._arguments, self._needs = arguments, needs
+        self._arguments, self._needs, self._device = arguments, needs, model.device
         self._length = compat.prompt_length(config, arguments, ids.shape[1])
         self._cached = self._held = held_tokens(self._cache, 0) if self._cache is not None else 0
 
@@ -78,6 +80,8 @@ class Prompt:
         for name, value in meaningful(arguments).items():
             if name not in (cache_name(arguments), *_BY_TOKEN) and not is_plain(value):
                 return f"it comes with {name}"
+        if (kinds := arguments.get(_TOKEN_KINDS)) is not None and kinds.any():
+            return "some of its tokens stand for pictures"
         if cache is None:
             return "the model keeps its state in something other than a Cache"
         if not isinstance(cache, QuantKVCache) and (reason := compat.why_cache_is_unknown(cache)):
@@ -139,17 +143,18 @@ class Prompt:
         positions = self._arguments.get("position_ids")
         if positions is None:
             return None
-        left: Tensor = positions[..., self._held - self._length :].to(self._model.device)
+        left: Tensor = positions[..., self._held - self._length :].to(self._device)
         return left
 
     def _inputs(self) -> Inputs:
         model, length, positions = self._model, self._length, self._positions()
         with torch.inference_mode(False):
-            chosen = torch.zeros(2, len(self._ids), dtype=torch.int64, device=model.device)
+            chosen = torch.zeros(2, len(self._ids), dtype=torch.int64, device=self._device)
         lengths = (self._held, length, self._needs.final_length)
 
         def inputs(is_first: bool) -> Inputs:
             prepared = self._prepared(length - 1, length, is_first)
+            prepared.pop(_TOKEN_KINDS, None)
             return step_inputs(prepared, self._arguments, chosen, *lengths)
 
         later = inputs(False)
@@ -158,7 +163,8 @@ class Prompt:
             first = inputs(True)
             given = (x for x in (first.positions, later.positions) if x is not None)
             is_moved = any(positions is None or not x.equal(positions[..., -1:]) for x in given)
-            if is_moved or (first.constants, first.unread) != (later.constants, later.unread):
+            differing = {*first.constants} ^ {*later.constants}
+            if is_moved or first.unread or any(value is not None for _, value in differing):
                 raise UnrecordableError("the model prepares a prompt in a way of its own")
         if later.positions is None or positions is None:
             return later
@@ -193,11 +199,11 @@ class Prompt:
         # Up to a size that padding may reach.
         state.reserve(count, min(widest, power_of_two_from(count)))
         # The CPU is bound by arithmetic, and binds a step for a new size quickly.
-        pads = device_for(self._model.device).is_gpu and state.stepping.can_go_back
+        pads = device_for(self._device).is_gpu and state.stepping.can_go_back
         return chunks.cut(count, widest, state.capacity - self._length if pads else None)
 
     def _replay(self, replaying: Replaying, step: Step) -> Tensor:
-        state, device = replaying.state, device_for(self._model.device)
+        state, device = replaying.state, device_for(self._device)
         ids = self._ids[:, self._held - self._length :].to(device.torch)
         positions, first, plan = self._positions(), self._held, self._cut(state, step)
         progress = _progress.get() if ids.shape[1] > chunks.widest_chunk(len(ids)) else None
