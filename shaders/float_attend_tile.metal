@@ -1,6 +1,5 @@
 // A threadgroup attends to one split of a float cache for a tile of embedded queries, which share
-// each read. With AHEAD, while one panel of the cache is multiplied, the next is on its way into
-// registers.
+// each read.
 //
 // The plan includes a matrix_tile.h before this.
 #include "float_tile.h"
@@ -38,7 +37,8 @@ kernel void float_attend_tile(const device T* embedded [[buffer(0)]],
                               uint place [[threadgroup_position_in_grid]],
                               uint own_simdgroup [[simdgroup_index_in_threadgroup]],
                               uint own_lane [[thread_index_in_simdgroup]]) {
-  using Tile = FloatTile<T, Element, KEY_PANELS, ROWS, SIMD_ROWS, SHARERS, BLOCK, PANEL, STEP>;
+  using Tile = FloatTile<T, Element, KEY_PANELS, VALUE_PANELS, ROWS, SIMD_ROWS, SHARERS, BLOCK,
+                         PANEL, STEP, AHEAD>;
   threadgroup uint4 memory[Tile::WORDS];
   threadgroup float diagonals[8 * ROWS];
 
@@ -58,8 +58,6 @@ kernel void float_attend_tile(const device T* embedded [[buffer(0)]],
   const uint key_head = cache_head - sequence * uint(params.key_heads.value);
   const QueryTile tile = {first_query, min(ROWS, group * tokens - first_query), group, tokens,
                           key_head * group};
-  const device T* keys = key_cache + cache_head * ulong(capacity * key_size);
-  const device T* values = value_cache + cache_head * ulong(capacity * value_size);
 
   // A share is whole blocks unless it is the last, so no query sees past its end.
   const bool fits = is_room_at(given_length, params);
@@ -67,12 +65,14 @@ kernel void float_attend_tile(const device T* embedded [[buffer(0)]],
   const uint start = oldest_seen_from(length + token_in(tile, 0), params);
   const uint end = fits ? length + token_in(tile, ROWS - 1) + 1 : start;
   const Share share = share_of<BLOCK>(start, end, split, splits, capacity);
+  const CacheShare<T> cache = {key_cache + cache_head * ulong(capacity * key_size),
+                               value_cache + cache_head * ulong(capacity * value_size), share};
   const device uchar* kept_row = keep + sequence * ulong(uint(params.positions)) + share.first;
 
   const uint own_index = own_simdgroup * LANES + own_lane;
   Run<T> runs[Tile::LOADS];
   if (share.count != 0) {
-    if (AHEAD) Tile::load(runs, keys, key_size, 0, share, 0, own_index, params);
+    if (AHEAD) Tile::load(runs, cache.keys, key_size, 0, share, 0, own_index, params);
     const device T* queries =
         embedded + ulong(cache_head * group * tokens + first_query) * key_size;
     Tile::stage_queries(memory, queries, tile.count, key_size, own_index);
@@ -99,46 +99,31 @@ kernel void float_attend_tile(const device T* embedded [[buffer(0)]],
     typename Tile::Scores::Sums products;
     Tile::Scores::clear(products);
     NO_UNROLL for (uint panel = 0; panel < KEY_PANELS; ++panel) {
-      const bool is_last = panel + 1 == KEY_PANELS;
-      if (!AHEAD)
-        Tile::load(runs, keys, key_size, panel, share, first,
-                   unhoisted(thread_index, first + panel), params);
-      threadgroup_barrier(mem_flags::mem_threadgroup);
-      Tile::stage(memory, runs, thread_index);
-      if (AHEAD) {
-        Tile::load(runs, is_last ? values : keys, is_last ? value_size : key_size,
-                   is_last ? 0 : panel + 1, share, first, thread_index, params);
-      }
+      Tile::stage_keys(memory, runs, cache, panel, first, thread_index, params);
       threadgroup_barrier(mem_flags::mem_threadgroup);
       Tile::score(products, memory, panel, key_size, simdgroup, lane);
     }
     Tile::publish(products, memory, simdgroup, lane);
 
     const ulong padding = Tile::padding_of(kept, lane);
-    UNROLL for (uint panel = 0; panel < VALUE_PANELS; ++panel) {
-      if (!AHEAD) Tile::load(runs, values, value_size, panel, share, first, thread_index, params);
-      if (padding != 0) Tile::clear_padding(runs, padding, thread_index);
+    Tile::stage_values(memory, runs, cache, 0, first, padding, thread_index, params);
+    if (softens) {
+      const float fade =
+          Tile::soften(state, memory, share.first + first, padding, simdgroup, lane, params);
+      if (lane < Tile::TEAMS) diagonals[on_diagonal(Tile::own_row(simdgroup, lane))] = fade;
+    }
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+    const threadgroup float* fades = diagonals + simdgroup / SHARERS * SIMD_ROWS * 8;
+    if (first != 0 && simd_max(uint(fades[on_diagonal(lane % SIMD_ROWS)] != 1.0f)) != 0) {
+      UNROLL for (uint panel = 0; panel < VALUE_PANELS; ++panel) {
+        Tile::Results::scale(sums[panel], fades, lane);
+      }
+    }
+
+    Tile::weigh(sums[0], memory, share.count - first, simdgroup, lane);
+    UNROLL for (uint panel = 1; panel < VALUE_PANELS; ++panel) {
+      Tile::stage_values(memory, runs, cache, panel, first, padding, thread_index, params);
       threadgroup_barrier(mem_flags::mem_threadgroup);
-      Tile::stage(memory, runs, thread_index);
-      if (AHEAD && panel + 1 < VALUE_PANELS) {
-        Tile::load(runs, values, value_size, panel + 1, share, first, thread_index, params);
-      } else if (AHEAD) {
-        Tile::load(runs, keys, key_size, 0, share, first + BLOCK, thread_index, params);
-      }
-      if (panel == 0 && softens) {
-        const float fade =
-            Tile::soften(state, memory, share.first + first, padding, simdgroup, lane, params);
-        if (lane < Tile::TEAMS) diagonals[on_diagonal(Tile::own_row(simdgroup, lane))] = fade;
-      }
-      threadgroup_barrier(mem_flags::mem_threadgroup);
-      if (panel == 0 && first != 0) {
-        const threadgroup float* fades = diagonals + simdgroup / SHARERS * SIMD_ROWS * 8;
-        if (simd_max(uint(fades[on_diagonal(lane % SIMD_ROWS)] != 1.0f)) != 0) {
-          UNROLL for (uint i = 0; i < VALUE_PANELS; ++i) {
-            Tile::Results::scale(sums[i], fades, lane);
-          }
-        }
-      }
       Tile::weigh(sums[panel], memory, share.count - first, simdgroup, lane);
     }
   }

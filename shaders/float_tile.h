@@ -4,6 +4,8 @@
 // The keys and then the values pass through threadgroup memory as Element, a panel of PANEL columns
 // at a time. SHARERS simdgroups have the same SIMD_ROWS queries. They divide the block's positions
 // for the scores, and a panel's columns for the result.
+//
+// With AHEAD, while one panel is multiplied the next is on its way into registers.
 #include "float_attention_params.h"
 #include "query_tile.h"
 #include "run.h"
@@ -16,6 +18,14 @@ INLINE uint whole_steps(uint count) {
   return STEP == MOST ? MOST : divide_up(min(count, MOST), STEP) * STEP;
 }
 
+// One head of the cache, and the positions that a threadgroup reads.
+template <typename T>
+struct CacheShare {
+  const device T* keys;
+  const device T* values;
+  Share share;
+};
+
 // A query's running softmax, which a team of lanes keeps. Each has its own `total`.
 struct QuerySoftmax {
   uint oldest;
@@ -27,12 +37,14 @@ struct QuerySoftmax {
 template <typename T,
           typename Element,
           uint KEY_PANELS,
+          uint VALUE_PANELS,
           uint ROWS,
           uint SIMD_ROWS,
           uint SHARERS,
           uint BLOCK,
           uint PANEL,
-          uint STEP>
+          uint STEP,
+          bool AHEAD>
 struct FloatTile {
   enum : uint {
     THREADS = ROWS / SIMD_ROWS * SHARERS * LANES,
@@ -115,9 +127,11 @@ struct FloatTile {
     }
   }
 
+  // Waits until no simdgroup needs the panel before.
   INLINE static void stage(threadgroup uint4* memory,
                            const thread Run<T>* runs,
                            uint thread_index) {
+    threadgroup_barrier(mem_flags::mem_threadgroup);
     threadgroup uint4* own = memory + PANEL_START + thread_index / PANEL_RUNS * PANEL_PITCH +
                              thread_index % PANEL_RUNS * RUN_WORDS;
     UNROLL for (uint i = 0; i < LOADS; ++i) {
@@ -140,6 +154,44 @@ struct FloatTile {
     UNROLL for (uint i = 0; i < LOADS; ++i) {
       runs[i] = zero_unless((own >> (i * LOAD_STEP) & 1) == 0, runs[i]);
     }
+  }
+
+  INLINE static void stage_keys(threadgroup uint4* memory,
+                                thread Run<T>* runs,
+                                CacheShare<T> cache,
+                                uint panel,
+                                uint first,
+                                uint thread_index,
+                                constant FloatAttentionParams& params) {
+    const uint size = uint(params.key_size);
+    if (!AHEAD) {
+      load(runs, cache.keys, size, panel, cache.share, first,
+           unhoisted(thread_index, first + panel), params);
+    }
+    stage(memory, runs, thread_index);
+    if (!AHEAD) return;
+    const bool is_last = panel + 1 == KEY_PANELS;
+    load(runs, is_last ? cache.values : cache.keys, is_last ? uint(params.value_size) : size,
+         is_last ? 0 : panel + 1, cache.share, first, thread_index, params);
+  }
+
+  INLINE static void stage_values(threadgroup uint4* memory,
+                                  thread Run<T>* runs,
+                                  CacheShare<T> cache,
+                                  uint panel,
+                                  uint first,
+                                  ulong padding,
+                                  uint thread_index,
+                                  constant FloatAttentionParams& params) {
+    const uint size = uint(params.value_size);
+    if (!AHEAD) load(runs, cache.values, size, panel, cache.share, first, thread_index, params);
+    if (padding != 0) clear_padding(runs, padding, thread_index);
+    stage(memory, runs, thread_index);
+    if (!AHEAD) return;
+    const bool is_last = panel + 1 == VALUE_PANELS;
+    load(runs, is_last ? cache.keys : cache.values, is_last ? uint(params.key_size) : size,
+         is_last ? 0 : panel + 1, cache.share, is_last ? first + BLOCK : first, thread_index,
+         params);
   }
 
   // Adds the queries' products with the staged panel of the keys.

@@ -25,15 +25,14 @@ driver = on_every_target
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 SMALL = Shape(6, 2, 16, 16)
+_TILES = tuple(
+    sorted(NVIDIA.tile_attention.tiles + APPLE.tile_attention.tiles, key=lambda t: t.rows)
+)
 # Apple's primitives with NVIDIA's larger geometry, whose heads always share as much as they can.
 WIDEST = replace(
     APPLE,
     token_attention=replace(NVIDIA.token_attention, spread_groups=0),
-    tile_attention=replace(
-        NVIDIA.tile_attention,
-        tiles=(*APPLE.tile_attention.tiles, NVIDIA.tile_attention.tiles[-1]),
-        memory_bytes=32 << 10,
-    ),
+    tile_attention=replace(NVIDIA.tile_attention, tiles=_TILES, memory_bytes=32 << 10),
     native_bfloat=True,
 )
 GPUS = SHADER_TARGETS + [
