@@ -259,8 +259,9 @@ def test_a_plan_uses_the_given_tensors_in_the_schemas_order():
 
 
 @parametrize("device", DEVICES)
-def test_the_operator_decodes_as_torchs_attention_does(device):
-    """Token by token through the dispatcher, which replays all but the first call."""
+@parametrize("tokens", [1, 3])
+def test_the_operator_decodes_as_torchs_attention_does(device, tokens):
+    """Step by step through the dispatcher, which replays all but the first call."""
     queries, keys, values = (torch.randn(1, heads, 12, 16) for heads in (6, 2, 2))
     behind = torch.arange(12)[:, None] - torch.arange(12)
     exact = torch.nn.functional.scaled_dot_product_attention(
@@ -268,13 +269,13 @@ def test_the_operator_decodes_as_torchs_attention_does(device):
         (behind >= 0) & (behind < 5),
         enable_gqa=True,
     )
-    caches = torch.empty(2, 1, 2, 5, 16, device=device)
+    caches = torch.empty(2, 1, 2, 4 + tokens, 16, device=device)
     keep = torch.ones(1, 12, dtype=torch.bool, device=device)
-    for i in range(12):
-        query, key, value = (x[:, :, [i]].to(device) for x in (queries, keys, values))
+    for i in range(0, 12, tokens):
+        query, key, value = (x[:, :, i : i + tokens].to(device) for x in (queries, keys, values))
         length = torch.tensor([i], device=device)
         result = float_attention(query, *caches, length, keep, 0.25, 5, keys=key, values=value)
-        assert_close(result.cpu(), exact[:, :, [i]].transpose(1, 2))
+        assert_close(result.cpu(), exact[:, :, i : i + tokens].transpose(1, 2))
 
 
 def test_which_heads_are_served():
