@@ -142,6 +142,15 @@ def test_a_family_gives_the_right_logits_at_every_step(family, record_property):
         assert unpadded.recorded, unpadded.reason
 
 
+@pytest.mark.parametrize("family", ["jamba", "recurrent_gemma"])
+def test_a_prompt_stays_whole_where_recurrent_layers_would_start_afresh(family):
+    model, inputs = packed_family(family), prompt(70, [0])
+    checked(model, prompt(24, [2, 0]), 2)
+    prefixes, expected = mq.PrefixCache(model), generate(model, inputs, 1).logits
+    for _ in range(2):
+        torch.testing.assert_close(generate(prefixes, inputs, 1).logits, expected)
+
+
 @pytest.mark.skipif(not IS_TABLED, reason="the tables are of another release")
 def test_the_tables_name_only_families():
     named = {*UNLIKE.split(), *NOT_BUILT, *NOT_RECORDED, *PART_FROM_UNCACHED}

@@ -49,6 +49,10 @@ def held_tokens(cache: Any, default: int) -> int:
     return next(filter(None, lengths), default)
 
 
+def has_recurrent_layers(cache: Any) -> bool:
+    return any(isinstance(layer, compat.LinearAttentionLayer) for layer in cache.layers)
+
+
 def rotary_switch(model: Any) -> int | None:
     """LongRoPE rotates all the keys of a pass otherwise, once its last position is beyond this."""
     settings = getattr(model.config.get_text_config(decoder=True), "rope_parameters", None) or {}

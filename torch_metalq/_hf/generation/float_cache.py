@@ -285,8 +285,12 @@ class FloatStepping:
         """None unless the mask is one of those noted, and means what the kernel can do."""
         windows = {window for noted, window in self._windows if _is_last_rows(mask, noted)}
         window = windows.pop() if len(windows) == 1 else None
-        # A sliding layer forgets older keys, even where the mask would let them through.
-        return None if window is None else min(filter(None, (window, stored.window)), default=0)
+        if window is None:
+            return None
+        # A sliding layer forgets older keys even where the mask lets them through, but only
+        # between passes.
+        kept = min(filter(None, (window, stored.window)), default=0)
+        return kept if kept == window or self._tokens == 1 else None
 
     def _attend_to_latents(
         self, query: Tensor, key: Tensor, value: Tensor, mask: Any, settings: Settings

@@ -17,7 +17,7 @@ from ..._step.step import Step
 from .. import compat
 from ..cache import QuantKVCache
 from . import chunks
-from .caches import cache_name, find_cache, held_tokens, rotary_switch
+from .caches import cache_name, find_cache, has_recurrent_layers, held_tokens, rotary_switch
 from .inputs import Needs, is_plain, meaningful, prompt_capacity, step_inputs
 from .priming import primed
 from .recordings import Recordings
@@ -110,8 +110,7 @@ class Prompt:
         """How far the model's own code must take the prompt before any replay can, and why."""
         cache, mask, end = self._cache, self._arguments.get("attention_mask"), self._held
         is_quantized = isinstance(cache, QuantKVCache)
-        is_recurrent = any(isinstance(x, compat.LinearAttentionLayer) for x in cache.layers)
-        if mask is not None and (is_quantized or is_recurrent):
+        if mask is not None and (is_quantized or has_recurrent_layers(cache)):
             padded = (mask[:, end:] == 0).any(0).cpu().nonzero()
             end += int(padded[-1]) + 1 if len(padded) else 0
         if is_quantized and cache._lacks_statistics:
@@ -236,6 +235,8 @@ class Prompt:
         if reason and self._length - start <= chunks.MOST_EAGER_TOKENS:
             raise UnrecordableError(reason)
         if reason:
+            if not recordings.takes_pieces(self._model):
+                raise UnrecordableError("its recurrent layers start afresh at each piece of it")
             self._eagerly_up_to(start)
         replaying, step = self._take_over(recordings, idle)
         try:

@@ -15,6 +15,7 @@ from ..._step.step import Step
 from ..._step.watch import RECORDINGS, Watch
 from ..._stream import find_store
 from .. import compat
+from .continuing import continues_from_cache
 from .priming import LayerShapes, cache_shapes
 from .rehearsal import rehearse_prompt
 from .state import MOST_IDLE_BYTES, Inputs, State
@@ -71,6 +72,7 @@ class Recordings:
         self._has_had_prompt = False
         self.streams_experts = find_store(model) is not None
         self._shapes: list[LayerShapes] | str | None = None
+        self._takes_pieces: bool | None = None
         self._idle: list[State] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -121,6 +123,12 @@ class Recordings:
         if isinstance(self._shapes, str):
             raise UnrecordableError(self._shapes)
         return self._shapes
+
+    def takes_pieces(self, model: Any) -> bool:
+        with _lock:
+            if self._takes_pieces is None:
+                self._takes_pieces = continues_from_cache(model)
+            return self._takes_pieces
 
     def keep_idle_state(self, state: State) -> None:
         """Binding steps to a new one takes a fast GPU longer than a prompt does."""

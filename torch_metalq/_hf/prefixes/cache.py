@@ -15,6 +15,7 @@ from transformers import Cache, DynamicCache, GenerationConfig, GenerationMixin
 from ..._step.watch import Watch
 from ..._stream.budget import parse_size
 from ..generation.caches import cache_argument, held_tokens, rotary_switch
+from ..generation.continuing import continues_from_cache
 from ..generation.inputs import STRAYS
 from ..generation.loop import may_change_the_model
 from ..generation.recordings import may_hide_changes
@@ -115,6 +116,7 @@ class PrefixCache:
         # What the model was like when they were made.
         self._watch: Watch | None = None
         self._facts: object = None
+        self._takes_pieces = continues_from_cache(model)
 
     @property
     def nbytes(self) -> int:
@@ -276,7 +278,7 @@ class PrefixCache:
             reused, replayed = len(entry.ids), 0
             if pictures and not reused:
                 settings = {**settings, **pictures}
-            else:
+            elif self._takes_pieces:
                 replayed = self._run_to_checkpoints(entry, input_ids, shared, settings)
             output = self._run(entry, input_ids, settings)
         note_reuse(model, reused, replayed)
@@ -290,6 +292,6 @@ class PrefixCache:
             elif self._watch and not self._watch.is_unchanged(model):
                 # A model may note something of each prompt, as Qwen's that see pictures do.
                 self._watch = Watch(model, config_of)
-            if is_whole:
+            if is_whole and self._takes_pieces:
                 self._keep(entry)
         return output, reused

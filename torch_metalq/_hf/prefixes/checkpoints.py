@@ -13,6 +13,7 @@ from .. import compat
 from ..cache import QuantKVCache
 from ..cache.hybrid import attention_layers
 from ..cache.layer import PackedLayer
+from ..generation.caches import has_recurrent_layers
 from ..recurrent_state import recurrent_tensors
 
 
@@ -46,8 +47,9 @@ def cache_bytes(cache: Any) -> int:
 
 
 def needs_checkpoints(cache: Any) -> bool:
-    is_recurrent = any(isinstance(layer, compat.LinearAttentionLayer) for layer in cache.layers)
-    return is_recurrent or any(x.is_sliding for x in attention_layers(cache.layers).values())
+    return has_recurrent_layers(cache) or any(
+        x.is_sliding for x in attention_layers(cache.layers).values()
+    )
 
 
 def _can_cut(layer: Any, length: int) -> bool:
