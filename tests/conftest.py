@@ -6,6 +6,7 @@ cannot be removed, and would be every other test's default device, so that is a 
 
 import os
 import sys
+from itertools import cycle
 
 # A thread that spins while it waits starves the one that it waits for, if workers share the cores.
 # OpenMP reads this as torch is imported, here and in every child.
@@ -108,6 +109,15 @@ def needs_nvrtc():
         nvrtc.nvrtc_version()
     except (ImportError, RuntimeError):
         missing("NVRTC")
+
+
+@pytest.fixture
+def always_drafting(monkeypatch):
+    """Every step checks a draft, of each size in turn, however long anything takes."""
+    from torch_metalq._hf.generation.drafting.pace import Pace
+
+    wanted = cycle((7, 2, 7, 1))
+    monkeypatch.setattr(Pace, "best_guesses", lambda _, __, most: max(0, min(most, next(wanted))))
 
 
 @pytest.fixture(autouse=True)

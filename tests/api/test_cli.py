@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from tests.support.command import run
-from tests.support.models import SMOLLM2, save_tiny_model
+from tests.support.models import SMOLLM2, save_tiny_model, tiny_model
 
 
 @pytest.fixture(scope="module")
@@ -48,6 +48,25 @@ def test_sampling_flags(tiny, capsys):
     assert answer("--repetition-penalty", "9") != greedy
     sampled = [answer("--temperature", "1", "--min-p", "0.01", "--seed", s) for s in "112"]
     assert greedy != sampled[0] == sampled[1] != sampled[2]
+
+
+@pytest.mark.parametrize("draft", ["lookup", "LOOKUP", "itself"])
+def test_a_draft_keeps_the_answer_and_shows_its_acceptance(tiny, capsys, draft, always_drafting):
+    command = ["generate", tiny, "Hi " * 20, "--max-new-tokens", "30", "--device", "cpu"]
+    status, out, err = run(capsys, *command, "--draft", tiny if draft == "itself" else draft)
+    assert (status, out) == run(capsys, *command)[:2]
+    assert re.search(r"drafts:  \d+ of \d+ accepted \(\d+%\)", err), err
+
+
+def test_a_draft_model_that_cannot_serve_is_refused(tiny, capsys, tmp_path):
+    status, _, err = run(capsys, "generate", tiny, "Hi", "--draft", str(tmp_path / "none"))
+    assert status != 0
+    assert "there is no file or folder" in err
+    other = save_tiny_model(tmp_path)
+    tiny_model(vocab_size=352).save_pretrained(other)
+    status, _, err = run(capsys, "generate", tiny, "Hi", "--draft", other)
+    assert status != 0
+    assert "has a vocabulary of 352 tokens" in err
 
 
 def test_dtype_and_report(tiny, capsys):

@@ -90,7 +90,7 @@ def test_sampling_from_nan_is_an_error():
     ("settings", "reason"),
     [
         ({"num_beams": 2}, "beam search runs in transformers' own loop"),
-        ({"prompt_lookup_num_tokens": 2}, "assisted generation runs in"),
+        ({"assistant_early_exit": 1}, "own loop serves assistant_early_exit"),
         ({"use_cache": False}, "use_cache is false"),
         ({"output_hidden_states": True, "return_dict_in_generate": True}, "output_hidden_states"),
         ({"max_new_tokens": 1}, "ended at its first token"),

@@ -291,6 +291,24 @@ def test_a_processors_parts_are_read_without_torchvision():
     assert compat.is_torchvision_available() == (find_spec("torchvision") is not None)
 
 
+@relies_on("PromptLookupCandidateGenerator")
+def test_look_up_gives_what_followed_the_longest_match():
+    ids = torch.tensor([[1, 2, 7, 5, 1, 2, 8, 9, 6, 5, 1, 2]])
+    assert compat.prompt_lookup(2, 3)(ids)[0, 12:].tolist() == [8, 9]
+    assert compat.prompt_lookup(2, 2)(ids)[0, 12:].tolist() == [7, 5]
+
+
+@relies_on("_assisted_decoding", "_validate_generation_mode")
+def test_assisted_generation_takes_the_arguments_that_we_pass_on():
+    ours, theirs = (
+        list(inspect.signature(kind._assisted_decoding).parameters)
+        for kind in (compat.OwnLoop, transformers.GenerationMixin)
+    )
+    assert ours == theirs
+    checked = inspect.signature(transformers.GenerationMixin._validate_generation_mode).parameters
+    assert list(checked)[1:] == ["generation_mode", "generation_config", "generation_mode_kwargs"]
+
+
 @relies_on("generation_mode_kwargs")
 def test_what_generate_withholds_is_in_its_frame():
     class Streamer:

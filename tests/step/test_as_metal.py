@@ -10,7 +10,14 @@ from tests.support.gemma4 import GEMMA4_VARIANTS, packed_gemma4
 from tests.support.generating import generate, prompts
 from tests.support.hybrids import HYBRID_KINDS, float_hybrid, packed_hybrid
 from tests.support.latents import LATENT_KINDS, packed_latent_model
-from tests.support.replaying import GGUF_KINDS, LOGITS, check_replays, errors_by_step, packed_model
+from tests.support.replaying import (
+    GGUF_KINDS,
+    LOGITS,
+    check_replays,
+    errors_by_step,
+    noisy_copy,
+    packed_model,
+)
 from tests.support.targets import SHADER_TARGETS, TEST_ALL, parametrize
 from torch_metalq._hf.generation import chunks
 from torch_metalq._step import step
@@ -82,12 +89,12 @@ def test_and_on_the_fake_device(name):
     check_file(name, "mps")
 
 
-@parametrize("target", [target for target in SHADER_TARGETS if target.name == "simulator"])
+@in_the_simulator
 @pytest.mark.parametrize("kind", ["qwen3_5_text", "e2b"])
 def test_a_prompt_of_two_chunks_gives_the_logits(kind, target, monkeypatch):
     monkeypatch.setattr(step, "device_for", lambda _: Simulated(target.make_backend()))
     monkeypatch.setattr(chunks, "MOST_TOKENS", 16)
-    model = packed_gemma4(kind) if kind in GEMMA4_VARIANTS else packed_hybrid(kind)
+    model = MAKERS[kind](kind)
     # A tile rounds its operands to 16 bits.
     check_replays(model, prompts(19, batch=1, padding=0), 2e-2, max_new_tokens=2)
     assert mq.explain(model).replayed_tokens == 19
@@ -105,6 +112,16 @@ def test_a_prompt_of_a_new_length_compiles_nothing_and_waits_no_more():
         (0, spent[1].host_waits)
     ] * 2
     assert spent[1].dispatches == spent[2].dispatches
+
+
+@in_the_simulator
+@pytest.mark.parametrize("kind", ["qwen3_5_text", "e2b"])
+def test_a_draft_is_checked_and_taken_back(kind, target, monkeypatch, always_drafting):
+    monkeypatch.setattr(step, "device_for", lambda _: Simulated(target.make_backend()))
+    model = MAKERS[kind](kind)
+    inputs = prompts(4, batch=1, padding=0)
+    check_replays(model, inputs, max_new_tokens=16, assistant_model=noisy_copy(model))
+    assert 0 < mq.explain(model).accepted_tokens < mq.explain(model).drafted_tokens
 
 
 @pytest.mark.fake_mps

@@ -1,5 +1,7 @@
 """Compares what `generate` replays with one uncached pass of the model's own code."""
 
+import copy
+
 import pytest
 import torch
 import transformers
@@ -43,6 +45,16 @@ def packed_model(kind="llama", format="bf16", **settings):
     mq.quantize_model(model, format)
     model.generation_config.pad_token_id = 0
     return model
+
+
+def noisy_copy(model, noise=0.25):
+    """It guesses many of the model's tokens, but not all."""
+    draft, generator = copy.deepcopy(model), torch.Generator().manual_seed(0)
+    norms = (part for name, part in draft.get_decoder().named_children() if name.endswith("norm"))
+    weight = next(norms).weight
+    with torch.no_grad():
+        weight += noise * torch.randn(weight.shape, generator=generator).to(weight)
+    return draft
 
 
 def errors_by_step(model, inputs, output):

@@ -57,6 +57,12 @@ def add_parser(commands: Any) -> None:
         help="pack the key-value cache, with 4 or 8 bits for keys and for values; 8,4 is "
         "advised (default: a float cache)",
     )
+    parser.add_argument(
+        "--draft",
+        metavar="lookup|mtp|MODEL",
+        help="guess several tokens and check them in one step: from earlier text, with the "
+        "model's own multi-token prediction head, or with a smaller model of the same vocabulary",
+    )
     options.add_importance(parser)
 
     pictures = parser.add_argument_group("pictures (for an image-text model)")
@@ -112,13 +118,14 @@ def _answer(
     return reply
 
 
-def _speeds(reply: "Reply") -> list[str]:
+def _statistics(reply: "Reply") -> list[str]:
     steps = reply.timed_tokens
     decode = f"{steps / reply.decode_seconds:.1f} tokens/s" if steps else "not measured"
     return [
         f"prefill: {reply.prompt_tokens / reply.prefill_seconds:.1f} tokens/s "
         f"({reply.prompt_tokens} tokens)",
         f"decode:  {decode} ({steps} tokens)",
+        *([f"drafts:  {reply.drafts}"] if reply.drafts else []),
     ]
 
 
@@ -169,7 +176,7 @@ def _chat(
             images.clear()
         elif prompt:
             try:
-                speeds = "   ".join(_speeds(_answer(conversation, prompt, images)))
+                speeds = "   ".join(_statistics(_answer(conversation, prompt, images)))
                 images.clear()
                 note("\n".join([speeds, *_streaming(model)]))
             except KeyboardInterrupt:
@@ -195,6 +202,29 @@ def _find_processor(source: "Source", is_needed: bool) -> tuple[Any, str]:
         return None, str(error)
 
 
+def _drafting(name: str | None, model: Any, format: str | None) -> dict[str, Any]:
+    """The arguments of `generate` for --draft. A packed draft model stays as it is."""
+    from .._hf.generation.drafting import MOST_GUESSES
+    from .._hf.loading import Source, load_quantized
+
+    if name is None:
+        return {}
+    if name.lower() in ("lookup", "mtp"):
+        is_lookup = name.lower() == "lookup"
+        return {"prompt_lookup_num_tokens": MOST_GUESSES} if is_lookup else {"use_mtp": True}
+    note(f"Loading {name}")
+    source = Source.named(name)
+    format = None if source.comes_packed else format
+    draft = load_quantized(source, format, model.device, model.dtype).model
+    ours, theirs = (each.config.get_text_config().vocab_size for each in (model, draft))
+    if ours != theirs:
+        raise ValueError(
+            f"{name} has a vocabulary of {theirs} tokens and the model has {ours}; a draft model "
+            "needs the same one, so take a smaller model of the same family, or --draft lookup"
+        )
+    return {"assistant_model": draft}
+
+
 def _run(arguments: argparse.Namespace) -> None:
     prompt = arguments.prompt and decoded(arguments.prompt, "the prompt")
     system = arguments.system and decoded(arguments.system, "the system prompt")
@@ -211,6 +241,9 @@ def _run(arguments: argparse.Namespace) -> None:
     from .._hf.loading import Source, activation_dtype, load_quantized
 
     source = Source.named(arguments.model)
+    if arguments.draft is not None:
+        # A wrong path should not wait for the model to load.
+        Source.named(arguments.draft)
     is_asked = bool(images or arguments.mmproj)
     # A chat may come to be given a picture.
     if is_asked or (prompt is None and not source.is_gguf):
@@ -234,8 +267,9 @@ def _run(arguments: argparse.Namespace) -> None:
         if arguments.report:
             note(f"\n{fusion}")
     sampling = Sampling(**{f.name: getattr(arguments, f.name) for f in fields(Sampling)})
+    drafting = _drafting(arguments.draft, loaded.model, arguments.format)
     conversation = Conversation(
-        loaded.model, loaded.tokenizer, sampling, system, arguments.kv_bits, processor
+        loaded.model, loaded.tokenizer, sampling, system, arguments.kv_bits, processor, drafting
     )
     if not conversation.has_template:
         note("This model has no chat template, so it will continue your text.")
@@ -271,4 +305,4 @@ def _run(arguments: argparse.Namespace) -> None:
         reply = _answer(conversation, prompt, images, is_alone=True)
         if step.recorded and reply.new_tokens > 1 and not (last := explain(loaded.model)).recorded:
             facts.append(f"step:    not recorded, because {last.reason}")
-        note("\n".join(["", *facts, *_speeds(reply), *_streaming(loaded.model)]))
+        note("\n".join(["", *facts, *_statistics(reply), *_streaming(loaded.model)]))

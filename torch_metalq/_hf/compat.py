@@ -19,9 +19,9 @@ import copy
 import inspect
 import re
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -283,6 +283,21 @@ def has_usual_loop(model_class: type) -> bool:
     return getattr(model_class, "_sample", None) is GenerationMixin._sample
 
 
+class Assistance(NamedTuple):
+    """What assisted generation was given. Look-up and MTP need neither."""
+
+    model: Any
+    tokenizer: Any
+
+
+def prompt_lookup(most: int, longest_match: int) -> Callable[[Tensor], Tensor]:
+    """From `[1, length]` ids to the same, followed by up to `most` guesses."""
+    from transformers.generation.candidate_generator import PromptLookupCandidateGenerator
+
+    drafter = PromptLookupCandidateGenerator(None, most, longest_match, max_length=sys.maxsize)
+    return lambda ids: drafter.get_candidates(ids)[0]  # type: ignore[arg-type]
+
+
 class OwnLoop:
     """Comes before a model's class, and takes the methods through which `generate` decodes."""
 
@@ -330,6 +345,38 @@ class OwnLoop:
         result = self._own_loop(*given, synced_gpus, streamer, model_kwargs)
         usual = super()._sample  # type: ignore[misc]
         return usual(*given, synced_gpus, streamer, **model_kwargs) if result is None else result
+
+    def _validate_generation_mode(self, generation_mode: Any, *others: Any) -> None:
+        """Older releases refuse drafts for a recurrent model, which only their own loop must."""
+        modes = type(generation_mode)
+        mode = modes.SAMPLE if generation_mode == modes.ASSISTED_GENERATION else generation_mode
+        super()._validate_generation_mode(mode, *others)  # type: ignore[misc]
+
+    def _assisted_decoding(
+        self,
+        input_ids: Tensor,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        synced_gpus: bool = False,
+        streamer: Any = None,
+        inputs_tensor: Tensor | None = None,
+        assistant_model: Any = None,
+        assistant_tokenizer: Any = None,
+        tokenizer: Any = None,
+        **model_kwargs: Any,
+    ) -> Any:
+        usual: Any = super()
+        given = (input_ids, logits_processor, stopping_criteria, generation_config, synced_gpus)
+        # Its own loop refuses a batch.
+        if len(input_ids) == 1:
+            assistance = Assistance(assistant_model, assistant_tokenizer)
+            if (result := self._own_loop(*given, streamer, model_kwargs, assistance)) is not None:
+                return result
+        mode = generation_config.get_generation_mode(assistant_model)
+        usual._validate_generation_mode(mode, generation_config, {})
+        others = (streamer, inputs_tensor, assistant_model, assistant_tokenizer, tokenizer)
+        return usual._assisted_decoding(*given, *others, **model_kwargs)
 
 
 # Caches

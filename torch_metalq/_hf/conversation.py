@@ -1,8 +1,9 @@
 """Streams a model's replies, and times them."""
 
+import sys
 import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -54,6 +55,8 @@ class Reply:
     timed_tokens: int
     decode_seconds: float
     was_cut: bool
+    # What became of the drafts, in words, if any were asked for.
+    drafts: str | None = None
 
 
 class _TimingStreamer(TextStreamer):
@@ -126,8 +129,10 @@ class Conversation:
         system: str | None,
         kv_bits: tuple[int, int] | None = None,
         processor: Any = None,
+        drafting: Mapping[str, Any] | None = None,
     ) -> None:
-        """Pictures need the model's `processor`."""
+        """Pictures need the model's `processor`. `drafting` holds arguments of `generate`."""
+        self._drafting = dict(drafting or {})
         self._model, self._tokenizer, self._sampling = model, tokenizer, sampling
         self._prompter = Prompter(tokenizer, processor)
         self.has_template, self.takes_images = self._prompter.has_template, processor is not None
@@ -165,8 +170,11 @@ class Conversation:
             # A chat's prompts will grow long enough to be replayed.
             like = like if prompt else max(like, MOST_EAGER_TOKENS + 1)
             prompts = [Prompt([1] * each) for each in sorted({1, like})]
+        # Drafts begin once a few plain steps have been timed.
+        count = 12 if self._drafting else 2
         for each in prompts:
-            self._generate(each, self._settings(2, min_new_tokens=2))
+            count = min(count, max(2, (self._context() or sys.maxsize) - len(each.ids)))
+            self._generate(each, self._settings(count, min_new_tokens=count))
         self._checks_logits = not explain(self._model).recorded
 
     def _encode(self, message: Message) -> Prompt:
@@ -192,7 +200,7 @@ class Conversation:
         return most if context is None else min(most, context - used)
 
     def _settings(self, max_new_tokens: int, **others: Any) -> dict[str, Any]:
-        settings = self._sampling.generate_arguments() | others
+        settings = self._sampling.generate_arguments() | self._drafting | others
         if self._model.generation_config.pad_token_id is None:
             settings["pad_token_id"] = self._tokenizer.eos_token_id
         if self._checks_logits:
@@ -220,6 +228,12 @@ class Conversation:
                 input_ids=ids, attention_mask=torch.ones_like(ids), **pictures, **settings
             )
         return 0
+
+    def _describe_drafts(self) -> str | None:
+        if not self._drafting:
+            return None
+        report = explain(self._model)
+        return report._drafts() or report.reason or "none promised a gain"
 
     def reply(
         self,
@@ -259,4 +273,5 @@ class Conversation:
             timed_tokens=len(timed) - 1,
             decode_seconds=timed[-1] - timed[0],
             was_cut=len(new_ids) == room and new_ids[-1] not in self._tokenizer.all_special_ids,
+            drafts=self._describe_drafts(),
         )

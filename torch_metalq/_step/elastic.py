@@ -6,6 +6,7 @@ long as several prompts.
 """
 
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -116,12 +117,12 @@ def _at(value: Any, tokens: int, made: dict[_Growing, Any]) -> Any:
 class ElasticStep(Step):
     """It can be bound for any number of tokens from 2 to `most_tokens`."""
 
-    def __init__(self, tapes: dict[int, Tape]) -> None:
+    def __init__(self, tapes: dict[int, Tape], lower: Callable[[Tape], Lowered] = lowered) -> None:
         """The two tapes, by their tokens in rising order. Raises UnrecordableError."""
         (fewer, tape), (more, longer) = tapes.items()
         if tape.host_reads or longer.host_reads:
             raise UnrecordableError("it reads the cache's length on the host")
-        first, second = lowered(tape), lowered(longer)
+        first, second = lower(tape), lower(longer)
         if len(first.nodes) != len(second.nodes):
             raise UnrecordableError(_UNLIKE)
         fit = _Fit((fewer, more), first, second)
@@ -141,4 +142,4 @@ class ElasticStep(Step):
         buffers = list(first.buffers)
         for number, size in self._sizes.items():
             buffers[number] = replace(buffers[number], nbytes=_at(size, tokens, made))
-        return Lowered(nodes, buffers, first.state, _at(self._output, tokens, made))
+        return first._replace(nodes=nodes, buffers=buffers, output=_at(self._output, tokens, made))

@@ -28,6 +28,8 @@ class Lowered(NamedTuple):
     buffers: list[Buffer]
     state: list[Ref]
     output: Ref
+    # So many of the last nodes run apart from the others. See commits.py.
+    commit_nodes: int = 0
 
 
 def lowered(tape: Tape) -> Lowered:
@@ -80,10 +82,17 @@ class Replay:
     """A step on one state. Each run overwrites `output`, and does not wait for the device."""
 
     def __init__(
-        self, device: Device, instructions: list[Instruction], output: Tensor, workspace: Workspace
+        self,
+        device: Device,
+        instructions: list[Instruction],
+        commit_nodes: int,
+        output: Tensor,
+        workspace: Workspace,
     ) -> None:
-        workspace.scratch = scratch_for(instructions, workspace.scratch)
-        self.run = device.program(instructions, workspace.scratch)
+        workspace.scratch = scratch = scratch_for(instructions, workspace.scratch)
+        first = len(instructions) - commit_nodes
+        self.run = device.program(instructions[:first], scratch)
+        self.commit = device.program(instructions[first:], scratch) if commit_nodes else None
         self.output, self.workspace = output, workspace
         self.launches = sum(instruction.launches for instruction in instructions)
         names = {i.call.op.name().partition(".")[0] for i in instructions if not i.is_ours}
@@ -174,7 +183,8 @@ class Step:
             made = {node: device.instruction(call) for node, call in calls.items()}
             kept |= {node: made[node] for node in made.keys() - sized.stateful}
             instructions = [made.get(node) or kept[node] for node in sized.nodes]
-            return Replay(device, instructions, tensor(sized.output), workspace)
+            commit_nodes = self._lowered.commit_nodes
+            return Replay(device, instructions, commit_nodes, tensor(sized.output), workspace)
 
     @property
     def idle_bytes(self) -> int:

@@ -16,6 +16,7 @@ from .. import compat
 from ..cache import QuantKVCache
 from . import caches
 from .choosing import Chooser
+from .drafting import Drafter, DraftingSteps
 from .finite import require_finite, total_probability
 from .handover import Handover
 from .inputs import Needs
@@ -66,6 +67,7 @@ def _decode(
             if handover.is_asynchronous and chooser.room > 0:
                 steps.run_ahead()
             tokens, has_ended = handover.receive()
+            steps.note_tokens(tokens)
             if checked is not None and first is not None:
                 require_finite(first, checked)
                 first = None
@@ -89,6 +91,7 @@ def run_loop(
     arguments: dict[str, Any],
     recordings: Recordings | None,
     forward: Callable[..., Any],
+    drafter: Drafter | None = None,
 ) -> Any:
     """`forward` takes the steps that are not replayed, which without `recordings` are all."""
     may_replay = recordings is not None
@@ -115,7 +118,8 @@ def run_loop(
         recordings
     )
     get_recordings = partial(recordings_for, model, config) if may_replay else None
-    steps = Steps(model, forward, arguments, chooser, get_recordings, needs)
+    given = (model, forward, arguments, chooser, get_recordings, needs)
+    steps = Steps(*given) if drafter is None else DraftingSteps(drafter, *given)
     if recordings and replaying:
         steps.go_on(recordings, replaying)
     del replaying

@@ -13,6 +13,7 @@ from ..._step.recorder import UnrecordableError
 from .. import compat
 from ..cache import QuantKVCache
 from ..packed_model import PackedModel
+from .drafting import drafter_for, why_not_drafted_here
 from .loop import run_loop, unsupported_feature
 from .recordings import forget_recordings, recordings_for
 from .report import note_eager
@@ -33,9 +34,12 @@ class _Generating(PackedModel, compat.OwnLoop):
         synced_gpus: bool,
         streamer: Any,
         arguments: dict[str, Any],
+        assistance: compat.Assistance | None = None,
     ) -> Any:
         try:
             feature = unsupported_feature(self, config, synced_gpus)
+            if assistance:
+                feature = feature or why_not_drafted_here(config, *assistance)
             if feature or config.is_assistant:
                 raise UnrecordableError(f"only transformers' own loop serves {feature or 'drafts'}")
             recordings = recordings_for(self, config)
@@ -43,7 +47,8 @@ class _Generating(PackedModel, compat.OwnLoop):
             note_eager(self, str(reason))
             return None
         settings = (processors, criteria, config, streamer)
-        return run_loop(self, input_ids, *settings, arguments, recordings, forward=self)
+        drafter = drafter_for(self, config, assistance.model) if assistance else None
+        return run_loop(self, input_ids, *settings, arguments, recordings, self, drafter)
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         forget_recordings(self)

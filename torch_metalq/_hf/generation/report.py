@@ -1,5 +1,7 @@
 """What a model's last `generate` did."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from weakref import WeakKeyDictionary
 
@@ -24,6 +26,23 @@ class GenerationReport:
     replayed_tokens: int = 0
     # Why the others ran eagerly, if there were any.
     prompt_reason: str | None = None
+    # In assisted generation: the guesses that were checked, and those of them that were right.
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    # Why no drafts, or no more, could be checked.
+    draft_reason: str | None = None
+
+    @property
+    def acceptance_rate(self) -> float | None:
+        """None if nothing was drafted."""
+        return self.accepted_tokens / self.drafted_tokens if self.drafted_tokens else None
+
+    def _drafts(self) -> str:
+        parts = [f"stopped, because {self.draft_reason}"] if self.draft_reason else []
+        if (rate := self.acceptance_rate) is not None:
+            counts = f"{self.accepted_tokens} of {self.drafted_tokens}"
+            parts.insert(0, f"{counts} accepted ({rate:.0%})")
+        return "; ".join(parts)
 
     def _prompt_rows(self) -> list[tuple[str, str]]:
         counts = {"cached": self.cached_tokens, "replayed": self.replayed_tokens}
@@ -37,7 +56,8 @@ class GenerationReport:
         if self.recorded:
             rows = [("recorded", "yes"), ("launches a token", str(self.launches))]
             rows.append(("leftovers", ", ".join(self.leftovers) or "none"))
-        return format_table(rows + self._prompt_rows(), "<<")
+        drafts = [("drafts", self._drafts())] if self._drafts() else []
+        return format_table(rows + self._prompt_rows() + drafts, "<<")
 
 
 # A pickle names a class by its module, and must not name a private one that may move.
@@ -64,6 +84,25 @@ def note_step(
     _last[model] = replace(
         _last[model], recorded=reason is None, launches=launches, leftovers=leftovers, reason=reason
     )
+
+
+def note_drafts(model: nn.Module, drafted: int, accepted: int, reason: str | None) -> None:
+    _last[model] = replace(
+        _last[model], drafted_tokens=drafted, accepted_tokens=accepted, draft_reason=reason
+    )
+
+
+@contextmanager
+def keeping_report(model: nn.Module) -> Iterator[None]:
+    """Around a call that the user did not make."""
+    before = {part: _last.get(part) for part in model.modules() if hasattr(part, "generate")}
+    try:
+        yield
+    finally:
+        for module, report in before.items():
+            _last.pop(module, None)
+            if report is not None:
+                _last[module] = report
 
 
 def note_reuse(model: nn.Module, cached: int, replayed_before: int) -> None:

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 from ..._step.recorder import UnrecordableError
 from ..._step.step import MOST_SIZES, Replay, Step, Workspace
 from ..cache import QuantKVCache
+from ..recurrent_state import recurrent_tensors
 from .float_cache import FloatStepping
 
 # Of each sequence, in one step.
@@ -125,6 +126,10 @@ class State:
             self._counters = torch.empty(1 + rows[1], dtype=torch.int64, device=device)
             # For a step of several tokens: their ids, and then their position ids.
             self._chunk = self._counters.new_zeros(sum(rows) * MOST_TOKENS)
+            # Zero, and how many tokens a commit lets into the recurrent state.
+            self._committed = self._counters.new_zeros(2)
+        # The commit that the latest step has left to be run, and that step's tokens.
+        self._commit: tuple[Callable[[], object], int] | None = None
         self._counters[:1].fill_(inputs.held)
         self.set_positions(positions)
         self._widest, self._written = 1, 0
@@ -172,8 +177,24 @@ class State:
         return [count + self.held for count in self._first_counts]
 
     def tensors(self) -> list[Tensor]:
-        own = self._counters, self.inputs.chosen, self._keep, self._chunk
+        own = self._counters, self.inputs.chosen, self._keep, self._chunk, self._committed
         return [*own, *self.stepping.tensors()]
+
+    def recurrent_tensors(self) -> list[Tensor]:
+        held = {id(t) for layer in self.inputs.cache.layers for t in recurrent_tensors(layer)}
+        return [tensor for tensor in self.stepping.tensors() if id(tensor) in held]
+
+    def commit_slots(self) -> tuple[list[int], int]:
+        """The places among `tensors` that `with_commit` asks for."""
+        slots = {id(tensor): slot for slot, tensor in enumerate(self.tensors())}
+        recurrent = [slots[id(tensor)] for tensor in self.recurrent_tensors()]
+        return recurrent, slots[id(self._committed)]
+
+    def _run_commit(self, without: int = 0) -> None:
+        if self._commit is not None:
+            (commit, tokens), self._commit = self._commit, None
+            self._committed[1:].fill_(tokens - without)
+            commit()
 
     def _fill_keep(self) -> None:
         self._keep.fill_(True)
@@ -192,7 +213,7 @@ class State:
     def restart(self, inputs: Inputs, capacity_for: Callable[[int], int]) -> None:
         """Empties it for those inputs. It keeps its own cache, and its steps stay bound."""
         self.inputs = inputs._replace(chosen=self.inputs.chosen.zero_(), cache=self.inputs.cache)
-        self.held = self._written = 0
+        self.held, self._written, self._commit = 0, 0, None
         self._counters.zero_()
         self.set_positions(inputs.positions)
         if inputs.mask is not None:
@@ -253,20 +274,20 @@ class State:
 
     def run(self, step: Step, tokens: int = 1) -> Tensor:
         """The logits, which last until that step runs again. One token is the chosen one."""
+        self._run_commit()
         replay = self.replay(step, tokens)
         # First, because Ctrl-C during a replay is raised once that has finished.
         self.held += tokens
         self._written = max(self._written, self.held)
+        self._commit = replay.commit and (replay.commit, tokens)
         replay.run()
         return replay.output
 
-    def go_back(self, tokens: int | Tensor) -> None:
-        """Forgets the last of the latest step's tokens, in attention's caches and the positions.
-
-        For a count on the device, the caller takes it from `held` once the host knows it.
-        """
-        self._counters.sub_(tokens)
-        if isinstance(tokens, int):
+    def go_back(self, tokens: int) -> None:
+        """Forgets the latest step's last tokens. Recurrent state does only if that has a commit."""
+        self._run_commit(without=tokens)
+        if tokens:
+            self._counters.sub_(tokens)
             self.held -= tokens
 
     def drop_if_large(self, step: Step) -> None:
@@ -283,6 +304,7 @@ class State:
 
     def finish(self, held: int) -> None:
         """Hands the cache back, with so many positions."""
+        self._run_commit()
         self.stepping.finish(held, self._written)
 
     def _gives_mask(self, model: Any, tokens: int) -> bool:

@@ -158,13 +158,28 @@ class Steps:
             and (step.guards is None or step.guards.hold(state.counts()))
         )
 
-    def _run(self, state: State, step: Step) -> Tensor:
-        if state.inputs.chosen is not self._chooser.chosen:
-            state.inputs.chosen.copy_(self._chooser.chosen)
+    def _note_step(self, state: State, step: Step) -> None:
         if state.held == self._first_held:
             replay = state.replay(step)
             note_step(self._model, replay.launches, replay.leftovers)
+
+    def _run(self, state: State, step: Step) -> Tensor:
+        if state.inputs.chosen is not self._chooser.chosen:
+            state.inputs.chosen.copy_(self._chooser.chosen)
+        self._note_step(state, step)
         return state.run(step)
+
+    def free_replay(self) -> tuple[Recordings, State, Step] | None:
+        """For a caller that takes the steps by itself, if one recording serves every position."""
+        if self._state is None:
+            self._enter(may_record=True)
+        if not (self._recordings and self._state and self._step):
+            return None
+        is_steady = self._own_attention and self._step.guards is None
+        return (self._recordings, self._state, self._step) if is_steady else None
+
+    def note_tokens(self, tokens: list[int]) -> None:
+        """Is told of each step's chosen tokens, as soon as the host has them."""
 
     def run_ahead(self) -> None:
         """Start the next step before it is known to be wanted, if that is quick and safe."""
@@ -176,6 +191,9 @@ class Steps:
         may_be_undone = self._needs.returns_cache or self._needs.calls_back
         if (state.stepping.can_go_back or not may_be_undone) and self._still_holds(state, step):
             self._ahead = self._run(state, step)
+
+    def _replayed(self, state: State, step: Step) -> Tensor:
+        return self._run(state, step)
 
     def next(self) -> Tensor:
         """`[batch, vocabulary]`, which lasts until the next step."""
@@ -190,7 +208,7 @@ class Steps:
         if self._state is None:
             self._enter(may_record=True)
         if self._state and self._step:
-            return self._run(self._state, self._step)
+            return self._replayed(self._state, self._step)
 
         outputs = self._forward(**self._prepared(), return_dict=True)
         self._arguments = compat.next_arguments(self._model, outputs, self._arguments)

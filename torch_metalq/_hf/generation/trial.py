@@ -17,10 +17,11 @@ from ..._base.text import first_line
 from ..._device import device_for
 from ..._device.device import GPU_FAILURES
 from ..._step.absorbing import with_latents_absorbed
+from ..._step.commits import with_commit
 from ..._step.comparing import first_difference
 from ..._step.elastic import ElasticStep
 from ..._step.recorder import UnrecordableError, record
-from ..._step.step import Step, compile_as_recorded
+from ..._step.step import Lowered, Step, compile_as_recorded, lowered
 from ..._step.tape import Tape
 from ..._step.watch import Watch
 from .. import compat
@@ -266,4 +267,12 @@ class ChunkTrial(Trial):
         is_few = self._every_token and self._inputs.chosen.shape[1] == 1
         counts = _FEW_TOKENS if is_few else _MANY_TOKENS
         tapes = self._record_twice(lambda i: self._record_step(i, counts[i], self._every_token))
-        return self._checked(partial(ElasticStep, dict(zip(counts, tapes, strict=True))))
+        by_count = dict(zip(counts, tapes, strict=True))
+        return self._checked(partial(ElasticStep, by_count, self._lowered))
+
+    def _lowered(self, tape: Tape) -> Lowered:
+        """A step with every token's logits checks a draft, and may have to take some of it back."""
+        if not self._every_token:
+            return lowered(tape)
+        with self._state(self._small_inputs()) as state:
+            return with_commit(lowered(tape), *state.commit_slots())

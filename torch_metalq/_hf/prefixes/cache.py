@@ -35,6 +35,7 @@ _WHOLE_PROMPT = ("output_attentions", "output_hidden_states", "token_healing")
 _ONLY_THE_PROMPT = {
     **{"max_new_tokens": 1, "do_sample": False, "num_beams": 1, "num_return_sequences": 1},
     **dict.fromkeys(("max_length", "min_new_tokens", "stop_strings", "prompt_lookup_num_tokens")),
+    "use_mtp": None,
 }
 
 

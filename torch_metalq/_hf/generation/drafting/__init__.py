@@ -1,0 +1,8 @@
+"""Speculative decoding: a drafter guesses tokens, and one recorded step checks them all."""
+
+from .choice import drafter_for, why_not_drafted_here
+from .drafter import Drafter
+from .pace import MOST_GUESSES
+from .steps import DraftingSteps
+
+__all__ = ["MOST_GUESSES", "Drafter", "DraftingSteps", "drafter_for", "why_not_drafted_here"]

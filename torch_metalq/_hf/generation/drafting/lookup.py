@@ -1,0 +1,27 @@
+"""Prompt look-up: what followed the latest tokens when they came before."""
+
+from array import array
+from typing import Any
+
+import torch
+
+from ... import compat
+from .drafter import Drafter
+
+# transformers matches two, which in a text that is being copied often finds the wrong place.
+_LONGEST_MATCH = 4
+
+
+class LookupDrafter(Drafter):
+    is_free = True
+
+    def __init__(self, config: Any) -> None:
+        self.most = config.prompt_lookup_num_tokens
+        longest = config.max_matching_ngram_size or _LONGEST_MATCH
+        self._look_up, self._known = compat.prompt_lookup(self.most, longest), array("q")
+
+    def propose(self, tokens: list[int], count: int) -> list[int]:
+        self._known = self._known + array("q", tokens[len(self._known) :])
+        found = self._look_up(torch.frombuffer(self._known, dtype=torch.int64)[None])
+        guesses: list[int] = found[0, len(tokens) : len(tokens) + count].tolist()
+        return guesses
