@@ -210,12 +210,13 @@ def _is_token_table(model: nn.Module, matrix: Matrix) -> bool:
 
 def _is_known_layer(model: nn.Module, matrix: Matrix, module: nn.Module) -> bool:
     """A subclass may do anything with its weight, so it is tried out."""
-    if type(module) in (nn.Linear, nn.Embedding) or is_conv1d(type(module)):
+    kind: type = type(module)
+    if kind in (nn.Linear, nn.Embedding) or is_conv1d(kind):
         return True
     if isinstance(module, nn.Embedding):
         return _is_token_table(model, matrix) or wraps_its_base(module)
     return isinstance(module, nn.Linear) and (
-        spells_out_the_product(type(module)) or wraps_its_base(module)
+        spells_out_the_product(kind) or wraps_its_base(module)
     )
 
 

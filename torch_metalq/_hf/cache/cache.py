@@ -89,7 +89,7 @@ class QuantKVCache(MixedCache):
     def nbytes(self) -> int:
         """The memory that the layers hold, spare slots included."""
         states = (tensor for layer in self._recurrent for tensor in recurrent_tensors(layer))
-        return sum(part.nbytes for part in (*self._packed.values(), *states))
+        return sum(layer.nbytes for layer in self._packed.values()) + sum(t.nbytes for t in states)
 
     @property
     def _lacks_statistics(self) -> bool:

@@ -10,7 +10,7 @@ that one.
 
 from copy import deepcopy
 from itertools import pairwise
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 from torch import Tensor
@@ -187,7 +187,6 @@ class Calls:
         self._arrival = None
         dtype = arrival.values.dtype
         query, sinks, scoring = self._operands(module, query, dtype, mask, layer.window, settings)
-        output: Tensor
         if arrival.length is None:
             new = arrival.keys, arrival.values, made.keep_on(query.device)
             output, seen = layer.write_and_attend(query, *new, sinks, scoring)
@@ -197,4 +196,4 @@ class Calls:
             self._lent = [*self._lent, (key, seen, dtype, layer.window)]
         self._borrowers_due, self._latest = self._borrowers[arrival.index], arrival.index
         self._go_on()
-        return output
+        return cast(Tensor, output)

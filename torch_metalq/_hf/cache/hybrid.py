@@ -15,12 +15,12 @@ class HybridLayer(LinearAttentionLayer, CacheLayerMixin):
     """Has recurrent state of its own, and beside it a layer of packed keys and values."""
 
     def __init__(self, attention: Any, number_of_states: int) -> None:
-        CacheLayerMixin.__init__(self)  # type: ignore[no-untyped-call]
+        CacheLayerMixin.__init__(self)
         LinearAttentionLayer.__init__(self, number_of_states=number_of_states)
         self.attention, self.is_sliding = attention, attention.is_sliding
 
     @property
-    def is_compileable(self) -> bool:
+    def is_compileable(self) -> bool:  # type: ignore[override]
         return bool(self.attention.is_compileable and not self.record_past)
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Any:
