@@ -58,14 +58,28 @@ INLINE float score_of(const thread LatentPart<RUNS>& query, const thread LatentP
   return simd_sum(dot);
 }
 
+// Makes room for the scores. That is seldom needed, and a loop keeps a compiler from doing it
+// anyway in place of a branch.
+template <uint RUNS, uint HEADS>
+INLINE void raise_for(thread LatentSoftmax<RUNS>* heads, const thread float* scores) {
+  while (true) {
+    bool has_room = true;
+    UNROLL for (uint h = 0; h < HEADS; ++h) {
+      if (scores[h] > heads[h].largest + HEADROOM) has_room = false;
+    }
+    if (has_room) return;
+    UNROLL for (uint h = 0; h < HEADS; ++h) {
+      const float largest = max(heads[h].largest, scores[h]);
+      const float fade = exp2(heads[h].largest - largest);
+      heads[h].largest = largest;
+      heads[h].total *= fade;
+      UNROLL for (uint i = 0; i < RUNS * RUN_VALUES; ++i) { heads[h].sums[i] *= fade; }
+    }
+  }
+}
+
 template <uint RUNS>
 INLINE void add_latent(thread LatentSoftmax<RUNS>& head, const thread float* latent, float score) {
-  if (score > head.largest) {
-    const float fade = exp2(head.largest - score);
-    head.largest = score;
-    head.total *= fade;
-    UNROLL for (uint i = 0; i < RUNS * RUN_VALUES; ++i) { head.sums[i] *= fade; }
-  }
   const float weight = exp2(score - head.largest);
   head.total += weight;
   UNROLL for (uint i = 0; i < RUNS * RUN_VALUES; ++i) {
@@ -130,6 +144,7 @@ kernel void latent_attend(const device float* absorbed [[buffer(0)]],
       UNROLL for (uint h = 0; h < HEADS; ++h) { scores[h] = score_of(states[h].query, key); }
       // Padding may hold NaN, which a weight of zero would not hide.
       if (is_kept[p] == 0 || first + p >= end) continue;
+      raise_for<RUNS, HEADS>(states, scores);
       UNROLL for (uint h = 0; h < HEADS; ++h) { add_latent(states[h], key.latent, scores[h]); }
     }
   }
