@@ -12,6 +12,7 @@ import torch_metalq as mq
 from tests.support.gemma4 import GEMMA4_VARIANTS, packed_gemma4
 from tests.support.generating import generate, prompts
 from tests.support.hybrids import HYBRID_KINDS, packed_hybrid
+from tests.support.latents import LATENT_KINDS, packed_latent_model
 from tests.support.models import CACHE
 from tests.support.replaying import GGUF_KINDS, check_replays, errors_by_step, packed_model
 from tests.support.targets import DEVICES
@@ -23,6 +24,8 @@ GPUS = [device for device in DEVICES if device != "cpu"]
 def model_of(kind):
     if kind in GEMMA4_VARIANTS:
         return packed_gemma4(kind, is_multimodal=kind == "e2b")
+    if kind in LATENT_KINDS:
+        return packed_latent_model(kind)
     return packed_hybrid(kind) if kind in HYBRID_KINDS else packed_model(kind)
 
 
@@ -44,7 +47,7 @@ def counting_passes(monkeypatch, model):
     return calls
 
 
-@pytest.mark.parametrize("kind", [*GGUF_KINDS, *HYBRID_KINDS, *GEMMA4_VARIANTS])
+@pytest.mark.parametrize("kind", [*GGUF_KINDS, *HYBRID_KINDS, *GEMMA4_VARIANTS, *LATENT_KINDS])
 def test_each_family_replays_a_prompt_of_several_chunks(kind):
     model = model_of(kind)
     if kind == "phi3":
@@ -59,7 +62,7 @@ def test_each_family_replays_a_prompt_of_several_chunks(kind):
     assert "530 tokens replayed" in repr(mq.explain(model))
 
 
-@pytest.mark.parametrize("kind", ["gpt_oss", "gpt2", "qwen3_5_text"])
+@pytest.mark.parametrize("kind", ["gpt_oss", "gpt2", "qwen3_5_text", "deepseek_v3"])
 def test_a_batch_may_have_a_whole_chunk_of_padding(kind):
     # Recurrent layers take padding through the model's own code.
     replayed = 40 if kind in HYBRID_KINDS else 300

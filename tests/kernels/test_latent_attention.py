@@ -4,6 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from tests.doubles.cpu_driver import on_every_target
+from tests.doubles.cpu_driver.cases import assert_same_bits
 from tests.support.nvrtc_builds import HOPPER, CompileOnly, are_binaries
 from tests.support.references import MAT_VEC_BOUNDS, ggml_decode, relative_error
 from tests.support.targets import DEVICES, DTYPES, TARGETS, TEST_ALL, move, parametrize
@@ -12,6 +14,8 @@ from torch_metalq._formats import FORMATS
 from torch_metalq._formats.samples import random_packed
 from torch_metalq._ops.latent_attention import LatentAttention, LatentSizes, latent_attention
 from torch_metalq._plan.profiles import NVIDIA
+
+driver = on_every_target
 
 F32, F16, BF16 = DTYPES
 SMALL = LatentSizes(batch=2, tokens=1, heads=3, key=20, rotary=8, latent=32, value=36)
@@ -83,7 +87,9 @@ def run(target, call):
     """The result, and the call as it was left."""
     caches = {name: getattr(call, name).clone() for name in call.writes}
     moved = LatentAttention(**vars(call) | caches).map(lambda x: move(x, target.device))
-    return target.backend().run(moved).cpu(), moved.map(torch.Tensor.cpu)
+    # A driver has no backend.
+    attend = getattr(target, "latent_attention", None) or target.backend().run
+    return attend(moved).cpu(), moved.map(torch.Tensor.cpu)
 
 
 def assert_is_right(target, call):
@@ -140,6 +146,21 @@ def test_padding_is_never_read_and_a_query_that_sees_nothing_gives_zeros(target)
     keep = torch.rand(3, 64) < 0.5
     keep[0, :35] = keep[1, :51] = False
     assert_is_right(target, random_call(SMALL._replace(batch=3, tokens=2), 50, 64, keep=keep))
+
+
+def test_each_instruction_set_with_any_number_of_threads(driver):
+    assert_is_right(driver, with_options(random_call(REAL, 70, 71, BF16, "q4_k"), BF16, True))
+    call = random_call(SMALL._replace(tokens=3), 500, 503, keep=torch.rand(2, 503) < 0.9)
+    assert_is_right(driver, call)
+    assert_same_bits(driver.latent_attention(call, 7), driver.latent_attention(call, 1))
+
+
+@parametrize("target", TARGETS)
+def test_scores_that_keep_rising_fade_what_came_before(target):
+    call = random_call(SMALL, 60, 64)
+    call.rotary_cache[..., 0] = torch.arange(64) / 4
+    call.rotary_queries[:, :, 0, 0] = torch.tensor([-12.0, 12.0, 0.0])
+    assert_is_right(target, call)
 
 
 @parametrize("target", TARGETS)

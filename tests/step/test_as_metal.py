@@ -73,7 +73,9 @@ def check_file(name, device):
     assert (mq.explain(model).recorded, mq.explain(model).leftovers) == (True, ())
     # On the CPU, a prompt rounds the input of a matrix in blocks.
     bound = 2e-2 if name in ("mistral", "gpt-oss") else 2e-4
-    assert errors_by_step(model.cpu().dequantize(), inputs, output).max() <= bound
+    # Granite's file is all float32.
+    in_float = model.cpu() if name == "granite" else model.cpu().dequantize()
+    assert errors_by_step(in_float, inputs, output).max() <= bound
 
 
 @in_the_simulator

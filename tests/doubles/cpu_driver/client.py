@@ -111,6 +111,20 @@ class Driver:
             cache.copy_(self._receive(cache.shape, cache.dtype))
         return result
 
+    def latent_attention(self, call, threads=2):
+        sizes, caches = call.sizes, (call.latent_cache, call.rotary_cache)
+        fields = [field for x in call.arguments[:4] for field in rows_fields(x)]
+        fields += [*caches, caches[0].shape[2], sizes.key, sizes.rotary, sizes.value]
+        fields += [int(call.length), call.keep, call.keep.shape[1], call.format]
+        fields += [*matrix_fields(call.packed, sizes.latent), call.scale]
+        fields += [call.norm_weight, call.norm_eps, int(call.norm_one_plus)]
+        fields += [None if x is None else x.float().contiguous() for x in (call.cos, call.sin)]
+        shape, dtype = call.check().shape, call.queries.dtype
+        result = self._request("latent", shape, dtype, threads, *fields, int(call.parts_pairs))
+        for cache in caches:
+            cache.copy_(self._receive(cache.shape, cache.dtype))
+        return result
+
     def kv_read(self, rows, centroids):
         size = rows.shape[1] * (1 if centroids is None else 2)
         shape = (-(-len(rows) // READ_BLOCK), size)

@@ -116,9 +116,7 @@ class Request {
     const size_t first = buffers_.size();
     metalq::kv_append({cache(), type_, rows(), rows(), array<bool>()}, pool_);
     out_.clear();
-    for (size_t i = first; i < first + 3; ++i) {
-      out_.insert(out_.end(), buffers_[i].begin(), buffers_[i].end());
-    }
+    append_buffers(first, 3);
   }
 
   void kv_attention() {
@@ -138,9 +136,36 @@ class Request {
          rows(),         rows(),         array(),        array(),        read_integer(),
          read_integer(), norm(),         norm(),         norm(),         out_.data()},
         pool_);
-    for (size_t i = key_cache; i < key_cache + 2; ++i) {
-      out_.insert(out_.end(), buffers_[i].begin(), buffers_[i].end());
-    }
+    append_buffers(key_cache, 2);
+  }
+
+  void latent() {
+    // Each of the four rows has three buffers.
+    const size_t latent_cache = buffers_.size() + 12;
+    metalq::latent_attention({type_,
+                              rows(),
+                              rows(),
+                              rows(),
+                              rows(),
+                              array(),
+                              array(),
+                              read_integer(),
+                              read_integer(),
+                              read_integer(),
+                              read_integer(),
+                              read_integer(),
+                              array<bool>(),
+                              read_integer(),
+                              read_format(),
+                              matrix(),
+                              std::stof(read_word()),
+                              norm(),
+                              array<float>(),
+                              array<float>(),
+                              read_integer() != 0,
+                              out_.data()},
+                             pool_);
+    append_buffers(latent_cache, 2);
   }
 
   void kv_read() {
@@ -166,6 +191,12 @@ class Request {
   }
 
  private:
+  void append_buffers(size_t first, size_t count) {
+    for (size_t i = first; i < first + count; ++i) {
+      out_.insert(out_.end(), buffers_[i].begin(), buffers_[i].end());
+    }
+  }
+
   // Null if it is empty.
   template <class T = uint8_t>
   T* array() {
@@ -204,6 +235,7 @@ int main() {
       {"kv_append", &Request::kv_append},
       {"kv_attention", &Request::kv_attention},
       {"float_attention", &Request::float_attention},
+      {"latent", &Request::latent},
       {"kv_read", &Request::kv_read},
   };
   read_codebooks();
