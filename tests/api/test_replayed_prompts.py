@@ -181,7 +181,7 @@ def test_a_model_that_forgets_between_chunks_is_caught(monkeypatch):
 
 
 @pytest.mark.parametrize("device", GPUS)
-@pytest.mark.parametrize("kind", ["gpt_oss", "qwen3_5_text"])
+@pytest.mark.parametrize("kind", ["gpt_oss", "qwen3_5_text", "lfm2"])
 def test_a_gpu_pads_its_last_chunk(kind, device):
     model = model_of(kind)
     on_gpu = copy.deepcopy(model).to(device)

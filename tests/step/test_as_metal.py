@@ -103,8 +103,9 @@ def test_a_prompt_of_two_chunks_gives_the_logits(kind, target, monkeypatch):
 
 
 @pytest.mark.fake_mps
-def test_a_prompt_of_a_new_length_compiles_nothing_and_waits_no_more():
-    model, spent = packed_model("gemma3_text").to("mps"), []
+@pytest.mark.parametrize("kind", ["gemma3_text", "qwen3_5_text"])
+def test_a_prompt_of_a_new_length_compiles_nothing_and_waits_no_more(kind):
+    model, spent = MAKERS[kind](kind).to("mps"), []
     for length in (20, 30, 25):
         inputs, before = prompts(length, batch=1, padding=0, device="mps"), fake_mps.counters()
         generate(model, inputs, max_new_tokens=1)
@@ -114,6 +115,7 @@ def test_a_prompt_of_a_new_length_compiles_nothing_and_waits_no_more():
         (0, spent[1].host_waits)
     ] * 2
     assert spent[1].dispatches == spent[2].dispatches
+    assert {size for _, size in model._metalq_recordings._idle[0]._replays} == {1, 32}
 
 
 @in_the_simulator

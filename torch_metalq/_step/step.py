@@ -30,6 +30,8 @@ class Lowered(NamedTuple):
     output: Ref
     # So many of the last nodes run apart from the others. See commits.py.
     commit_nodes: int = 0
+    # Whether tokens beyond those that were loaded leave no trace in recurrent state.
+    takes_padding: bool = False
 
 
 def lowered(tape: Tape) -> Lowered:
@@ -185,6 +187,10 @@ class Step:
             instructions = [made.get(node) or kept[node] for node in sized.nodes]
             commit_nodes = self._lowered.commit_nodes
             return Replay(device, instructions, commit_nodes, tensor(sized.output), workspace)
+
+    @property
+    def takes_padding(self) -> bool:
+        return self._lowered.takes_padding
 
     @property
     def idle_bytes(self) -> int:

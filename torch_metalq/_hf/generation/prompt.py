@@ -198,7 +198,7 @@ class Prompt:
         # Up to a size that padding may reach.
         state.reserve(count, min(widest, power_of_two_from(count)))
         # The CPU is bound by arithmetic, and binds a step for a new size quickly.
-        pads = device_for(self._device).is_gpu and state.stepping.can_go_back
+        pads = device_for(self._device).is_gpu and step.takes_padding
         return chunks.cut(count, widest, state.capacity - self._length if pads else None)
 
     def _replay(self, replaying: Replaying, step: Step) -> Tensor:

@@ -126,8 +126,8 @@ class State:
             self._counters = torch.empty(1 + rows[1], dtype=torch.int64, device=device)
             # For a step of several tokens: their ids, and then their position ids.
             self._chunk = self._counters.new_zeros(sum(rows) * MOST_TOKENS)
-            # Zero, and how many tokens a commit lets into the recurrent state.
-            self._committed = self._counters.new_zeros(2)
+            # Zero, how many tokens a commit lets into the recurrent state, and how many are loaded.
+            self._committed = self._counters.new_zeros(3)
         # The commit that the latest step has left to be run, and that step's tokens.
         self._commit: tuple[Callable[[], object], int] | None = None
         self._counters[:1].fill_(inputs.held)
@@ -193,7 +193,7 @@ class State:
     def _run_commit(self, without: int = 0) -> None:
         if self._commit is not None:
             (commit, tokens), self._commit = self._commit, None
-            self._committed[1:].fill_(tokens - without)
+            self._committed[1:2].fill_(tokens - without)
             commit()
 
     def _fill_keep(self) -> None:
@@ -253,6 +253,8 @@ class State:
         count = ids.shape[1]
         own_ids, own_positions = self._chunk_of(tokens or count)
         own_ids[:, :count] = ids
+        if not self.stepping.can_go_back:
+            self._committed[2:].fill_(count)
         if own_positions is not None:
             if positions is None:
                 following = torch.arange(count, device=self._counters.device)

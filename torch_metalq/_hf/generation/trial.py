@@ -17,7 +17,7 @@ from ..._base.text import first_line
 from ..._device import device_for
 from ..._device.device import GPU_FAILURES
 from ..._step.absorbing import with_latents_absorbed
-from ..._step.commits import with_commit
+from ..._step.commits import with_commit, with_count
 from ..._step.comparing import first_difference
 from ..._step.elastic import ElasticStep
 from ..._step.recorder import UnrecordableError, record
@@ -272,7 +272,6 @@ class ChunkTrial(Trial):
 
     def _lowered(self, tape: Tape) -> Lowered:
         """A step with every token's logits checks a draft, and may have to take some of it back."""
-        if not self._every_token:
-            return lowered(tape)
+        counted = with_commit if self._every_token else with_count
         with self._state(self._small_inputs()) as state:
-            return with_commit(lowered(tape), *state.commit_slots())
+            return counted(lowered(tape), *state.commit_slots())
