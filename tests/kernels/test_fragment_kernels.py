@@ -54,7 +54,13 @@ def test_other_problems_keep_their_kernels():
 
 @parametrize(
     "format, work",
-    [("q8_0", WORKS[0]), ("q4_k", WORKS[1]), ("iq2_s", WORKS[2]), ("iq4_xs", WORKS[0])],
+    [
+        ("q8_0", WORKS[0]),
+        ("q4_k", WORKS[1]),
+        ("iq2_s", WORKS[2]),
+        ("iq4_xs", WORKS[0]),
+        ("nvfp4_scaled", WORKS[0]),
+    ],
 )
 @pytest.mark.usefixtures("needs_nvrtc")
 def test_the_fullest_tiles_compile(format, work):
