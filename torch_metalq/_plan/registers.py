@@ -17,7 +17,7 @@ _ROW_REGISTERS = {
     **{"q2_k": 31, "q3_k": 40, "q4_k": 27, "q5_k": 31, "q6_k": 34},
     **{"iq4_nl": 22, "iq4_xs": 28, "mxfp4": 24, "f16": 12, "bf16": 20},
     **{"iq3_xxs": 26, "iq3_s": 38, "iq2_xxs": 22, "iq2_xs": 29, "iq2_s": 26},
-    **{"iq1_s": 26, "iq1_m": 30, "q1_0": 23, "nvfp4": 24, "nvfp4_scaled": 26},
+    **{"iq1_s": 26, "iq1_m": 30, "q1_0": 24, "nvfp4": 24, "nvfp4_scaled": 26},
 }
 _NORM_REGISTERS = 50
 _FLOAT32_REGISTERS = 12
