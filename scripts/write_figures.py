@@ -30,6 +30,7 @@ APPLE_KERNELS = {
     "float_attend": "attention of one token",
     "float_attend_tile": "attention of several tokens",
     "float_merge": "merging their splits",
+    "latent_attend": "attention over latents",
     "kv_attend": "attention over the quantized cache",
     "kv_append": "writing to that cache",
     "route": "choosing experts",
