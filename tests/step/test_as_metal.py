@@ -18,9 +18,9 @@ from tests.support.replaying import (
     noisy_copy,
     packed_model,
 )
+from tests.support.simulated import simulate_steps
 from tests.support.targets import SHADER_TARGETS, TEST_ALL, parametrize
 from torch_metalq._hf.generation import chunks
-from torch_metalq._step import step
 
 MAKERS = {
     **dict.fromkeys(GGUF_KINDS, packed_model),
@@ -36,21 +36,9 @@ if TEST_ALL:
 in_the_simulator = parametrize("target", [t for t in SHADER_TARGETS if t.name == "simulator"])
 
 
-class Simulated:
-    """A device whose programs are the Mac's launches, on the CPU's memory."""
-
-    torch = torch.device("cpu")
-
-    def __init__(self, backend):
-        self.instruction, self.program = backend.instruction, backend.program
-
-    def prepare(self, calls):
-        """The simulator compiles each kernel as it meets it."""
-
-
 @pytest.fixture
 def simulated(target, monkeypatch):
-    monkeypatch.setattr(step, "device_for", lambda _: Simulated(target.make_backend()))
+    simulate_steps(monkeypatch, target)
 
 
 @in_the_simulator
@@ -94,7 +82,7 @@ def test_and_on_the_fake_device(name):
 @in_the_simulator
 @pytest.mark.parametrize("kind", ["qwen3_5_text", "e2b"])
 def test_a_prompt_of_two_chunks_gives_the_logits(kind, target, monkeypatch):
-    monkeypatch.setattr(step, "device_for", lambda _: Simulated(target.make_backend()))
+    simulate_steps(monkeypatch, target)
     monkeypatch.setattr(chunks, "MOST_TOKENS", 16)
     model = MAKERS[kind](kind)
     # A tile rounds its operands to 16 bits.
@@ -121,7 +109,7 @@ def test_a_prompt_of_a_new_length_compiles_nothing_and_waits_no_more(kind):
 @in_the_simulator
 @pytest.mark.parametrize("kind", ["qwen3_5_text", "e2b"])
 def test_a_draft_is_checked_and_taken_back(kind, target, monkeypatch, always_drafting):
-    monkeypatch.setattr(step, "device_for", lambda _: Simulated(target.make_backend()))
+    simulate_steps(monkeypatch, target)
     model = MAKERS[kind](kind)
     inputs = prompts(4, batch=1, padding=0)
     check_replays(model, inputs, max_new_tokens=16, assistant_model=noisy_copy(model))

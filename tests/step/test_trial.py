@@ -17,9 +17,9 @@ def test_a_model_that_magnifies_rounding_is_not_taken_for_a_wrong_replay(monkeyp
     for layer in model.model.layers:
         layer.mlp.act_fn = Chaotic()
         layer.post_attention_layernorm.weight.data *= 30
-    distance = trial._distance
+    distance = trial.distance
     monkeypatch.setattr(
-        trial, "_distance", lambda *a: distances.append(distance(*a)) or distances[-1]
+        trial, "distance", lambda *a: distances.append(distance(*a)) or distances[-1]
     )
     generate(model, prompts())
     assert min(distances[:3]) > 0.1

@@ -55,6 +55,16 @@ def save_with_head(kind, folder, **settings):
     return folder
 
 
+def make_predictable(folder):
+    """Each token then nearly decides the next, in a Qwen model and in its head alike."""
+    tensors = {k: v.clone() for k, v in load_file(folder / "model.safetensors").items()}
+    next(v for k, v in tensors.items() if k.endswith("embed_tokens.weight")).mul_(64)
+    tensors["mtp.fc.weight"].fill_diagonal_(8)
+    tensors["mtp.pre_fc_norm_embedding.weight"].zero_()
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
 def _qwen_layer(model, tensors):
     layer = type(model.model.layers[-1])(model.config, len(model.model.layers) - 1).double()
     state = {k.partition(".0.")[2]: v for k, v in tensors.items() if k.startswith("mtp.layers.")}

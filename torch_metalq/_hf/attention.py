@@ -7,7 +7,7 @@ other call goes on to the usual function.
 
 import copyreg
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, Protocol
@@ -22,6 +22,8 @@ from .._ops.attention import Scoring
 from . import compat
 
 Settings = dict[str, Any]
+# From a layer's index, a token's queries and their settings: attention over what that layer holds.
+HeldAttention = Callable[[int, Tensor, Settings], Tensor]
 
 _PREFIX = "metalq:"
 _ATTENTIONS, _MASKS = compat.attention_functions(), compat.ALL_MASK_ATTENTION_FUNCTIONS
@@ -206,6 +208,11 @@ def scoring_of(query: Tensor, settings: Settings, window: int) -> Scoring:
     scale = settings.get("scaling")
     scale = query.shape[-1] ** -0.5 if scale is None else float(scale)
     return Scoring(scale, window, float(settings.get("softcap") or 0))
+
+
+def held_window(window: int) -> int:
+    """How many earlier positions the next token's window has, which are all that a cache keeps."""
+    return window and max(1, window - 1)
 
 
 class _OnlyPositions(TorchDispatchMode):

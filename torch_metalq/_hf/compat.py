@@ -368,11 +368,9 @@ class OwnLoop:
     ) -> Any:
         usual: Any = super()
         given = (input_ids, logits_processor, stopping_criteria, generation_config, synced_gpus)
-        # Its own loop refuses a batch.
-        if len(input_ids) == 1:
-            assistance = Assistance(assistant_model, assistant_tokenizer)
-            if (result := self._own_loop(*given, streamer, model_kwargs, assistance)) is not None:
-                return result
+        assistance = Assistance(assistant_model, assistant_tokenizer)
+        if (result := self._own_loop(*given, streamer, model_kwargs, assistance)) is not None:
+            return result
         mode = generation_config.get_generation_mode(assistant_model)
         usual._validate_generation_mode(mode, generation_config, {})
         others = (streamer, inputs_tensor, assistant_model, assistant_tokenizer, tokenizer)

@@ -12,7 +12,7 @@ from transformers import Cache
 from ..._ops.attention import Scoring
 from ..._ops.cache import PackedCache, kv_append
 from ..._step.recorder import UnrecordableError
-from ..attention import Settings, plain_window
+from ..attention import HeldAttention, Settings, held_window, plain_window, scoring_of
 from ..compat import CacheLayerMixin
 from ..recurrent_state import RecurrentState
 from . import masks
@@ -152,6 +152,14 @@ class Stepping:
         layers = with_attention(self._all, stepping)
         self._recurrent.detach_counts(layers, length)
         yield _SteppingCache(layers, _SteppingCalls(self._config, stepping, length.device, tokens))
+
+    def held_attention(self, keep: Tensor) -> HeldAttention:
+        def attend(index: int, query: Tensor, settings: Settings) -> Tensor:
+            layer = self._all[index]
+            codes = Codes(layer.packed._replace(length=self._length))
+            return codes.attend(query, None, scoring_of(query, settings, held_window(layer.window)))
+
+        return attend
 
     def tensors(self) -> list[Tensor]:
         """All that a step reads or writes but `length`, each once. `reserve` may replace some."""

@@ -20,7 +20,15 @@ from ..._step.absorbing import expanded_attention
 from ..._step.recorder import UnrecordableError
 from ..._step.tape import Ref
 from .. import compat
-from ..attention import Settings, plain_window, scoring_of, serving, unserved_feature
+from ..attention import (
+    HeldAttention,
+    Settings,
+    held_window,
+    plain_window,
+    scoring_of,
+    serving,
+    unserved_feature,
+)
 from ..recurrent_state import RecurrentState, set_counts
 
 # A key and a value. One such slot among thousands shows in bfloat16, and float16 does not overflow.
@@ -265,6 +273,17 @@ class FloatStepping:
             yield made
         if self._unwritten:
             raise ForeignAttentionError("it does not use transformers' attention interface")
+
+    def held_attention(self, keep: Tensor) -> HeldAttention:
+        last = self.length - 1
+
+        def attend(index: int, query: Tensor, settings: Settings) -> Tensor:
+            stored = self._stored[index]
+            scoring = scoring_of(query, settings, held_window(stored.window))
+            output: Tensor = float_attention(query, *stored.pair, last, keep, *scoring)
+            return output
+
+        return attend
 
     def update(self, stored: _Stored, keys: Tensor, values: Tensor) -> tuple[Tensor, ...]:
         if keys.shape[2] != self._tokens or stored in self._unwritten:

@@ -3,11 +3,13 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ..._plan.launch import divide_up, power_of_two_from
 from ..._step.recorder import UnrecordableError
 from .caches import cache_name, find_cache
+from .hidden import Listener
 from .state import Inputs
 
 _PER_TOKEN = ("input_ids", "position_ids", "attention_mask")
@@ -26,6 +28,12 @@ class Needs(NamedTuple):
     returns_cache: bool
     # Whether code of the caller's runs between steps, which might change the model or the cache.
     calls_back: bool
+    # Who is told of each step's last hidden states.
+    listener: Listener | None = None
+
+    def hidden_kind(self, model: Any) -> tuple[int, torch.dtype] | None:
+        """As `Inputs` has it."""
+        return (model.config.get_text_config().hidden_size, model.dtype) if self.listener else None
 
 
 def _rounded(positions: int) -> int:

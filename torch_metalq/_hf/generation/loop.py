@@ -98,10 +98,12 @@ def run_loop(
     chooser, cache = Chooser(input_ids, processors, criteria, config), caches.find_cache(arguments)
     callbacks = (*processors, *criteria, *([] if streamer is None else [streamer]))
     length = compat.prompt_length(config, arguments, input_ids.shape[1])
+    tokens: list[int] = input_ids[0].tolist() if drafter else []
     needs = Needs(
         length + chooser.room - 1,
         returns_cache=bool(config.return_dict_in_generate or compat.is_callers_cache(cache)),
         calls_back=any(map(may_change_the_model, callbacks)),
+        listener=drafter.listen(tokens, length - len(tokens)) if drafter else None,
     )
     if recordings is not None:
         note_eager(model, "it ended at its first token, which comes with the prompt")
@@ -119,7 +121,7 @@ def run_loop(
     )
     get_recordings = partial(recordings_for, model, config) if may_replay else None
     given = (model, forward, arguments, chooser, get_recordings, needs)
-    steps = Steps(*given) if drafter is None else DraftingSteps(drafter, *given)
+    steps = Steps(*given) if drafter is None else DraftingSteps(drafter, tokens, *given)
     if recordings and replaying:
         steps.go_on(recordings, replaying)
     del replaying

@@ -10,10 +10,10 @@ from transformers.generation import GenerationMode  # type: ignore[attr-defined]
 from ..._device import device_for
 from ..._nn.packed_module import change_class
 from ..._step.recorder import UnrecordableError
-from .. import compat
+from .. import compat, mtp
 from ..cache import QuantKVCache
 from ..packed_model import PackedModel
-from .drafting import drafter_for, why_not_drafted_here
+from .drafting import check_usual_loop_drafts, drafter_for, why_not_drafted_here
 from .loop import run_loop, unsupported_feature
 from .recordings import forget_recordings, recordings_for
 from .report import note_eager
@@ -38,20 +38,25 @@ class _Generating(PackedModel, compat.OwnLoop):
     ) -> Any:
         try:
             feature = unsupported_feature(self, config, synced_gpus)
+            if assistance and len(input_ids) > 1:
+                raise UnrecordableError("drafts are checked for one sequence, and not for a batch")
             if assistance:
-                feature = feature or why_not_drafted_here(config, *assistance)
+                feature = feature or why_not_drafted_here(self, config, *assistance)
             if feature or config.is_assistant:
                 raise UnrecordableError(f"only transformers' own loop serves {feature or 'drafts'}")
             recordings = recordings_for(self, config)
         except UnrecordableError as reason:
             note_eager(self, str(reason))
+            if assistance:
+                check_usual_loop_drafts(self, config, str(reason))
             return None
         settings = (processors, criteria, config, streamer)
-        drafter = drafter_for(self, config, assistance.model) if assistance else None
+        drafter = drafter_for(self, config, assistance.model, recordings) if assistance else None
         return run_loop(self, input_ids, *settings, arguments, recordings, self, drafter)
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         forget_recordings(self)
+        mtp.apply_to_head(self, *args, **kwargs)
         return super()._apply(*args, **kwargs)  # type: ignore[misc]
 
 

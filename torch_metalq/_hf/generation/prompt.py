@@ -18,9 +18,10 @@ from .. import compat
 from ..cache import QuantKVCache
 from . import chunks
 from .caches import cache_name, find_cache, has_recurrent_layers, held_tokens, rotary_switch
+from .hidden import catching_hidden
 from .inputs import Needs, is_plain, meaningful, prompt_capacity, step_inputs
 from .priming import primed
-from .recordings import Recordings
+from .recordings import Recordings, changing_models
 from .report import note_prompt
 from .state import MOST_TOKENS, Inputs, State
 
@@ -132,8 +133,19 @@ class Prompt:
         )
         return prepared
 
+    @contextmanager
+    def _telling_listener(self, end: int) -> Iterator[None]:
+        """Around the model's own code, which takes the prompt up to there."""
+        if (listener := self._needs.listener) is None:
+            yield
+            return
+        with changing_models(), catching_hidden(self._model) as caught:
+            yield
+        listener(end, torch.cat(caught))
+
     def _eagerly_up_to(self, end: int) -> Any:
-        outputs = self._model(**self._prepared(self._held, end, True), return_dict=True)
+        with self._telling_listener(end):
+            outputs = self._model(**self._prepared(self._held, end, True), return_dict=True)
         self._held = end
         return outputs
 
@@ -154,7 +166,8 @@ class Prompt:
         def inputs(is_first: bool) -> Inputs:
             prepared = self._prepared(length - 1, length, is_first)
             prepared.pop(_TOKEN_KINDS, None)
-            return step_inputs(prepared, self._arguments, chosen, *lengths)
+            found = step_inputs(prepared, self._arguments, chosen, *lengths)
+            return found._replace(hidden=self._needs.hidden_kind(model))
 
         later = inputs(False)
         usual = GenerationMixin.prepare_inputs_for_generation
@@ -190,6 +203,7 @@ class Prompt:
             step = recordings.chunk_step(model, state)
             replaying = Replaying(state, recordings.token_step(model, state), is_reusable)
         self._arguments[inputs.cache_name] = state.inputs.cache
+        state.listener = self._needs.listener
         return replaying, step
 
     def _cut(self, state: State, step: Step) -> list[chunks.Chunk]:
@@ -261,7 +275,8 @@ class Prompt:
             del idle
             recordings.before_prompt(model, len(self._ids), self._length, arguments)
         if self._held == self._cached:
-            outputs = compat.prefill(model, self._ids, self._config, arguments)
+            with self._telling_listener(self._length):
+                outputs = compat.prefill(model, self._ids, self._config, arguments)
         else:
             outputs = self._eagerly_up_to(self._length)
         logits = outputs.logits[:, -1].clone()

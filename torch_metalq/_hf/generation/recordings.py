@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -27,6 +28,11 @@ _REMOTE_TOO = "all"
 _MOST_KEPT = 24
 # Recording changes a model and its config for a while, which no other thread should act on.
 _lock = threading.RLock()
+
+
+def changing_models() -> AbstractContextManager[Any]:
+    """Within this, no other thread acts on a change to a model."""
+    return _lock
 
 
 def _why_module_is_called(module: nn.Module) -> str | None:
@@ -74,6 +80,8 @@ class Recordings:
         self._shapes: list[LayerShapes] | str | None = None
         self._takes_pieces: bool | None = None
         self._idle: list[State] = []
+        # What drafters keep between calls, by its class.
+        self.for_drafters: dict[type, Any] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a pickle of the model starts with none."""

@@ -1,8 +1,8 @@
 """All that changes from one recorded step to the next. It lies on the device."""
 
 import inspect
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, NamedTuple, NoReturn, Protocol, Self
 
 import torch
@@ -11,9 +11,11 @@ from torch.utils._pytree import tree_leaves
 
 from ..._step.recorder import UnrecordableError
 from ..._step.step import MOST_SIZES, Replay, Step, Workspace
+from ..attention import HeldAttention
 from ..cache import QuantKVCache
 from ..recurrent_state import recurrent_tensors
 from .float_cache import FloatStepping
+from .hidden import Listener, catching_hidden
 
 # Of each sequence, in one step.
 MOST_TOKENS = 512
@@ -57,12 +59,15 @@ class Inputs(NamedTuple):
     constants: tuple[tuple[str, Any], ...]
     # The names of any further tensors. A step that so much as looks at one is not recorded.
     unread: tuple[str, ...] = ()
+    # The size and the dtype of the last hidden states, if its steps are to keep those.
+    hidden: tuple[int, torch.dtype] | None = None
 
     @property
     def kind(self) -> object:
         """All that a step depends on but the cache."""
         shapes = (self.chosen.shape, getattr(self.positions, "shape", None))
-        return self.chosen.device, shapes, self.mask is None, self.constants, self.unread
+        others = self.constants, self.unread, self.hidden
+        return self.chosen.device, shapes, self.mask is None, others
 
     def arguments(self, ids: Tensor | None = None) -> dict[str, Any]:
         """With `ids`, for those tokens and not the chosen ones."""
@@ -105,6 +110,9 @@ class Stepping(Protocol):
     ) -> AbstractContextManager[Any]:
         """Gives the cache for one call of the model. `keep` is False at padding."""
 
+    def held_attention(self, keep: Tensor) -> HeldAttention:
+        """For another model's recorded step, whose token attends here but adds no keys."""
+
     def finish(self, positions: int, written: int = 0) -> None:
         """The caller's cache now holds so many positions, though steps may have written more."""
 
@@ -128,6 +136,10 @@ class State:
             self._chunk = self._counters.new_zeros(sum(rows) * MOST_TOKENS)
             # Zero, how many tokens a commit lets into the recurrent state, and how many are loaded.
             self._committed = self._counters.new_zeros(3)
+            size, dtype = inputs.hidden or (0, None)
+            self._hidden = torch.zeros(MOST_TOKENS, size, dtype=dtype, device=device)
+        # Is told of those after each run.
+        self.listener: Listener | None = None
         # The commit that the latest step has left to be run, and that step's tokens.
         self._commit: tuple[Callable[[], object], int] | None = None
         self._counters[:1].fill_(inputs.held)
@@ -178,7 +190,7 @@ class State:
 
     def tensors(self) -> list[Tensor]:
         own = self._counters, self.inputs.chosen, self._keep, self._chunk, self._committed
-        return [*own, *self.stepping.tensors()]
+        return [*own, *([self._hidden] if self.inputs.hidden else []), *self.stepping.tensors()]
 
     def recurrent_tensors(self) -> list[Tensor]:
         held = {id(t) for layer in self.inputs.cache.layers for t in recurrent_tensors(layer)}
@@ -283,6 +295,8 @@ class State:
         self._written = max(self._written, self.held)
         self._commit = replay.commit and (replay.commit, tokens)
         replay.run()
+        if self.listener:
+            self.listener(self.held, self._hidden[:tokens])
         return replay.output
 
     def go_back(self, tokens: int) -> None:
@@ -291,6 +305,18 @@ class State:
         if tokens:
             self._counters.sub_(tokens)
             self.held -= tokens
+
+    @contextmanager
+    def as_before(self, tokens: int) -> Iterator[None]:
+        """For steps that only read the cache, which they see without its last tokens."""
+        if not tokens:
+            yield
+            return
+        self._counters.sub_(tokens)
+        try:
+            yield
+        finally:
+            self._counters.add_(tokens)
 
     def drop_if_large(self, step: Step) -> None:
         """Frees the workspace of a step that has done its work, unless that is small."""
@@ -316,18 +342,30 @@ class State:
         takes_one = "attention_mask" in inspect.signature(model.forward).parameters
         return self.inputs.mask is not None or takes_one
 
+    def next_positions(self) -> Tensor | None:
+        """Those of the next token, as the model takes them."""
+        positions = self.inputs.positions
+        return None if positions is None else self._counters[1:].view(positions.shape)
+
+    def held_attention(self) -> HeldAttention:
+        return self.stepping.held_attention(self._keep)
+
+    def _forward(self, model: Any, tokens: int, given: dict[str, Any]) -> Tensor:
+        with ExitStack() as stack:
+            caught = stack.enter_context(catching_hidden(model)) if self.inputs.hidden else []
+            logits: Tensor = model(**given, return_dict=True).logits
+        for states in caught:
+            self._hidden[tokens - len(states) : tokens] = states
+        return logits
+
     def step(self, model: Any, tokens: int = 1, every_token: bool = False) -> Tensor:
         """The model's own code on this state, which is what gets recorded. Gives the logits."""
-        ids, positions = None, self.inputs.positions
-        if tokens > 1:
-            ids, positions = self._chunk_of(tokens)
-        elif positions is not None:
-            positions = self._counters[1:].view(positions.shape)
+        ids, positions = self._chunk_of(tokens) if tokens > 1 else (None, self.next_positions())
         mask = self._keep if self._gives_mask(model, tokens) else None
         with self.stepping.step(self._keep, mask, tokens) as cache:
             given = self.inputs._replace(cache=cache, positions=positions, mask=mask).arguments(ids)
             if every_token:
                 given.pop("logits_to_keep", None)
-            logits: Tensor = model(**given, return_dict=True).logits
+            logits = self._forward(model, tokens, given)
         self._counters.add_(tokens)
         return logits if every_token else logits[:, -1]

@@ -67,11 +67,13 @@ class Steps:
     def _inputs(self, cache: Any) -> Inputs:
         held = held_tokens(cache, self._chooser.length - 1)
         lengths = (held, held + 1, self._needs.final_length)
-        return step_inputs(self._prepared(), self._arguments, self._chooser.chosen, *lengths)
+        inputs = step_inputs(self._prepared(), self._arguments, self._chooser.chosen, *lengths)
+        return inputs._replace(hidden=self._needs.hidden_kind(self._model))
 
     def _adopt(self, recordings: Recordings, state: State, step: Step, length: int) -> None:
         """`length` is the sequences' when the step takes its first token."""
         self._first_held, self._first_length = state.held, length
+        state.listener = self._needs.listener
         self._recordings, self._state, self._step = recordings, state, step
 
     def _begin(self, recordings: Recordings, inputs: Inputs, may_record: bool) -> None:
@@ -121,7 +123,7 @@ class Steps:
         """Hand the cache back, without any step that ran ahead."""
         if (state := self._state) is None:
             return
-        held, is_ahead = state.held, self._ahead is not None
+        held, is_ahead, state.listener = state.held, self._ahead is not None, None
         if goes_on:
             held -= is_ahead
         elif state.stepping.can_go_back:

@@ -51,7 +51,7 @@ def _replayed(step: Step, state: State, tokens: int = 1) -> Tensor:
     return state.run(step, tokens).to("cpu", torch.float32, copy=True)
 
 
-def _distance(found: Tensor, expected: Tensor) -> float:
+def distance(found: Tensor, expected: Tensor) -> float:
     # A model may rule tokens out, and one that gives NaN is not ours to judge.
     is_same = (found == expected) | (found.isnan() & expected.isnan())
     difference = (found - expected).masked_fill(is_same, 0).norm(dim=-1)
@@ -156,11 +156,11 @@ class Trial:
     def _sensitivity(self, token: int) -> float:
         expected = self._eager_logits(token)
         with _RoundedOtherwise():
-            return _distance(self._eager_logits(token), expected)
+            return distance(self._eager_logits(token), expected)
 
     def _error(self, step: Step, token: int) -> float:
         with self._state(self._small_inputs(0, token)) as state:
-            return _distance(_replayed(step, state), self._eager_logits(token))
+            return distance(_replayed(step, state), self._eager_logits(token))
 
     def _unexplained_error(self, step: Step) -> float | None:
         errors = []
@@ -261,7 +261,7 @@ class ChunkTrial(Trial):
             for chunk in ids.split(_CHECKED_CHUNKS, dim=1):
                 state.load(chunk)
                 found = _replayed(step, state, chunk.shape[1])
-        return _distance(found[:, -1] if self._every_token else found, expected)
+        return distance(found[:, -1] if self._every_token else found, expected)
 
     def run(self) -> Step:
         is_few = self._every_token and self._inputs.chosen.shape[1] == 1

@@ -2,18 +2,27 @@
 
 from .checkpoint import SAVED_PREFIX, as_saved
 from .head import Head, Weights, can_run, head_config
-from .kept import head_of, head_to_save, look_for_head, note_checkpoint, note_head, pack_head_too
+from .kept import (
+    apply_to_head,
+    head_of,
+    head_to_save,
+    is_known_to_transformers,
+    note_checkpoint,
+    note_head,
+    pack_head_too,
+)
 
 __all__ = [
     "SAVED_PREFIX",
     "Head",
     "Weights",
+    "apply_to_head",
     "as_saved",
     "can_run",
     "head_config",
     "head_of",
     "head_to_save",
-    "look_for_head",
+    "is_known_to_transformers",
     "note_checkpoint",
     "note_head",
     "pack_head_too",

@@ -8,7 +8,7 @@ import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -31,10 +31,12 @@ class _Kept:
     # Whether the model was packed after its source was written, so that the head must follow.
     is_to_pack: bool = False
     has_further_layers: bool = False
-    head: Head | None = field(default=None, init=False)
+    # Whether its source is a float checkpoint, in which transformers could find it too.
+    is_from_floats: bool = False
+    head: Head | None = None
 
     def __deepcopy__(self, _: Any) -> "_Kept":
-        return _Kept(self.read, self.is_to_pack, self.has_further_layers)
+        return replace(self, head=None)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """As plain tensors, since a pickle may outlive both the source and this class."""
@@ -61,12 +63,12 @@ def _predicts_tokens(model: Any) -> bool:
 
 
 def note_head(
-    model: Any, read: Callable[[], Weights], is_to_pack: bool, has_further_layers: bool
+    model: Any, read: Callable[[], Weights], is_from_floats: bool, has_further_layers: bool
 ) -> None:
     """`read` is called when the head is first needed, and raises ValueError if that fails."""
     if not can_run(model.config):
         read = partial(refuse_family, model.config.get_text_config().model_type)
-    vars(model)[_ATTRIBUTE] = _Kept(read, is_to_pack, has_further_layers)
+    vars(model)[_ATTRIBUTE] = _Kept(read, is_from_floats, has_further_layers, is_from_floats)
 
 
 def note_checkpoint(model: Any, paths: Sequence[Path], formats: Mapping[str, str] | None) -> None:
@@ -84,7 +86,7 @@ def _source_folder(name: str) -> Path | None:
     return Path(config).parent if isinstance(config, str) else None
 
 
-def look_for_head(model: Any) -> None:
+def _look_for_head(model: Any) -> None:
     """For a model that transformers loaded in float, and that knows only its source's name."""
     name = getattr(model.config, "name_or_path", "")
     if name and _predicts_tokens(model) and not _kept(model):
@@ -96,9 +98,22 @@ def look_for_head(model: Any) -> None:
 
 def pack_head_too(model: Any) -> None:
     """The model has just been quantized."""
-    look_for_head(model)
+    _look_for_head(model)
     if kept := _kept(model):
-        note_head(model, kept.read, True, kept.has_further_layers)
+        vars(model)[_ATTRIBUTE] = replace(kept, is_to_pack=True, head=None)
+
+
+def is_known_to_transformers(model: Any) -> bool:
+    """Whether its own loop may be able to read the model's head."""
+    is_counted = bool(getattr(model.config.get_text_config(), "num_mtp_layers", None))
+    kept = _kept(model)
+    return is_counted and (kept.is_from_floats if kept else not can_run(model.config))
+
+
+def apply_to_head(model: Any, *args: Any, **kwargs: Any) -> None:
+    """A head that has been read moves with its model. The arguments are those of `_apply`."""
+    if (kept := _kept(model)) and kept.head is not None:
+        kept.head._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
 
 
 def _read_once(model: Any, kept: _Kept) -> Head:

@@ -35,7 +35,6 @@ _WHOLE_PROMPT = ("output_attentions", "output_hidden_states", "token_healing")
 _ONLY_THE_PROMPT = {
     **{"max_new_tokens": 1, "do_sample": False, "num_beams": 1, "num_return_sequences": 1},
     **dict.fromkeys(("max_length", "min_new_tokens", "stop_strings", "prompt_lookup_num_tokens")),
-    "use_mtp": None,
 }
 
 
@@ -246,7 +245,9 @@ class PrefixCache:
         self, entry: _Entry, ids: Tensor, shared: int, settings: Mapping[str, Any]
     ) -> int:
         """Gives how many tokens were replayed."""
-        needed = {k: v for k, v in settings.items() if k in ("custom_generate", "pad_token_id")}
+        # An MTP head learns of a prompt as the model takes it.
+        names = ("custom_generate", "pad_token_id", "use_mtp")
+        needed = {k: v for k, v in settings.items() if k in names}
         replayed = 0
         for stop in self._stops(entry, ids.shape[1], shared):
             if stop > len(entry.ids):

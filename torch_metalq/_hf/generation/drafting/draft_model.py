@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList
 
-from ...._ops.choosing import choose
 from ...._step.recorder import UnrecordableError
 from ...._step.step import Step
 from ..choosing import Chooser
@@ -17,7 +16,7 @@ from ..recordings import Recordings, recordings_for
 from ..report import explain, keeping_report, note_eager
 from ..state import MOST_TOKENS, State
 from ..steps import Steps
-from .drafter import Drafter
+from .drafter import Drafter, greedy_guesses
 from .pace import STEP_SIZES
 
 
@@ -98,15 +97,10 @@ class ModelDrafter(Drafter):
                 return logits
 
     def _guess(self, opened: Opened, logits: Tensor, count: int) -> list[int]:
-        """With no wait for the device until the end."""
         _, state, step = opened
-        chosen, guesses = state.inputs.chosen, state.inputs.chosen.new_empty(count)
         recurrent = state.recurrent_tensors() if count > 1 else []
         saved = [tensor.clone() for tensor in recurrent]
-        for place in range(count):
-            choose(state.run(step) if place else logits, chosen)
-            guesses[place] = chosen[0, 0]
-        found: list[int] = guesses.tolist()
+        found = greedy_guesses(logits, state.inputs.chosen, count, partial(state.run, step))
         self._held_guesses = found[:-1]
         if saved:
             # There is no state for each of the guesses, so none of them is kept.

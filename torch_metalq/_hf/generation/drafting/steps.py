@@ -41,10 +41,10 @@ class _Check:
 class DraftingSteps(Steps):
     """For one sequence."""
 
-    def __init__(self, drafter: Drafter, *arguments: Any) -> None:
+    def __init__(self, drafter: Drafter, tokens: list[int], *arguments: Any) -> None:
         super().__init__(*arguments)
         self._drafter, self._pace = drafter, Pace(drafter.is_free)
-        self._tokens: list[int] = self._chooser.sequences[0].tolist()
+        self._tokens = tokens
         # For the tokens to come, whether or not a step checks them.
         self._guesses: deque[int] = deque()
         # The step for one token, and the one that checks drafts beside it.
@@ -100,6 +100,7 @@ class DraftingSteps(Steps):
 
     def _propose(self, count: int) -> None:
         start = perf_counter()
+        self._drafter.follow(self._state)
         self._guesses = deque(self._drafter.propose(self._tokens, count))
         self._pace.note_draft(len(self._guesses), perf_counter() - start)
 
