@@ -120,6 +120,15 @@ def test_a_quantized_cache_takes_its_statistics_from_the_first_chunk(most):
     assert ours.nbytes == pytest.approx(theirs.nbytes, rel=0.02)
 
 
+def test_4_bit_keys_take_theirs_from_the_whole_first_prompt():
+    model, ids = packed_model(head_dim=32), alone(640)["input_ids"]
+    cache, replayed = mq.QuantKVCache(model, 4, 4), []
+    for length in (600, 640):
+        model.generate(ids[:, :length], max_new_tokens=1, **{CACHE: cache})
+        replayed.append(mq.explain(model).replayed_tokens)
+    assert replayed == [0, 40]
+
+
 def test_an_adapter_is_replayed_in_a_prompt():
     settings = LoraConfig(r=8, target_modules=["q_proj", "down_proj"], init_lora_weights=False)
     model = get_peft_model(packed_model(), settings).eval()

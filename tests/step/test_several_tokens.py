@@ -13,9 +13,10 @@ from tests.support.latents import packed_latent_model
 from tests.support.models import CACHE
 from tests.support.recording import tape_of
 from tests.support.references import relative_error
-from tests.support.replaying import packed_model
+from tests.support.replaying import check_replays, packed_model
 from torch_metalq._device import device_for
 from torch_metalq._hf.generation.chunks import cut
+from torch_metalq._hf.generation.prompt import showing_progress
 from torch_metalq._hf.generation.recordings import Recordings
 from torch_metalq._hf.generation.state import Inputs, State
 from torch_metalq._step.elastic import ElasticStep
@@ -93,6 +94,20 @@ def test_scratch_memory_does_not_grow_with_the_prompt():
     assert peaks[0] > 512 * 512 * 4
     # Half of what one row of activations takes for each token.
     assert peaks[1] <= 16_000 * 128
+
+
+def test_an_interrupted_prompt_leaves_the_chunks_that_were_done():
+    model, ids = packed_hybrid("qwen3_5_text"), IDS.repeat(1, 3)
+    cache = DynamicCache(config=model.config)
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt), showing_progress(interrupt):
+        model.generate(ids, max_new_tokens=1, **{CACHE: cache})
+    assert cache.get_seq_length() == 512
+    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "max_new_tokens": 2}
+    check_replays(model, inputs, **{CACHE: cache})
 
 
 def elastic(function):

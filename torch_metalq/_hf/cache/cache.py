@@ -35,7 +35,7 @@ class QuantKVCache(MixedCache):
     `max_cache_len` fixes its size, and then it can be compiled. `centroids`, of shape `[16]` or
     `[16, head_dim]`, replace the levels of a 4-bit code, and `seed` chooses the rotation. The first
     prompt attends to itself in float, unless `exact_prompt` is false; where `generate` replays a
-    long one, its first 512 tokens do. Recurrent state stays in float.
+    long one on 8-bit keys, its first 512 tokens do. Recurrent state stays in float.
 
     The model's attention implementation is renamed, as from "sdpa" to "metalq:sdpa". With any other
     cache it computes as before.

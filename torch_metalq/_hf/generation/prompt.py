@@ -115,6 +115,10 @@ class Prompt:
             padded = (mask[:, end:] == 0).any(0).cpu().nonzero()
             end += int(padded[-1]) + 1 if len(padded) else 0
         if is_quantized and cache._lacks_statistics:
+            # On SmolLM2 a long prompt's first chunk serves 8-bit keys as well as all of it does,
+            # but leaves 4-bit keys 2.5 times as far from a float cache.
+            if cache._settings.key_bits == 4:
+                return self._length, "4-bit keys take their statistics from all of the first prompt"
             return end + MOST_TOKENS, "a QuantKVCache takes its statistics from the first tokens"
         kind = "a QuantKVCache" if is_quantized else "recurrent layers"
         return end, f"padding is not replayed with {kind}" if end > self._held else None
