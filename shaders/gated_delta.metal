@@ -154,7 +154,9 @@ kernel void gated_delta(const device T* qkv [[buffer(0)]],
   const Counted counted = counted_of(given_count, params.has_count, tokens);
 
   float query[ROWS], key[ROWS];
-  for (uint first = 0; first < tokens; first += TEAMS) {
+  for (uint first = 0, count = 0; first < tokens; first += count) {
+    // A chunk ends where the state is wanted.
+    count = min(TEAMS, (first < counted.tokens ? counted.tokens : tokens) - first);
     const uint token = min(first + team, tokens - 1);
     const device T* row = qkv + (first_token + token) * (2 * key_width + value_width);
     read_rows(row + key_head * key_size, first_row, key_size, query);
@@ -187,17 +189,21 @@ kernel void gated_delta(const device T* qkv [[buffer(0)]],
     if (member == 0) numbers[team] = own_numbers;
     threadgroup_barrier(mem_flags::mem_threadgroup);
 
-    const uint count = min(TEAMS, tokens - first);
-    device T* out = y + (first_token + first) * value_width + head * value_size + column;
+    // Each token waits for the one before, so this loop has no branch, and reads its keys ahead. A
+    // pair of lanes keeps a token's results.
+    float results[LANE_VALUES], next_key[ROWS];
+    UNROLL for (uint i = 0; i < LANE_VALUES; ++i) { results[i] = 0.0f; }
+    staged_rows<TEAM>(keys + member, next_key);
     for (uint t = 0; t < count; ++t) {
+      UNROLL for (uint r = 0; r < ROWS; ++r) { key[r] = next_key[r]; }
       staged_rows<TEAM>(queries + t * QUADS * TEAM + member, query);
-      staged_rows<TEAM>(keys + t * QUADS * TEAM + member, key);
       const uint4 given = numbers[t];
       const float fade = as_type<float>(uint(given[DECAY]));
       const float wanted = values[t * WIDTH + team * COLUMNS + member % COLUMNS];
       // The query reads the old state too, so that both sums cross the team together.
       const float recalled = dot_of_column<TEAM>(key, memory[0], memory[1]);
       const float answered = dot_of_column<TEAM>(query, memory[0], memory[1]);
+      staged_rows<TEAM>(keys + (t + 1) % TEAMS * QUADS * TEAM + member, next_key);
       const float change = as_type<float>(uint(given[STRENGTH])) * fma(-fade, recalled, wanted);
       const float other_change = simd_shuffle_xor(change, ushort(1));
       UNROLL for (uint r = 0; r < ROWS; ++r) {
@@ -205,12 +211,22 @@ kernel void gated_delta(const device T* qkv [[buffer(0)]],
         memory[1][r] = fma(key[r], other_change, fade * memory[1][r]);
       }
       const float result = fma(as_type<float>(uint(given[QUERY_DOT_KEY])), change, fade * answered);
-      if (has_columns && member < COLUMNS) out[t * value_width + member] = static_cast<T>(result);
-      if (first + t + 1 == counted.tokens && has_state) {
-        UNROLL for (uint r = 0; r < ROWS; ++r) {
-          const uint own = as_type<uint>(memory[0][r]), other = as_type<uint>(memory[1][r]);
-          own_state[r * pitch] = uint2(is_odd ? other : own, is_odd ? own : other);
-        }
+      UNROLL for (uint i = 0; i < LANE_VALUES; ++i) {
+        results[i] = t == (i * TEAM + member) / COLUMNS ? result : results[i];
+      }
+    }
+
+    device T* out = y + (first_token + first) * value_width + head * value_size + column;
+    UNROLL for (uint i = 0; i < LANE_VALUES; ++i) {
+      const uint t = (i * TEAM + member) / COLUMNS;
+      if (has_columns && t < count) {
+        out[t * value_width + member % COLUMNS] = static_cast<T>(results[i]);
+      }
+    }
+    if (first + count == counted.tokens && has_state) {
+      UNROLL for (uint r = 0; r < ROWS; ++r) {
+        const uint own = as_type<uint>(memory[0][r]), other = as_type<uint>(memory[1][r]);
+        own_state[r * pitch] = uint2(is_odd ? other : own, is_odd ? own : other);
       }
     }
   }
