@@ -4,11 +4,38 @@
 // Time is mostly two trips to memory: for the length and the token, and then for the cache. The
 // token's own key and value never come from the slot that another threadgroup may be writing.
 #include "team_softmax.h"
-#include "turn.h"
 
 // Runs lie a word apart in threadgroup memory, so that a team's lanes use different banks.
 INLINE uint spaced(uint column) {
   return column + column / RUN_VALUES;
+}
+
+// What makes one value of a head, normalised and rotated, but for the norm's scale.
+struct Turn {
+  uint column;
+  uint partner;
+  float own_factor;
+  float partner_factor;
+};
+
+// Each load is made whether or not it is wanted, so that no branch keeps it waiting for another.
+template <typename T>
+INLINE Turn turn_of(uint column, const device T* cosines, const device T* sines, uint turned) {
+  const bool is_turned = column < turned;
+  const bool is_low = column < turned / 2;
+  const float cosine = float(cosines[is_turned ? column : 0]);
+  const float sine = float(sines[is_turned ? column : 0]);
+  const uint partner = is_low ? column + turned / 2 : column - turned / 2;
+  return {column, partner, is_turned ? cosine : 1.0f, is_turned ? (is_low ? -sine : sine) : 0.0f};
+}
+
+template <typename T>
+INLINE Turn weighed(Turn turn, const device T* norm, bool has_norm, bool one_plus) {
+  const float own = float(norm[turn.column]) + (one_plus ? 1.0f : 0.0f);
+  const float partner = float(norm[turn.partner]) + (one_plus ? 1.0f : 0.0f);
+  turn.own_factor *= has_norm ? own : 1.0f;
+  turn.partner_factor *= has_norm ? partner : 1.0f;
+  return turn;
 }
 
 template <uint PARTS>

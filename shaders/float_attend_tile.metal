@@ -70,9 +70,12 @@ kernel void float_attend_tile(const device T* embedded [[buffer(0)]],
   const device uchar* kept_row = keep + sequence * ulong(uint(params.positions)) + share.first;
 
   const uint own_index = own_simdgroup * LANES + own_lane;
-  Run<T> runs[Tile::LOADS];
+  Run<T> runs[Tile::HELD_RUNS];
   if (share.count != 0) {
     if (AHEAD) Tile::load(runs, cache.keys, key_size, 0, share, 0, own_index, params);
+    if (Tile::IS_PAIRED) {
+      Tile::load(runs + Tile::LOADS, cache.values, value_size, 0, share, 0, own_index, params);
+    }
     const device T* queries =
         embedded + ulong(cache_head * group * tokens + first_query) * key_size;
     Tile::stage_queries(memory, queries, tile.count, key_size, own_index);

@@ -22,6 +22,10 @@ struct HeadStrides {
   long token;
 };
 
+INLINE ulong offset_of_head(constant HeadStrides& strides, uint sequence, uint head) {
+  return sequence * ulong(uint(strides.sequence)) + head * ulong(uint(strides.head));
+}
+
 struct FloatAttentionParams {
   Divisor key_heads;
   Divisor tiles;  // the threadgroups among which a key head's queries are divided
@@ -29,8 +33,9 @@ struct FloatAttentionParams {
   Divisor value_runs;
   long merge_bits;  // 2^this lanes share the splits of a run
   long tokens;
-  long rows;   // the queries of the whole batch
-  long group;  // the query heads to each key head
+  long rows;           // the queries of the whole batch
+  long embedded_rows;  // with the keys and values
+  long group;          // the query heads to each key head
   long key_size;
   long value_size;
   long capacity;

@@ -54,6 +54,10 @@ struct FloatTile {
     // A thread's runs of a panel, and how many positions apart they are.
     LOADS = BLOCK * PANEL_RUNS / THREADS,
     LOAD_STEP = THREADS / PANEL_RUNS,
+    // A key and a value of one panel each have their own registers, and so load a whole block
+    // ahead.
+    IS_PAIRED = AHEAD && KEY_PANELS == 1 && VALUE_PANELS == 1,
+    HELD_RUNS = IS_PAIRED ? 2 * LOADS : LOADS,
     // The lanes that share a query's scores, the queries of a simdgroup, and each lane's scores.
     TEAM = THREADS / ROWS < BLOCK / RUN_VALUES ? THREADS / ROWS : BLOCK / RUN_VALUES,
     TEAMS = LANES / TEAM,
@@ -170,6 +174,10 @@ struct FloatTile {
     }
     stage(memory, runs, thread_index);
     if (!AHEAD) return;
+    if (IS_PAIRED) {
+      load(runs, cache.keys, size, 0, cache.share, first + BLOCK, thread_index, params);
+      return;
+    }
     const bool is_last = panel + 1 == KEY_PANELS;
     load(runs, is_last ? cache.values : cache.keys, is_last ? uint(params.value_size) : size,
          is_last ? 0 : panel + 1, cache.share, first, thread_index, params);
@@ -184,10 +192,15 @@ struct FloatTile {
                                   uint thread_index,
                                   constant FloatAttentionParams& params) {
     const uint size = uint(params.value_size);
+    runs += HELD_RUNS - LOADS;
     if (!AHEAD) load(runs, cache.values, size, panel, cache.share, first, thread_index, params);
     if (padding != 0) clear_padding(runs, padding, thread_index);
     stage(memory, runs, thread_index);
     if (!AHEAD) return;
+    if (IS_PAIRED) {
+      load(runs, cache.values, size, 0, cache.share, first + BLOCK, thread_index, params);
+      return;
+    }
     const bool is_last = panel + 1 == VALUE_PANELS;
     load(runs, is_last ? cache.keys : cache.values, is_last ? uint(params.key_size) : size,
          is_last ? 0 : panel + 1, cache.share, is_last ? first + BLOCK : first, thread_index,
@@ -243,11 +256,14 @@ struct FloatTile {
     UNROLL for (uint i = 0; i < LANE_SCORES; i += RUN_VALUES) {
       read_staged(row + (first + i) / 4, scores + i);
     }
-    const float scale = float_param(params.scale) * LOG2_E;
-    UNROLL for (uint i = 0; i < LANE_SCORES; ++i) { scores[i] *= scale; }
+    // A positive factor can wait for the exponential's own multiply-add.
+    float factor = float_param(params.scale) * LOG2_E;
     const float softcap = float_param(params.softcap) * LOG2_E;
-    if (softcap != 0.0f) {
-      UNROLL for (uint i = 0; i < LANE_SCORES; ++i) { scores[i] = soft_capped(scores[i], softcap); }
+    if (softcap != 0.0f || factor <= 0.0f) {
+      UNROLL for (uint i = 0; i < LANE_SCORES; ++i) {
+        scores[i] = softcap != 0.0f ? soft_capped(scores[i] * factor, softcap) : scores[i] * factor;
+      }
+      factor = 1.0f;
     }
     // Of a position before the oldest, the difference overflows.
     const uint index = position + first - state.oldest;
@@ -258,9 +274,11 @@ struct FloatTile {
       }
     }
 
-    float peak = -INFINITY;
-    UNROLL for (uint i = 0; i < LANE_SCORES; ++i) { peak = scores[i] > peak ? scores[i] : peak; }
-    peak = max_across<TEAMS, LANES>(peak);
+    // In several chains, since each step waits for the one before it.
+    float peaks[4] = {scores[0], scores[1], scores[2], scores[3]};
+    UNROLL for (uint i = 4; i < LANE_SCORES; ++i) { peaks[i % 4] = max(peaks[i % 4], scores[i]); }
+    const float peak =
+        factor * max_across<TEAMS, LANES>(max(max(peaks[0], peaks[1]), max(peaks[2], peaks[3])));
     const float largest = peak > state.largest + HEADROOM ? peak : state.largest;
     const float fade = exp2(state.largest - largest);
     state.largest = largest;
@@ -270,7 +288,7 @@ struct FloatTile {
     UNROLL for (uint run = 0; run < LANE_SCORES; run += RUN_VALUES) {
       float total = 0.0f;
       UNROLL for (uint i = run; i < run + RUN_VALUES; ++i) {
-        scores[i] = exp2(scores[i] - largest);
+        scores[i] = exp2(fma(scores[i], factor, -largest));
         total += scores[i];
       }
       state.total += total;

@@ -83,6 +83,13 @@ struct ulong2 {
 #define INFINITY as_type<float>(0x7F800000u)
 #define NAN as_type<float>(0x7FC00000u)
 
+// CUDA's own spends three more instructions on subnormal results, which an Apple GPU flushes too.
+inline float flushed_exp2(float value) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+#define exp2 flushed_exp2
+
 // CUDA's are precise unless it is asked for fast maths.
 namespace precise {
 using ::cos;

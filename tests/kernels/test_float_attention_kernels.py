@@ -114,6 +114,23 @@ def test_several_tokens_with_heads_of_each_size_and_group(target, shape, dtype, 
     assert_serves(partial(run_on, target), shape, dtype, tokens)
 
 
+@parametrize("target", TARGETS)
+@parametrize("shape, dtype, tokens", [STEPS[0], STEPS[2], STEPS[4]])
+def test_aligned_tokens_are_read_in_runs(target, shape, dtype, tokens):
+    options = random_options(shape, dtype, 2, turned=16, one_plus=True, tokens=tokens)
+    call = random_call(shape, dtype, 5, 11 + tokens, batch=2, tokens=tokens, **options).map(
+        torch.clone
+    )
+    assert call.prepare()[0].wide
+    assert_is_right(partial(run_on, target), call)
+
+
+@parametrize("target", TARGETS)
+@parametrize("scale", [0.0, -0.5])
+def test_several_tokens_with_a_scale_that_is_not_positive(target, scale):
+    assert_is_right(partial(run_on, target), random_call(SMALL, F32, 9, 30, tokens=11, scale=scale))
+
+
 def test_each_instruction_set(driver):
     for shape, dtype, tokens in STEPS:
         assert_serves(driver.float_attention, shape, dtype)

@@ -88,6 +88,7 @@ def problems(draw):
             Heads(pick(1, 64), 2, pick(1, 2, 3, 7, 16), pick(8, 80, 192, 512), pick(8, 128)),
             *(pick(70, 9000), 9000, Scoring(1.0, pick(0, 70))),
             tokens=pick(1, tokens),
+            wide=pick(False, True),
         ),
         "_latent_attention": replace(
             LatentProblem.typical(

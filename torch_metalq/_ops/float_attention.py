@@ -108,6 +108,8 @@ class FloatAttentionProblem(Problem):
     angles_stride: int = 0
     norm: NormKind = TYPICAL_NORM
     tokens: int = 1
+    # As in float_embed.metal.
+    wide: bool = True
 
     def _cuts(self, sizes: TokenAttention) -> Iterator[_Cut]:
         """By rising heads that share a read."""
@@ -178,6 +180,11 @@ class FloatAttentionProblem(Problem):
         splits = min(blocks, sizes.busy_groups // (heads.batch * heads.key_heads * tiles))
         return _Division(kernel, tiles, max(1, splits))
 
+    @property
+    def _embedded_rows(self) -> int:
+        batch, key_heads, group, _, _ = self.heads
+        return batch * self.tokens * key_heads * (group + 2 * ("keys" in self.given))
+
     def _params(self, division: _Division, rows: int, merge_team: int) -> tuple[int, ...]:
         heads, scoring = self.heads, self.scoring
         runs = heads.value_size // RUN_VALUES
@@ -188,7 +195,8 @@ class FloatAttentionProblem(Problem):
         return (
             *(part for divisor in divisors for part in (divisor, divide_up(2**32, divisor))),
             *(merge_team.bit_length() - 1, self.tokens),
-            *(rows, heads.group, heads.key_size, heads.value_size, self.capacity, self.positions),
+            *(rows, self._embedded_rows, heads.group, heads.key_size, heads.value_size),
+            *(self.capacity, self.positions),
             *(scoring.window, longest, *self.strides, self.turned, self.angles_stride),
             *map(float_param, reals),
             int(self.norm.one_plus),
@@ -218,12 +226,12 @@ class FloatAttentionProblem(Problem):
         inputs = given(*_REQUIRED, *_OPTIONAL)
         if tokens > 1:
             made.append(Allocation((rows, key_size), self.dtype))
-            lane_values = divide_up(max(key_size, value_size, _LEAST_WIDTH), LANES)
-            arguments = (metal_type, lane_values, _EMBED_SIMDGROUPS)
+            lanes, lane_runs = team_for(max(key_size, value_size))
+            arguments = (metal_type, self.wide, lanes, lane_runs, _EMBED_SIMDGROUPS)
             embed = Kernel("float_embed", arguments, _EMBED_SIMDGROUPS * LANES)
-            vectors = rows + 2 * batch * tokens * key_heads * ("keys" in names)
+            groups = divide_up(self._embedded_rows * lanes, embed.threads)
             operands = (*given(*_REQUIRED[:-1], *_OPTIONAL[1:]), partial + 1)
-            launches.append(Launch(embed, divide_up(vectors, _EMBED_SIMDGROUPS), operands, params))
+            launches.append(Launch(embed, groups, operands, params))
             inputs = (partial + 1, *given(*_REQUIRED[1:], "sinks"))
         groups = batch * key_heads * tiles * splits
         launches.append(Launch(attend, groups, (*inputs, y, partial), params))
@@ -424,6 +432,11 @@ class FloatAttention(Operator):
         _, heads, tokens, size = queries.shape
         batch, key_heads, capacity, value_size = self.value_cache.shape
         sequences, _, turned = (1, 1, 0) if self.cos is None else self.cos.shape
+        rest = present(self.cos, self.sin, self.query_norm, self.key_norm, self.value_norm)
+        wide = tokens == 1 or (
+            all(stride % RUN_VALUES == 0 for stride in (*strides, turned // 2))
+            and all(Rows(x, 1, 0).is_aligned(WIDE_LOAD_BYTES) for x in (queries, *token, *rest))
+        )
         problem = FloatAttentionProblem(
             queries.dtype,
             Heads(batch, key_heads, heads // key_heads, size, value_size),
@@ -436,8 +449,8 @@ class FloatAttention(Operator):
             tokens * turned if sequences > 1 else 0,
             NormKind(self.norm_eps, self.norm_one_plus),
             tokens,
+            wide,
         )
-        rest = present(self.cos, self.sin, self.query_norm, self.key_norm, self.value_norm)
         state = present(self.length, self.keep, self.sinks)
         return problem, [queries, *caches, *state, *token, *rest]
 
@@ -453,7 +466,10 @@ class FloatAttention(Operator):
         data, (_, _, _, size, value_size) = Data(problem.dtype), problem.heads
         group, tokens, window = problem._example_sizes()
         capacity, length = window + tokens + 2, window + window // 2
-        angles = data.normal(1, tokens, size - 2)
+        is_wide = problem.wide and tokens > 1
+        turned = size - size % (2 * RUN_VALUES) if is_wide else size - 2
+        angles = data.normal(1, tokens, turned)
+        cos, sin = (angles.cos(), angles.sin()) if turned else (None, None)
         return cls(
             data.normal(1, 2 * group, tokens, size),
             data.normal(1, 2, capacity, size),
@@ -464,8 +480,8 @@ class FloatAttention(Operator):
             data.normal(2 * group),
             data.normal(1, 2, tokens, size),
             data.normal(1, 2, tokens, value_size),
-            angles.cos(),
-            angles.sin(),
+            cos,
+            sin,
             data.normal(size),
             data.normal(size),
             EXAMPLE_EPS,
