@@ -53,10 +53,12 @@ def test_rejected_tokens_leave_no_trace(kind):
 @pytest.mark.parametrize("device", [device for device in DEVICES if device != "cpu"])
 @pytest.mark.parametrize("kind", ["gemma4", "qwen3_5"])
 def test_a_gpu_takes_rejected_tokens_back(kind, device):
-    model = MODELS[kind]()
-    draft = noisy_copy(model)
-    check_replays(model.to(device), alone(new=20, device=device), 2e-3, assistant_model=draft)
+    exact, model = MODELS[kind](), MODELS[kind]().to(device)
+    inputs = alone(new=20, device=device)
+    output = generate(model, inputs, LOGITS, assistant_model=noisy_copy(exact))
     check_partly_accepted(model)
+    # On the GPU, the pass that it is compared with would be tiled, and so less exact.
+    assert errors_by_step(exact, alone(), output).max() <= 5e-4
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3_5"])

@@ -1,6 +1,7 @@
 """The forms of the products that differ among Apple's GPUs, and how a Mac comes by its own."""
 
 from dataclasses import replace
+from itertools import product as every
 
 import pytest
 import torch
@@ -32,7 +33,7 @@ def with_profile(target, profile):
 
 def kernel_of(profile, dtype, tokens, format="q4_0", operator=Linear, geometry=None):
     problem = operator.typical(operator.typical_product(FORMATS[format], dtype), tokens)
-    return plan_for(problem, profile, geometry).kernels[0]
+    return next(each for each in plan_for(problem, profile, geometry).kernels if each.headers)
 
 
 @parametrize("target", MAC_TARGETS)
@@ -82,10 +83,21 @@ def test_rows_are_cut_to_the_registers_whoever_chose_them():
         return kernel_of(profile, torch.float16, tokens, format, **options).arguments[-3]
 
     assert [rows(format, 4) for format in ("q4_0", "q4_k", "q3_k")] == [5, 4, 3]
-    assert rows("q4_0", 4, operator=QkvLinear) == 4
+    # Several tokens get their norm beforehand, and one gets it in the same kernel.
+    assert rows("q4_0", 4, operator=QkvLinear) == 5
     tall = MatVec(tokens=1, rows=8, simdgroups=2)
     assert [rows(format, 1, geometry=tall) for format in ("q4_0", "q3_k")] == [8, 4]
+    assert rows("q4_0", 1, geometry=tall, operator=QkvLinear) == 4
     assert rows("q3_k", 1, NVIDIA, geometry=tall) == 8
+
+
+def test_several_matrices_take_a_tile_where_one_alone_would():
+    for profile, tokens in every((APPLE, NVIDIA), range(1, 10)):
+        one, three = (
+            kernel_of(profile, torch.bfloat16, tokens, operator=each).family
+            for each in (Linear, QkvLinear)
+        )
+        assert three == {"qmv": "qkv_qmv", "qmm": "qmm"}[one]
 
 
 def test_bfloat16_is_native_from_the_m3():

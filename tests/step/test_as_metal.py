@@ -111,8 +111,8 @@ def test_a_prompt_of_a_new_length_compiles_nothing_and_waits_no_more(kind):
 def test_a_draft_is_checked_and_taken_back(kind, target, monkeypatch, always_drafting):
     simulate_steps(monkeypatch, target)
     model = MAKERS[kind](kind)
-    inputs = prompts(4, batch=1, padding=0)
-    check_replays(model, inputs, max_new_tokens=16, assistant_model=noisy_copy(model))
+    inputs = prompts(7, batch=1, padding=0)
+    check_replays(model, inputs, max_new_tokens=20, assistant_model=noisy_copy(model))
     assert 0 < mq.explain(model).accepted_tokens < mq.explain(model).drafted_tokens
 
 

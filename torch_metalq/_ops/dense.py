@@ -146,11 +146,14 @@ class LinearProblem(ProductProblem):
         groups = divide_up(self.tokens, tile.tokens) * divide_up(self.rows, tile.rows)
         return max(1, min(tile.busy_groups // max(1, groups), self.width // _LEAST_SPLIT_VALUES))
 
+    def prefers(self, tile: Tiled, profile: Profile) -> bool:
+        """To a mat-vec, which widens each token again for every few rows."""
+        most = profile.mat_vec_tokens - emulates(profile, self.dtype)
+        return self.tokens > (1 if tile.units == "fragments" else most)
+
     def geometries(self, profile: Profile) -> list[Geometry]:
         tile = self.tile([self.format], profile)
-        # A mat-vec widens each token again for every few rows, and a tile only once.
-        most = profile.mat_vec_tokens - emulates(profile, self.dtype)
-        if self.tokens > (1 if tile.units == "fragments" else most):
+        if self.prefers(tile, profile):
             return with_fallbacks(replace(tile, splits=self.splits(tile)), profile)
         return with_fallbacks(self.mat_vec(profile), profile)
 

@@ -1,6 +1,7 @@
 """Several matrices that multiply the same x, after a norm or none: Q, K and V, or a gate and up.
 
-A few tokens take one launch. A prompt takes the norm and the tiled products in turn.
+One token takes one launch. A few take the norm and then one mat-vec, and a prompt takes the norm
+and the tiled products in turn.
 """
 
 from collections.abc import Iterator, Sequence
@@ -98,17 +99,30 @@ class JointProblem(ProductProblem):
         """A mat-vec is that of one matrix with all the rows, and a tile that of the largest."""
         parts = self.parts
         leader = max(parts, key=lambda part: (part.format.block_size > 1, part.rows))
-        if leader.tokens <= profile.mat_vec_tokens:
+        tile = leader.tile([part.format for part in parts], profile)
+        if not leader.prefers(tile, profile):
             whole = replace(leader, rows=sum(part.rows for part in parts))
             return with_fallbacks(whole.mat_vec(profile, self._is_crowded()), profile)
-        tile = leader.tile([part.format for part in parts], profile)
         each = tuple(part.splits(tile) if part.rows else 1 for part in parts)
         return [TiledInTurn(**asdict(tile), each_splits=each), *with_fallbacks(tile, profile)[1:]]
 
+    def _norm_launch(self, kind: NormKind, into: int) -> Launch:
+        first = self.parts[0]
+        rows = StridedRows((1, 1, first.tokens), (0, 0, first.x_stride), first.width)
+        norm = NormProblem(first.dtype, (first.tokens, first.width), rows, first.wide, kind)
+        return norm.launch((0, self._operands().norm, into), MOST_SIMDGROUPS)
+
     def _plan_mat_vec(self, profile: Profile, geometry: MatVec) -> Plan:
         parts, first, operands = self.parts, self.parts[0], self._operands()
-        formats, has_norm = [part.format for part in parts], self.norm is not None
-        geometry = within_registers(geometry, formats, self.dtype, profile, has_norm)
+        allocations, launches = [Allocation(self.out_shape, first.dtype)], []
+        x, x_stride, norm = 0, first.x_stride, self.norm
+        if norm and geometry.tokens > 1:
+            # Inside, each token would be weighed again for every few rows, and crowd rows out.
+            x, x_stride = operands.y + 1, first.width
+            allocations.append(Allocation((first.tokens, first.width), first.dtype))
+            launches, norm = [self._norm_launch(norm, x)], None
+        formats = [part.format for part in parts]
+        geometry = within_registers(geometry, formats, self.dtype, profile, norm is not None)
         kinds = [mat_vec_product(format, self.dtype, geometry, profile) for format in formats[:3]]
         matrices = [number for part in parts for number in part.matrix_params]
         matrices += [0, 0, 0] * (_MOST_PARTS - len(parts))
@@ -124,7 +138,6 @@ class JointProblem(ProductProblem):
         else:
             family, absent = "qkv_qmv", (0,) * (_MOST_PARTS - len(parts))
             row_tiles = sum(divide_up(part.rows, geometry.group_rows) for part in parts)
-        norm = self.norm
         kinds += [norm.type_name if norm else "NoNorm", METAL_TYPES[first.dtype]]
         sizes = (geometry.tokens, geometry.rows, geometry.simdgroups, geometry.sharers)
         arguments: tuple[str | int, ...] = (*kinds, first.wide, *sizes)
@@ -133,16 +146,16 @@ class JointProblem(ProductProblem):
                 family, arguments, geometry.threads, tuple(part.format._header for part in parts)
             ),
             divide_up(first.tokens, geometry.tokens) * row_tiles,
-            (0, *operands.weights, *absent, *operands.biases, *absent, operands.norm, operands.y),
+            (x, *operands.weights, *absent, *operands.biases, *absent, operands.norm, operands.y),
             (
                 first.tokens,
                 first.width,
-                first.x_stride,
+                x_stride,
                 float_param(norm.eps if norm else 0),
                 *matrices,
             ),
         )
-        return Plan((Allocation(self.out_shape, first.dtype),), (launch,))
+        return Plan(tuple(allocations), (*launches, launch))
 
     def _plan_in_turn(self, profile: Profile, tile: Tiled) -> Plan:
         parts, first, operands = self.parts, self.parts[0], self._operands()
@@ -152,12 +165,10 @@ class JointProblem(ProductProblem):
             allocations.append(Allocation(shape, dtype))
             return operands.y + len(allocations) - 1
 
-        x, shape = 0, (first.tokens, first.width)
+        x = 0
         if self.norm:
-            x = scratch(shape)
-            rows = StridedRows((1, 1, first.tokens), (0, 0, first.x_stride), first.width)
-            norm = NormProblem(first.dtype, shape, rows, first.wide, self.norm)
-            launches.append(norm.launch((0, operands.norm, x), MOST_SIMDGROUPS))
+            x = scratch((first.tokens, first.width))
+            launches.append(self._norm_launch(self.norm, x))
             parts = tuple(replace(part, x_stride=first.width) for part in parts)
 
         stride = self.out_shape[-1]

@@ -264,7 +264,8 @@ APPLE_TENSOR = {
 def earlier_profiles(profile: Profile) -> list[Profile]:
     """As earlier releases had it, since users' tuned profiles hold what those would offer."""
     if profile.primitives != APPLE.primitives:
-        return []
+        # Several matrices of one input took mat-vecs even where one alone took fragments.
+        return [replace(profile, fragment_tokens=())]
     first = replace(
         profile,
         few_tokens=tuple(MatVec(tokens, rows=4, simdgroups=2) for tokens in range(2, 6)),
