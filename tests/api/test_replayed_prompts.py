@@ -198,5 +198,6 @@ def test_a_gpu_pads_its_last_chunk(kind, device):
         output = generate(on_gpu, alone(length, device), LOGITS)
         assert mq.explain(on_gpu).replayed_tokens == length
         assert output[CACHE].get_seq_length() == length + 2
-        # A tile rounds its operands to 16 bits.
-        assert errors_by_step(model, alone(length), output).max() <= 2e-2
+        # NVIDIA's matrix units keep 11 bits of a float32, in each of some dozens of products.
+        bound = 2e-2 if device == "cuda" else 5e-4
+        assert errors_by_step(model, alone(length), output).max() <= bound

@@ -85,8 +85,7 @@ def test_a_prompt_of_two_chunks_gives_the_logits(kind, target, monkeypatch):
     simulate_steps(monkeypatch, target)
     monkeypatch.setattr(chunks, "MOST_TOKENS", 16)
     model = MAKERS[kind](kind)
-    # A tile rounds its operands to 16 bits.
-    check_replays(model, prompts(19, batch=1, padding=0), 2e-2, max_new_tokens=2)
+    check_replays(model, prompts(19, batch=1, padding=0), 2e-4, max_new_tokens=2)
     assert mq.explain(model).replayed_tokens == 19
 
 

@@ -20,8 +20,8 @@ class Drafter(ABC):
     def propose(self, tokens: list[int], count: int) -> list[int]:
         """Up to `count` that may follow. Raises UnrecordableError if it can never give any.
 
-        `tokens` is the whole sequence, whose last the model has not yet run. It only ever grows,
-        by any number between calls.
+        `tokens` is the whole sequence, whose last the model has not yet run. It is the same list
+        throughout a call of `generate`, and grows by any number between drafts.
         """
 
     def listen(self, tokens: list[int], offset: int) -> Listener | None:
