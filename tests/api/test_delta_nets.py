@@ -44,8 +44,9 @@ def logits_of(model, inputs, **settings):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("kind", DELTA_NET_KINDS)
 def test_a_prompt_takes_our_kernels_with_no_switch(kind, device):
-    # With more tokens a GPU would take its tiles, whose bound is looser.
-    model, inputs = packed_hybrid(kind).to(device), prompts(4, padding=2)
+    # More tokens would take NVIDIA's tiles, which keep 11 bits of a float32.
+    inputs = prompts(3, batch=1, padding=1) if device == "cuda" else prompts(7, padding=3)
+    model = packed_hybrid(kind).to(device)
     (found, is_theirs), (exact, was_theirs) = (
         logits_of(m, inputs, use_cache=False) for m in (model, float_hybrid(kind))
     )

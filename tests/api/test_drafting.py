@@ -53,7 +53,8 @@ def test_rejected_tokens_leave_no_trace(kind):
 @pytest.mark.parametrize("device", [device for device in DEVICES if device != "cpu"])
 @pytest.mark.parametrize("kind", ["gemma4", "qwen3_5"])
 def test_a_gpu_takes_rejected_tokens_back(kind, device):
-    exact, model = MODELS[kind](), MODELS[kind]().to(device)
+    exact = MODELS[kind]()
+    model = copy.deepcopy(exact).to(device)
     inputs = alone(new=20, device=device)
     output = generate(model, inputs, LOGITS, assistant_model=noisy_copy(exact))
     check_partly_accepted(model)

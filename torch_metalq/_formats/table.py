@@ -68,8 +68,9 @@ class Format:
 
     def row_width(self, row_bytes: int) -> int:
         """The values in a packed row of `row_bytes` bytes."""
-        blocks, rest = divmod(row_bytes - self._tail_bytes, self.block_bytes)
-        if blocks <= 0 or rest:
+        # Not divmod, which a symbolic size lacks.
+        blocks = (row_bytes - self._tail_bytes) // self.block_bytes
+        if blocks <= 0 or (row_bytes - self._tail_bytes) % self.block_bytes:
             tail = f" plus {TAIL_BYTES}" if self._unscaled else ""
             raise ValueError(
                 f"a packed {self.name} row is a positive multiple of {self.block_bytes} bytes "
