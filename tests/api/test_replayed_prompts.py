@@ -201,3 +201,21 @@ def test_a_gpu_pads_its_last_chunk(kind, device):
         # NVIDIA's matrix units keep 11 bits of a float32, in each of some dozens of products.
         bound = 2e-2 if device == "cuda" else 5e-4
         assert errors_by_step(model, alone(length), output).max() <= bound
+
+        # A tile rounds its operands to 16 bits.
+        assert errors_by_step(model, alone(length), output).max() <= 2e-2
+
+
+@pytest.mark.parametrize("device", GPUS)
+def test_and_does_so_in_a_quantized_ring_that_has_wrapped(device):
+    model = packed_model("mistral", num_hidden_layers=1, head_dim=32)
+    on_gpu, inputs = copy.deepcopy(model).to(device), alone(170, device)
+    cache = mq.QuantKVCache(on_gpu, 8, 8)
+    on_gpu(inputs["input_ids"][:, :100], **{CACHE: cache})
+    before = cache.nbytes
+    # It stops at once, but has room for padding.
+    output = generate(
+        on_gpu, inputs, LOGITS, {CACHE: cache}, max_new_tokens=80, eos_token_id=[*range(160)]
+    )
+    assert (mq.explain(on_gpu).replayed_tokens, cache.nbytes) == (70, before)
+    assert errors_by_step(model, alone(170), output).max() <= 0.1
