@@ -202,9 +202,6 @@ def test_a_gpu_pads_its_last_chunk(kind, device):
         bound = 2e-2 if device == "cuda" else 5e-4
         assert errors_by_step(model, alone(length), output).max() <= bound
 
-        # A tile rounds its operands to 16 bits.
-        assert errors_by_step(model, alone(length), output).max() <= 2e-2
-
 
 @pytest.mark.parametrize("device", GPUS)
 def test_and_does_so_in_a_quantized_ring_that_has_wrapped(device):

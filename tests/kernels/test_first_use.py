@@ -24,6 +24,8 @@ from contextlib import contextmanager
 from tests.support.models import tiny_model
 from torch_metalq._device import runtime
 runtime._cores = lambda: 8
+# This compiles the one kernel that probes the GPU.
+mq.backend("mps")
 
 @contextmanager
 def meeting(parties):
@@ -41,7 +43,8 @@ def packed(kind="llama", **settings):
     mq.quantize_model(model, "q4_0")
     return model.to("mps")
 
-ids = torch.arange(3, 22)[None].to("mps")
+# Few enough to run eagerly.
+ids = torch.arange(3, 19)[None].to("mps")
 """
 
 

@@ -39,8 +39,8 @@ _TOKENS_TRIED = 3
 _ROUNDING, _SENSITIVITY_MARGIN = 2**-7, 1.5
 # Primes, which no model has as a size. The rules treat float products of few tokens otherwise.
 _FEW_TOKENS, _MANY_TOKENS = (5, 11), (17, 23)
-# The second is short, so that its logits depend much on what the first has left.
-_CHECKED_CHUNKS = (3, 2)
+# Short, so that the logits depend much on what the first has left; alike, to share their kernels.
+_CHECKED_CHUNKS = (2, 2)
 
 
 def config_of(module: Any) -> Any:
