@@ -15,7 +15,7 @@ from tests.support.recording import tape_of
 from tests.support.references import relative_error
 from tests.support.replaying import check_replays, packed_model
 from torch_metalq._device import device_for
-from torch_metalq._hf.generation.chunks import cut
+from torch_metalq._hf.generation.chunks import cut, narrowing_cut
 from torch_metalq._hf.generation.prompt import showing_progress
 from torch_metalq._hf.generation.recordings import Recordings
 from torch_metalq._hf.generation.state import Inputs, State
@@ -82,6 +82,29 @@ def test_chunks_cover_a_prompt_and_fit_the_cache(widest, spare):
         assert (done, plan[-1].tokens) == (tokens, plan[-1].size)
         sizes |= {chunk.size for chunk in plan}
     assert len(sizes) <= 12 or (widest, spare) in ((512, None), (512, 3))
+
+
+@pytest.mark.parametrize("held", [0, 777, 40_000, 200_000])
+@pytest.mark.parametrize("tokens", [17, 513, 32_768, 32_769, 100_001, 262_144])
+def test_chunks_attend_to_no_more_as_the_cache_grows(held, tokens):
+    reach, end = 1 << 15, held
+    plan = narrowing_cut(tokens, 512, 99, held, reach)
+    for chunk in plan:
+        end += chunk.tokens
+        assert 0 < chunk.tokens <= chunk.size <= 512 * reach // end
+    assert (end, plan[-1].tokens) == (held + tokens, plan[-1].size)
+    assert len(plan) <= 2 + 2 * tokens * max(end, reach) / (512 * reach)
+    assert end > reach or plan == cut(tokens, 512, 99)
+
+
+@pytest.mark.parametrize("build", [packed_model, partial(packed_hybrid, "qwen3_5_text")])
+def test_a_prompt_narrows_past_the_devices_reach(build, monkeypatch):
+    model, ids, ends = build(), IDS.repeat(1, 6), []
+    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "max_new_tokens": 2}
+    monkeypatch.setattr(device_for(model.device), "chunk_reach", 512)
+    with showing_progress(lambda done, _: ends.append(done)):
+        check_replays(model, inputs, 5e-4)
+    assert ends[:5] == [512, 768, 1024, 1152, 1200]
 
 
 def test_scratch_memory_does_not_grow_with_the_prompt():

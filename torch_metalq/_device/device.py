@@ -75,6 +75,8 @@ class Device:
 
     # In bytes.
     largest_tensor = sys.maxsize
+    # The most positions that a prompt's widest chunk may attend to.
+    chunk_reach = sys.maxsize
 
     def __init__(self, device: torch.device) -> None:
         self.torch = device

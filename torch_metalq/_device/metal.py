@@ -46,6 +46,9 @@ def _choose_runtime() -> tuple[MetalRuntime, str, bool]:
 class Metal(Device):
     # Some of torch's MPS operators index with 32 bits.
     largest_tensor = 2**31 - 1
+    # macOS is reported to abort a command buffer after about five seconds. At this length, those of
+    # an 8B model have about 2e12 operations, and the smallest M1 can do 2.6e12 a second.
+    chunk_reach = 1 << 15
     # From when the kernels are loaded.
     _self_test: SelfTest | None = None
     _bridge: BridgeRuntime | None = None

@@ -41,3 +41,17 @@ def cut(tokens: int, widest: int, spare: int | None) -> list[Chunk]:
     if spare is None or rest < 2 or rest == _padded(rest) or size > min(widest, rest + spare):
         return chunks + [Chunk(rest, rest)] * (rest > 0)
     return [*chunks, Chunk(rest - 1, size), Chunk(1, 1)]
+
+
+def narrowing_cut(
+    tokens: int, widest: int, spare: int | None, held: int, reach: int
+) -> list[Chunk]:
+    """After `held` positions. Past `reach`, chunks halve whenever the positions double, so that
+    their attention takes no longer."""
+    chunks: list[Chunk] = []
+    while held + tokens > reach and widest >= 2 * MOST_EAGER_TOKENS:
+        whole = max(0, reach - held) // widest
+        chunks += [Chunk(widest, widest)] * whole
+        held, tokens = held + whole * widest, tokens - whole * widest
+        reach, widest = 2 * reach, widest // 2
+    return chunks + cut(tokens, widest, spare)

@@ -211,13 +211,13 @@ class Prompt:
         return replaying, step
 
     def _cut(self, state: State, step: Step) -> list[chunks.Chunk]:
-        count = self._length - state.held
+        count, device = self._length - state.held, device_for(self._device)
         widest = min(chunks.widest_chunk(len(self._ids)), step.most_tokens)
         # Up to a size that padding may reach.
         state.reserve(count, min(widest, power_of_two_from(count)))
         # The CPU is bound by arithmetic, and binds a step for a new size quickly.
-        pads = device_for(self._device).is_gpu and step.takes_padding
-        return chunks.cut(count, widest, state.capacity - self._length if pads else None)
+        spare = state.capacity - self._length if device.is_gpu and step.takes_padding else None
+        return chunks.narrowing_cut(count, widest, spare, state.held, device.chunk_reach)
 
     def _replay(self, replaying: Replaying, step: Step) -> Tensor:
         state, device = replaying.state, device_for(self._device)

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList
 
+from ...._device import device_for
 from ...._step.recorder import UnrecordableError
 from ...._step.step import Step
+from .. import chunks
 from ..choosing import Chooser
 from ..inputs import Needs
 from ..prompt import Prompt
@@ -83,9 +85,11 @@ class ModelDrafter(Drafter):
         if wrong := len(held) - (min(len(held), len(later)) if right is None else right):
             state.go_back(wrong)
         self._held_guesses = []
+        reach = device_for(self._model.device).chunk_reach
         while True:
             # Powers of two, since each size has kernels of its own.
             size = min(MOST_TOKENS, 1 << (len(tokens) - state.held).bit_length() - 1)
+            size = chunks.narrowing_cut(size, MOST_TOKENS, None, state.held, reach)[0].size
             chunk_step = recordings.chunk_step(self._model, state) if size > 1 else step
             size = min(size, chunk_step.most_tokens)
             if size == 1:

@@ -69,8 +69,9 @@ class _Replayed:
         # Each step reads the whole output matrix, so what a check has accepted goes in one.
         if count <= STEP_SIZES[-1]:
             return [chunks.Chunk(count, count)]
-        pads = device_for(self._model.device).is_gpu
-        return chunks.cut(count, MOST_TOKENS, MOST_TOKENS if pads else None)
+        device = device_for(self._model.device)
+        spare = MOST_TOKENS if device.is_gpu else None
+        return chunks.narrowing_cut(count, MOST_TOKENS, spare, self.state.held, device.chunk_reach)
 
     def take(self, tokens: list[int], states: Tensor) -> Tensor:
         """Each token with the model's state before it. Gives the logits after the last."""
