@@ -9,6 +9,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import DynamicCache, StaticCache
 
 import torch_metalq as mq
+from tests.support.families import tiny_family
 from tests.support.gemma4 import GEMMA4_VARIANTS, packed_gemma4
 from tests.support.generating import generate, prompts
 from tests.support.hybrids import HYBRID_KINDS, packed_hybrid
@@ -127,6 +128,13 @@ def test_4_bit_keys_take_theirs_from_the_whole_first_prompt():
         model.generate(ids[:, :length], max_new_tokens=1, **{CACHE: cache})
         replayed.append(mq.explain(model).replayed_tokens)
     assert replayed == [0, 40]
+
+
+def test_text_needs_no_room_in_its_masks_for_a_pictures_block():
+    model = tiny_family("gemma4_unified")
+    mq.quantize_model(model, "bf16")
+    check_prompt(model, prompts(40), eos_token_id=None, pad_token_id=0, do_sample=False)
+    assert mq.explain(model).leftovers == ()
 
 
 def test_an_adapter_is_replayed_in_a_prompt():

@@ -240,6 +240,15 @@ def test_masks_are_made_from_functions_of_position():
     assert visible(compat.sliding_window_causal_mask_function(2)) == [[0, 1, 1, 0], [0, 0, 1, 1]]
 
 
+@relies_on("create_masks_for_generate")
+def test_a_models_masks_can_be_made_beforehand():
+    kinds = ["sliding_attention", "full_attention"]
+    config = tiny_model("gemma3_text", layer_types=kinds, sliding_window=2).config
+    padding, positions = torch.tensor([[0, 1, 1, 1]]), torch.arange(4)[None]
+    masks = compat.create_masks_for_generate(config, torch.empty(1, 4, 0), padding, None, positions)
+    assert [masks[kind][0, 0, -1].tolist() for kind in kinds] == [[0, 0, 1, 1], [0, 1, 1, 1]]
+
+
 @relies_on("_can_set_attn_implementation")
 def test_a_model_tells_whether_it_uses_the_attention_interface():
     class Unmarked(transformers.LlamaForCausalLM):

@@ -31,6 +31,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import (
     ALL_MASK_ATTENTION_FUNCTIONS,
     causal_mask_function,
+    create_masks_for_generate,
     sdpa_mask,
     sliding_window_causal_mask_function,
 )
@@ -48,6 +49,7 @@ __all__ = [
     "QuantizationConfigMixin",
     "cached_file",
     "causal_mask_function",
+    "create_masks_for_generate",
     "generate_merges",
     "is_torchvision_available",
     "sdpa_attention_forward",

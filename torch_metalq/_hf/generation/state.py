@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from ..._step.recorder import UnrecordableError
 from ..._step.step import MOST_SIZES, Replay, Step, Workspace
+from .. import compat
 from ..attention import HeldAttention
 from ..cache import QuantKVCache
 from ..recurrent_state import recurrent_tensors
@@ -115,6 +116,15 @@ class Stepping(Protocol):
 
     def finish(self, positions: int, written: int = 0) -> None:
         """The caller's cache now holds so many positions, though steps may have written more."""
+
+
+def _masks_for_text(model: Any, ids: Tensor, *others: Any) -> Any:
+    """None if the model's own will do. Gemma 4 Unified's always allow for a picture's block."""
+    config = model.config.get_text_config(decoder=True)
+    if config is model.config or getattr(config, "use_bidirectional_attention", None) != "vision":
+        return None
+    no_embeddings = ids.new_empty(*ids.shape, 0, dtype=model.dtype)
+    return compat.create_masks_for_generate(config, no_embeddings, *others)
 
 
 class State:
@@ -366,6 +376,9 @@ class State:
             given = self.inputs._replace(cache=cache, positions=positions, mask=mask).arguments(ids)
             if every_token:
                 given.pop("logits_to_keep", None)
+            masks = _masks_for_text(model, given["input_ids"], mask, cache, positions)
+            if masks is not None:
+                given["attention_mask"] = masks
             logits = self._forward(model, tokens, given)
         self._counters.add_(tokens)
         return logits if every_token else logits[:, -1]
