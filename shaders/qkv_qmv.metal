@@ -1,6 +1,7 @@
 // Three mat-vecs in one launch, with their results side by side. A threadgroup serves one matrix.
 // There may be a fourth, in the format of the third.
 #include "joint_params.h"
+#include "side_by_side.h"
 
 template <typename Product, typename Norm, uint SIMDGROUPS, uint SHARERS, typename In>
 INLINE OutputSum stage_and_multiply(const thread In& in,
@@ -11,15 +12,6 @@ INLINE OutputSum stage_and_multiply(const thread In& in,
   stage_codebook<typename Product::Codebook, SIMDGROUPS * LANES>(codebook,
                                                                  simdgroup * LANES + lane);
   return multiply_rows<Product, Norm, SHARERS>(in, shares, simdgroup, lane);
-}
-
-template <typename Choice>
-INLINE Choice one_of(uint index, Choice first, Choice second, Choice third, Choice fourth) {
-  return index == 0 ? first : index == 1 ? second : index == 2 ? third : fourth;
-}
-
-INLINE constexpr uint larger(uint a, uint b) {
-  return a > b ? a : b;
 }
 
 template <typename Q,
@@ -49,7 +41,7 @@ kernel void qkv_qmv(const device T* x [[buffer(0)]],
                     uint lane [[thread_index_in_simdgroup]]) {
   using In = Operands<T, WIDE, TOKENS, ROWS>;
   constexpr uint GROUP_ROWS = SIMDGROUPS / SHARERS * ROWS;
-  constexpr uint WORDS = larger(Q::Codebook::WORDS, larger(K::Codebook::WORDS, V::Codebook::WORDS));
+  constexpr uint WORDS = largest(Q::Codebook::WORDS, K::Codebook::WORDS, V::Codebook::WORDS);
   constexpr uint SHARE_FLOATS = Shares<Norm, In::OUTPUTS>::FLOATS;
   threadgroup uint codebook[WORDS + 1];
   threadgroup float shares[SIMDGROUPS * SHARE_FLOATS];
@@ -57,32 +49,20 @@ kernel void qkv_qmv(const device T* x [[buffer(0)]],
   const uint token_count = uint(params.tokens);
   const uint token_tiles = divide_up(token_count, TOKENS);
   const uint first_token = tile % token_tiles * TOKENS;
-  const uint q_rows = uint(params.first.rows);
-  const uint k_rows = uint(params.second.rows);
-  const uint v_rows = uint(params.third.rows);
-  const uint w_rows = uint(params.fourth.rows);
-  const uint row_tile = tile / token_tiles;
-  const uint k_tile = divide_up(q_rows, GROUP_ROWS);
-  const uint v_tile = k_tile + divide_up(k_rows, GROUP_ROWS);
-  const uint w_tile = v_tile + divide_up(v_rows, GROUP_ROWS);
-  const uint part = row_tile < k_tile ? 0 : row_tile < v_tile ? 1 : row_tile < w_tile ? 2 : 3;
-  const uint row_count = one_of(part, q_rows, k_rows, v_rows, w_rows);
-  const uint first_row = (row_tile - one_of(part, 0u, k_tile, v_tile, w_tile)) * GROUP_ROWS +
-                         simdgroup / SHARERS * ROWS;
+  const Part part = part_of<GROUP_ROWS>(tile / token_tiles, params);
+  const uint first_row = part.first_row + simdgroup / SHARERS * ROWS;
 
   In in;
-  const long stride = one_of(part, params.first.stride, params.second.stride, params.third.stride,
-                             params.fourth.stride);
-  In::set_rows(in, {one_of(part, q, k, v, w), uint(params.width), codebook}, stride, first_row,
-               row_count);
+  In::set_rows(in, {one_of(part.index, q, k, v, w), uint(params.width), codebook}, part.stride,
+               first_row, part.rows);
   In::set_tokens(in, x, params.x_stride, first_token, token_count);
   in.norm_weight = norm_weight;
 
   // Matrices of one format share one copy of the loop.
   OutputSum sum;
-  if (!is_same_v<V, Q> && part >= 2) {
+  if (!is_same_v<V, Q> && part.index >= 2) {
     sum = stage_and_multiply<V, Norm, SIMDGROUPS, SHARERS>(in, codebook, shares, simdgroup, lane);
-  } else if (!is_same_v<K, Q> && part == 1) {
+  } else if (!is_same_v<K, Q> && part.index == 1) {
     sum = stage_and_multiply<K, Norm, SIMDGROUPS, SHARERS>(in, codebook, shares, simdgroup, lane);
   } else {
     sum = stage_and_multiply<Q, Norm, SIMDGROUPS, SHARERS>(in, codebook, shares, simdgroup, lane);
@@ -90,13 +70,11 @@ kernel void qkv_qmv(const device T* x [[buffer(0)]],
 
   const uint token = first_token + lane / ROWS;
   const uint row = first_row + lane % ROWS;
-  if (simdgroup % SHARERS == 0 && lane < In::OUTPUTS && token < token_count && row < row_count) {
-    const long has_bias = one_of(part, params.first.has_bias, params.second.has_bias,
-                                 params.third.has_bias, params.fourth.has_bias);
-    const float bias = bias_at(one_of(part, q_bias, k_bias, v_bias, w_bias), row, has_bias);
-    const ulong column =
-        one_of(part, 0u, q_rows, q_rows + k_rows, q_rows + k_rows + v_rows) + ulong(row);
-    y[token * (ulong(q_rows) + k_rows + v_rows + w_rows) + column] =
-        static_cast<T>(normalised<Norm>(sum, params) + bias);
+  if (simdgroup % SHARERS == 0 && lane < In::OUTPUTS && token < token_count && row < part.rows) {
+    const device T* bias = one_of(part.index, q_bias, k_bias, v_bias, w_bias);
+    const long rows =
+        params.first.rows + params.second.rows + params.third.rows + params.fourth.rows;
+    y[token * ulong(rows) + part.column + row] =
+        static_cast<T>(normalised<Norm>(sum, params) + bias_at(bias, row, part.has_bias));
   }
 }

@@ -97,7 +97,7 @@ def test_several_matrices_take_a_tile_where_one_alone_would():
             kernel_of(profile, torch.bfloat16, tokens, operator=each).family
             for each in (Linear, QkvLinear)
         )
-        assert three == {"qmv": "qkv_qmv", "qmm": "qmm"}[one]
+        assert three == f"qkv_{one}"
 
 
 def test_bfloat16_is_native_from_the_m3():

@@ -157,7 +157,7 @@ class LinearProblem(ProductProblem):
             return with_fallbacks(replace(tile, splits=self.splits(tile)), profile)
         return with_fallbacks(self.mat_vec(profile), profile)
 
-    def _params(self, sink: Sink, splits: int = 1) -> tuple[int, ...]:
+    def params(self, sink: Sink, splits: int = 1) -> tuple[int, ...]:
         return (
             *(self.tokens, self.width, self.x_stride, *self.matrix_params, splits),
             *(sink.y_start, sink.y_stride, sink.other_stride, float_param(sink.scale)),
@@ -175,7 +175,7 @@ class LinearProblem(ProductProblem):
         kernel = Kernel("qmv", arguments, geometry.threads, (format._header,))
         row_tiles = divide_up(self.rows, geometry.group_rows)
         groups = divide_up(self.tokens, geometry.tokens) * row_tiles
-        return Launch(kernel, groups, (*inputs, sink.other, sink.y), self._params(sink))
+        return Launch(kernel, groups, (*inputs, sink.other, sink.y), self.params(sink))
 
     def tiled_launches(
         self, profile: Profile, tile: Tiled, inputs: tuple[int, int, int], sink: Sink, shares: int
@@ -188,15 +188,16 @@ class LinearProblem(ProductProblem):
             tiled_kernel("qmm", self.format, dtype, self.wide, epilogue, tile, profile),
             divide_up(self.tokens, tile.tokens) * divide_up(self.rows, tile.rows) * tile.splits,
             (*inputs, first.other, first.y),
-            self._params(first, tile.splits),
+            self.params(first, tile.splits),
         )
-        if not is_split:
-            return (product,)
-        return product, Launch(
-            Kernel("merge_splits", (METAL_TYPES[dtype], sink.finish), _MERGE_THREADS),
+        return (product, self.merge(tile.splits, shares, sink)) if is_split else (product,)
+
+    def merge(self, splits: int, shares: int, sink: Sink) -> Launch:
+        return Launch(
+            Kernel("merge_splits", (METAL_TYPES[self.dtype], sink.finish), _MERGE_THREADS),
             divide_up(self.tokens * self.rows, _MERGE_THREADS),
             (shares, sink.other, sink.y),
-            self._params(sink, tile.splits),
+            self.params(sink, splits),
         )
 
     def share_floats(self, tile: Tiled) -> int:

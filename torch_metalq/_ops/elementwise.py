@@ -1,10 +1,9 @@
 """One small expression over strided tensors, in one launch. expression.py has its language."""
 
-import hashlib
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property, partial, reduce
+from functools import partial, reduce
 from itertools import count, cycle
 from typing import NamedTuple, Self
 
@@ -58,14 +57,6 @@ _REDUCTIONS = {"sum": "add", "max": "max"}
 _EXAMPLE_SHAPE = (2, 3, 5, 7)
 _EXAMPLE_TERMS = 11
 _EXAMPLE_ROWS = 5
-
-
-class _ExpressionKernel(Kernel):
-    @cached_property
-    def name(self) -> str:
-        """Spelled out, it could run to a thousand characters."""
-        digest = hashlib.sha256(self.instance.encode()).hexdigest()[:16]
-        return f"{super().name[:64].rstrip('_')}_{digest}"
 
 
 class Operand(NamedTuple):
@@ -123,7 +114,7 @@ class ElementwiseProblem(Problem):
             reduction if self.reduction else "Single",
             self._type_of(self.tree, count()),
         )
-        return _ExpressionKernel("elementwise", arguments, _THREADS)
+        return Kernel("elementwise", arguments, _THREADS)
 
     def plan(self, profile: Profile, geometry: Geometry | None) -> Plan:
         elements, absent = math.prod(self.shape), MOST_INPUTS - len(self.inputs)

@@ -1,19 +1,19 @@
 """Several matrices that multiply the same x, after a norm or none: Q, K and V, or a gate and up.
 
-One token takes one launch. A few take the norm and then one mat-vec, and a prompt takes the norm
-and the tiled products in turn.
+One token takes one launch. More take the norm first, and then one mat-vec or one tiled product for
+all the matrices. Only a prompt's gate and up are multiplied in turn.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
-from itertools import accumulate, count
+from itertools import count
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from .._formats import Format, find_format
-from .._plan.bodies import MOST_SIMDGROUPS, mat_vec_product
+from .._plan.bodies import MOST_SIMDGROUPS, mat_vec_product, tiled_kernel
 from .._plan.launch import METAL_TYPES, Allocation, Kernel, Launch, Plan, divide_up, float_param
 from .._plan.operands import StridedRows, dense
 from .._plan.problem import Product, ProductProblem
@@ -40,6 +40,8 @@ from .operator import Case, Needs, Prepared, define
 _CROWDING_BITS = 5
 # As in joint_params.h.
 _MOST_PARTS = 4
+# From a shape and a dtype to the number of a new operand.
+_Scratch = Callable[[tuple[int, ...], torch.dtype], int]
 
 
 class _Operands(NamedTuple):
@@ -124,8 +126,6 @@ class JointProblem(ProductProblem):
         formats = [part.format for part in parts]
         geometry = within_registers(geometry, formats, self.dtype, profile, norm is not None)
         kinds = [mat_vec_product(format, self.dtype, geometry, profile) for format in formats[:3]]
-        matrices = [number for part in parts for number in part.matrix_params]
-        matrices += [0, 0, 0] * (_MOST_PARTS - len(parts))
         absent: tuple[int, ...] = ()
         if self.activation:
             # The gate and up each have their own simdgroups.
@@ -152,41 +152,85 @@ class JointProblem(ProductProblem):
                 first.width,
                 x_stride,
                 float_param(norm.eps if norm else 0),
-                *matrices,
+                *self._matrices,
             ),
         )
         return Plan(tuple(allocations), (*launches, launch))
 
-    def _plan_in_turn(self, profile: Profile, tile: Tiled) -> Plan:
-        parts, first, operands = self.parts, self.parts[0], self._operands()
-        allocations, launches = [Allocation(self.out_shape, first.dtype)], []
+    @property
+    def _matrices(self) -> list[int]:
+        absent = [0, 0, 0] * (_MOST_PARTS - len(self.parts))
+        return [*(number for part in self.parts for number in part.matrix_params), *absent]
 
-        def scratch(shape: tuple[int, ...], dtype: torch.dtype = first.dtype) -> int:
-            allocations.append(Allocation(shape, dtype))
-            return operands.y + len(allocations) - 1
-
-        x = 0
-        if self.norm:
-            x = scratch((first.tokens, first.width))
-            launches.append(self._norm_launch(self.norm, x))
-            parts = tuple(replace(part, x_stride=first.width) for part in parts)
-
-        stride = self.out_shape[-1]
-        if self.activation:
-            gate, finish = scratch(self.out_shape), f"GateSum<{GATES[self.activation]}>"
-            sinks = [Sink(gate, stride), Sink(operands.y, stride, 0, finish, gate, stride)]
-        else:
-            starts = accumulate((part.rows for part in parts[:-1]), initial=0)
-            sinks = [Sink(operands.y, stride, start) for start in starts]
-
-        each = tile.each_splits if isinstance(tile, TiledInTurn) else [tile.splits] * len(parts)
+    def _gated_tiles(
+        self, profile: Profile, tile: Tiled, x: int, scratch: _Scratch
+    ) -> list[Launch]:
+        operands, stride = self._operands(), self.out_shape[-1]
+        gate, finish = (
+            scratch(self.out_shape, self.dtype),
+            f"GateSum<{GATES[str(self.activation)]}>",
+        )
+        sinks = [Sink(gate, stride), Sink(operands.y, stride, 0, finish, gate, stride)]
+        each = tile.each_splits if isinstance(tile, TiledInTurn) else [tile.splits] * 2
         tiles = [replace(tile, splits=splits) for splits in each]
-        floats = max(map(LinearProblem.share_floats, parts, tiles))
-        shares = scratch((floats,), torch.float32) if floats else 0
-        for i, part in enumerate(parts):
-            if part.rows:
-                inputs = (x, operands.weights[i], operands.biases[i])
-                launches += part.tiled_launches(profile, tiles[i], inputs, sinks[i], shares)
+        floats = max(map(LinearProblem.share_floats, self.parts, tiles))
+        shares, launches = scratch((floats,), torch.float32) if floats else 0, list[Launch]()
+        for i, part in enumerate(self.parts):
+            inputs = (x, operands.weights[i], operands.biases[i])
+            launches += part.tiled_launches(profile, tiles[i], inputs, sinks[i], shares)
+        return launches
+
+    def _joint_tiles(
+        self, profile: Profile, tile: Tiled, x: int, scratch: _Scratch
+    ) -> list[Launch]:
+        parts, operands, splits = self.parts, self._operands(), tile.splits
+        whole = replace(parts[0], rows=self.out_shape[-1])
+        if isinstance(tile, TiledInTurn):
+            # Each count fills the GPU with one matrix, so this one fills it with all of them.
+            counts = (n for n, part in zip(tile.each_splits, parts, strict=True) if part.rows)
+            splits = max(1, int(1 / sum(1 / n for n in counts)))
+        sink, floats = (
+            Sink(operands.y, whole.rows),
+            whole.share_floats(replace(tile, splits=splits)),
+        )
+        first = Sink(scratch((floats,), torch.float32), whole.rows) if floats else sink
+        alone = [
+            tiled_kernel("qmm", part.format, self.dtype, whole.wide, "", tile, profile)
+            for part in parts[:3]
+        ]
+        out = torch.float32 if floats else self.dtype
+        kinds = (kind for kernel in alone for kind in kernel.arguments[:2])
+        kernel = replace(
+            alone[0],
+            family="qkv_qmm",
+            arguments=(*kinds, METAL_TYPES[self.dtype], METAL_TYPES[out]),
+            headers=tuple(part.format._header for part in parts),
+        )
+        row_tiles = sum(divide_up(part.rows, tile.rows) for part in parts)
+        absent = (0,) * (_MOST_PARTS - len(parts))
+        product = Launch(
+            kernel,
+            divide_up(whole.tokens, tile.tokens) * row_tiles * splits,
+            (x, *operands.weights, *absent, *operands.biases, *absent, first.y),
+            (*whole.params(first, splits), row_tiles, *self._matrices),
+        )
+        return [product, whole.merge(splits, first.y, sink)] if floats else [product]
+
+    def _plan_tiles(self, profile: Profile, tile: Tiled) -> Plan:
+        first, y = self.parts[0], self._operands().y
+        allocations = [Allocation(self.out_shape, self.dtype)]
+
+        def scratch(shape: tuple[int, ...], dtype: torch.dtype) -> int:
+            allocations.append(Allocation(shape, dtype))
+            return y + len(allocations) - 1
+
+        x, launches, normed = 0, [], self
+        if self.norm:
+            x = scratch((first.tokens, first.width), self.dtype)
+            launches.append(self._norm_launch(self.norm, x))
+            normed = replace(self, parts=tuple(replace(p, x_stride=p.width) for p in self.parts))
+        products = normed._gated_tiles if self.activation else normed._joint_tiles
+        launches += products(profile, tile, x, scratch)
         return Plan(tuple(allocations), tuple(launches))
 
     def plan(self, profile: Profile, geometry: Geometry | None) -> Plan:
@@ -195,7 +239,7 @@ class JointProblem(ProductProblem):
         geometry = geometry or self.geometries(profile)[0]
         if isinstance(geometry, MatVec):
             return self._plan_mat_vec(profile, geometry)
-        return self._plan_in_turn(profile, geometry)
+        return self._plan_tiles(profile, geometry)
 
 
 class _Joint(DenseOperator):

@@ -1,6 +1,7 @@
 """What a plan is: allocations and kernel launches, as data that any GPU runtime can replay."""
 
 import ctypes
+import hashlib
 import re
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,6 +11,7 @@ import torch
 LANES = 32
 GROUP_VALUES = 32
 RUN_VALUES = 8
+_LONGEST_NAME = 160
 
 METAL_TYPES = {
     torch.float32: "float",
@@ -58,7 +60,12 @@ class Kernel:
 
     @cached_property
     def name(self) -> str:
-        return re.sub(r"\W+", "_", self.instance).strip("_")
+        """Short enough for a file's, though a formula could run to a thousand characters."""
+        name = re.sub(r"\W+", "_", self.instance).strip("_")
+        if len(name) <= _LONGEST_NAME:
+            return name
+        digest = hashlib.sha256(self.instance.encode()).hexdigest()[:16]
+        return f"{name[: _LONGEST_NAME - len(digest) - 1].rstrip('_')}_{digest}"
 
 
 @dataclass(frozen=True)

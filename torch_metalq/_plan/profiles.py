@@ -54,7 +54,7 @@ class Tiled:
 
 @dataclass(frozen=True)
 class TiledInTurn(Tiled):
-    """One tile for several matrices, each of which splits K in its own way."""
+    """One tile for several matrices, with the splits of K that each would have alone."""
 
     each_splits: tuple[int, ...] = ()
 
