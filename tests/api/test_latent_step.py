@@ -77,7 +77,8 @@ def test_the_cache_comes_back_with_transformers_own_latents(storage, device):
     model, original = packed_latent_model("deepseek_v3"), float_latent_model("deepseek_v3")
     inputs = prompts(3, batch=1, padding=0) | {"max_new_tokens": 4}
     config = model.config
-    cache = DynamicCache(config=config) if storage == "dynamic" else StaticCache(config, 9)
+    # A prompt expands every slot, and more than eight would take a GPU's less exact tile.
+    cache = DynamicCache(config=config) if storage == "dynamic" else StaticCache(config, 8)
     on_device = prompts(3, batch=1, padding=0, device=device)
     ids = generate(model.to(device), on_device, {CACHE: cache}, max_new_tokens=4).cpu()
     assert (mq.explain(model).recorded, mq.explain(model).leftovers) == (True, ())

@@ -15,7 +15,13 @@ from tests.support.generating import generate, prompts
 from tests.support.hybrids import HYBRID_KINDS, packed_hybrid
 from tests.support.latents import LATENT_KINDS, packed_latent_model
 from tests.support.models import CACHE
-from tests.support.replaying import GGUF_KINDS, check_replays, errors_by_step, packed_model
+from tests.support.replaying import (
+    GGUF_KINDS,
+    check_replays,
+    errors_by_step,
+    packed_model,
+    prompt_bound,
+)
 from tests.support.targets import DEVICES
 
 LOGITS = {"output_logits": True, "return_dict_in_generate": True}
@@ -206,9 +212,7 @@ def test_a_gpu_pads_its_last_chunk(kind, device):
         output = generate(on_gpu, alone(length, device), LOGITS)
         assert mq.explain(on_gpu).replayed_tokens == length
         assert output[CACHE].get_seq_length() == length + 2
-        # NVIDIA's matrix units keep 11 bits of a float32, in each of some dozens of products.
-        bound = 2e-2 if device == "cuda" else 5e-4
-        assert errors_by_step(model, alone(length), output).max() <= bound
+        assert errors_by_step(model, alone(length), output).max() <= prompt_bound(device)
 
 
 @pytest.mark.parametrize("device", GPUS)

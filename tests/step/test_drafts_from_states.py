@@ -17,7 +17,7 @@ from tests.support.gemma4 import assistant_for, float_gemma4
 from tests.support.generating import prompts
 from tests.support.models import CACHE
 from tests.support.mtp import QwenReference, save_with_head
-from tests.support.replaying import check_replays
+from tests.support.replaying import check_replays, prompt_bound
 from tests.support.simulated import simulate_steps
 from tests.support.targets import DEVICES, SHADER_TARGETS, parametrize
 from torch_metalq._hf.generation.drafting.assistant import AssistantDrafter
@@ -198,7 +198,7 @@ def test_the_head_in_the_simulator(target, qwen, drafts, monkeypatch):
 
 @pytest.mark.parametrize("device", GPUS)
 def test_the_head_on_a_gpu(device, qwen, drafts):
-    drafted(qwen[0].to(device), alone(20, 12, device), drafts, 2e-3)
+    drafted(qwen[0].to(device), alone(20, 12, device), drafts, prompt_bound(device))
     drafts.check(qwen[1])
 
 

@@ -57,6 +57,11 @@ def noisy_copy(model, noise=0.25):
     return draft
 
 
+def prompt_bound(device):
+    """NVIDIA's tiles keep 11 bits of a float32, so each of some ten products may be 2e-3 off."""
+    return 2e-2 if device == "cuda" else 5e-4
+
+
 def errors_by_step(model, inputs, output):
     """Of `generate`'s logits, for each sequence and step."""
     ids, given = output.sequences[:, :-1].to(model.device), inputs["attention_mask"]
