@@ -47,6 +47,8 @@ def cuda_store(gpu: str, nvrtc_version: tuple[int, ...], profile: Profile) -> Pr
 
 class Cuda(Device):
     copies_from_pinned_memory = True
+    # On an H100, ours was a quarter faster at 512 tokens and six times slower at 4,096.
+    longest_latent_prompt = 512
     launch_activity = torch.profiler.ProfilerActivity.CUDA
 
     @staticmethod

@@ -77,6 +77,8 @@ class Device:
     largest_tensor = sys.maxsize
     # The most positions that a prompt's widest chunk may attend to.
     chunk_reach = sys.maxsize
+    # Past this many tokens, PyTorch's attention takes a latent model's prompt faster than ours.
+    longest_latent_prompt = sys.maxsize
 
     def __init__(self, device: torch.device) -> None:
         self.torch = device

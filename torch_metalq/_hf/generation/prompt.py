@@ -99,6 +99,10 @@ class Prompt:
             "its length changes the rotary embedding of all its tokens": (
                 self._length > (rotary_switch(self._model) or self._length)
             ),
+            "PyTorch's latent attention is faster at its length": (
+                count > device_for(self._model.device).longest_latent_prompt
+                and hasattr(self._model.config.get_text_config(), "kv_lora_rank")
+            ),
             "the model's experts are streamed": recordings.streams_experts,
             "prefill_chunk_size was given": self._config.prefill_chunk_size is not None,
             f"it has no more than {chunks.MOST_EAGER_TOKENS} new tokens": (
