@@ -1,7 +1,9 @@
 """Drafts change how many steps a reply takes, and never the reply."""
 
 import copy
+import threading
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -12,8 +14,16 @@ from tests.support.gemma4 import packed_gemma4
 from tests.support.generating import Recorder, generate, prompts
 from tests.support.hybrids import packed_hybrid
 from tests.support.models import CACHE
-from tests.support.replaying import LOGITS, check_replays, errors_by_step, noisy_copy, packed_model
+from tests.support.replaying import (
+    LOGITS,
+    check_replays,
+    errors_by_step,
+    noisy_copy,
+    packed_model,
+    switching_model,
+)
 from tests.support.targets import DEVICES
+from torch_metalq._hf.generation.prompt import Prompt
 
 pytestmark = pytest.mark.usefixtures("always_drafting")
 
@@ -140,7 +150,9 @@ def test_an_end_inside_a_draft_ends_the_reply_and_the_cache_there(kind):
     asked = {CACHE: caches[1], "assistant_model": copy.deepcopy(model), "streamer": streams[1]}
     assert torch.equal(generate(model, alone(), asked, eos_token_id=end), plain)
     assert mq.explain(model).drafted_tokens > mq.explain(model).accepted_tokens > 0
-    assert streams[1].calls == streams[0].calls
+    # With drafts, transformers gives a streamer its tokens as a row.
+    prompt, *tokens, last = streams[0].calls
+    assert streams[1].calls == [prompt, *([token] for token in tokens), last]
     with torch.no_grad():
         torch.testing.assert_close(
             *(model(plain[:, -1:], **{CACHE: cache}).logits for cache in caches), atol=2e-3, rtol=0
@@ -152,6 +164,70 @@ def test_a_draft_never_overfills_a_cache_that_is_just_large_enough():
     cache = StaticCache(config=model.config, max_cache_len=7 + 21 - 1)
     check_replays(model, alone(new=21), **{CACHE: cache}, assistant_model=noisy_copy(model))
     check_partly_accepted(model)
+
+
+def check_like_plain(model, inputs, **drafting):
+    plain, drafted = (generate(model, inputs, LOGITS, more) for more in ({}, drafting))
+    assert torch.equal(drafted.sequences, plain.sequences)
+    torch.testing.assert_close(drafted.logits, plain.logits, atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize("kind", ["phi3", "longrope"])
+def test_no_draft_crosses_a_change_of_the_rotary_embedding(kind):
+    model = switching_model(kind)
+    for length, padding in ((16, 0), (17, 0), (19, 3)):
+        inputs = prompts(length, batch=1, padding=padding)
+        check_like_plain(model, inputs, assistant_model=packed_model())
+        # Only transformers 5.17 has a long rotary embedding that cannot be replayed.
+        assert mq.explain(model).drafted_tokens or not mq.explain(model).recorded
+
+
+def test_no_draft_outruns_a_table_of_positions_in_which_the_reply_would_end():
+    model = packed_model("gpt2", n_positions=40, max_position_embeddings=40)
+    ends = {"stopping_criteria": [lambda ids, _, **__: torch.tensor([ids.shape[1] == 41])]}
+    check_like_plain(model, alone(30, new=99) | ends, assistant_model=packed_model())
+    assert mq.explain(model).drafted_tokens > 0
+
+
+def test_a_draft_model_serves_a_prompt_of_embeddings_whatever_its_generation_config():
+    model = packed_model()
+    draft, embeddings = noisy_copy(model), model.get_input_embeddings()(alone()["input_ids"])
+    draft.generation_config.update(stop_strings=["a"], use_cache=False, token_healing=True)
+    inputs = {"inputs_embeds": embeddings, "max_new_tokens": 20}
+    check_like_plain(model, inputs, assistant_model=draft)
+    check_partly_accepted(model)
+
+
+def test_transformers_loop_is_not_left_to_draft_from_a_filled_cache():
+    model, inputs = packed_model(), alone(new=4)
+    cache = DynamicCache(config=model.config)
+    with torch.no_grad():
+        model(inputs["input_ids"][:, :4], **{CACHE: cache})
+    check_replays(model, inputs, **{CACHE: cache}, assistant_early_exit=1)
+    assert "only from an empty cache" in mq.explain(model).draft_reason
+
+
+def test_two_threads_share_a_draft_model(monkeypatch):
+    model, draft, inputs = packed_model(), packed_model(), alone(new=6)
+    plain, main = generate(model, inputs), threading.current_thread()
+    has_begun, may_go_on, run = threading.Event(), threading.Event(), Prompt.run
+
+    def run_in_turn(prompt, recordings):
+        """One thread is in the midst of the draft model's prompt from before the other's ends."""
+        if prompt._model is draft and threading.current_thread() is main:
+            others.append(pool.submit(model.generate, **inputs, assistant_model=draft))
+            assert has_begun.wait(60)
+        elif prompt._model is draft:
+            has_begun.set()
+            assert may_go_on.wait(60)
+        return run(prompt, recordings)
+
+    monkeypatch.setattr(Prompt, "run", run_in_turn)
+    with ThreadPoolExecutor(1) as pool:
+        others = []
+        assert torch.equal(model.generate(**inputs, assistant_model=draft), plain)
+        may_go_on.set()
+        assert torch.equal(others[0].result(), plain)
 
 
 def test_a_change_to_the_model_in_the_middle_of_a_draft_is_felt_at_once():

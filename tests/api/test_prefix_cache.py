@@ -9,8 +9,8 @@ import torch_metalq as mq
 from tests.support.gemma4 import packed_gemma4
 from tests.support.generating import Recorder, prompts
 from tests.support.hybrids import packed_hybrid
-from tests.support.models import CACHE, tiny_model
-from tests.support.replaying import errors_by_step, packed_model
+from tests.support.models import CACHE, fill_repeatably, tiny_model
+from tests.support.replaying import errors_by_step, packed_model, switching_model
 from tests.support.targets import DEVICES
 
 LOGITS = {"output_logits": True, "return_dict_in_generate": True}
@@ -31,8 +31,9 @@ def text(length, seed):
 def ask(prefixes, model, ids, bound=5e-4, count=4, **settings):
     """Checks the logits against one uncached pass. Gives the tokens, and how many were reused."""
     ids = ids.to(model.device)
-    output = prefixes.generate(ids, max_new_tokens=count, **LOGITS, **settings)
-    assert errors_by_step(model, {"attention_mask": torch.ones_like(ids)}, output).mean() <= bound
+    unpadded = {"attention_mask": torch.ones_like(ids)}
+    output = prefixes.generate(ids, max_new_tokens=count, **LOGITS, **unpadded | settings)
+    assert errors_by_step(model, unpadded, output).mean() <= bound
     assert output.get(CACHE) is None
     return output.sequences.cpu(), mq.explain(model).cached_tokens
 
@@ -63,6 +64,38 @@ def test_conversations_share_an_opening_and_each_keeps_its_own_end(kind):
     assert reused == (0, 50 * (kind == "llama"), 50)
     for whole in wholes:
         assert ask(prefixes, model, torch.cat([whole, text(5, 9)], 1))[1] == 144
+
+
+def check_like_generate(prefixes, fresh, ids, **settings):
+    found = prefixes.generate(ids, max_new_tokens=3, **LOGITS, **settings)
+    expected = fresh.generate(ids, max_new_tokens=3, **LOGITS)
+    torch.testing.assert_close(found.logits, expected.logits, atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize(("kind", "first"), [("longrope", 15), ("dynamic", 25)])
+def test_keys_that_a_longer_prompt_would_rotate_otherwise_are_not_reused(kind, first):
+    prefixes = mq.PrefixCache(switching_model(kind))
+    # Twice, since the first leaves other frequencies in a buffer, which looks like an edit.
+    for seed in (2, 0):
+        whole = prefixes.generate(text(first, seed), max_new_tokens=10, suppress_tokens=[0])
+    check_like_generate(prefixes, switching_model(kind), torch.cat([whole, text(40, 1)], 1))
+
+
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_drafts_in_transformers_own_loop_never_meet_a_reused_start(is_packed):
+    model = packed_model() if is_packed else fill_repeatably(tiny_model(eos_token_id=None))
+    drafting = {"assistant_early_exit": 1} if is_packed else {"prompt_lookup_num_tokens": 3}
+    prefixes = mq.PrefixCache(model)
+    prefixes.generate(text(20, 0), max_new_tokens=2)
+    check_like_generate(prefixes, model, torch.cat([text(20, 0), text(9, 1)], 1), **drafting)
+
+
+def test_padding_that_no_mask_shows_is_hidden_as_generate_hides_it():
+    model, ids = packed_model(), prompts(20, batch=1)["input_ids"]
+    check_like_generate(prefixes := mq.PrefixCache(model), model, ids)
+    assert prefixes.nbytes == 0
+    prefixes.generate(ids, max_new_tokens=2, eos_token_id=0)
+    assert prefixes.nbytes > 0
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3_5"])
@@ -145,7 +178,7 @@ def test_a_call_that_the_ids_do_not_describe_neither_reuses_nor_keeps(case):
     inputs |= {"num_beams": 2} if case == "beams" else {}
     inputs |= {"position_ids": 3 * torch.arange(7)[None]} if case == "positions" else {}
     prefixes = mq.PrefixCache(model)
-    prefixes.generate(inputs["input_ids"][:1], max_new_tokens=1)
+    ask(prefixes, model, inputs["input_ids"][:1], count=1)
     held = prefixes.nbytes
     assert torch.equal(prefixes.generate(**inputs), model.generate(**inputs))
     assert prefixes.nbytes == held > 0

@@ -47,6 +47,19 @@ def packed_model(kind="llama", format="bf16", **settings):
     return model
 
 
+def switching_model(kind):
+    """Its rotary embedding changes once a sequence is longer than 20 tokens."""
+    rotary = _LONG_ROPE | {"original_max_position_embeddings": 20}
+    if kind == "phi3":
+        return packed_model(kind, rope_parameters=rotary, original_max_position_embeddings=20)
+    if kind == "dynamic":
+        rotary = {"rope_type": kind, "rope_theta": 100.0, "factor": 4.0}
+        windows = _MIXED | {"use_sliding_window": True}
+        return packed_model("qwen2", **windows, rope_parameters=rotary, max_position_embeddings=20)
+    rotary |= {"short_factor": [1.0] * 8, "long_factor": [4.0] * 8, "partial_rotary_factor": 1.0}
+    return packed_model(rope_parameters=rotary, max_position_embeddings=80)
+
+
 def noisy_copy(model, noise=0.25):
     """It guesses many of the model's tokens, but not all."""
     draft, generator = copy.deepcopy(model), torch.Generator().manual_seed(0)

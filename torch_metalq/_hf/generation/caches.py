@@ -53,12 +53,26 @@ def has_recurrent_layers(cache: Any) -> bool:
     return any(isinstance(layer, compat.LinearAttentionLayer) for layer in cache.layers)
 
 
-def rotary_switch(model: Any) -> int | None:
-    """LongRoPE rotates all the keys of a pass otherwise, once its last position is beyond this."""
+def context_length(model: Any) -> int | None:
+    return getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None)
+
+
+def _rotary_settings(model: Any, kind: str) -> list[dict[str, Any]]:
     settings = getattr(model.config.get_text_config(decoder=True), "rope_parameters", None) or {}
     by_layer = (each for each in (settings, *settings.values()) if isinstance(each, dict))
-    long = (each for each in by_layer if each.get("rope_type") == "longrope")
+    return [each for each in by_layer if each.get("rope_type") == kind]
+
+
+def rescales_with_length(model: Any) -> bool:
+    """Whether, beyond its `rotary_switch`, each length has a rotary embedding of its own."""
+    return bool(_rotary_settings(model, "dynamic"))
+
+
+def rotary_switch(model: Any) -> int | None:
+    """All the keys of a pass are rotated otherwise, once its last position is beyond this."""
+    long = _rotary_settings(model, "longrope")
     lengths = [each.get("original_max_position_embeddings") for each in long]
+    lengths.append(context_length(model) if rescales_with_length(model) else None)
     return min(filter(None, (*lengths, compat.length_that_drops_the_cache(model))), default=None)
 
 

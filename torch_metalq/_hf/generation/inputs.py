@@ -15,6 +15,13 @@ from .state import Inputs
 _PER_TOKEN = ("input_ids", "position_ids", "attention_mask")
 # `generate` leaves these among the model's arguments, where they mean nothing.
 STRAYS = ("tokenizer", "assistant_tokenizer")
+# For a call of `generate` that only fills a cache, whatever the model's generation config asks for.
+PLAINLY: dict[str, Any] = {
+    **{"do_sample": False, "num_beams": 1, "num_return_sequences": 1},
+    **{"use_cache": True, "token_healing": False},
+    **dict.fromkeys(("max_length", "min_length", "min_new_tokens", "stop_strings")),
+    **dict.fromkeys(("prompt_lookup_num_tokens", "assistant_early_exit")),
+}
 # Growing copies the cache and binds the step again, so it is rare; but spare slots cost memory.
 _GROWTH_STEP, _GROWTH_DIVISOR = 256, 8
 

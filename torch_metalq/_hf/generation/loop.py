@@ -73,7 +73,7 @@ def _decode(
                 first = None
             if streamer is not None:
                 with steps.calling_back():
-                    streamer.put(torch.tensor(tokens, device="cpu"))
+                    streamer.put(torch.tensor(tokens, device="cpu").view(steps.streamed_shape))
             if has_ended or chooser.room == 0:
                 break
             logits = steps.next()

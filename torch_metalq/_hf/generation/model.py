@@ -13,10 +13,11 @@ from ..._step.recorder import UnrecordableError
 from .. import compat, mtp
 from ..cache import QuantKVCache
 from ..packed_model import PackedModel
+from .caches import find_cache, held_tokens
 from .drafting import check_usual_loop_drafts, drafter_for, why_not_drafted_here
 from .loop import run_loop, unsupported_feature
 from .recordings import forget_recordings, recordings_for
-from .report import note_eager
+from .report import note_drafts, note_eager
 
 
 class _Generating(PackedModel, compat.OwnLoop):
@@ -36,6 +37,7 @@ class _Generating(PackedModel, compat.OwnLoop):
         arguments: dict[str, Any],
         assistance: compat.Assistance | None = None,
     ) -> Any:
+        settings = (processors, criteria, config)
         try:
             feature = unsupported_feature(self, config, synced_gpus)
             if assistance and len(input_ids) > 1:
@@ -47,12 +49,17 @@ class _Generating(PackedModel, compat.OwnLoop):
             recordings = recordings_for(self, config)
         except UnrecordableError as reason:
             note_eager(self, str(reason))
-            if assistance:
-                check_usual_loop_drafts(self, config, str(reason))
-            return None
-        settings = (processors, criteria, config, streamer)
+            if assistance is None:
+                return None
+            check_usual_loop_drafts(self, config, str(reason))
+            if len(input_ids) > 1 or not held_tokens(find_cache(arguments), 0):
+                return None
+            # That loop would run the cached tokens a second time, and so give wrong ones.
+            result = self._sample(input_ids, *settings, synced_gpus, streamer, **arguments)
+            note_drafts(self, 0, 0, f"{reason}, and transformers drafts only from an empty cache")
+            return result
         drafter = drafter_for(self, config, assistance.model, recordings) if assistance else None
-        return run_loop(self, input_ids, *settings, arguments, recordings, self, drafter)
+        return run_loop(self, input_ids, *settings, streamer, arguments, recordings, self, drafter)
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         forget_recordings(self)
@@ -83,6 +90,11 @@ def generating_class(usual: Any, unpickled: Callable[[type], Any]) -> type:
         fields["generate"] = _confirming_generate(usual)
     ours = _Generating if compat.has_usual_loop(usual) else PackedModel
     return type(usual.__name__, (ours, usual), fields)
+
+
+def has_own_loop(model: Any) -> bool:
+    """A wrapper, such as PEFT's, holds the model that generates."""
+    return any(isinstance(module, _Generating) for module in model.modules())
 
 
 def give_own_loop(model: Any, unpickled: Callable[[type], Any]) -> None:

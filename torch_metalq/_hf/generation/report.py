@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from torch import nn
@@ -71,25 +72,24 @@ def note_eager(model: nn.Module, reason: str) -> None:
     _last[model] = GenerationReport(False, reason=reason, prompt_reason=reason)
 
 
+def _amend(model: nn.Module, **fields: Any) -> None:
+    # Another thread that drafts with this model may have just dropped its report.
+    _last[model] = replace(_last.get(model) or GenerationReport(False), **fields)
+
+
 def note_prompt(model: nn.Module, cached: int, replayed: int, reason: str | None) -> None:
-    _last[model] = replace(
-        _last[model], cached_tokens=cached, replayed_tokens=replayed, prompt_reason=reason
-    )
+    _amend(model, cached_tokens=cached, replayed_tokens=replayed, prompt_reason=reason)
 
 
 def note_step(
     model: nn.Module, launches: int = 0, leftovers: tuple[str, ...] = (), reason: str | None = None
 ) -> None:
     """With a `reason`, it is not replayed."""
-    _last[model] = replace(
-        _last[model], recorded=reason is None, launches=launches, leftovers=leftovers, reason=reason
-    )
+    _amend(model, recorded=reason is None, launches=launches, leftovers=leftovers, reason=reason)
 
 
 def note_drafts(model: nn.Module, drafted: int, accepted: int, reason: str | None) -> None:
-    _last[model] = replace(
-        _last[model], drafted_tokens=drafted, accepted_tokens=accepted, draft_reason=reason
-    )
+    _amend(model, drafted_tokens=drafted, accepted_tokens=accepted, draft_reason=reason)
 
 
 @contextmanager
@@ -100,29 +100,30 @@ def keeping_report(model: nn.Module) -> Iterator[None]:
         yield
     finally:
         for module, report in before.items():
-            _last.pop(module, None)
-            if report is not None:
+            if report is None:
+                _last.pop(module, None)
+            else:
                 _last[module] = report
 
 
 def note_reuse(model: nn.Module, cached: int, replayed_before: int) -> None:
     """For a prompt that several calls took, of which the last is reported."""
-    if (owner := _owner(model)) is not None:
-        last = _last[owner]
+    if found := _find(model):
+        owner, last = found
         note_prompt(owner, cached, last.replayed_tokens + replayed_before, last.prompt_reason)
 
 
-def _owner(model: nn.Module) -> nn.Module | None:
+def _find(model: nn.Module) -> tuple[nn.Module, GenerationReport] | None:
     """A wrapper, such as PEFT's, holds the model that generates."""
-    return next((module for module in model.modules() if module in _last), None)
+    return next(((part, last) for part in model.modules() if (last := _last.get(part))), None)
 
 
 def explain(model: nn.Module) -> GenerationReport:
     """Whether the model's last `generate` replayed a recorded step, at what cost, or why not."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}")
-    if (owner := _owner(model)) is not None:
-        return _last[owner]
+    if found := _find(model):
+        return found[1]
     if any(isinstance(module, PackedModule) for module in model.modules()):
         return GenerationReport(False, reason="it has not generated through torch-metalq yet")
     return GenerationReport(False, reason="it has no packed layers")

@@ -225,6 +225,7 @@ class State:
 
     def set_positions(self, positions: Tensor | None) -> None:
         """Those of the next token."""
+        self._first_counts = None
         if positions is not None:
             self._counters[1:].copy_(positions.flatten())
 

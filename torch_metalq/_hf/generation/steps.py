@@ -23,6 +23,9 @@ from .trial import Trial
 
 
 class Steps:
+    # Of the tokens that a streamer gets.
+    streamed_shape: tuple[int, ...] = (-1,)
+
     def __init__(
         self,
         model: Any,

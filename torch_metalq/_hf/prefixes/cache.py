@@ -14,10 +14,11 @@ from transformers import Cache, DynamicCache, GenerationConfig, GenerationMixin
 
 from ..._step.watch import Watch
 from ..._stream.budget import parse_size
-from ..generation.caches import cache_argument, held_tokens, rotary_switch
+from ..generation.caches import cache_argument, held_tokens, rescales_with_length, rotary_switch
 from ..generation.continuing import continues_from_cache
-from ..generation.inputs import STRAYS
+from ..generation.inputs import PLAINLY, STRAYS
 from ..generation.loop import may_change_the_model
+from ..generation.model import has_own_loop
 from ..generation.recordings import may_hide_changes
 from ..generation.report import explain, note_reuse
 from ..generation.trial import config_of
@@ -32,10 +33,7 @@ _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params", "cache_implement
 # With any of these the cache would not end as that of one sequence, or the prompt's pass is wanted.
 _SEVERAL = ("num_beams", "num_return_sequences")
 _WHOLE_PROMPT = ("output_attentions", "output_hidden_states", "token_healing")
-_ONLY_THE_PROMPT = {
-    **{"max_new_tokens": 1, "do_sample": False, "num_beams": 1, "num_return_sequences": 1},
-    **dict.fromkeys(("max_length", "min_new_tokens", "stop_strings", "prompt_lookup_num_tokens")),
-}
+_DRAFTING = ("assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit", "use_mtp")
 
 
 @dataclass(eq=False)
@@ -151,6 +149,20 @@ class PrefixCache:
         found = (settings.get(name), *(getattr(config, name, None) for config in configs))
         return next((value for value in found if value is not None), None)
 
+    def _implies_padding(self, ids: Tensor, settings: Mapping[str, Any]) -> bool:
+        """With no mask, `generate` hides the padding token, unless that also ends a text."""
+        pad, ends = (self._setting(settings, f"{name}_token_id") for name in ("pad", "eos"))
+        if pad is None or (ends is not None and pad in torch.as_tensor(ends)):
+            return False
+        return pad in ids
+
+    def _must_start_afresh(self, length: int, settings: Mapping[str, Any]) -> bool:
+        model = self._model
+        # transformers' own loop for drafts would run the cached tokens a second time.
+        if any(self._setting(settings, name) for name in _DRAFTING) and not has_own_loop(model):
+            return True
+        return rescales_with_length(model) and length > (rotary_switch(model) or length)
+
     def _is_plain(self, ids: Tensor, settings: Mapping[str, Any]) -> bool:
         """Whether the ids alone decide what the call leaves in its cache."""
         usual = {*inspect.signature(GenerationMixin.generate).parameters, *STRAYS}
@@ -161,6 +173,7 @@ class PrefixCache:
             and len(ids) == 1
             and others.keys() <= vars(GenerationConfig()).keys()
             and (mask is None or (mask.shape == ids.shape and bool(mask.all())))
+            and (mask is not None or not self._implies_padding(ids, settings))
             and (kinds is None or not kinds.any())
             and all(self._setting(settings, name) in (None, 1) for name in _SEVERAL)
             and not any(self._setting(settings, name) for name in _WHOLE_PROMPT)
@@ -251,7 +264,7 @@ class PrefixCache:
         replayed = 0
         for stop in self._stops(entry, ids.shape[1], shared):
             if stop > len(entry.ids):
-                self._run(entry, ids[:, :stop], _ONLY_THE_PROMPT | needed)
+                self._run(entry, ids[:, :stop], PLAINLY | needed | {"max_new_tokens": 1})
                 entry.ids = ids[0, :stop].tolist()
                 replayed += explain(self._model).replayed_tokens
             if not checkpoints.is_known(entry.cache):
@@ -271,16 +284,17 @@ class PrefixCache:
         The caller vouches that `pictures` are those of earlier calls, all before `pictures_end`.
         """
         model, ids = self._model, input_ids[0].tolist()
+        takes_pieces = self._takes_pieces and not self._must_start_afresh(len(ids), settings)
         # Tensors made in inference mode could not be written in a later call outside it.
         with torch.inference_mode(False), torch.no_grad():
             with self._lock:
                 self._forget_if_changed()
-                entry, shared = self._take(ids, max(1, pictures_end))
+                entry, shared = self._take(ids, max(1, pictures_end)) if takes_pieces else (None, 0)
             entry = entry or _Entry([], self._new_cache())
             reused, replayed = len(entry.ids), 0
             if pictures and not reused:
                 settings = {**settings, **pictures}
-            elif self._takes_pieces:
+            elif takes_pieces:
                 replayed = self._run_to_checkpoints(entry, input_ids, shared, settings)
             output = self._run(entry, input_ids, settings)
         note_reuse(model, reused, replayed)
@@ -288,12 +302,14 @@ class PrefixCache:
         entry.ids, entry.prompt_length = output.sequences[0, :-1].tolist(), len(ids)
         is_whole = isinstance(entry.cache, Cache) and entry.ids[: len(ids)] == ids
         is_whole = is_whole and held_tokens(entry.cache, len(entry.ids)) == len(entry.ids)
+        # A reply that crosses the switch leaves keys from both sides of it.
+        is_whole = is_whole and not len(ids) <= (rotary_switch(model) or 0) < len(entry.ids)
         with self._lock:
             if any(map(may_change_the_model, _callbacks(settings))):
                 is_whole = not self._forget_if_changed() and is_whole
             elif self._watch and not self._watch.is_unchanged(model):
                 # A model may note something of each prompt, as Qwen's that see pictures do.
                 self._watch = Watch(model, config_of)
-            if is_whole and self._takes_pieces:
+            if is_whole and takes_pieces:
                 self._keep(entry)
         return output, reused

@@ -5,14 +5,15 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, LogitsProcessorList
+from transformers import LogitsProcessorList
 
 from ...._device import device_for
 from ...._step.recorder import UnrecordableError
 from ...._step.step import Step
 from .. import chunks
+from ..caches import context_length
 from ..choosing import Chooser
-from ..inputs import Needs
+from ..inputs import PLAINLY, Needs
 from ..prompt import Prompt
 from ..recordings import Recordings, recordings_for
 from ..report import explain, keeping_report, note_eager
@@ -56,10 +57,8 @@ def _open(
 def open_replay(model: Any, tokens: list[int], final_length: int) -> Opened:
     """A state that holds those tokens, on which the caller takes steps. It releases that too."""
     ids = torch.tensor([tokens], device=model.device)
-    config = GenerationConfig(
-        max_new_tokens=final_length - len(tokens), do_sample=False, pad_token_id=0
-    )
-    given = {"attention_mask": torch.ones_like(ids), "generation_config": config}
+    given = PLAINLY | {"max_new_tokens": final_length - len(tokens), "pad_token_id": 0}
+    given |= {"attention_mask": torch.ones_like(ids), "cache_implementation": None}
     # It may be the very model that it drafts for.
     with keeping_report(model):
         opened: Opened = model.generate(ids, **given, custom_generate=_open)
@@ -71,8 +70,7 @@ class ModelDrafter(Drafter):
         self._model = model
         self._opened: Opened | None = None
         self.most = int(model.generation_config.num_assistant_tokens or STEP_SIZES[-1])
-        context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-        self._final_length = min(final_length, context or final_length)
+        self._final_length = min(final_length, context_length(model) or final_length)
         # The guesses that its cache holds after the sequence of the last call.
         self._held_guesses: list[int] = []
 
@@ -115,7 +113,8 @@ class ModelDrafter(Drafter):
         return found
 
     def propose(self, tokens: list[int], count: int) -> list[int]:
-        if (count := min(count, self._final_length - len(tokens))) < 1:
+        # After `inputs_embeds` there may be no tokens yet to make its prompt of.
+        if (count := min(count, self._final_length - len(tokens))) < 1 or len(tokens) < 2:
             return []
         try:
             if self._opened is None:

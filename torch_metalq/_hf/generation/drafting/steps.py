@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ...._step.recorder import UnrecordableError
 from ...._step.step import Step
+from ..caches import context_length, rotary_switch
 from ..recordings import Recordings
 from ..report import note_drafts
 from ..state import State
@@ -41,10 +42,15 @@ class _Check:
 class DraftingSteps(Steps):
     """For one sequence."""
 
+    # As in transformers' own loop for drafts, which gives a row of them.
+    streamed_shape = (1, -1)
+
     def __init__(self, drafter: Drafter, tokens: list[int], *arguments: Any) -> None:
         super().__init__(*arguments)
         self._drafter, self._pace = drafter, Pace(drafter.is_free)
         self._tokens = tokens
+        # A step that crossed one would rotate its first tokens otherwise, or outrun a table.
+        self._borders = [*filter(None, (rotary_switch(self._model), context_length(self._model)))]
         # For the tokens to come, whether or not a step checks them.
         self._guesses: deque[int] = deque()
         # The step for one token, and the one that checks drafts beside it.
@@ -67,7 +73,9 @@ class DraftingSteps(Steps):
         if (state := self._state) is None or (times := self._times()) is None:
             return 0
         # Only a plain step makes the cache grow, since a fixed one may be full only for a draft.
-        free = state.capacity - state.held
+        held, *positions = state.counts()
+        position = max(positions, default=held)
+        free = min([state.capacity - held, *(x - position for x in self._borders if x > position)])
         fitting = max((size for size in STEP_SIZES if size <= free), default=1)
         most = min(self._drafter.most, self._chooser.room - 1, fitting - 1)
         return self._pace.best_guesses(times, most)
