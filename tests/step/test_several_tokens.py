@@ -133,6 +133,23 @@ def test_an_interrupted_prompt_leaves_the_chunks_that_were_done():
     check_replays(model, inputs, **{CACHE: cache})
 
 
+def test_a_cache_that_was_interrupted_while_it_was_set_up_is_still_empty(monkeypatch):
+    model = packed_hybrid("qwen3_5_text")
+    inputs = {"input_ids": IDS, "attention_mask": torch.ones_like(IDS), "max_new_tokens": 2}
+    cache = DynamicCache(config=model.config)
+    model.generate(**inputs)
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(DynamicCache, "update", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            model.generate(**inputs, **{CACHE: cache})
+    assert cache.get_seq_length() == 0
+    check_replays(model, inputs, **{CACHE: cache})
+
+
 def elastic(function):
     buffer = torch.zeros(99)
     return ElasticStep({n: tape_of(lambda x, n=n: function(x[:n]), [buffer]) for n in (5, 11)})

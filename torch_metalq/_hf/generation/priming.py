@@ -92,6 +92,8 @@ def primed(cache: Any, shapes: list[LayerShapes], batch: int) -> Iterator[None]:
             _prime(cache, shapes, batch)
         yield
     except BaseException:
+        # These are written in place.
+        set_counts(layers, 0)
         cache.layers[:] = layers
         for layer, attributes in zip(layers, before, strict=True):
             vars(layer).clear()
