@@ -290,6 +290,9 @@ class Assistance(NamedTuple):
 
     model: Any
     tokenizer: Any
+    # The same call, in transformers' own loop for drafts, and with no drafts.
+    in_usual_loop: Callable[[], Any]
+    without_drafts: Callable[[], Any]
 
 
 def prompt_lookup(most: int, longest_match: int) -> Callable[[Tensor], Tensor]:
@@ -307,7 +310,7 @@ class OwnLoop:
         raise NotImplementedError
 
     def _own_loop(self, *arguments: Any) -> Any:
-        """The result of greedy search or sampling; or None, to leave them to transformers."""
+        """The result of decoding; or None, to leave a call without drafts to transformers."""
         raise NotImplementedError
 
     def _prepare_cache_for_generation(
@@ -370,13 +373,18 @@ class OwnLoop:
     ) -> Any:
         usual: Any = super()
         given = (input_ids, logits_processor, stopping_criteria, generation_config, synced_gpus)
-        assistance = Assistance(assistant_model, assistant_tokenizer)
-        if (result := self._own_loop(*given, streamer, model_kwargs, assistance)) is not None:
-            return result
-        mode = generation_config.get_generation_mode(assistant_model)
-        usual._validate_generation_mode(mode, generation_config, {})
-        others = (streamer, inputs_tensor, assistant_model, assistant_tokenizer, tokenizer)
-        return usual._assisted_decoding(*given, *others, **model_kwargs)
+
+        def in_usual_loop() -> Any:
+            mode = generation_config.get_generation_mode(assistant_model)
+            usual._validate_generation_mode(mode, generation_config, {})
+            others = (streamer, inputs_tensor, assistant_model, assistant_tokenizer, tokenizer)
+            return usual._assisted_decoding(*given, *others, **model_kwargs)
+
+        def without_drafts() -> Any:
+            return self._sample(*given, streamer, **model_kwargs)
+
+        assistance = Assistance(assistant_model, assistant_tokenizer, in_usual_loop, without_drafts)
+        return self._own_loop(*given, streamer, model_kwargs, assistance)
 
 
 # Caches

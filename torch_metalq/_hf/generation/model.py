@@ -17,7 +17,7 @@ from .caches import find_cache, held_tokens
 from .drafting import check_usual_loop_drafts, drafter_for, why_not_drafted_here
 from .loop import run_loop, unsupported_feature
 from .recordings import forget_recordings, recordings_for
-from .report import note_drafts, note_eager
+from .report import keeping_report, note_drafts, note_eager
 
 
 class _Generating(PackedModel, compat.OwnLoop):
@@ -37,29 +37,33 @@ class _Generating(PackedModel, compat.OwnLoop):
         arguments: dict[str, Any],
         assistance: compat.Assistance | None = None,
     ) -> Any:
-        settings = (processors, criteria, config)
         try:
             feature = unsupported_feature(self, config, synced_gpus)
             if assistance and len(input_ids) > 1:
                 raise UnrecordableError("drafts are checked for one sequence, and not for a batch")
             if assistance:
-                feature = feature or why_not_drafted_here(self, config, *assistance)
+                feature = feature or why_not_drafted_here(self, config, assistance)
             if feature or config.is_assistant:
                 raise UnrecordableError(f"only transformers' own loop serves {feature or 'drafts'}")
             recordings = recordings_for(self, config)
-        except UnrecordableError as reason:
-            note_eager(self, str(reason))
-            if assistance is None:
-                return None
-            check_usual_loop_drafts(self, config, str(reason))
-            if len(input_ids) > 1 or not held_tokens(find_cache(arguments), 0):
-                return None
-            # That loop would run the cached tokens a second time, and so give wrong ones.
-            result = self._sample(input_ids, *settings, synced_gpus, streamer, **arguments)
-            note_drafts(self, 0, 0, f"{reason}, and transformers drafts only from an empty cache")
-            return result
-        drafter = drafter_for(self, config, assistance.model, recordings) if assistance else None
-        return run_loop(self, input_ids, *settings, streamer, arguments, recordings, self, drafter)
+        except UnrecordableError as error:
+            reason = str(error)
+        else:
+            settings = (processors, criteria, config, streamer)
+            drafter = assistance and drafter_for(self, config, assistance.model, recordings)
+            return run_loop(self, input_ids, *settings, arguments, recordings, self, drafter)
+        note_eager(self, reason)
+        if assistance is None:
+            return None
+        check_usual_loop_drafts(self, config, reason)
+        if len(input_ids) > 1 or not held_tokens(find_cache(arguments), 0):
+            # With an early exit, the model's own `generate` makes the drafts.
+            with keeping_report(self):
+                return assistance.in_usual_loop()
+        # That loop would run the cached tokens a second time, and so give wrong ones.
+        result = assistance.without_drafts()
+        note_drafts(self, 0, 0, f"{reason}, and transformers drafts only from an empty cache")
+        return result
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         forget_recordings(self)

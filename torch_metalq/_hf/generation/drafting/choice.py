@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ... import mtp
+from ... import compat, mtp
 from ..recordings import Recordings
 from .assistant import AssistantDrafter, is_assistant_of_gemma4
 from .draft_model import ModelDrafter
@@ -22,12 +22,10 @@ def check_usual_loop_drafts(model: Any, config: Any, reason: str) -> None:
         raise ValueError(f"use_mtp needs a recorded step, and this call has none: {reason}")
 
 
-def why_not_drafted_here(
-    model: Any, config: Any, assistant: Any, assistant_tokenizer: Any
-) -> str | None:
+def why_not_drafted_here(model: Any, config: Any, assistance: compat.Assistance) -> str | None:
     """The kind of assisted generation, if it is one that only transformers' own loop has."""
     is_lookup = config.prompt_lookup_num_tokens is not None
-    text = model.config.get_text_config()
+    text, assistant = model.config.get_text_config(), assistance.model
     kinds = {
         "assistant_early_exit": config.assistant_early_exit is not None,
         "assistant_ensemble_weight": getattr(config, "assistant_ensemble_weight", None) is not None,
@@ -38,7 +36,7 @@ def why_not_drafted_here(
             and is_assistant_of_gemma4(assistant)
         ),
         "DFlash": getattr(config, "speculation_type", None) == "dflash",
-        "a draft model with another vocabulary": not is_lookup and assistant_tokenizer is not None,
+        "a draft model with another vocabulary": not is_lookup and assistance.tokenizer is not None,
         "a draft model with an encoder": (
             not is_lookup and assistant is not None and assistant.config.is_encoder_decoder
         ),
