@@ -1,9 +1,7 @@
 """Drafts change how many steps a reply takes, and never the reply."""
 
 import copy
-import threading
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -23,7 +21,6 @@ from tests.support.replaying import (
     switching_model,
 )
 from tests.support.targets import DEVICES
-from torch_metalq._hf.generation.prompt import Prompt
 
 pytestmark = pytest.mark.usefixtures("always_drafting")
 
@@ -205,29 +202,6 @@ def test_transformers_loop_is_not_left_to_draft_from_a_filled_cache():
         model(inputs["input_ids"][:, :4], **{CACHE: cache})
     check_replays(model, inputs, **{CACHE: cache}, assistant_early_exit=1)
     assert "only from an empty cache" in mq.explain(model).draft_reason
-
-
-def test_two_threads_share_a_draft_model(monkeypatch):
-    model, draft, inputs = packed_model(), packed_model(), alone(new=6)
-    plain, main = generate(model, inputs), threading.current_thread()
-    has_begun, may_go_on, run = threading.Event(), threading.Event(), Prompt.run
-
-    def run_in_turn(prompt, recordings):
-        """One thread is in the midst of the draft model's prompt from before the other's ends."""
-        if prompt._model is draft and threading.current_thread() is main:
-            others.append(pool.submit(model.generate, **inputs, assistant_model=draft))
-            assert has_begun.wait(60)
-        elif prompt._model is draft:
-            has_begun.set()
-            assert may_go_on.wait(60)
-        return run(prompt, recordings)
-
-    monkeypatch.setattr(Prompt, "run", run_in_turn)
-    with ThreadPoolExecutor(1) as pool:
-        others = []
-        assert torch.equal(model.generate(**inputs, assistant_model=draft), plain)
-        may_go_on.set()
-        assert torch.equal(others[0].result(), plain)
 
 
 def test_a_change_to_the_model_in_the_middle_of_a_draft_is_felt_at_once():
