@@ -94,15 +94,6 @@ def test_the_cache_comes_back_with_transformers_own_latents(storage, device):
         torch.testing.assert_close(by_hand, original(ids).logits[:, -1:], atol=0.02, rtol=0)
 
 
-def test_a_device_may_leave_long_prompts_to_pytorch(monkeypatch):
-    monkeypatch.setattr("torch_metalq._device.device.Device.longest_latent_prompt", 20)
-    model = packed_latent_model("deepseek_v3")
-    for length, replayed in ((20, 20), (21, 0)):
-        check_replays(model, prompts(length, batch=1, padding=0), max_new_tokens=2)
-        assert mq.explain(model).replayed_tokens == replayed
-    assert "latent attention is faster" in mq.explain(model).prompt_reason
-
-
 def with_an_adapter(model, _):
     config = LoraConfig(r=8, target_modules=["kv_b_proj"], init_lora_weights=False)
     return get_peft_model(model, config).eval()

@@ -8,13 +8,14 @@ from transformers import DynamicCache
 
 import torch_metalq as mq
 from tests.support.gemma4 import packed_gemma4
+from tests.support.generating import prompts
 from tests.support.hybrids import packed_hybrid
 from tests.support.latents import packed_latent_model
 from tests.support.models import CACHE
 from tests.support.recording import tape_of
 from tests.support.references import relative_error
 from tests.support.replaying import check_replays, packed_model
-from torch_metalq._device import device_for
+from torch_metalq._device import Device, device_for
 from torch_metalq._hf.generation.chunks import cut, narrowing_cut
 from torch_metalq._hf.generation.prompt import showing_progress
 from torch_metalq._hf.generation.recordings import Recordings
@@ -175,3 +176,12 @@ def test_padding_up_to_a_block_limits_the_tokens():
 def test_a_step_that_does_not_simply_grow_is_refused(function):
     with pytest.raises(UnrecordableError, match="differ in more than their sizes"):
         elastic(function)
+
+
+def test_a_device_may_leave_a_latent_models_long_prompts_to_pytorch(monkeypatch):
+    monkeypatch.setattr(Device, "longest_latent_prompt", 20)
+    model = packed_latent_model("deepseek_v3")
+    for length, replayed in ((20, 20), (21, 0)):
+        check_replays(model, prompts(length, batch=1, padding=0), max_new_tokens=2)
+        assert mq.explain(model).replayed_tokens == replayed
+    assert "latent attention is faster" in mq.explain(model).prompt_reason

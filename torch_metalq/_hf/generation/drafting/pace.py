@@ -9,8 +9,9 @@ STEP_SIZES = (2, 4, 8)
 MOST_GUESSES = STEP_SIZES[-1] - 1
 # Guesses come right in runs, as when a text is being copied. These are the chances to start from,
 # after no right guess, after one, after two, and after more.
-_FREE_CHANCES, _COSTLY_CHANCES = (0.15, 0.45, 0.7, 0.85), (0.6, 0.7, 0.8, 0.85)
-_NEWEST_SHARE = 0.1
+_FREE_CHANCES, _COSTLY_CHANCES = (0.2, 0.5, 0.7, 0.85), (0.6, 0.7, 0.8, 0.85)
+# A chance starts as if from this many guesses, and follows about that many of the latest.
+_FIRST_GUESSES, _LATEST_GUESSES = 2, 10
 # Until steps are timed, a further token is hoped to cost this share of a step.
 _HOPED_SHARE = 0.1
 _LEAST_GAIN = 1.05
@@ -43,6 +44,7 @@ class Times:
 class Pace:
     def __init__(self, drafts_freely: bool) -> None:
         self._chances = list(_FREE_CHANCES if drafts_freely else _COSTLY_CHANCES)
+        self._guesses = [_FIRST_GUESSES] * len(self._chances)
         self._drafts_freely, self._draft_times = drafts_freely, Times()
         # Of right guesses, up to the last of the chances.
         self._run = 0
@@ -50,7 +52,8 @@ class Pace:
         self._pause, self._paused = _FIRST_PAUSE, 0
 
     def note_guess(self, was_right: bool) -> None:
-        self._chances[self._run] += _NEWEST_SHARE * (was_right - self._chances[self._run])
+        guesses = self._guesses[self._run] = min(self._guesses[self._run] + 1, _LATEST_GUESSES)
+        self._chances[self._run] += (was_right - self._chances[self._run]) / guesses
         self._run = min(self._run + 1, len(self._chances) - 1) if was_right else 0
 
     def note_draft(self, guesses: int, seconds: float) -> None:
