@@ -18,7 +18,7 @@ from .._plan.launch import METAL_TYPES, Allocation, Kernel, Launch, Plan, divide
 from .._plan.operands import StridedRows, dense
 from .._plan.problem import Product, ProductProblem
 from .._plan.profiles import Geometry, MatVec, Profile, Tiled, TiledInTurn
-from .._plan.registers import within_registers
+from .._plan.registers import joint_tile_within_registers, within_registers
 from .dense import (
     DenseOperator,
     LinearProblem,
@@ -185,6 +185,7 @@ class JointProblem(ProductProblem):
     ) -> list[Launch]:
         parts, operands, splits = self.parts, self._operands(), tile.splits
         whole = replace(parts[0], rows=self.out_shape[-1])
+        tile = joint_tile_within_registers(tile, (part.format for part in parts), profile)
         if isinstance(tile, TiledInTurn):
             # Each count fills the GPU with one matrix, so this one fills it with all of them.
             counts = (n for n, part in zip(tile.each_splits, parts, strict=True) if part.rows)

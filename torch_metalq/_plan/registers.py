@@ -1,4 +1,4 @@
-"""How many rows a mat-vec can take on an Apple GPU before a thread's registers spill to memory.
+"""How many rows a thread can take on an Apple GPU before its registers spill to memory.
 
 The estimate is fitted to `make apple-cost`, whose `--spills` checks it. Registers have 16 bits.
 """
@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 
 from .._formats import Format
-from .profiles import MatVec, Profile
+from .profiles import MatVec, Profile, Tiled
 
 # A row's addresses, codes and scales.
 _ROW_REGISTERS = {
@@ -20,6 +20,8 @@ _ROW_REGISTERS = {
     **{"iq1_s": 26, "iq1_m": 30, "q1_0": 24, "nvfp4": 24, "nvfp4_scaled": 26},
 }
 _NORM_REGISTERS = 50
+# A tile that serves several matrices needs a few more than one that serves one.
+_CROWDING_REGISTERS = 36
 _FLOAT32_REGISTERS = 12
 # One token holds a whole slice of its activations, but four rows fit beside any of them.
 _ONE_TOKEN_REGISTERS, _ONE_TOKEN_ROWS = 74, 4
@@ -47,3 +49,12 @@ def within_registers(
         # Each run that is in flight has sums of its own.
         most = max(2, free // (row + 2 * tokens * geometry.runs))
     return replace(geometry, rows=min(rows, most))
+
+
+def joint_tile_within_registers(tile: Tiled, formats: Iterable[Format], profile: Profile) -> Tiled:
+    """The same tile on twice the threads, if each would decode two rows of a crowding format."""
+    is_crowded = max(_ROW_REGISTERS[format.name] for format in formats) >= _CROWDING_REGISTERS
+    if profile.registers is None or tile.units != "simdgroup" or not is_crowded:
+        return tile
+    is_full = tile.threads <= tile.rows and tile.simd_tokens >= 16 and tile.simd_rows >= 32
+    return replace(tile, simd_rows=tile.simd_rows // 2) if is_full else tile
