@@ -16,6 +16,7 @@ from .._plan.bodies import MOST_SIMDGROUPS, tile_fits
 from .._plan.launch import LANES, divide_up
 from .._plan.problem import Product
 from .._plan.profiles import Geometry, MatVec, Profile, Tiled, TiledInTurn
+from .._plan.registers import tile_may_spill
 
 
 class TokenRange(NamedTuple):
@@ -160,6 +161,7 @@ def _tiles(product: Product, tokens: TokenRange, profile: Profile) -> Iterator[T
             each
             for each in (replace(tile, depth=depth, busy_groups=0) for depth in depths)
             if all(tile_fits(each, m.format, product.dtype, profile) for m in product.matrices)
+            and not tile_may_spill(each, product, profile)
         ]
 
     tiles = [

@@ -9,6 +9,7 @@ from dataclasses import replace
 import torch
 
 from .._formats import Format
+from .problem import Product
 from .profiles import MatVec, Profile, Tiled
 
 # A row's addresses, codes and scales.
@@ -22,6 +23,8 @@ _ROW_REGISTERS = {
 _NORM_REGISTERS = 50
 # A tile that serves several matrices needs a few more than one that serves one.
 _CROWDING_REGISTERS = 36
+# The activations that a tile's thread can stage, and a row's registers beside 32 x 32 sums.
+_MOST_STAGED, _BESIDE_MOST_SUMS = 16, 27
 _FLOAT32_REGISTERS = 12
 # One token holds a whole slice of its activations, but four rows fit beside any of them.
 _ONE_TOKEN_REGISTERS, _ONE_TOKEN_ROWS = 74, 4
@@ -58,3 +61,14 @@ def joint_tile_within_registers(tile: Tiled, formats: Iterable[Format], profile:
         return tile
     is_full = tile.threads <= tile.rows and tile.simd_tokens >= 16 and tile.simd_rows >= 32
     return replace(tile, simd_rows=tile.simd_rows // 2) if is_full else tile
+
+
+def tile_may_spill(tile: Tiled, product: Product, profile: Profile) -> bool:
+    """Such a one is not offered to the tuner."""
+    if profile.registers is None or tile.units != "simdgroup":
+        return False
+    row = max(_ROW_REGISTERS[matrix.format.name] for matrix in product.matrices)
+    has_most_sums = tile.simd_tokens * tile.simd_rows >= 32 * 32
+    if has_most_sums and (product.experts or row > _BESIDE_MOST_SUMS):
+        return True
+    return tile.tokens * tile.depth > _MOST_STAGED * tile.threads
