@@ -20,6 +20,7 @@ from torch_metalq._hf.generation.chunks import cut, narrowing_cut
 from torch_metalq._hf.generation.prompt import showing_progress
 from torch_metalq._hf.generation.recordings import Recordings
 from torch_metalq._hf.generation.state import Inputs, State
+from torch_metalq._hf.generation.steps import Steps
 from torch_metalq._step.elastic import ElasticStep
 from torch_metalq._step.recorder import UnrecordableError
 
@@ -185,3 +186,18 @@ def test_a_device_may_leave_a_latent_models_long_prompts_to_pytorch(monkeypatch)
         check_replays(model, prompts(length, batch=1, padding=0), max_new_tokens=2)
         assert mq.explain(model).replayed_tokens == replayed
     assert "latent attention is faster" in mq.explain(model).prompt_reason
+
+
+def test_ctrl_c_between_a_replayed_prompt_and_its_steps_leaves_the_cache_whole(monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Steps, "go_on", interrupt)
+    model = packed_model()
+    cache = DynamicCache(config=model.config)
+    with pytest.raises(KeyboardInterrupt):
+        model.generate(IDS[:, :30], max_new_tokens=3, **{CACHE: cache})
+    assert cache.get_seq_length() == 30
+    with torch.no_grad():
+        found = model(IDS[:, 30:31], **{CACHE: cache}).logits
+        assert relative_error(found, model(IDS[:, :31]).logits[:, -1:]) < 2e-4

@@ -1,7 +1,7 @@
 """The decoding loop for greedy search and sampling, and the two ways into it."""
 
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -55,7 +55,7 @@ def _decode(
     A NaN in between stays in the cache, so it shows in the last, at no cost for each token.
     """
     first = None
-    with closing(steps), Handover(chooser.chosen) as handover:
+    with Handover(chooser.chosen) as handover:
         if checked is not None:
             # It reaches the host with the first token.
             first = total_probability(logits).to(chooser.chosen.device)
@@ -116,19 +116,24 @@ def run_loop(
             arguments[caches.cache_name(arguments)] = DynamicCache(config=model.config)
     del cache
 
-    logits, arguments, replaying = Prompt(model, input_ids, config, arguments, needs).run(
-        recordings
-    )
-    get_recordings = partial(recordings_for, model, config) if may_replay else None
-    given = (model, forward, arguments, chooser, get_recordings, needs)
-    steps = Steps(*given) if drafter is None else DraftingSteps(drafter, tokens, *given)
-    if recordings and replaying:
-        steps.go_on(recordings, replaying)
-    del replaying
-    # Sampling finds a bad row by itself.
-    is_checked = not (config.do_sample or config.remove_invalid_values)
-    # That changes the config, which would put every recording out of date.
-    with nullcontext() if may_replay else compat.decoding(model):
+    prompt = Prompt(model, input_ids, config, arguments, needs)
+    with ExitStack() as stack:
+        # So that Ctrl-C at any line leaves the cache with one of the two.
+        stack.callback(prompt.hand_back)
+        logits, arguments, replaying = prompt.run(recordings)
+        get_recordings = partial(recordings_for, model, config) if may_replay else None
+        given = (model, forward, arguments, chooser, get_recordings, needs)
+        steps = Steps(*given) if drafter is None else DraftingSteps(drafter, tokens, *given)
+        stack.callback(steps.close)
+        if recordings and replaying:
+            steps.go_on(recordings, replaying)
+        prompt.hand_on()
+        del replaying
+        if not may_replay:
+            # That changes the config, which would put every recording out of date.
+            stack.enter_context(compat.decoding(model))
+        # Sampling finds a bad row by itself.
+        is_checked = not (config.do_sample or config.remove_invalid_values)
         _decode(steps, chooser, logits, streamer, model.dtype if is_checked else None)
 
     if streamer is not None:

@@ -70,6 +70,7 @@ class Prompt:
         self._model, self._ids, self._config = model, ids, config
         self._arguments, self._needs, self._device = arguments, needs, model.device
         self._length = compat.prompt_length(config, arguments, ids.shape[1])
+        self._taken: State | None = None
         self._cached = self._held = held_tokens(self._cache, 0) if self._cache is not None else 0
 
     @property
@@ -261,14 +262,25 @@ class Prompt:
                 raise UnrecordableError("its recurrent layers start afresh at each piece of it")
             self._eagerly_up_to(start)
         replaying, step = self._take_over(recordings, idle)
+        self._taken = replaying.state
         try:
             logits = self._replay(replaying, step)
         except BaseException:
-            replaying.state.finish(self._held)
+            self.hand_back()
             raise
         note_prompt(self._model, self._cached, self._length - start, reason)
         arguments = compat.next_arguments(self._model, compat.ModelOutput(), self._arguments)
         return Prompted(logits, arguments, replaying)
+
+    def hand_back(self) -> None:
+        """Gives the caller's cache its contents, unless steps have taken the state over."""
+        state, self._taken = self._taken, None
+        if state is not None:
+            state.finish(self._held)
+
+    def hand_on(self) -> None:
+        """Steps have taken the state over."""
+        self._taken = None
 
     def run(self, recordings: Recordings | None) -> Prompted:
         model, arguments = self._model, self._arguments
