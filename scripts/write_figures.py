@@ -21,6 +21,9 @@ GPU_MODELS = {
     "1b": "Llama-3.2-1B's shape",
     "granite": "granite-3.1-1b-a400m's shape",
     "qwen3-moe": "Qwen3-30B-A3B's shape",
+    "qwen3.5": "Qwen3.5-9B's shape",
+    "qwen3.5-moe": "Qwen3.5-35B-A3B's shape",
+    "gemma4": "Gemma 4 E4B's shape",
     "8b": "Llama-3-8B's shape",
     "8b-long": "the same at 8,192 tokens of context",
     "8b-mac-shaders": "Llama-3-8B's shape, with a Mac's shaders and tiles",
@@ -33,6 +36,7 @@ APPLE_KERNELS = {
     "latent_attend": "attention over latents",
     "kv_attend": "attention over the quantized cache",
     "kv_append": "writing to that cache",
+    "gated_delta": "the gated delta rule",
     "route": "choosing experts",
     "float_linear": "a router's product",
     "draw_token": "sampling",
@@ -94,8 +98,8 @@ def model_table(rows: list[Row]) -> str:
 def speeds(report: Row, phase: str) -> dict[str, float]:
     """By contender, with llama.cpp's own benchmark where that was run too."""
     found = {row["contender"]: row[f"{phase}_tokens_per_s"] for row in report["results"]}
-    if phase == "decode" and report["backend"] == "cuda":
-        runs = read(f"{GPU_REPORT}-llama-bench")[report["model"]]
+    runs = read(f"{GPU_REPORT}-llama-bench").get(report["model"])
+    if runs and phase == "decode" and report["backend"] == "cuda":
         nearest = min(runs, key=lambda run: abs(run["n_depth"] - report["prompt_tokens"]))
         found["llama-bench"] = nearest["avg_ts"]
     return found
@@ -242,7 +246,7 @@ BLOCKS: dict[str, Callable[[], str]] = {
     "gpu-prefill": lambda: gpu_speeds("prefill", ["plain", "llama.cpp"]),
     "gpu-products": gpu_products,
     "gpu-experts": lambda: times_by_tokens(in_bfloat16(gpu_rows("moe"))),
-    "gpu-attention": lambda: times_by_tokens(gpu_rows("kv_attention")),
+    "gpu-attention": lambda: times_by_tokens(read(f"{GPU_REPORT}-kv")["results"]),
     "cpu": cpu_runs,
     "apple-products": apple_products,
     "apple-kernels": apple_kernels,
