@@ -134,3 +134,17 @@ def test_a_gpu_that_flushes_halves_gets_the_other_form_and_is_asked_again(run, r
     assert outcome(flushes=True) == ["False", "3"]
     assert outcome(flushes=False) == ["True", "3"]
     assert outcome(flushes=False) == ["True", "1"]
+
+
+@pytest.mark.slow
+def test_an_aborted_probe_raises_and_the_next_call_gets_the_kernels(run):
+    program = """
+import pytest
+from tests.doubles import fake_mps
+with fake_mps.aborting(), pytest.raises(torch.AcceleratorError, match="GPU Timeout"):
+    mq.backend("mps")
+from torch_metalq._device import device_for, present_device
+print(mq.backend("mps"), device_for(present_device("mps")).backend.profile.subnormal_halves)
+"""
+    result = run(program)
+    assert (result.stdout, result.stderr) == ("metal True\n", "")

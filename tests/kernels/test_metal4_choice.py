@@ -82,6 +82,7 @@ def test_a_mode_that_fails_or_is_no_faster_is_left_out(
 )
 def test_an_aborted_check_or_timing_leaves_no_verdict(on_a_new_mac, route, after):
     aborted = on_a_new_mac(
+        "device_for(present_device('mps')).backend",
         f"with fake_mps.aborting(after={after}): linear(19)",
         mps_route=route,
         fails=route == "bridge",
@@ -109,7 +110,13 @@ def test_each_further_kernel_tests_itself_too(on_a_new_mac):
 
 
 def test_an_older_mac_or_the_setting_compiles_none_of_it(on_a_new_mac):
-    program = ("take(staged=0.1)", "print(units_of(linear), counters().compiles)")
+    # The probe of subnormal halves comes first.
+    loaded = "device_for(present_device('mps')).backend; before = counters()"
+    program = (
+        "take(staged=0.1)",
+        loaded,
+        "print(units_of(linear), (counters() - before).compiles)",
+    )
     older = "matrix_units._darwin_version = lambda: (25, 1, 0)"
     assert on_a_new_mac(older, *program).stdout == "SimdgroupMatrices 1\n"
     assert on_a_new_mac("chip = 'Apple M4 Max'", *program).stdout == "SimdgroupMatrices 1\n"

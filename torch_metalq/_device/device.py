@@ -98,6 +98,9 @@ class Device:
             if loaded := self._load():
                 return loaded
             problem = f"it has no kernels for {self.torch.type} devices"
+        except GPU_FAILURES:
+            # The next use tries again.
+            raise
         except RuntimeError as error:
             problem = f"its {self.torch.type} kernels are not available: {error}"
         fall_back(problem, "the slow reference decoder")
