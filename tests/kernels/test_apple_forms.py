@@ -83,8 +83,7 @@ def test_rows_are_cut_to_the_registers_whoever_chose_them():
         return kernel_of(profile, torch.float16, tokens, format, **options).arguments[-3]
 
     assert [rows(format, 4) for format in ("q4_0", "q4_k", "q3_k")] == [5, 4, 3]
-    # Several tokens get their norm beforehand, and one gets it in the same kernel.
-    assert rows("q4_0", 4, operator=QkvLinear) == 5
+    assert [rows(format, 4, operator=QkvLinear) for format in ("q4_0", "q4_k")] == [4, 4]
     tall = MatVec(tokens=1, rows=8, simdgroups=2)
     assert [rows(format, 1, geometry=tall) for format in ("q4_0", "q3_k")] == [8, 4]
     assert rows("q4_0", 1, geometry=tall, operator=QkvLinear) == 4

@@ -124,7 +124,8 @@ class JointProblem(ProductProblem):
             allocations.append(Allocation((first.tokens, first.width), first.dtype))
             launches, norm = [self._norm_launch(norm, x)], None
         formats = [part.format for part in parts]
-        geometry = within_registers(geometry, formats, self.dtype, profile, norm is not None)
+        extras = (norm is not None, not self.activation)
+        geometry = within_registers(geometry, formats, self.dtype, profile, *extras)
         kinds = [mat_vec_product(format, self.dtype, geometry, profile) for format in formats[:3]]
         absent: tuple[int, ...] = ()
         if self.activation:

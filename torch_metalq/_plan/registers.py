@@ -21,6 +21,8 @@ _ROW_REGISTERS = {
     **{"iq1_s": 26, "iq1_m": 30, "q1_0": 24, "nvfp4": 24, "nvfp4_scaled": 26},
 }
 _NORM_REGISTERS = 50
+# For the addresses and sizes of whichever of Q, K and V a threadgroup serves.
+_PICKING_REGISTERS = 20
 # A tile that serves several matrices needs a few more than one that serves one.
 _CROWDING_REGISTERS = 36
 # The activations that a tile's thread can stage, and a row's registers beside 32 x 32 sums.
@@ -37,6 +39,7 @@ def within_registers(
     dtype: torch.dtype,
     profile: Profile,
     has_norm: bool = False,
+    picks_a_matrix: bool = False,
 ) -> MatVec:
     """The same, with fewer rows where that is needed. One token's rows stay even."""
     if profile.registers is None:
@@ -49,6 +52,7 @@ def within_registers(
         most = rows if rows * row <= free - _ONE_TOKEN_REGISTERS else _ONE_TOKEN_ROWS
     else:
         free -= _FEW_TOKEN_REGISTERS + _TOKEN_REGISTERS * tokens
+        free -= _PICKING_REGISTERS * picks_a_matrix
         # Each run that is in flight has sums of its own.
         most = max(2, free // (row + 2 * tokens * geometry.runs))
     return replace(geometry, rows=min(rows, most))
