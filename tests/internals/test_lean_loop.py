@@ -22,8 +22,8 @@ def test_an_interrupt_as_a_replay_returns_leaves_a_recurrent_cache_whole(monkeyp
     inputs, cache = prompts(batch=1, padding=0), DynamicCache(config=model.config)
     whole, bind = generate(model, inputs), Step.bind
 
-    def interrupted(step, state):
-        replay = bind(step, state)
+    def interrupted(step, *arguments):
+        replay = bind(step, *arguments)
         run = replay.run
 
         def run_and_raise():

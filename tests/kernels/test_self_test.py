@@ -102,8 +102,9 @@ def test_a_verdict_is_kept_for_that_chip_system_and_source(run):
     def launches(change=""):
         return int(run(f"{change}\nlinear()\nprint(counters().dispatches)", strict=True).stdout)
 
-    assert [launches(), launches()] == [2, 1]
-    assert launches("import platform; platform.version = lambda: 'newer'") == 2
+    # The probe of subnormal halves, the kernel's self-test, and the product.
+    assert [launches(), launches()] == [3, 1]
+    assert launches("import platform; platform.version = lambda: 'newer'") == 3
     runtimes = "from torch_metalq._device import metal_runtimes as r, self_test as s\n"
     assert launches(runtimes + "s.metal_source = lambda k: r.metal_source(k) + ' '") == 2
     assert (
@@ -111,7 +112,7 @@ def test_a_verdict_is_kept_for_that_chip_system_and_source(run):
             runtimes + "mq.backend('mps'); torch.ops._metalq_bridge.device_name = str\n"
             "from torch_metalq import _device; _device._devices.clear()"
         )
-        == 2
+        == 3
     )
 
 
@@ -119,6 +120,7 @@ def test_a_verdict_is_kept_for_that_chip_system_and_source(run):
 def test_an_aborted_command_buffer_is_never_kept_as_a_verdict(run, route):
     program = """
         x, packed = torch.randn(1, 64).to("mps"), random_weight(40, 64, "q4_0").to("mps")
+        mq.backend("mps")
         with fake_mps.aborting():
             try:
                 torch.ops.metalq.linear(x, packed, "q4_0")
@@ -138,7 +140,7 @@ def test_a_failure_lasts_for_its_process_and_doctor_names_others(run):
     assert not warnings_of(run("linear()"))
     doctor = """
         from tests.support.command import main
-        with inject("^qmm.*bfloat", compile_error="no bfloat matrices"):
+        with inject("^(qkv_)?qmm.*bfloat", compile_error="no bfloat matrices"):
             sys.exit(main(["doctor", "--device", "mps", "--format", "q4_0"]))
     """
     report = run(doctor, fails=True).stdout

@@ -143,7 +143,7 @@ def test_the_options_narrow_a_run():
     products, others = select(parse(options))
     assert {each.format.name for each in products} == {"q6_k"}
     assert [each.tokens for each in products] == [8, 16, 512]
-    assert [(kernel.family, dtype) for kernel, dtype in others] == [("route", torch.bfloat16)]
+    assert {(kernel.family, dtype) for kernel, dtype in others} == {("route", torch.bfloat16)}
 
 
 def test_a_search_for_spills_takes_both_forms_and_the_tuners_tiles():

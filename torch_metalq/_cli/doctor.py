@@ -118,7 +118,8 @@ def _sampled_tables(profile: Profile) -> Iterator[_Table]:
         checks = _checks(format, dtype, profile)
         always = [check for check in checks if check.case.label == _ALWAYS_CHECKED]
         others = [check for check in checks if check.case.label != _ALWAYS_CHECKED]
-        table[format, dtype_name(dtype)] = [*always, others[i % len(others)]]
+        # From the end, so that bfloat16, which a GPU usually runs in, gets the dense products.
+        table[format, dtype_name(dtype)] = [*always, others[(len(FORMATS) - 1 - i) % len(others)]]
     yield table
     yield {
         (dtype_name(dtype),): _checks(None, dtype, profile)[i :: len(FLOAT_DTYPES)]

@@ -120,7 +120,7 @@ def _read_entry(
     if stated is not None:
         # The file only picks from these lists, so none of its numbers reaches a launch.
         planner = APPLE_TENSOR[mode] if mode else profile
-        planners = [planner, *(earlier_profiles(planner) if other_kernels is not None else ())]
+        planners = [planner, *earlier_profiles(planner)]
         known = (each for p in planners for each in candidates_for(product, tokens, p))
         geometry = next((each for each in known if geometry_fields(each) == stated), None)
         _require(geometry, "geometry")
