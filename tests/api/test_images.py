@@ -149,7 +149,8 @@ def test_a_float_model_takes_several_pictures_on_the_recorded_step(kind, saved, 
 
 @pytest.mark.mps
 def test_a_picture_on_the_gpu(saved, command):
-    flags = ["--image", "a.png", "--format", "q8_0", "--dtype", "float32", "--max-new-tokens", "3"]
+    # With a block format the CPU would round its activations, and the GPU would not.
+    flags = ["--image", "a.png", "--format", "bf16", "--dtype", "float32", "--max-new-tokens", "3"]
     on_gpu, err = command("generate", saved("llava"), "What?", *flags, "--device", "mps")
     assert "not recorded" not in err
     assert on_gpu == command("generate", saved("llava"), "What?", *flags, "--device", "cpu")[0]

@@ -334,7 +334,8 @@ def test_on_mps_a_wrong_or_unbuilt_candidate_never_wins(rigged):
     rigged |= {SPOILT: 0.1, UNBUILT: 0.1}
     device = Metal(present_device("mps"))
     tuning = tuner.Tuner(device.backend, device)
-    product = Product("linear", torch.float32, (Matrix(Q4_0, 2000, 64),))
+    # In float32, eight rows would not fit the registers, and be cut to four.
+    product = Product("linear", torch.float16, (Matrix(Q4_0, 2000, 64),))
     with (
         inject("^qmv.*_1_8_2_1$", edit=skipping_late_rows),
         inject("^qmv.*_1_8_4_1$", compile_error="too few registers"),
