@@ -120,6 +120,13 @@ def always_drafting(monkeypatch):
     monkeypatch.setattr(Pace, "best_guesses", lambda _, __, most: max(0, min(most, next(wanted))))
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _nothing_compiled_yet():
+    """Models share their wrappers' code, so earlier tests would use up dynamo's recompilations."""
+    if "torch._dynamo" in sys.modules:
+        torch.compiler.reset()
+
+
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)

@@ -111,6 +111,10 @@ def expected_answers(kind, folder, turns):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(
+    getattr(transformers.Idefics3ImageProcessorPil, "is_dummy", False),
+    reason="in transformers 5.17, SmolVLM's processor needs torchvision",
+)
 def test_smolvlm_describes_a_picture(command):
     # It cuts a picture into squares, and a narrow one takes the fewest.
     banner = Image.new("RGB", (1024, 256), "white")
