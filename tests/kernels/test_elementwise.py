@@ -289,8 +289,7 @@ def test_a_kernel_depends_on_the_form_and_the_dtypes_alone():
     assert kernel_of("x0 2.0 mul", half).instance.endswith("Mul<Load<0, half>, Real<0>>>")
     names = {kernel_of(long.format(w), [dtype]).name for w in ("sin", "cos") for dtype in DTYPES}
     assert len(names) == 2 * len(DTYPES)
-    # It names a file too.
-    assert max(map(len, names)) <= 160
+    assert max(map(len, names)) < 100
 
 
 def random_problem(random):

@@ -11,7 +11,8 @@ import torch
 LANES = 32
 GROUP_VALUES = 32
 RUN_VALUES = 8
-_LONGEST_NAME = 160
+# A kernel's name that is longer than the first is cut to the second, and given a digest.
+_LONGEST_NAME, _CUT_NAME = 160, 64
 
 METAL_TYPES = {
     torch.float32: "float",
@@ -65,7 +66,7 @@ class Kernel:
         if len(name) <= _LONGEST_NAME:
             return name
         digest = hashlib.sha256(self.instance.encode()).hexdigest()[:16]
-        return f"{name[: _LONGEST_NAME - len(digest) - 1].rstrip('_')}_{digest}"
+        return f"{name[:_CUT_NAME].rstrip('_')}_{digest}"
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import inspect
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -39,6 +39,12 @@ def cache_name(arguments: Mapping[str, Any]) -> str:
 def find_cache(arguments: Mapping[str, Any]) -> Any:
     found = arguments.get(cache_name(arguments))
     return found if isinstance(found, Cache) else None
+
+
+def shared_length(one: Sequence[int], other: Sequence[int]) -> int:
+    """How many first tokens they have in common."""
+    pairs = enumerate(zip(one, other, strict=False))
+    return next((place for place, (a, b) in pairs if a != b), min(len(one), len(other)))
 
 
 def held_tokens(cache: Any, default: int) -> int:

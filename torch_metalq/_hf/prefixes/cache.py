@@ -14,7 +14,13 @@ from transformers import Cache, DynamicCache, GenerationConfig, GenerationMixin
 
 from ..._step.watch import Watch
 from ..._stream.budget import parse_size
-from ..generation.caches import cache_argument, held_tokens, rescales_with_length, rotary_switch
+from ..generation.caches import (
+    cache_argument,
+    held_tokens,
+    rescales_with_length,
+    rotary_switch,
+    shared_length,
+)
 from ..generation.continuing import continues_from_cache
 from ..generation.inputs import PLAINLY, STRAYS
 from ..generation.loop import may_change_the_model
@@ -43,10 +49,6 @@ class _Entry:
     cache: Any
     prompt_length: int = 0
     checkpoints: dict[int, Checkpoint] = field(default_factory=dict)
-
-    def shared_with(self, ids: list[int]) -> int:
-        pairs = enumerate(zip(self.ids, ids, strict=False))
-        return next((i for i, (own, other) in pairs if own != other), min(len(self.ids), len(ids)))
 
     def start_for(self, shared: int) -> int:
         """The most of so many first tokens that its cache can go back to."""
@@ -213,7 +215,7 @@ class PrefixCache:
         switch = rotary_switch(self._model) or 0
         alike = [e for e in self._entries if (len(e.ids) > switch) == (len(ids) > switch)]
         # The last token is always computed, for its logits.
-        shared = {entry: entry.shared_with(ids[:-1]) for entry in reversed(alike)}
+        shared = {entry: shared_length(entry.ids, ids[:-1]) for entry in reversed(alike)}
         starts = {entry: entry.start_for(count) for entry, count in shared.items()}
         best, most = max(starts, key=starts.__getitem__, default=None), max([0, *shared.values()])
         # What follows on from a prompt is the same conversation, which has no use for the old end.

@@ -11,7 +11,7 @@ from ...._device import device_for
 from ...._step.recorder import UnrecordableError
 from ...._step.step import Step
 from .. import chunks
-from ..caches import context_length
+from ..caches import context_length, shared_length
 from ..choosing import Chooser
 from ..inputs import PLAINLY, Needs
 from ..prompt import Prompt
@@ -79,8 +79,7 @@ class ModelDrafter(Drafter):
         recordings, state, step = opened
         held = self._held_guesses
         later = tokens[state.held - len(held) : -1]
-        right = next((i for i, (a, b) in enumerate(zip(held, later, strict=False)) if a != b), None)
-        if wrong := len(held) - (min(len(held), len(later)) if right is None else right):
+        if wrong := len(held) - shared_length(held, later):
             state.go_back(wrong)
         self._held_guesses = []
         reach = device_for(self._model.device).chunk_reach

@@ -15,7 +15,7 @@ from ...._step.recorder import UnrecordableError
 from ... import compat
 from ...mtp import Head, head_of
 from .. import chunks
-from ..caches import cache_argument
+from ..caches import cache_argument, shared_length
 from ..hidden import Listener
 from ..inputs import next_capacity
 from ..priming import primed
@@ -139,10 +139,7 @@ class _Context:
 
     def begin(self, tokens: list[int], offset: int) -> None:
         """`tokens` grows as the call goes on."""
-        pairs = zip(self._tokens, tokens, strict=False) if offset == self._offset == 0 else ()
-        shared = next((i for i, (a, b) in enumerate(pairs) if a != b), None)
-        if shared is None:
-            shared = 0 if offset or self._offset else min(len(self._tokens), len(tokens))
+        shared = 0 if offset or self._offset else shared_length(self._tokens, tokens)
         # The model never ran the last token, and an entry depends on the token after its state.
         known = min(shared, len(self._tokens) - 1)
         self._forget_from(max(0, known if self._first < shared else shared - 1))

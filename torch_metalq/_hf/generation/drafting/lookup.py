@@ -28,7 +28,7 @@ class LookupDrafter(Drafter):
     def propose(self, tokens: list[int], count: int) -> list[int]:
         ends = range(max(self._shortest, len(self._known)), len(tokens))
         self._earlier.update(tuple(tokens[end - self._shortest : end]) for end in ends)
-        self._known = self._known + array("q", tokens[len(self._known) :])
+        self._known.extend(tokens[len(self._known) :])
         if tuple(tokens[-self._shortest :]) not in self._earlier:
             return []
         found = self._look_up(torch.frombuffer(self._known, dtype=torch.int64)[None])
