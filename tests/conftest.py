@@ -22,6 +22,8 @@ pytest.register_assert_rewrite("tests.support")
 os.environ["TORCH_METALQ_STRICT"] = "1"
 # The tests name the plans that they expect, which a user's tuned profile would change.
 os.environ["TORCH_METALQ_TUNING"] = "0"
+# Nor may they fill the user's cache of models, or push a model out of it.
+os.environ["TORCH_METALQ_MODEL_CACHE"] = "0"
 
 ON_THE_FAKE = bool(os.environ.get("TORCH_METALQ_FAKE_MPS"))
 if ON_THE_FAKE:

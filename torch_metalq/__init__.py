@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from ._hf.cache import QuantKVCache
     from ._hf.generation import GenerationReport, explain, lean_generate
     from ._hf.gguf import load_gguf, load_gguf_processor, load_gguf_tokenizer, save_gguf
+    from ._hf.loading import load
     from ._hf.prefixes import PrefixCache
     from ._hf.quantizer import MetalQConfig
 
@@ -42,6 +43,7 @@ __all__ = [
     "from_ggml",
     "fuse",
     "lean_generate",
+    "load",
     "load_gguf",
     "load_gguf_processor",
     "load_gguf_tokenizer",
@@ -66,6 +68,7 @@ for _class in (
 
 # These import transformers, which takes seconds.
 _ON_DEMAND = {
+    "load": "._hf.loading",
     "MetalQConfig": "._hf.quantizer",
     "PrefixCache": "._hf.prefixes",
     "QuantKVCache": "._hf.cache",

@@ -13,8 +13,10 @@ from tests.support.hybrids import packed_hybrid
 from tests.support.models import SMOLLM2, real_tokenizer, save_tiny_model
 from tests.support.replaying import packed_model
 from torch_metalq._hf.conversation import Conversation, Sampling
-from torch_metalq._hf.loading import Source, load_quantized
+from torch_metalq._hf.loading import load_quantized
+from torch_metalq._hf.packing import Packing
 from torch_metalq._hf.prompting import Prompter
+from torch_metalq._hf.source import Source
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +45,7 @@ def test_kv_bits_keeps_a_chat_in_a_packed_cache(tiny, capsys, monkeypatch):
 
 @pytest.mark.slow
 def test_a_chat_remembers_without_computing_old_turns_again():
-    loaded = load_quantized(Source.named(SMOLLM2), "q8_0", torch.device("cpu"), None)
+    loaded = load_quantized(Source.named(SMOLLM2), Packing("q8_0"), torch.device("cpu"), None)
     chat, pieces = Conversation(loaded.model, loaded.tokenizer, Sampling(24), None), []
     first = chat.reply("My cat is called Pixel. Say OK.", pieces.append)
     assert "".join(pieces) == first.text

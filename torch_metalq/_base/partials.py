@@ -64,7 +64,7 @@ def _remove_if_abandoned(partial: Path, is_for_this_target: bool) -> None:
         os.close(descriptor)
 
 
-def _remove_abandoned(folder: Path, stem: str) -> None:
+def remove_abandoned(folder: Path, stem: str | None = None) -> None:
     with suppress(OSError):
         matches = filter(None, map(_NAME.fullmatch, os.listdir(folder)))
         for name, its_stem in {match.groups() for match in matches}:
@@ -76,7 +76,7 @@ def _remove_abandoned(folder: Path, stem: str) -> None:
 def partial_beside(target: Path) -> Iterator[Path]:
     """Yield an unused name. What has it when the block ends is removed, as are dead writers'."""
     stem = target.name[:_NAME_CHARACTERS]
-    _remove_abandoned(target.parent, stem)
+    remove_abandoned(target.parent, stem)
     partial = target.with_name(f".{stem}.{secrets.token_hex(6)}.partial")
     with _lock_of(partial).open("xb", buffering=0) as lock:
         try:

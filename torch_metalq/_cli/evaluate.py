@@ -94,13 +94,15 @@ def _run(arguments: argparse.Namespace) -> None:
     device = present_device(arguments.device)
     tokens = arguments.windows * (arguments.window_tokens or DEFAULT_WINDOW_TOKENS)
     text = read_text(arguments.text, tokens)
-    source = options.read_importance(arguments)
+    weighing = options.read_importance(arguments)
+    source = arguments.calibrate or arguments.imatrix
     if arguments.calibrate and arguments.calibrate.resolve() == arguments.text.resolve():
         warnings.warn("calibrating on the text that is scored flatters the results", stacklevel=1)
 
     note(f"Loading {arguments.model}")
     from .._hf.cache import QuantKVCache
-    from .._hf.loading import Source, activation_dtype, as_float, is_quantised
+    from .._hf.loading import activation_dtype, as_float, is_quantised
+    from .._hf.source import Source
     from .._measure.quality import score_formats, score_stored
 
     if plot:
@@ -124,10 +126,11 @@ def _run(arguments: argparse.Namespace) -> None:
         model = as_float(model, arguments.model)
         if arguments.reference:
             raise ValueError(f"{arguments.model} is in float, so it is its own reference")
-        if isinstance(source, Path):
-            by_name: Mapping[str, Tensor] | None = read_imatrix(source, model)
-        else:
-            by_name = source(model, tokenizer) if source else None
+        by_name: Mapping[str, Tensor] | None = None
+        if weighing.calibration:
+            by_name = weighing.calibration.importance(model, tokenizer)
+        elif arguments.imatrix:
+            by_name = read_imatrix(arguments.imatrix, model)
         default = [] if arguments.kv_bits and not source else [DEFAULT_RECIPE]
         formats = list(dict.fromkeys(arguments.format or default))
         scores = score_formats(model, windows, formats, by_name, arguments.kv_bits)
@@ -139,7 +142,7 @@ def _run(arguments: argparse.Namespace) -> None:
         "text": str(arguments.text),
         "windows": windows.shape[0],
         "window_tokens": windows.shape[1],
-        "importance": source and str(arguments.calibrate or arguments.imatrix),
+        "importance": source and str(source),
         **scores,
     }
     print((_as_json if arguments.json else _as_table)(report), flush=True)

@@ -11,18 +11,14 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .. import backend
-from .._base.text import dtype_name, note
-from .._device import present_device
-from .._fuse import fuse
+from .._base.text import note
 from .._stream import find_store, streaming_report
-from . import options
-from .notes import describe_layers, describe_memory, describe_weights
+from . import opening, options
 from .prompts import decoded, keep_undecodable_input
 
 if TYPE_CHECKING:
     from .._hf.conversation import Conversation, Reply
-    from .._hf.loading import Source
+    from .._hf.source import Source
 
 
 def add_parser(commands: Any) -> None:
@@ -35,35 +31,14 @@ def add_parser(commands: Any) -> None:
     parser.set_defaults(run=_run)
     options.add_model(parser)
     parser.add_argument("prompt", nargs="?", help="leave it out to chat")
-    parser.add_argument("--format", type=options.recipe_name, help=options.RECIPE_HELP)
-    options.add_device(parser)
-    options.add_dtype(parser)
-    options.add_expert_budget(parser)
+    opening.add_arguments(parser)
     parser.add_argument("--system", help="a system prompt")
-    parser.add_argument(
-        "--report", action="store_true", help="print what became of each layer and of the step"
-    )
     options.add_count(parser, "max_new_tokens", 256)
-    parser.add_argument("--no-fuse", action="store_true", help="run a prompt's layers part by part")
     parser.add_argument(
         "--compile",
         action="store_true",
         help="has no effect, since every step is replayed from a recording",
     )
-    parser.add_argument(
-        "--kv-bits",
-        type=options.kv_bits,
-        metavar="K,V",
-        help="pack the key-value cache, with 4 or 8 bits for keys and for values; 8,4 is "
-        "advised (default: a float cache)",
-    )
-    parser.add_argument(
-        "--draft",
-        metavar="lookup|mtp|MODEL",
-        help="guess several tokens and check them in one step: from earlier text, with the "
-        "model's own multi-token prediction head, or with a smaller model of the same vocabulary",
-    )
-    options.add_importance(parser)
 
     pictures = parser.add_argument_group("pictures (for an image-text model)")
     pictures.add_argument(
@@ -202,29 +177,6 @@ def _find_processor(source: "Source", is_needed: bool) -> tuple[Any, str]:
         return None, str(error)
 
 
-def _drafting(name: str | None, model: Any, format: str | None) -> dict[str, Any]:
-    """The arguments of `generate` for --draft. A packed draft model stays as it is."""
-    from .._hf.generation.drafting import MOST_GUESSES
-    from .._hf.loading import Source, load_quantized
-
-    if name is None:
-        return {}
-    if name.lower() in ("lookup", "mtp"):
-        is_lookup = name.lower() == "lookup"
-        return {"prompt_lookup_num_tokens": MOST_GUESSES} if is_lookup else {"use_mtp": True}
-    note(f"Loading {name}")
-    source = Source.named(name)
-    format = None if source.comes_packed else format
-    draft = load_quantized(source, format, model.device, model.dtype).model
-    ours, theirs = (each.config.get_text_config().vocab_size for each in (model, draft))
-    if ours != theirs:
-        raise ValueError(
-            f"{name} has a vocabulary of {theirs} tokens and the model has {ours}; a draft model "
-            "needs the same one, so take a smaller model of the same family, or --draft lookup"
-        )
-    return {"assistant_model": draft}
-
-
 def _run(arguments: argparse.Namespace) -> None:
     prompt = arguments.prompt and decoded(arguments.prompt, "the prompt")
     system = arguments.system and decoded(arguments.system, "the system prompt")
@@ -232,18 +184,12 @@ def _run(arguments: argparse.Namespace) -> None:
         keep_undecodable_input()
     elif not prompt.strip():
         raise ValueError("the prompt is empty; leave it out to chat")
-    device = present_device(arguments.device)
-    importance = options.read_importance(arguments)
+    launch = opening.Opening(arguments)
     images = [_read_image(name, arguments) for name in arguments.image]
-    note(f"Loading {arguments.model}")
+    source = launch.source()
     from .._hf.conversation import Conversation, Sampling
     from .._hf.generation import explain
-    from .._hf.loading import Source, activation_dtype, load_quantized
 
-    source = Source.named(arguments.model)
-    if arguments.draft is not None:
-        # A wrong path should not wait for the model to load.
-        Source.named(arguments.draft)
     is_asked = bool(images or arguments.mmproj)
     # A chat may come to be given a picture.
     if is_asked or (prompt is None and not source.is_gguf):
@@ -251,36 +197,15 @@ def _run(arguments: argparse.Namespace) -> None:
     if source.projector:
         note(f"Loading {source.projector}")
     processor, why_no_images = _find_processor(source, is_needed=is_asked)
-    activations = activation_dtype(device, arguments.dtype)
-    loaded = load_quantized(
-        source,
-        arguments.format,
-        device,
-        activations,
-        importance,
-        expert_budget=arguments.expert_budget,
-    )
-    if arguments.report:
-        note(describe_layers(loaded))
-    if not arguments.no_fuse:
-        fusion = fuse(loaded.model)
-        if arguments.report:
-            note(f"\n{fusion}")
+    loaded = launch.open(source)
+    facts = list(loaded.facts)
     sampling = Sampling(**{f.name: getattr(arguments, f.name) for f in fields(Sampling)})
-    drafting = _drafting(arguments.draft, loaded.model, arguments.format)
     conversation = Conversation(
-        loaded.model, loaded.tokenizer, sampling, system, arguments.kv_bits, processor, drafting
+        *(loaded.model, loaded.tokenizer, sampling, system),
+        *(arguments.kv_bits, processor, loaded.drafting),
     )
     if not conversation.has_template:
         note("This model has no chat template, so it will continue your text.")
-    dtype = dtype_name(loaded.model.dtype)
-    weights = describe_weights(loaded, arguments.format)
-    facts = [
-        f"backend: {backend(device)} ({device}, {weights} weights, {dtype} activations)",
-        f"memory:  {describe_memory(loaded)}",
-    ]
-    if arguments.kv_bits:
-        facts.append("cache:   {}-bit keys, {}-bit values".format(*arguments.kv_bits))
     conversation.warm_up(prompt, images)
     step = explain(loaded.model)
     if arguments.report:

@@ -4,14 +4,15 @@ import argparse
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import torch
 
 from .._formats import FORMATS, find_format
 from .._formats.recipes import DEFAULT_RECIPE, RECIPES, find_recipe
-from .._quantize import calibrate
+from .._hf.packing import Calibration, Packing
 from .._quantize.calibration import (
     DEFAULT_CALIBRATION_WINDOWS,
     DEFAULT_WINDOW_TOKENS,
@@ -20,9 +21,6 @@ from .._quantize.calibration import (
 from .._quantize.imatrix import read_entries
 from .._stream import parse_budget
 from .text_files import read_text
-
-if TYPE_CHECKING:
-    from .._hf.loading import ImportanceSource
 
 _Number = TypeVar("_Number", int, float)
 _Value = TypeVar("_Value")
@@ -33,7 +31,10 @@ _DTYPES = {
     **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
 }
 
-MODEL_HELP = "a name on the Hugging Face Hub, a folder, a GGUF file, or OWNER/REPO/FILE.gguf"
+MODEL_HELP = (
+    "a name on the Hugging Face Hub, a folder, a GGUF file, OWNER/REPO:Q4_K_M or "
+    "OWNER/REPO/FILE.gguf"
+)
 _ENCODED = [name for name, format in FORMATS.items() if format._largest is not None]
 RECIPE_HELP = (
     f"a recipe ({', '.join(RECIPES)}) or a format ({', '.join(_ENCODED)}) "
@@ -169,18 +170,51 @@ def naming_file(path: Path) -> Iterator[None]:
         raise ValueError(f"{path}: {error}") from error
 
 
-def read_importance(arguments: argparse.Namespace) -> "Path | ImportanceSource | None":
+def read_importance(arguments: argparse.Namespace) -> Packing:
     """Reads the file now, so that a bad one is reported before a model is loaded."""
     if arguments.imatrix:
         read_entries(arguments.imatrix)
-        return Path(arguments.imatrix)
+        return Packing(importance=arguments.imatrix.expanduser())
     if not arguments.calibrate:
-        return None
+        return Packing()
     windows = arguments.calibration_windows
     text = read_text(arguments.calibrate, windows * DEFAULT_WINDOW_TOKENS)
+    return Packing(calibration=Calibration(text, windows, str(arguments.calibrate)))
 
-    def collect(model: Any, tokenizer: Any) -> dict[str, torch.Tensor]:
-        with naming_file(arguments.calibrate):
-            return calibrate(model, tokenizer, text, windows=windows, progress=True)
 
-    return collect
+def _override(text: str) -> tuple[str, str]:
+    pattern, _, name = text.rpartition("=")
+    if not pattern.strip():
+        raise argparse.ArgumentTypeError(
+            f"expected LAYERS=FORMAT, such as lm_head=q8_0; got {text!r}"
+        )
+    return pattern.strip(), recipe_name(name.strip())
+
+
+def add_packing(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--format", type=recipe_name, help=RECIPE_HELP)
+    parser.add_argument(
+        "--skip",
+        action="append",
+        default=[],
+        metavar="LAYERS",
+        help="leave these layers in float, such as lm_head, layers.0 or '*_proj'; may be repeated",
+    )
+    parser.add_argument(
+        "--override",
+        type=_override,
+        action="append",
+        default=[],
+        metavar="LAYERS=FORMAT",
+        help="give these layers another format or recipe; may be repeated; the first match wins",
+    )
+    add_importance(parser)
+
+
+def read_packing(arguments: argparse.Namespace) -> Packing:
+    overrides: dict[str, str] = {}
+    for pattern, name in arguments.override:
+        if overrides.setdefault(pattern, name) != name:
+            raise ValueError(f"--override gives {pattern} both {overrides[pattern]} and {name}")
+    choices = {"format": arguments.format, "skip": tuple(arguments.skip), "overrides": overrides}
+    return replace(read_importance(arguments), **choices)

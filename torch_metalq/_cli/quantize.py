@@ -16,7 +16,7 @@ from . import options
 from .notes import describe_layers, describe_memory
 
 if TYPE_CHECKING:
-    from .._hf.loading import Source
+    from .._hf.source import Source
 
 
 def add_parser(commands: Any) -> None:
@@ -30,14 +30,13 @@ def add_parser(commands: Any) -> None:
     parser.set_defaults(run=_run)
     options.add_model(parser, "source")
     parser.add_argument("output", type=Path, help="a new folder, or a name that ends in .gguf")
-    parser.add_argument("--format", type=options.recipe_name, help=options.RECIPE_HELP)
+    options.add_packing(parser)
     parser.add_argument("--report", action="store_true", help="print what became of each layer")
     tower = parser.add_mutually_exclusive_group()
     options.add_mmproj(tower, "none")
     tower.add_argument(
         "--no-mmproj", action="store_true", help="write a GGUF file without a projector beside it"
     )
-    options.add_importance(parser)
     parser.add_argument("--device", help="where --calibrate runs (default: the best one here)")
 
 
@@ -78,11 +77,12 @@ def _run(arguments: argparse.Namespace) -> None:
     elif arguments.no_mmproj:
         raise ValueError("--no-mmproj is for an output that ends in .gguf")
     device = present_device(arguments.device)
-    source_of_importance = options.read_importance(arguments)
+    packing = options.read_packing(arguments)
     with nullcontext(output) if to_gguf else replacing_folder(output) as target:
         note(f"Loading {arguments.source}")
         from .._hf.gguf import check_exportable, projector_beside, projector_to_save, save_gguf
-        from .._hf.loading import Source, load_quantized
+        from .._hf.loading import load_quantized
+        from .._hf.source import Source
         from .._hf.stored_tokenizers import check_in_folder, check_in_gguf
 
         source = Source.named(arguments.source)
@@ -102,8 +102,7 @@ def _run(arguments: argparse.Namespace) -> None:
             check_exportable(source.config)
         host = torch.device("cpu")
         loaded = load_quantized(
-            *(source, arguments.format, host, "auto", source_of_importance, device),
-            keeps_float_gguf=False,
+            source, packing, host, "auto", calibration_device=device, keeps_float_gguf=False
         )
         if to_gguf:
             processor = _processor_for_gguf(source) if writes_projector else None

@@ -1,37 +1,34 @@
-"""From what a user names on the command line to a model on a device."""
+"""From a source and what is asked of it to a packed model on a device."""
 
 import gc
-import re
-import shutil
+import json
+import os
 import warnings
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import torch
-from transformers import AutoConfig, AutoTokenizer
+from safetensors import SafetensorError
+from torch import Tensor
 
-from .._base.text import note
-from .._device import device_for
-from .._formats import check_has_encoder
-from .._formats.recipes import DEFAULT_RECIPE, find_recipe
-from .._gguf import shard_names
-from .._quantize import QuantizationReport, quantize_model
+from .._base.text import dtype_name, first_line, note
+from .._device import device_for, present_device
+from .._ops.checks import check_float_dtype
+from .._quantize import LayerReport, QuantizationReport, quantize_model
 from .._quantize.survey import packed_formats
-from .._stream import NOT_PACKED, Amount, advising_a_budget
-from .contents import METHOD, naming_damaged_file
-from .model_classes import auto_class, has_vision, needs_vision
-from .processors import load_processor, processor_files
+from .._stream import NOT_PACKED, Amount, advising_a_budget, parse_budget
+from . import model_cache
+from .packing import Packing
 from .quantizer import MetalQConfig
-from .stored_tokenizers import as_saved
+from .source import Source
 
-# From a float model and its tokenizer.
-ImportanceSource = Callable[[Any, Any], Mapping[str, torch.Tensor]]
-
-_HUB_FILE = re.compile(r"(\w[\w.-]*/[\w.-]+)[/:](.+\.gguf)", re.IGNORECASE)
+_HOST = torch.device("cpu")
+# Saving may copy one shard.
+_SHARD_SIZE = "1GB"
 
 
 @dataclass(frozen=True)
@@ -40,144 +37,6 @@ class LoadedModel:
     tokenizer: Any
     # None for a model that came packed.
     report: QuantizationReport | None
-
-
-@dataclass(frozen=True)
-class Source:
-    """A folder or a Hub name, in float or saved packed; or a GGUF file, here or on the Hub."""
-
-    name: str
-    is_gguf: bool = False
-    hub_file: str | None = None
-    # Whether to load a vision tower even if the model can answer text without it.
-    wants_vision: bool = False
-    # A GGUF's projector, if it is not to be found beside the file.
-    mmproj: str | None = None
-
-    @classmethod
-    def named(cls, name: str) -> "Source":
-        path = Path(name).expanduser()
-        if path.exists():
-            return cls(str(path), is_gguf=not path.is_dir())
-        is_local = (
-            path.is_absolute()
-            or name.startswith((".", "~"))
-            or (path.parent.is_dir() and path.suffix.lower() == ".gguf")
-        )
-        if is_local:
-            raise ValueError(f"there is no file or folder {name}")
-        if match := _HUB_FILE.fullmatch(name):
-            return cls(match[1], is_gguf=True, hub_file=match[2])
-        return cls(name)
-
-    def with_vision(self, mmproj: str | None = None) -> "Source":
-        if mmproj is not None and not self.is_gguf:
-            raise ValueError(f"--mmproj goes with a GGUF file, which {self.name} is not")
-        return replace(self, wants_vision=True, mmproj=mmproj)
-
-    def _on_disk(self, name: str) -> Path | None:
-        """A file of the folder, or of the repository if it has been downloaded."""
-        if Path(self.name).is_dir():
-            return Path(self.name, name)
-        found = huggingface_hub.try_to_load_from_cache(self.name, name)
-        return Path(found) if isinstance(found, str) else None
-
-    def _folder(self) -> Path | None:
-        config = self._on_disk("config.json")
-        return config.parent if config else None
-
-    def gguf_files(self) -> list[Path]:
-        """Every shard that is on this machine."""
-        if self.hub_file:
-            return list(filter(None, map(self._on_disk, shard_names(self.hub_file))))
-        path = Path(self.name)
-        return list(map(path.with_name, shard_names(path.name))) if self.is_gguf else []
-
-    @cached_property
-    def config(self) -> Any:
-        return AutoConfig.from_pretrained(self.name)
-
-    @property
-    def comes_packed(self) -> bool:
-        if self.is_gguf:
-            return True
-        method = (getattr(self.config, "quantization_config", None) or {}).get("quant_method")
-        if method not in (None, METHOD):
-            raise ValueError(f"{self.name} is quantised with {method}; give the float model")
-        return method is not None
-
-    @property
-    def loads_vision(self) -> bool:
-        """A packed folder is loaded whole, as it was saved."""
-        if self.is_gguf:
-            return self.wants_vision
-        is_whole = self.wants_vision or self.comes_packed or needs_vision(self.config)
-        return is_whole and has_vision(self.config)
-
-    @cached_property
-    def projector(self) -> Path | None:
-        """The file with a GGUF's vision tower, if that is to be loaded."""
-        if not (self.is_gguf and self.wants_vision):
-            return None
-        from .gguf import locate_projector
-
-        return locate_projector(self.name, self.hub_file, self.mmproj or True)
-
-    def load_processor(self) -> Any:
-        """Raises ValueError, with the reason, if the model cannot be given pictures."""
-        if self.projector:
-            from .gguf import load_gguf_processor
-
-            return load_gguf_processor(self.name, self.hub_file, mmproj=self.projector)
-        if self.is_gguf:
-            raise ValueError(
-                "without --image or --mmproj, a GGUF file takes only text, not pictures"
-            )
-        if not self.loads_vision:
-            kind = self.config.model_type
-            raise ValueError(f"{self.name} is a {kind} model that takes only text, not pictures")
-        with naming_damaged_file(self._folder):
-            processor = load_processor(self.name, self.config)
-        if folder := self._folder():
-            processor.tokenizer = as_saved(processor.tokenizer, folder)
-        return processor
-
-    def save_processor(self, folder: Path) -> None:
-        try:
-            processor = self.load_processor()
-        except ValueError as error:
-            if self.is_gguf:
-                raise
-            # It may lack only a package, which whoever opens the folder can install.
-            if not [
-                shutil.copyfile(file, folder / file.name) for file in processor_files(self.name)
-            ]:
-                warnings.warn(f"{error}, so the output will take only text", stacklevel=1)
-        else:
-            processor.save_pretrained(folder)
-
-    def load(
-        self, device: torch.device, dtype: Any, expert_budget: Amount | None = None, **settings: Any
-    ) -> tuple[Any, Any]:
-        """The model as it is stored, unless `settings` pack it, and its tokenizer."""
-        if self.is_gguf:
-            from .gguf import load_gguf, load_gguf_tokenizer
-
-            dtype = None if dtype == "auto" else dtype
-            settings = {"expert_budget": expert_budget, "mmproj": self.projector or False}
-            model = load_gguf(self.name, self.hub_file, device=device, dtype=dtype, **settings)
-            return model, load_gguf_tokenizer(self.name, self.hub_file)
-        if expert_budget is not None:
-            settings["quantization_config"] = MetalQConfig(expert_budget=expert_budget)
-        with naming_damaged_file(self._folder):
-            kind = auto_class(self.config, self.loads_vision)
-            model = kind.from_pretrained(self.name, dtype=dtype, **settings)
-            tokenizer = AutoTokenizer.from_pretrained(self.name)
-        if folder := self._folder():
-            tokenizer = as_saved(tokenizer, folder)
-        with advising_a_budget(model, device):
-            model.to(device)
-        return model, tokenizer
 
 
 def activation_dtype(device: torch.device, dtype: torch.dtype | None) -> torch.dtype | str:
@@ -194,54 +53,172 @@ def as_float(model: Any, name: str) -> Any:
     if is_quantised(model):
         raise ValueError(
             f"{name} is already quantised, and quantising it again would lose more. Leave out "
-            "--format, --calibrate and --imatrix to use it as it is, or give the float model."
+            "the format and the other settings for quantising to use it as it is, or give the "
+            "float model."
         )
     return model.dequantize() if packed_formats(model) else model
 
 
+def _pack_in_memory(model: Any, tokenizer: Any, packing: Packing) -> LoadedModel:
+    importance = packing.importance
+    if packing.calibration:
+        importance = packing.calibration.importance(model, tokenizer)
+    choices = (packing.recipe, packing.skip, packing.overrides, importance)
+    return LoadedModel(model, tokenizer, quantize_model(model, *choices, progress=True))
+
+
+def _pack_as_it_loads(
+    source: Source, packing: Packing, dtype: torch.dtype | str, calibration_device: torch.device
+) -> LoadedModel:
+    """The model is left on the host."""
+    importance = packing.importance
+    if packing.calibration:
+        float_dtype = activation_dtype(calibration_device, None)
+        importance = packing.calibration.importance(*source.load(calibration_device, float_dtype))
+        gc.collect()
+    config = MetalQConfig(packing.recipe, packing.skip, packing.overrides, importance)
+    note(f"Quantising to {config.format} as the weights load")
+    model, tokenizer = source.load(_HOST, dtype, quantization_config=config)
+    return LoadedModel(model, tokenizer, model.hf_quantizer.report)
+
+
+@contextmanager
+def _overhearing_cautions() -> Iterator[list[str]]:
+    """They hold for the cached copy too, so its user must hear them again."""
+    heard: list[str] = []
+    with warnings.catch_warnings():
+        show = warnings.showwarning
+
+        def hear(message: Any, category: type[Warning], *rest: Any) -> None:
+            if category is UserWarning:
+                heard.append(str(message))
+            show(message, category, *rest)
+
+        warnings.showwarning = hear  # type: ignore[assignment]
+        yield heard
+
+
+def _from_cache(folder: Path, source: Source, dtype: torch.dtype | str) -> LoadedModel | None:
+    if (record := model_cache.read_record(folder)) is None:
+        return None
+    try:
+        model = source.load_copy(folder, dtype)
+        layers = tuple(
+            LayerReport(**row | {"shape": tuple(row["shape"]), "tied": tuple(row["tied"])})
+            for row in record["report"]["layers"]
+        )
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        note(f"The cached copy of {source.name} is damaged ({first_line(error)}); making another")
+        model_cache.remove(folder)
+        return None
+    model_cache.mark_used(folder)
+    for caution in record["cautions"]:
+        warnings.warn(caution, stacklevel=4)
+    report = QuantizationReport(**record["report"] | {"layers": layers})
+    return LoadedModel(model, source.load_tokenizer(), report)
+
+
+def _keep(folder: Path, loaded: LoadedModel, record: dict[str, Any]) -> None:
+    assert loaded.report is not None
+    write = partial(loaded.model.save_pretrained, max_shard_size=_SHARD_SIZE)
+    record = record | {"report": asdict(loaded.report)}
+    try:
+        model_cache.store(folder, loaded.report.bytes_after, write, record)
+    # transformers refuses to save a generation config that it would load.
+    except (OSError, SafetensorError, ValueError) as error:
+        warnings.warn(
+            f"{record['name']} will be quantized again at the next launch, because it cannot be "
+            f"kept in {folder.parent}: {first_line(error)}",
+            stacklevel=4,
+        )
+
+
+def _pack_once(
+    source: Source, packing: Packing, dtype: torch.dtype | str, calibration_device: torch.device
+) -> LoadedModel:
+    key = json.dumps([source.version(), source.loads_vision, str(dtype), packing.key()])
+    folder = model_cache.folder_for(key)
+    if loaded := _from_cache(folder, source, dtype):
+        return loaded
+    with _overhearing_cautions() as cautions:
+        loaded = _pack_as_it_loads(source, packing, dtype, calibration_device)
+    settings = [packing.describe(), dtype_name(loaded.model.dtype)]
+    settings += ["with its vision tower"] if source.loads_vision else []
+    name = os.path.abspath(source.name) if Path(source.name).is_dir() else source.name
+    _keep(folder, loaded, {"name": name, "settings": ", ".join(settings), "cautions": cautions})
+    return loaded
+
+
 def load_quantized(
     source: Source,
-    format: str | None,
+    packing: Packing,
     device: torch.device,
     dtype: torch.dtype | str,
-    importance: Path | ImportanceSource | None = None,
+    *,
     calibration_device: torch.device | None = None,
     expert_budget: Amount | None = None,
     keeps_float_gguf: bool = True,
+    cache: bool = False,
 ) -> LoadedModel:
-    """Without a format, a packed model stays as it is, and a float one gets the default recipe.
-
-    A GGUF file of 16 or 32 bits can run as it is, so `keeps_float_gguf` says which it counts as.
-    """
-    if format is not None:
-        # Before anything is downloaded or calibrated.
-        check_has_encoder(find_recipe(format).base, "a model")
+    """With `keeps_float_gguf`, a GGUF file of 16 or 32 bits counts as packed, since it can run."""
     if expert_budget is not None and not source.comes_packed:
         raise ValueError(NOT_PACKED)
-    if expert_budget is not None and (format is not None or importance is not None):
+    if expert_budget is not None and packing.asks_anything:
         raise ValueError(
             "streamed experts are used as they are stored, so --expert-budget cannot go with "
-            "--format, --calibrate or --imatrix"
+            "--format, --calibrate, --imatrix or another setting for quantising"
         )
     if source.comes_packed:
         model, tokenizer = source.load(device, dtype, expert_budget)
         is_float = source.is_gguf and not keeps_float_gguf and not is_quantised(model)
-        if format is None and importance is None and not is_float:
+        if not (packing.asks_anything or is_float):
             return LoadedModel(model, tokenizer, None)
-        model = as_float(model, source.hub_file or source.name)
-        collected = importance(model, tokenizer) if callable(importance) else importance
-        settings: dict[str, Any] = {"importance": collected, "progress": True}
-        return LoadedModel(
-            model, tokenizer, quantize_model(model, format or DEFAULT_RECIPE, **settings)
-        )
+        return _pack_in_memory(as_float(model, source.hub_file or source.name), tokenizer, packing)
+    pack = _pack_once if cache and model_cache.cache_limit() else _pack_as_it_loads
+    loaded = pack(source, packing, dtype, calibration_device or device)
+    with advising_a_budget(loaded.model, device):
+        return replace(loaded, model=loaded.model.to(device))
 
-    if callable(importance):
-        place = calibration_device or device
-        collected = importance(*source.load(place, activation_dtype(place, None)))
-        gc.collect()
-    else:
-        collected = importance
-    config = MetalQConfig(format or DEFAULT_RECIPE, importance=collected)
-    note(f"Quantising to {config.format} as the weights load")
-    model, tokenizer = source.load(device, dtype, quantization_config=config)
-    return LoadedModel(model, tokenizer, model.hf_quantizer.report)
+
+def load(
+    name: str | os.PathLike[str],
+    format: str | None = None,
+    device: torch.device | str | None = None,
+    dtype: torch.dtype | None = None,
+    *,
+    skip: Iterable[str] = (),
+    overrides: Mapping[str, str] | None = None,
+    importance: Mapping[str, Tensor] | str | os.PathLike[str] | None = None,
+    expert_budget: Amount | None = None,
+    vision: bool = False,
+    cache: bool = True,
+) -> tuple[Any, Any]:
+    """A quantized model, in eval mode and on its device, and its tokenizer.
+
+    `name` is a model on the Hub, a folder, a GGUF file, `OWNER/REPO/FILE.gguf`, or
+    `OWNER/REPO:Q4_K_M`. A model that is already quantized stays as it is. A float one is quantized
+    as it loads, to `format` or else to the default recipe, and with `cache` it is kept for the next
+    time. `skip`, `overrides` and `importance` are as for `quantize_model`.
+
+    `device` defaults to the best one present, and `dtype`, that of the activations, to float32 on
+    the CPU and the checkpoint's on a GPU. With an `expert_budget`, such as `"4GB"`, a quantized
+    model's experts are read as tokens choose them. With `vision`, the results are the image-text
+    model and its processor.
+    """
+    device = present_device(device)
+    if dtype is not None:
+        check_float_dtype(dtype, "dtype")
+    if expert_budget is not None:
+        parse_budget(expert_budget)
+    if isinstance(importance, str | os.PathLike):
+        importance = Path(importance).expanduser()
+    skipped = (skip,) if isinstance(skip, str) else tuple(skip)
+    packing = Packing(format, skipped, dict(overrides or {}), importance)
+    source = Source.named(name)
+    source = source.with_vision() if vision else source
+    processor = source.load_processor() if vision else None
+    dtypes = activation_dtype(device, dtype)
+    loaded = load_quantized(
+        source, packing, device, dtypes, expert_budget=expert_budget, cache=cache
+    )
+    return loaded.model, processor or loaded.tokenizer

@@ -8,9 +8,10 @@ from .._formats.recipes import DEFAULT_RECIPE
 from .._quantize.plan import plan_packing
 from .assembly import empty_packed_model
 from .gguf import read_outline
-from .loading import Source, is_quantised
+from .loading import is_quantised
 from .mtp import SAVED_PREFIX
 from .quantizer import MetalQConfig
+from .source import Source
 
 
 def packed_outline(config: Any, format: str | None, dtype: torch.dtype) -> Any:

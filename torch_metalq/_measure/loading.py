@@ -16,7 +16,7 @@ from huggingface_hub import snapshot_download
 
 from .. import MetalQConfig, load_gguf, quantize
 from .._gguf import open_gguf
-from .._hf.loading import Source
+from .._hf.source import Source
 from .._quantize.survey import parameter_bytes
 from .memory import in_new_process, peak_bytes, unmapped_growth
 from .subject import Subject

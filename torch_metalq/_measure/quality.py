@@ -13,7 +13,8 @@ from .._base.text import dtype_name, escaped
 from .._hf.cache import QuantKVCache
 from .._hf.generation import cache_argument
 from .._hf.generation.finite import unfit_logits
-from .._hf.loading import Source, as_float
+from .._hf.loading import as_float
+from .._hf.source import Source
 from .._quantize import quantize_model
 from .._quantize.plan import packing_notes
 from .._quantize.survey import count_weights, parameter_bytes

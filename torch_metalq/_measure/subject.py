@@ -107,8 +107,8 @@ class Subject:
     expert_budget: str | None = None
 
     def _config(self) -> Any:
-        from .._hf.loading import Source
         from .._hf.random_models import config_of
+        from .._hf.source import Source
 
         if self.is_shape:
             shape = SHAPES[self.name]
@@ -125,15 +125,17 @@ class Subject:
 
     def packed(self, format: str | None) -> tuple[Any, Any, str]:
         """The model, its tokenizer, and a name for its weights."""
-        from .._hf.loading import Source, load_quantized
+        from .._hf.loading import load_quantized
+        from .._hf.packing import Packing
         from .._hf.random_models import byte_tokenizer
+        from .._hf.source import Source
 
         label = format or DEFAULT_RECIPE
         if self.is_shape:
             return self._random(label), byte_tokenizer(), label
         loaded = load_quantized(
             Source.named(self.name),
-            format,
+            Packing(format),
             self.device,
             self.dtype,
             expert_budget=self.expert_budget,
@@ -141,7 +143,7 @@ class Subject:
         return loaded.model, loaded.tokenizer, label if loaded.report else "as stored"
 
     def in_float(self) -> Any:
-        from .._hf.loading import Source
+        from .._hf.source import Source
 
         if self.is_shape:
             return self._random(None)

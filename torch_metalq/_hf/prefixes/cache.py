@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers import Cache, DynamicCache, GenerationConfig, GenerationMixin
 
 from ..._step.watch import Watch
-from ..._stream.budget import parse_size
+from ..._stream import parse_size
 from ..generation.caches import (
     cache_argument,
     held_tokens,
