@@ -130,6 +130,14 @@ def _nothing_compiled_yet():
 
 
 @pytest.fixture(autouse=True)
+def short_prompts_replayed(monkeypatch):
+    """Every device replays what NVIDIA's does, so that replays are tested on cheap prompts."""
+    from torch_metalq._device import Device
+
+    monkeypatch.setattr(Device, "most_eager_tokens", 16)
+
+
+@pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
 

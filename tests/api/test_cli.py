@@ -32,7 +32,7 @@ def test_the_readmes_command():
         # The float model is float32 on the CPU, and bfloat16 on a GPU.
         r"memory: +(538\.1|269\.0) MB -> 143\.0 MB",
         r"prefill: [\d.]+ tokens/s \(36 tokens\)",
-        r"decode: +[\d.]+ tokens/s \(39 tokens\)",
+        r"decode: +[\d.]+ tokens/s \(38 tokens\)",
     ):
         assert re.search(line, result.stderr), result.stderr
 

@@ -47,6 +47,16 @@ def check_prompt(model, inputs, replayed=None, bound=2e-4, **settings):
     return output
 
 
+def test_the_cpu_records_no_chunk_for_a_short_question(monkeypatch):
+    # The suite lowers that limit.
+    monkeypatch.undo()
+    model = packed_model("llama")
+    generate(model, alone(64))
+    report = mq.explain(model)
+    assert (report.recorded, report.prompt_reason) == (True, "it has no more than 64 new tokens")
+    check_prompt(model, alone(65))
+
+
 def counting_passes(monkeypatch, model):
     calls, kind = [], type(model.get_decoder())
     usual = kind.forward

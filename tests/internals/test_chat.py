@@ -3,16 +3,20 @@
 import copy
 import io
 import re
+from functools import partial
 
 import pytest
 import torch
+from transformers import AutoTokenizer
 
+import torch_metalq as mq
 from tests.support.command import run
 from tests.support.compiling import watch_inductor
+from tests.support.gguf_fixtures import fixture
 from tests.support.hybrids import packed_hybrid
 from tests.support.models import SMOLLM2, real_tokenizer, save_tiny_model
 from tests.support.replaying import packed_model
-from torch_metalq._hf.conversation import Conversation, Sampling
+from torch_metalq._hf.conversation import Conversation, Sampling, _TimingStreamer
 from torch_metalq._hf.loading import load_quantized
 from torch_metalq._hf.packing import Packing
 from torch_metalq._hf.prompting import Prompter
@@ -91,3 +95,22 @@ def test_a_long_prompt_shows_its_progress(capsys):
 def test_a_gguf_on_the_hub_is_named_by_its_repository_and_file():
     source = Source.named("owner/model-GGUF/sub/model.Q4_K_M.gguf")
     assert (source.name, source.hub_file) == ("owner/model-GGUF", "sub/model.Q4_K_M.gguf")
+
+
+@pytest.mark.parametrize("kind", ["byte-level", "sentencepiece"])
+def test_streamed_text_is_whole_characters_and_adds_up(kind):
+    is_spm = kind == "sentencepiece"
+    path = fixture("llama")
+    tokenizer = mq.load_gguf_tokenizer(path) if is_spm else AutoTokenizer.from_pretrained(SMOLLM2)
+    assert ("<0xF0>" in tokenizer.get_vocab()) == is_spm
+    ids = tokenizer.encode("The sky\n is  光学 \U0001f999\U0001f999 café", add_special_tokens=False)
+    ids[3:3] = [tokenizer.eos_token_id]
+    decode, pieces = partial(tokenizer.decode, skip_special_tokens=True), []
+    streamer = _TimingStreamer(decode, pieces.append)
+    streamer.put(torch.tensor([[1, 2]]))
+    for index, token in enumerate(ids):
+        streamer.put(torch.tensor([token]))
+        if "\ufffd" not in (so_far := decode(ids[: index + 1])):
+            assert "".join(pieces) == so_far
+    streamer.end()
+    assert "".join(pieces) == decode(ids)

@@ -1,12 +1,8 @@
 """`torch-metalq generate`. The reply goes to standard output, and all else to standard error."""
 
 import argparse
-import shlex
-import sys
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import fields
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,7 +10,8 @@ import torch
 from .._base.text import note
 from .._stream import find_store, streaming_report
 from . import opening, options
-from .prompts import decoded, keep_undecodable_input
+from .chat import chat
+from .prompts import decoded, keep_undecodable_input, piped_prompt
 
 if TYPE_CHECKING:
     from .._hf.conversation import Conversation, Reply
@@ -30,7 +27,9 @@ def add_parser(commands: Any) -> None:
     )
     parser.set_defaults(run=_run)
     options.add_model(parser)
-    parser.add_argument("prompt", nargs="?", help="leave it out to chat")
+    parser.add_argument(
+        "prompt", nargs="?", help="leave it out to chat, or give - to read it from standard input"
+    )
     opening.add_arguments(parser)
     parser.add_argument("--system", help="a system prompt")
     options.add_count(parser, "max_new_tokens", 256)
@@ -93,12 +92,12 @@ def _answer(
     return reply
 
 
-def _statistics(reply: "Reply") -> list[str]:
+def _statistics(reply: "Reply", is_warm: bool) -> list[str]:
     steps = reply.timed_tokens
     decode = f"{steps / reply.decode_seconds:.1f} tokens/s" if steps else "not measured"
     return [
         f"prefill: {reply.prompt_tokens / reply.prefill_seconds:.1f} tokens/s "
-        f"({reply.prompt_tokens} tokens)",
+        f"({reply.prompt_tokens} tokens){'' if is_warm else ', with the set-up of a first call'}",
         f"decode:  {decode} ({steps} tokens)",
         *([f"drafts:  {reply.drafts}"] if reply.drafts else []),
     ]
@@ -107,57 +106,6 @@ def _statistics(reply: "Reply") -> list[str]:
 def _streaming(model: Any) -> list[str]:
     """Since the last time."""
     return [f"experts: {streaming_report(model, reset=True)}"] if find_store(model) else []
-
-
-def _file_name(typed: str) -> str:
-    """A terminal quotes or escapes the name of a file that is dropped on it."""
-    if not typed:
-        raise ValueError("give a file after /image")
-    with suppress(ValueError):
-        if not Path(typed).expanduser().exists() and len(words := shlex.split(typed)) == 1:
-            return words[0]
-    return typed
-
-
-def _chat(
-    conversation: "Conversation", model: Any, images: list[Any], read: Callable[[str], Any]
-) -> None:
-    """`images` wait for the next message, and `read` gives another from its file's name."""
-    at_terminal = sys.stdin.isatty() and sys.stdout.isatty()
-    if at_terminal:
-        with suppress(ImportError):
-            import readline  # noqa: F401 (importing it gives `input` line editing)
-    note("Type a message. /clear forgets the conversation; /exit or Ctrl-D ends it.")
-    if conversation.takes_images:
-        note("/image FILE adds a picture to your next message.")
-    while True:
-        try:
-            line = input("\n> " if at_terminal else "")
-        except EOFError:
-            return
-        try:
-            command, _, rest = line.strip().partition(" ")
-            if command == "/image":
-                images.append(read(_file_name(rest.strip())))
-                continue
-            prompt = decoded(line, "the message").strip()
-        except (ValueError, OSError) as error:
-            note(str(error))
-            continue
-        if prompt in ("/exit", "/quit"):
-            return
-        if prompt == "/clear":
-            conversation.clear()
-            images.clear()
-        elif prompt:
-            try:
-                speeds = "   ".join(_statistics(_answer(conversation, prompt, images)))
-                images.clear()
-                note("\n".join([speeds, *_streaming(model)]))
-            except KeyboardInterrupt:
-                note("\n[stopped]")
-            except ValueError as error:
-                note(f"{error}; /clear starts again")
 
 
 def _read_image(name: str, arguments: argparse.Namespace) -> Any:
@@ -178,7 +126,10 @@ def _find_processor(source: "Source", is_needed: bool) -> tuple[Any, str]:
 
 
 def _run(arguments: argparse.Namespace) -> None:
-    prompt = arguments.prompt and decoded(arguments.prompt, "the prompt")
+    is_piped = arguments.prompt == "-"
+    prompt = (
+        piped_prompt() if is_piped else arguments.prompt and decoded(arguments.prompt, "the prompt")
+    )
     system = arguments.system and decoded(arguments.system, "the system prompt")
     if prompt is None:
         keep_undecodable_input()
@@ -198,7 +149,6 @@ def _run(arguments: argparse.Namespace) -> None:
         note(f"Loading {source.projector}")
     processor, why_no_images = _find_processor(source, is_needed=is_asked)
     loaded = launch.open(source)
-    facts = list(loaded.facts)
     sampling = Sampling(**{f.name: getattr(arguments, f.name) for f in fields(Sampling)})
     conversation = Conversation(
         *(loaded.model, loaded.tokenizer, sampling, system),
@@ -206,28 +156,35 @@ def _run(arguments: argparse.Namespace) -> None:
     )
     if not conversation.has_template:
         note("This model has no chat template, so it will continue your text.")
-    conversation.warm_up(prompt, images)
-    step = explain(loaded.model)
-    if arguments.report:
-        note(f"\n{step}")
-    elif not step.recorded:
-        facts.append(f"step:    not recorded, because {step.reason}")
+    # For one answer, a warm-up would only put off its first token. Drafts need some timings.
+    is_warm = prompt is None or bool(loaded.drafting)
+    if is_warm:
+        conversation.warm_up(prompt, images)
+        # The warm-up's reads are no part of an answer.
+        _streaming(loaded.model)
     if arguments.seed is not None:
         torch.manual_seed(arguments.seed)
-    # The warm-up's reads are no part of an answer.
-    _streaming(loaded.model)
+
+    def step_facts() -> list[str]:
+        step = explain(loaded.model)
+        if arguments.report:
+            return [f"\n{step}\n"]
+        return [] if step.recorded else [f"step:    not recorded, because {step.reason}"]
 
     def read_another(name: str) -> Any:
         if processor is None:
             raise ValueError(why_no_images)
         return _read_image(name, arguments)
 
+    def answer_turn(message: str, pictures: list[Any]) -> None:
+        speeds = "   ".join(_statistics(_answer(conversation, message, pictures), is_warm))
+        note("\n".join([speeds, *_streaming(loaded.model)]))
+
     note("")
     if prompt is None:
-        note("\n".join(facts))
-        _chat(conversation, loaded.model, images, read_another)
+        note("\n".join([*loaded.facts, *step_facts()]))
+        chat(conversation, answer_turn, images, read_another)
     else:
         reply = _answer(conversation, prompt, images, is_alone=True)
-        if step.recorded and reply.new_tokens > 1 and not (last := explain(loaded.model)).recorded:
-            facts.append(f"step:    not recorded, because {last.reason}")
-        note("\n".join(["", *facts, *_statistics(reply), *_streaming(loaded.model)]))
+        facts = [*loaded.facts, *(step_facts() if reply.new_tokens > 1 or arguments.report else [])]
+        note("\n".join(["", *facts, *_statistics(reply, is_warm), *_streaming(loaded.model)]))

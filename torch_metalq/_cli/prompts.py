@@ -4,10 +4,23 @@ import io
 import re
 import sys
 
-from .text_files import decode
+from .._base.text import format_bytes
+from .text_files import as_text, decode
 
 # Python's stand-ins for bytes that it could not decode.
 _UNDECODED = re.compile("[\ud800-\udfff]")
+# Far more than any model's context holds.
+_MOST_PIPED_BYTES = 16 * 10**6
+
+
+def piped_prompt() -> str:
+    """All of standard input, read as a text file is."""
+    if sys.stdin is None:
+        raise ValueError("standard input is closed, so it cannot give the prompt")
+    data = sys.stdin.buffer.read(_MOST_PIPED_BYTES + 1)
+    if len(data) > _MOST_PIPED_BYTES:
+        raise ValueError(f"a piped prompt may have at most {format_bytes(_MOST_PIPED_BYTES)}")
+    return as_text(data, "standard input").strip()
 
 
 def decoded(text: str, what: str) -> str:

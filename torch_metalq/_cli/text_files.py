@@ -44,10 +44,15 @@ def read_text(path: Path, tokens: int) -> str:
     most = max(1 << 20, _MOST_BYTES_A_TOKEN * tokens)
     with path.expanduser().open("rb") as file:
         data = file.read(most)
-    text = decode(data, str(path), is_whole=len(data) < most)
+    return as_text(data, str(path), is_whole=len(data) < most)
+
+
+def as_text(data: bytes, what: str, is_whole: bool = True) -> str:
+    """Decoded, and the same whichever system saved it."""
+    text = decode(data, what, is_whole)
     # Joined files keep their marks, and DOS ends a file with Ctrl-Z.
     text = re.sub(r"\r+\n|\r", "\n", text.replace("\ufeff", "").removesuffix("\x1a"))
     if not text.strip():
-        raise ValueError(f"{path} is empty")
+        raise ValueError(f"{what} is empty")
     # An accent saved apart from its letter would be tokenised differently.
     return unicodedata.normalize("NFC", text)

@@ -49,6 +49,8 @@ class Cuda(Device):
     copies_from_pinned_memory = True
     # On an H100, ours was a quarter faster at 512 tokens and six times slower at 4,096.
     longest_latent_prompt = 512
+    # An H100 takes a short prompt in a fraction of the time that Python needs for it.
+    most_eager_tokens = 16
     launch_activity = torch.profiler.ProfilerActivity.CUDA
 
     @staticmethod

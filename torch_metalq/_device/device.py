@@ -75,6 +75,9 @@ class Device:
 
     # In bytes.
     largest_tensor = sys.maxsize
+    # A prompt of up to this many tokens is not worth a recording, which takes half a second. On the
+    # CPU, Python adds about 10 ms to each such prompt of SmolLM2.
+    most_eager_tokens = 64
     # The most positions that a prompt's widest chunk may attend to.
     chunk_reach = sys.maxsize
     # Past this many tokens, PyTorch's attention takes a latent model's prompt faster than ours.

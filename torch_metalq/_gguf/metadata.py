@@ -93,7 +93,7 @@ class Cursor:
 
     def __init__(self, file: BinaryIO, size: int, compact: bool) -> None:
         self.position = file.tell()
-        self._read = file.read
+        self._read, self._seek = file.read, file.seek
         self._size = size
         self._end = min(size, _MOST_BYTES)
         self._items = 0
@@ -143,6 +143,23 @@ class Cursor:
             raise GgufError(f"a string of {length:,} bytes is not text; the file is damaged")
         return start + self._take(length - _LONG_STRING, "a string")
 
+    def _encoded_strings(self, count: int) -> Iterator[bytes]:
+        """A vocabulary has hundreds of thousands, so they are cut out of large reads."""
+        unpack, head = _LENGTH.unpack_from, _LENGTH.size
+        while count:
+            data, start = self._read(max(0, min(_LONG_STRING, self._end - self.position))), 0
+            size = len(data)
+            while count and start + head <= size:
+                if (end := start + head + unpack(data, start)[0]) > size:
+                    break
+                yield data[start + head : end]
+                start, count = end, count - 1
+            self.position = self._seek(self.position + start)
+            if count:
+                # It passes the end of that read, or it is damaged.
+                yield self._encoded_string()
+                count -= 1
+
     def _string(self) -> str:
         return self._encoded_string().decode("utf-8", _TEXT_ERRORS)
 
@@ -172,10 +189,10 @@ class Cursor:
             raise GgufError(f"arrays are nested more than {_DEEPEST_NESTING} deep")
         kind = self._value_type()
         if kind == GGUFValueType.STRING:
-            places = range(self.count("strings", _LENGTH.size))
+            encoded = self._encoded_strings(self.count("strings", _LENGTH.size))
             if self._compact:
-                return CompactStrings(self._encoded_string() for _ in places)
-            return [self._string() for _ in places]
+                return CompactStrings(encoded)
+            return [each.decode("utf-8", _TEXT_ERRORS) for each in encoded]
         if kind == GGUFValueType.ARRAY:
             return [self._array(depth + 1) for _ in range(self.count("arrays", _LEAST_ARRAY_BYTES))]
         return self._numbers(kind, self.count("numbers", _NUMBER_DTYPES[kind].itemsize))

@@ -12,17 +12,20 @@ from typing import Any
 
 import torch
 from tqdm import tqdm
-from transformers import BatchFeature, LogitsProcessor, LogitsProcessorList, TextStreamer
+from transformers import BatchFeature, LogitsProcessor, LogitsProcessorList
 
 from .._device import device_for
 from .cache import QuantKVCache
 from .generation import cache_argument, explain
-from .generation.chunks import MOST_EAGER_TOKENS
 from .generation.finite import require_finite, total_probability
+from .generation.model import takes_own_loop
 from .generation.prompt import showing_progress
 from .generation.state import MOST_TOKENS
 from .prefixes import PrefixCache
 from .prompting import Message, Prompt, Prompter
+
+# What a character decodes to until its last byte has come.
+_BROKEN = "\ufffd"
 
 
 @dataclass(frozen=True)
@@ -59,28 +62,32 @@ class Reply:
     drafts: str | None = None
 
 
-class _TimingStreamer(TextStreamer):
-    def __init__(self, tokenizer: Any, write: Callable[[str], None]) -> None:
-        super().__init__(
-            tokenizer,
-            skip_prompt=True,
-            skip_special_tokens=True,
-            clean_up_tokenization_spaces=False,
-        )
-        self._write = write
+class _TimingStreamer:
+    """Writes each token's text at once, where transformers' streamer waits for a word to end."""
+
+    def __init__(self, decode: Callable[[list[int]], str], write: Callable[[str], None]) -> None:
+        self._decode, self._write = decode, write
         # When the prompt, and then each new token, reached the host.
         self.arrivals: list[float] = []
         # Not every model that sees pictures gives its prompt back before these.
         self.new_ids: list[int] = []
+        # A token's text depends on the one before it, so decoding starts at an earlier one.
+        self._first = self._written = 0
 
     def put(self, value: Any) -> None:
-        if self.arrivals:
-            self.new_ids += value.flatten().tolist()
         self.arrivals.append(time.perf_counter())
-        super().put(value)  # type: ignore[no-untyped-call]
+        if len(self.arrivals) == 1:
+            return
+        self.new_ids += value.flatten().tolist()
+        if (text := self._decode(self.new_ids[self._first :])).endswith(_BROKEN):
+            return
+        self._write(text[self._written :])
+        self._written = len(text)
+        if (last := self._decode(self.new_ids[-1:])) and _BROKEN not in last:
+            self._first, self._written = len(self.new_ids) - 1, len(last)
 
-    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
-        self._write(text)
+    def end(self) -> None:
+        self._write(self._decode(self.new_ids[self._first :])[self._written :])
 
 
 class _FiniteLogits(LogitsProcessor):
@@ -142,8 +149,9 @@ class Conversation:
         encode, greeting = self._prompter.encode, Message("user", "Hi")
         if system and encode([*self._opening, greeting]) == encode([greeting]):
             warnings.warn("this model's chat template ignores the system prompt", stacklevel=2)
-        # Our own loop does that itself, and the warm-up shows whether it runs.
-        self._checks_logits = False
+        # Our own loop does that itself.
+        self._checks_logits = not takes_own_loop(model)
+        self._has_decoded = False
         self._make_cache = partial(QuantKVCache, model, *kv_bits) if kv_bits else None
         self._earlier = _EarlierTurns(model, make_cache=self._make_cache)
         self.clear()
@@ -158,24 +166,24 @@ class Conversation:
         """Compile kernels and record the step now, so that a reply's times do not include that."""
         self.clear()
         encoded = self._encode(Message("user", prompt or "Hello", images))
-        is_gpu, count = device_for(self._model.device).is_gpu, len(encoded.ids)
+        device, count = device_for(self._model.device), len(encoded.ids)
+        is_gpu, replayed = device.is_gpu, device.most_eager_tokens + 1
         # A model with no chat template may not run without a picture.
         if images and (is_gpu or not self.has_template):
             prompts = [encoded]
         else:
             # A GPU's kernels depend on the sizes of the chunks. The CPU's do not, and it is slow.
-            like = min(
-                count, MOST_TOKENS + count % MOST_TOKENS if is_gpu else MOST_EAGER_TOKENS + 1
-            )
+            like = min(count, MOST_TOKENS + count % MOST_TOKENS if is_gpu else replayed)
             # A chat's prompts will grow long enough to be replayed.
-            like = like if prompt else max(like, MOST_EAGER_TOKENS + 1)
-            prompts = [Prompt([1] * each) for each in sorted({1, like})]
+            fits = replayed + 2 <= (self._context() or sys.maxsize)
+            grown = replayed if fits and not prompt else like
+            prompts = [Prompt([1] * each) for each in sorted({1, like, max(like, grown)})]
         # Drafts begin once a few plain steps have been timed.
         count = 12 if self._drafting else 2
         for each in prompts:
             count = min(count, max(2, (self._context() or sys.maxsize) - len(each.ids)))
             self._generate(each, self._settings(count, min_new_tokens=count))
-        self._checks_logits = not explain(self._model).recorded
+        self._checks_logits, self._has_decoded = not explain(self._model).recorded, True
 
     def _encode(self, message: Message) -> Prompt:
         pixels = signature(self._model.generate).parameters.get("pixel_values")
@@ -251,20 +259,23 @@ class Conversation:
         ids, room = encoded.ids, self._room(len(encoded.ids))
         if images:
             self._pictures_end = len(ids)
-        streamer, start = _TimingStreamer(self._tokenizer, write), time.perf_counter()
+        decode = partial(
+            self._tokenizer.decode, skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
+        streamer, start = _TimingStreamer(decode, write), time.perf_counter()
         with _progress_bar():
             settings = self._settings(room, streamer=streamer)
             reused = self._generate(encoded, settings, self.has_template and not is_alone)
         new_ids = streamer.new_ids
-        text = self._tokenizer.decode(
-            new_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
-        )
+        text = decode(new_ids)
 
         if self.has_template:
             self._messages += [message, Message("assistant", text)]
         _, first, *later = streamer.arrivals
-        # The step after a picture has other inputs than the warm-up's, and is recorded anew.
-        timed = later if encoded.for_images and not reused and later else [first, *later]
+        # The first step is recorded, and so is the one after a picture, whose inputs differ.
+        was_recorded = not self._has_decoded or (encoded.for_images and not reused)
+        timed = later if was_recorded and later else [first, *later]
+        self._has_decoded |= bool(later)
         return Reply(
             text=text,
             prompt_tokens=len(ids) - reused,

@@ -114,8 +114,9 @@ def _from_cache(folder: Path, source: Source, dtype: torch.dtype | str) -> Loade
     model_cache.mark_used(folder)
     for caution in record["cautions"]:
         warnings.warn(caution, stacklevel=4)
+    is_downloaded = source.small_files().issuperset(record["small_files"])
     report = QuantizationReport(**record["report"] | {"layers": layers})
-    return LoadedModel(model, source.load_tokenizer(), report)
+    return LoadedModel(model, source.load_tokenizer(is_downloaded), report)
 
 
 def _keep(folder: Path, loaded: LoadedModel, record: dict[str, Any]) -> None:
@@ -145,7 +146,8 @@ def _pack_once(
     settings = [packing.describe(), dtype_name(loaded.model.dtype)]
     settings += ["with its vision tower"] if source.loads_vision else []
     name = os.path.abspath(source.name) if Path(source.name).is_dir() else source.name
-    _keep(folder, loaded, {"name": name, "settings": ", ".join(settings), "cautions": cautions})
+    record = {"name": name, "settings": ", ".join(settings), "cautions": cautions}
+    _keep(folder, loaded, record | {"small_files": sorted(source.small_files())})
     return loaded
 
 

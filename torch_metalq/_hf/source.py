@@ -209,13 +209,20 @@ class Source:
             model.to(device)
         return model, tokenizer
 
-    def load_tokenizer(self) -> Any:
+    def small_files(self) -> set[str]:
+        """Those on this machine, without the weights."""
+        files = folder.iterdir() if (folder := self._folder()) else ()
+        return {f.name for f in files if f.exists() and f.suffix not in (".safetensors", ".bin")}
+
+    def load_tokenizer(self, is_downloaded: bool = False) -> Any:
+        """Otherwise transformers asks the Hub, several times, for files that it may have."""
         if self.is_gguf:
             from .gguf import load_gguf_tokenizer
 
             return load_gguf_tokenizer(self.name, self.hub_file)
         with naming_damaged_file(self._folder):
-            tokenizer = AutoTokenizer.from_pretrained(self.name, revision=self._commit)
+            place = {"revision": self._commit, "local_files_only": is_downloaded}
+            tokenizer = AutoTokenizer.from_pretrained(self.name, **place)
         return as_saved(tokenizer, folder) if (folder := self._folder()) else tokenizer
 
     def load_copy(self, folder: Path, dtype: Any) -> Any:

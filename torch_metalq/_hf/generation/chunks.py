@@ -5,8 +5,8 @@ from typing import NamedTuple
 from ..._plan.launch import divide_up, power_of_two_from
 from .state import MOST_TOKENS
 
-# Up to here a prompt is not worth a recording, and its kernels are not those of a longer one.
-MOST_EAGER_TOKENS = 16
+# The kernels for fewer tokens are not a prompt's.
+_NARROWEST = 16
 # A padded step takes a power of two from the first of these to the second, or a multiple of that.
 _LEAST_PADDED, _PADDING_STEP = 8, 64
 
@@ -20,7 +20,7 @@ class Chunk(NamedTuple):
 
 def widest_chunk(batch: int) -> int:
     """All its sequences together have no more tokens than one has alone, within reason."""
-    return max(MOST_EAGER_TOKENS, MOST_TOKENS // power_of_two_from(batch))
+    return max(_NARROWEST, MOST_TOKENS // power_of_two_from(batch))
 
 
 def _padded(tokens: int) -> int:
@@ -49,7 +49,7 @@ def narrowing_cut(
     """After `held` positions. Past `reach`, chunks halve whenever the positions double, so that
     their attention takes no longer."""
     chunks: list[Chunk] = []
-    while held + tokens > reach and widest >= 2 * MOST_EAGER_TOKENS:
+    while held + tokens > reach and widest >= 2 * _NARROWEST:
         whole = max(0, reach - held) // widest
         chunks += [Chunk(widest, widest)] * whole
         held, tokens = held + whole * widest, tokens - whole * widest

@@ -101,6 +101,18 @@ def has_own_loop(model: Any) -> bool:
     return any(isinstance(module, _Generating) for module in model.modules())
 
 
+def takes_own_loop(model: Any) -> bool:
+    """Whether a plain `generate` would run it, and not transformers'."""
+    config = model.generation_config
+    if not has_own_loop(model) or unsupported_feature(model, config, synced_gpus=False):
+        return False
+    try:
+        recordings_for(model, config)
+    except UnrecordableError:
+        return False
+    return True
+
+
 def give_own_loop(model: Any, unpickled: Callable[[type], Any]) -> None:
     forget_recordings(model)
     if not isinstance(model, PackedModel):

@@ -70,6 +70,7 @@ class Prompt:
         self._model, self._ids, self._config = model, ids, config
         self._arguments, self._needs, self._device = arguments, needs, model.device
         self._length = compat.prompt_length(config, arguments, ids.shape[1])
+        self._most_eager = device_for(self._device).most_eager_tokens
         self._taken: State | None = None
         self._cached = self._held = held_tokens(self._cache, 0) if self._cache is not None else 0
 
@@ -106,9 +107,7 @@ class Prompt:
             ),
             "the model's experts are streamed": recordings.streams_experts,
             "prefill_chunk_size was given": self._config.prefill_chunk_size is not None,
-            f"it has no more than {chunks.MOST_EAGER_TOKENS} new tokens": (
-                count <= chunks.MOST_EAGER_TOKENS
-            ),
+            f"it has no more than {self._most_eager} new tokens": count <= self._most_eager,
         }
         return next((reason for reason, applies in reasons.items() if applies), None)
 
@@ -255,7 +254,7 @@ class Prompt:
         if reason := self._why_eager(recordings):
             raise UnrecordableError(reason)
         start, reason = self._eager_start()
-        if reason and self._length - start <= chunks.MOST_EAGER_TOKENS:
+        if reason and self._length - start <= self._most_eager:
             raise UnrecordableError(reason)
         if reason:
             if not recordings.takes_pieces(self._model):

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..._base.collector import collector_paused
 from ..._base.settings import switch, word
 from ..._device import device_for
 from ..._step.recorder import UnrecordableError
@@ -168,7 +169,8 @@ class Recordings:
             if make is None:
                 return None
             try:
-                step = make()
+                with collector_paused():
+                    step = make()
                 if step.guards is not None and not step.guards.hold(counts()):
                     raise UnrecordableError("it reads the cache's length on the host")
             except UnrecordableError as error:
