@@ -119,6 +119,13 @@ def test_saving_undoes_those_rules_unless_told(tmp_path):
         assert ("model.layers.0.mlp.experts.gate_up_proj" in keys) == is_merged
 
 
+@relies_on("_keys_to_ignore_on_load_unexpected")
+def test_a_model_knows_the_keys_that_it_passes_over():
+    model = tiny_model("gpt_neox")
+    assert compat.is_expected_key(model, "gpt_neox.layers.0.attention.masked_bias")
+    assert not compat.is_expected_key(model, "gpt_neox.layers.0.attention.dense.bias")
+
+
 @relies_on("_keys_to_ignore_on_load_unexpected", "_is_hf_initialized")
 def test_a_parameter_can_be_left_unloaded(tmp_path):
     class Hiding(transformers.LlamaForCausalLM):

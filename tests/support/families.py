@@ -169,9 +169,9 @@ def _shrunk(config, own):
     return {name: value for name, value in settings.items() if value is not ...}
 
 
-def tiny_config(family):
+def tiny_config(family, **settings):
     make = transformers.CONFIG_MAPPING[family]
-    return make(**_shrunk(make(), _SETTINGS.get(family, {})))
+    return make(**_shrunk(make(), _SETTINGS.get(family, {}) | settings))
 
 
 def with_telling_weights(model):

@@ -20,13 +20,33 @@ from .weight_files import check_saved_together, opened
 _ALIGNMENT = 64
 
 
-def _tie_on_meta(model: Any, stored_apart: Container[str] = ()) -> None:
+def tie_on_meta(model: Any, stored_apart: Container[str] = ()) -> None:
     """transformers ties only after loading, but a tied pair needs one format."""
     for target, source in model.all_tied_weights_keys.items():
         module_name, _, name = target.rpartition(".")
         parameters = model.get_submodule(module_name)._parameters
         if name in parameters and not (target in stored_apart and source in stored_apart):
             parameters[name] = model.get_parameter(source)
+
+
+class ModelKeys:
+    """The keys of a model's state dict, by the names that a checkpoint may have for them."""
+
+    def __init__(self, model: Any) -> None:
+        self._keys = model.state_dict().keys()
+        self._prefix = f"{model.base_model_prefix}."
+        self._renamings = only_renamings(compat.weight_conversions(model))
+
+    def find(self, key: str) -> str | None:
+        """It may have been saved under another head, or before transformers renamed a module."""
+        renamed = key
+        for rule in self._renamings:
+            renamed = rule.rename_source_key(renamed)[0]
+        for name in (key, renamed):
+            for known in (name, name.removeprefix(self._prefix), self._prefix + name):
+                if known in self._keys:
+                    return known
+        return None
 
 
 class FloatWeights:
@@ -40,7 +60,7 @@ class FloatWeights:
         overrides: Mapping[str, str],
         importance: Any,
     ) -> None:
-        _tie_on_meta(model)
+        tie_on_meta(model)
         self.plan = plan = plan_packing(
             model, format, skip, overrides, importance, values_to_come=True
         )
@@ -112,28 +132,18 @@ class PackedWeights:
     ) -> None:
         if formats is None:
             raise ValueError("this checkpoint's quantization_config does not list its formats")
-        self._keys = model.state_dict().keys()
-        self._prefix = f"{model.base_model_prefix}."
-        self._renamings = only_renamings(compat.weight_conversions(model))
+        self._keys = ModelKeys(model)
         saved = {self.key_in_model(key): name for key, name in formats.items()}
         stored = self._read_headers(files)
         # A config may tie two matrices that the checkpoint keeps apart, as Flan-T5's does.
-        _tie_on_meta(model, stored or saved)
+        tie_on_meta(model, stored or saved)
         self.formats: dict[str, Format] = reserve_packed(model, saved)
         if stored:
             self._check_headers(model, stored)
             check_saved_together(files, formats, digest, self.key_in_model)
 
     def key_in_model(self, key: str) -> str:
-        """It may have been saved under another head, or before transformers renamed a module."""
-        renamed = key
-        for rule in self._renamings:
-            renamed = rule.rename_source_key(renamed)[0]
-        for name in (key, renamed):
-            for known in (name, name.removeprefix(self._prefix), self._prefix + name):
-                if known in self._keys:
-                    return known
-        return key
+        return self._keys.find(key) or key
 
     def _read_headers(self, files: Sequence[Path]) -> dict[str, tuple[str, list[int]]]:
         stored = {}

@@ -98,6 +98,11 @@ def expect_keys(model: Any, patterns: Iterable[str]) -> None:
     model._keys_to_ignore_on_load_unexpected = {*ignored, *patterns}
 
 
+def is_expected_key(model: Any, key: str) -> bool:
+    """Whether a checkpoint may have it, though the model does not."""
+    return any(re.search(each, key) for each in model._keys_to_ignore_on_load_unexpected or ())
+
+
 def leave_unloaded(model: Any, parameters: Mapping[str, Any]) -> None:
     """`from_pretrained` is neither to initialise these, nor to report their keys as unexpected."""
     for parameter in parameters.values():

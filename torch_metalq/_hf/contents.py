@@ -130,13 +130,13 @@ def _gguf_contents(path: Path) -> Contents:
 
 def _folder_contents(folder: Path) -> Contents:
     config_path = folder / "config.json"
-    config = _read_json(config_path) if config_path.exists() else {}
+    config = read_json(config_path) if config_path.exists() else {}
     quantization = _section(config, "quantization_config", config_path)
     is_ours = quantization.get("quant_method") == METHOD
     if is_ours:
         check_format_version(quantization, config_path)
     files = weight_files_in(folder)
-    tensors = _read_all_tensors(files)
+    tensors = read_headers(files)
     if is_ours:
         formats = _section(quantization, "formats", config_path)
         tensors = _with_formats(tensors, formats)
@@ -155,7 +155,7 @@ def _folder_contents(folder: Path) -> Contents:
     return Contents(container, files, facts, config, tensors, is_ours or not quantization)
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
     try:
         value = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
@@ -177,7 +177,7 @@ def weight_files_in(folder: Path) -> list[Path]:
     if (folder / _SINGLE_FILE).exists():
         return [folder / _SINGLE_FILE]
     if (index := folder / _INDEX).exists():
-        names = _section(_read_json(index), "weight_map", index).values()
+        names = _section(read_json(index), "weight_map", index).values()
         files = sorted({folder / str(name) for name in names})
     else:
         # macOS leaves a hidden ._ file beside each one on a foreign disk.
@@ -204,7 +204,7 @@ def naming_damaged_file(find_folder: Callable[[], Path | None]) -> Iterator[None
             folder = find_folder()
             for name in _JSON_FILES:
                 if folder and (folder / name).exists():
-                    _read_json(folder / name)
+                    read_json(folder / name)
         raise
 
 
@@ -224,7 +224,7 @@ def _read_tensors(path: Path) -> list[StoredTensor]:
     ]
 
 
-def _read_all_tensors(files: list[Path]) -> list[StoredTensor]:
+def read_headers(files: Sequence[Path]) -> list[StoredTensor]:
     tensors: dict[str, StoredTensor] = {}
     for file in files:
         for tensor in _read_tensors(file):

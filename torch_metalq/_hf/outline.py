@@ -1,5 +1,6 @@
 """A packed model's layers and formats, with no weight loaded."""
 
+import copy
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ import torch
 from .._formats.recipes import DEFAULT_RECIPE
 from .._quantize.plan import plan_packing
 from .assembly import empty_packed_model
+from .foreign import ForeignWeights, fetch_weights
 from .gguf import read_outline
 from .loading import is_quantised
 from .mtp import SAVED_PREFIX
@@ -28,6 +30,12 @@ def _stored(source: Source) -> tuple[Any, dict[str, str]]:
         return read_outline(source.name, source.hub_file)
     if not source.comes_packed:
         return source.config, {}
+    if source.is_foreign:
+        model = empty_packed_model(
+            copy.deepcopy(source.config), {}, torch.float32, source.loads_vision
+        )
+        found = ForeignWeights(model, fetch_weights(source.name)).formats
+        return model.config, {key: format.name for key, format in found.items()}
     settings: Any = MetalQConfig.from_dict(source.config.quantization_config)
     formats = (settings._formats or {}).items()
     return source.config, {key: name for key, name in formats if not key.startswith(SAVED_PREFIX)}

@@ -45,6 +45,7 @@ from . import compat, mtp
 from .checkpoints import FloatWeights, PackedWeights, align_floats, only_renamings
 from .compat import QuantizationConfigMixin
 from .contents import FORMAT_VERSION, METHOD, check_format_version
+from .foreign import LOADS_WHOLE, ForeignWeights, hold_foreign_codes
 from .parallel import SharedExperts, refuse_if_shared
 from .weight_files import SAMPLE_DIGEST, as_metadata, check_readable, sample_digest
 
@@ -59,6 +60,11 @@ def _read_tilings(stored: Any) -> dict[str, tuple[int, int]]:
     if not isinstance(stored, Mapping) or not all(map(is_pair, stored.values())):
         raise ValueError("quantization_config's tilings must give each weight two positive counts")
     return {key: tuple(pair) for key, pair in stored.items()}
+
+
+def _commonest(formats: Iterable[str]) -> str:
+    counts = Counter(formats)
+    return max(counts, key=counts.__getitem__, default=DEFAULT_RECIPE)
 
 
 class MetalQConfig(QuantizationConfigMixin):
@@ -165,7 +171,7 @@ class MetalQQuantizer(HfQuantizer):
         # A copy, because the caller's may go on to load another model.
         super().__init__(copy.copy(quantization_config), **settings)
         self._device = _CPU
-        self._incoming: FloatWeights | PackedWeights | None = None
+        self._incoming: FloatWeights | PackedWeights | ForeignWeights | None = None
         self._dtypes: dict[str, torch.dtype] = {}
         self._streamed: StreamedCheckpoint | None = None
         self._shared: SharedExperts | None = None
@@ -204,6 +210,9 @@ class MetalQQuantizer(HfQuantizer):
         files = settings.get("checkpoint_files") or ()
         paths = [Path(file) for file in files if file.endswith(".safetensors")]
         check_readable(paths)
+        if not self.pre_quantized and hold_foreign_codes(paths):
+            self._incoming = self._repack(model, paths, settings.get("device_map"))
+            return
         mtp.note_checkpoint(model, paths, config._formats if self.pre_quantized else None)
         if self.pre_quantized:
             self._incoming = PackedWeights(model, config._formats, config._sample_digest, paths)
@@ -220,6 +229,22 @@ class MetalQQuantizer(HfQuantizer):
             self._incoming = FloatWeights(model, *choices)
         if is_distributed(model):
             self._shared = SharedExperts(model, self._incoming.formats)
+
+    def _repack(self, model: Any, paths: list[Path], device_map: Any) -> ForeignWeights:
+        config, source = self.quantization_config, paths[0].parent
+        if config.to_dict() != MetalQConfig().to_dict() or config.importance is not None:
+            raise ValueError(
+                f"{source} is already quantised, and quantising it again would lose more. Give "
+                "MetalQConfig() no settings to use it as it is, or give the float model."
+            )
+        is_spread = is_distributed(model) or device_map not in (None, {"": _CPU})
+        if is_spread or config.expert_budget is not None:
+            raise ValueError(LOADS_WHOLE)
+        weights = ForeignWeights(model, paths)
+        check_fit(model, self._device)
+        weights.load(self._dtypes)
+        config.format = _commonest(format.name for format in weights.formats.values())
+        return weights
 
     def update_weight_conversions(self, weight_conversions: Any, *_: Any, **__: Any) -> Any:
         return only_renamings(weight_conversions) if self.pre_quantized else weight_conversions
@@ -242,6 +267,8 @@ class MetalQQuantizer(HfQuantizer):
             self._streamed.restore_shapes()
         if self._shared:
             self._shared.finish()
+        if isinstance(self._incoming, ForeignWeights):
+            self._incoming.finish()
         adopt_packed(model, self._incoming.formats, self._dtypes)
         if isinstance(self._incoming, PackedWeights):
             rename, tilings = self._incoming.key_in_model, self.quantization_config._tilings
@@ -329,8 +356,7 @@ def attach_quantizer(model: nn.Module) -> None:
         for inner in _transformers_models(part)[1:]:
             inner._is_inner = True
         if getattr(part, "hf_quantizer", None) is None:
-            commonest = Counter(formats.values()).most_common(1)[0][0]
-            part.hf_quantizer = MetalQQuantizer(MetalQConfig(commonest))
+            part.hf_quantizer = MetalQQuantizer(MetalQConfig(_commonest(formats.values())))
 
 
 def _pack_heads_too(model: nn.Module) -> None:

@@ -15,7 +15,8 @@ from transformers import AutoConfig, AutoTokenizer
 
 from .._gguf import shard_names
 from .._stream import Amount, advising_a_budget
-from .contents import METHOD, naming_damaged_file
+from .contents import naming_damaged_file
+from .foreign import LOADS_WHOLE, as_stored, config_to_load, is_foreign
 from .gguf_names import choose_gguf, files_in, files_on_hub, holds_only_gguf
 from .model_classes import auto_class, has_vision, needs_vision
 from .processors import load_processor, processor_files
@@ -34,7 +35,7 @@ _ADDRESS = re.compile(
 
 @dataclass(frozen=True)
 class Source:
-    """A folder or a Hub name, in float or saved packed; or a GGUF file, here or on the Hub."""
+    """A folder or a Hub name, in float or quantized; or a GGUF file, here or on the Hub."""
 
     name: str
     is_gguf: bool = False
@@ -111,7 +112,7 @@ class Source:
 
     @cached_property
     def config(self) -> Any:
-        return AutoConfig.from_pretrained(self.name)
+        return as_stored(AutoConfig.from_pretrained(self.name), self._folder())
 
     @cached_property
     def _commit(self) -> str | None:
@@ -129,21 +130,24 @@ class Source:
         # A copy may keep the time of its last change, but not that of its inode's.
         return [str(folder), *((n, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for n, s in files)]
 
+    @cached_property
+    def is_foreign(self) -> bool:
+        """Whether another library quantized it. Raises ValueError if we cannot read that."""
+        return not self.is_gguf and is_foreign(self.config, self.name)
+
     @property
     def comes_packed(self) -> bool:
-        if self.is_gguf:
+        if self.is_gguf or self.is_foreign:
             return True
-        method = (getattr(self.config, "quantization_config", None) or {}).get("quant_method")
-        if method not in (None, METHOD):
-            raise ValueError(f"{self.name} is quantised with {method}; give the float model")
-        return method is not None
+        return bool(getattr(self.config, "quantization_config", None))
 
     @property
     def loads_vision(self) -> bool:
-        """A packed folder is loaded whole, as it was saved."""
+        """A folder of ours is loaded whole, as it was saved."""
         if self.is_gguf:
             return self.wants_vision
-        is_whole = self.wants_vision or self.comes_packed or needs_vision(self.config)
+        is_ours = self.comes_packed and not self.is_foreign
+        is_whole = self.wants_vision or is_ours or needs_vision(self.config)
         return is_whole and has_vision(self.config)
 
     @cached_property
@@ -199,11 +203,20 @@ class Source:
             settings = {"expert_budget": expert_budget, "mmproj": self.projector or False}
             model = load_gguf(self.name, self.hub_file, device=device, dtype=dtype, **settings)
             return model, self.load_tokenizer()
-        if expert_budget is not None:
+        if self.is_foreign and expert_budget is not None:
+            raise ValueError(LOADS_WHOLE)
+        if self.is_foreign:
+            settings["config"] = config_to_load(self.config, self.name, self._commit)
+        if self.is_foreign or expert_budget is not None:
             settings["quantization_config"] = MetalQConfig(expert_budget=expert_budget)
         with naming_damaged_file(self._folder):
             kind = auto_class(self.config, self.loads_vision)
             model = kind.from_pretrained(self.name, dtype=dtype, revision=self._commit, **settings)
+        if self.is_foreign and model.hf_quantizer.report:
+            raise ValueError(
+                f"{self.name} is in float, but its config.json says that it is quantised; remove "
+                "its quantization_config"
+            )
         tokenizer = self.load_tokenizer()
         with advising_a_budget(model, device):
             model.to(device)
