@@ -13,6 +13,7 @@ from ._quantize import LayerReport, QuantizationReport, calibrate, quantize_mode
 from ._stream import StreamingReport, streaming_report
 
 if TYPE_CHECKING:
+    from ._hf.adapters import MergeReport, merge_adapter
     from ._hf.cache import QuantKVCache
     from ._hf.generation import GenerationReport, explain, lean_generate
     from ._hf.gguf import load_gguf, load_gguf_processor, load_gguf_tokenizer, save_gguf
@@ -28,6 +29,7 @@ __all__ = [
     "FusionReport",
     "GenerationReport",
     "LayerReport",
+    "MergeReport",
     "MetalQConfig",
     "PrefixCache",
     "QuantEmbedding",
@@ -47,6 +49,7 @@ __all__ = [
     "load_gguf",
     "load_gguf_processor",
     "load_gguf_tokenizer",
+    "merge_adapter",
     "quantize",
     "quantize_model",
     "read_imatrix",
@@ -72,6 +75,7 @@ _ON_DEMAND = {
     "MetalQConfig": "._hf.quantizer",
     "PrefixCache": "._hf.prefixes",
     "QuantKVCache": "._hf.cache",
+    **dict.fromkeys(("MergeReport", "merge_adapter"), "._hf.adapters"),
     **dict.fromkeys(("GenerationReport", "explain", "lean_generate"), "._hf.generation"),
     **dict.fromkeys(
         ("load_gguf", "load_gguf_processor", "load_gguf_tokenizer", "save_gguf"), "._hf.gguf"

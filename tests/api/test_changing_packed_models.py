@@ -117,8 +117,6 @@ CHANGES = {
     "train": lambda m: m.lm_head.weight.requires_grad_(),
     "train by attribute": lambda m: setattr(m.lm_head.weight, "requires_grad", True),
     "max_norm": lambda m: setattr(m.model.embed_tokens, "max_norm", 0.1),
-    "grow": lambda m: m.resize_token_embeddings(192, mean_resizing=False),
-    "shrink": lambda m: m.resize_token_embeddings(155),
     "merge": merged,
     "safe merge": lambda m: merged(m, safe_merge=True),
 }

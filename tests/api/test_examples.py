@@ -19,8 +19,8 @@ def folder(tmp_path_factory):
 
 @pytest.fixture
 def run(monkeypatch, capsys):
-    def run_example(name, model):
-        monkeypatch.setattr(sys, "argv", [name, str(model)])
+    def run_example(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
         runpy.run_path(str(EXAMPLES / name), run_name="__main__")
         return capsys.readouterr().out
 
@@ -40,8 +40,11 @@ def test_compile_model(run, folder):
     assert (eager[0], compiled[0], eager[1]) == ("recorded", "compiled", compiled[1])
 
 
-def test_lora(run, folder):
-    printed = run("lora.py", folder)
-    losses = [float(loss) for loss in re.findall(r"loss (\S+)", printed)]
-    assert losses[-1] < losses[0]
-    assert "15 of 15 matrices packed" in printed
+@pytest.mark.slow
+def test_lora(run, folder, tmp_path):
+    chats = (EXAMPLES / "lighthouse.jsonl").read_text().splitlines()[:60]
+    (tmp_path / "chats.jsonl").write_text("\n".join(chats))
+    printed = run("lora.py", folder, tmp_path / "chats.jsonl", tmp_path / "tuned.gguf")
+    base, adapter, file = map(float, re.findall(r"held-out loss .*: (\S+)", printed))
+    assert base - file > 0.9 * (base - adapter) > 0
+    assert (tmp_path / "tuned.gguf").is_file()

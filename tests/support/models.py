@@ -57,7 +57,7 @@ def decoded_twin(original, packed_model):
         formats = {"weight": module.format} if hasattr(module, "packed") else {}
         for parameter, format in getattr(module, "formats", formats).items():
             decoded = ggml_decode(module.state_dict()[parameter].cpu(), format)
-            is_transposed = getattr(module, "is_transposed", False)
+            is_transposed = getattr(module, "_is_transposed", False)
             with torch.no_grad():
                 target = getattr(twin.get_submodule(name), parameter)
                 target.copy_(decoded.mT if is_transposed else decoded)

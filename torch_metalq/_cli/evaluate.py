@@ -61,6 +61,7 @@ def add_parser(commands: Any) -> None:
         metavar="N",
         help=f"default: {DEFAULT_WINDOW_TOKENS}, or the model's context if that is shorter",
     )
+    options.add_adapter(parser, "to score every model with")
     options.add_device(parser)
     options.add_dtype(parser)
     options.add_json(parser)
@@ -74,6 +75,8 @@ def _as_table(report: Row) -> str:
     heading = "{model} on {device}, {windows} x {window_tokens} tokens of {text}".format(**report)
     if report["importance"]:
         heading += f", importance from {report['importance']}"
+    if report.get("adapter"):
+        heading += f", with the adapter {report['adapter']}"
     return f"{heading}\n{quality_table(report)}"
 
 
@@ -100,17 +103,20 @@ def _run(arguments: argparse.Namespace) -> None:
         warnings.warn("calibrating on the text that is scored flatters the results", stacklevel=1)
 
     note(f"Loading {arguments.model}")
+    from .._hf.adapters import model_and_adapter
     from .._hf.cache import QuantKVCache
     from .._hf.loading import activation_dtype, as_float, is_quantised
     from .._hf.source import Source
     from .._measure.quality import score_formats, score_stored
 
+    name, adapter = model_and_adapter(arguments.model, arguments.adapter)
     if plot:
-        models = map(Source.named, filter(None, (arguments.model, arguments.reference)))
+        models = map(Source.named, filter(None, (name, arguments.reference)))
         files = [file for each in models for file in each.gguf_files()]
         check_not_an_input(plot, [*files, arguments.text, arguments.calibrate, arguments.imatrix])
     dtype = activation_dtype(device, arguments.dtype)
-    model, tokenizer = Source.named(arguments.model).load(device, dtype)
+    model, tokenizer = Source.named(name).load(device, dtype)
+    tokenizer = adapter.tokenizer(tokenizer) if adapter else tokenizer
     if arguments.kv_bits:
         # Refuses a model that it cannot serve, before the long work.
         QuantKVCache(model)
@@ -120,7 +126,13 @@ def _run(arguments: argparse.Namespace) -> None:
         if plot and arguments.reference is None:
             raise ValueError("--plot draws KL, which for a packed model needs --reference")
         scores = score_stored(
-            arguments.model, model, tokenizer, windows, arguments.reference, arguments.kv_bits
+            arguments.model,
+            model,
+            tokenizer,
+            windows,
+            arguments.reference,
+            arguments.kv_bits,
+            adapter,
         )
     else:
         model = as_float(model, arguments.model)
@@ -133,7 +145,7 @@ def _run(arguments: argparse.Namespace) -> None:
             by_name = read_imatrix(arguments.imatrix, model)
         default = [] if arguments.kv_bits and not source else [DEFAULT_RECIPE]
         formats = list(dict.fromkeys(arguments.format or default))
-        scores = score_formats(model, windows, formats, by_name, arguments.kv_bits)
+        scores = score_formats(model, windows, formats, by_name, arguments.kv_bits, adapter)
 
     report = {
         "model": arguments.model,
@@ -143,6 +155,7 @@ def _run(arguments: argparse.Namespace) -> None:
         "windows": windows.shape[0],
         "window_tokens": windows.shape[1],
         "importance": source and str(source),
+        **({"adapter": adapter.name} if adapter else {}),
         **scores,
     }
     print((_as_json if arguments.json else _as_table)(report), flush=True)

@@ -15,12 +15,14 @@ from . import options
 from .notes import describe_layers, describe_memory, describe_weights
 
 if TYPE_CHECKING:
+    from .._hf.adapters import SavedAdapter
     from .._hf.source import Source
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """All but the model, whose place among the positional arguments is the command's to choose."""
     options.add_packing(parser)
+    options.add_adapter(parser, "to run the model with")
     options.add_device(parser)
     options.add_dtype(parser)
     options.add_expert_budget(parser)
@@ -65,12 +67,15 @@ class Opening:
         self._arguments = arguments
         self._device: torch.device = present_device(arguments.device)
         self._packing = options.read_packing(arguments)
+        self._adapter: SavedAdapter | None = None
 
     def source(self) -> "Source":
         note(f"Loading {self._arguments.model}")
+        from .._hf.adapters import model_and_adapter
         from .._hf.source import Source
 
-        source = Source.named(self._arguments.model)
+        name, self._adapter = model_and_adapter(self._arguments.model, self._arguments.adapter)
+        source = Source.named(name)
         if self._arguments.draft is not None:
             # A wrong path should not wait for the model to load.
             Source.named(self._arguments.draft)
@@ -85,9 +90,13 @@ class Opening:
             expert_budget=arguments.expert_budget,
             cache=not arguments.no_cache,
         )
-        model = loaded.model
+        model, tokenizer = loaded.model, loaded.tokenizer
         if arguments.report:
             note(describe_layers(loaded))
+        if self._adapter:
+            # PEFT puts its layers into the model itself.
+            self._adapter.attach(model)
+            tokenizer = self._adapter.tokenizer(tokenizer)
         if not arguments.no_fuse:
             fusion = fuse(model)
             if arguments.report:
@@ -97,9 +106,11 @@ class Opening:
             f"backend: {backend(device)} ({device}, {weights} weights, {dtype} activations)",
             f"memory:  {describe_memory(loaded)}",
         ]
+        if self._adapter:
+            facts.append(f"adapter: {self._adapter.name}")
         if arguments.kv_bits:
             facts.append("cache:   {}-bit keys, {}-bit values".format(*arguments.kv_bits))
-        return OpenModel(model, loaded.tokenizer, self._drafting(model), facts)
+        return OpenModel(model, tokenizer, self._drafting(model), facts)
 
     def _drafting(self, model: Any) -> dict[str, Any]:
         """A packed draft model stays as it is."""

@@ -114,6 +114,14 @@ def add_model(parser: argparse.ArgumentParser, name: str = "model") -> None:
     parser.add_argument(name, help=MODEL_HELP)
 
 
+def add_adapter(parser: argparse.ArgumentParser, use: str) -> None:
+    parser.add_argument(
+        "--adapter",
+        metavar="DIR",
+        help=f"a LoRA adapter that PEFT saved, here or on the Hub, {use}",
+    )
+
+
 def add_dtype(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dtype",

@@ -31,6 +31,13 @@ def add_parser(commands: Any) -> None:
     options.add_model(parser, "source")
     parser.add_argument("output", type=Path, help="a new folder, or a name that ends in .gguf")
     options.add_packing(parser)
+    options.add_adapter(parser, "to merge into the weights")
+    parser.add_argument(
+        "--original",
+        metavar="MODEL",
+        help="the float model that a quantised one was made from, with which --adapter keeps its "
+        "size (default: the one that it records)",
+    )
     parser.add_argument("--report", action="store_true", help="print what became of each layer")
     tower = parser.add_mutually_exclusive_group()
     options.add_mmproj(tower, "none")
@@ -80,12 +87,16 @@ def _run(arguments: argparse.Namespace) -> None:
     packing = options.read_packing(arguments)
     with nullcontext(output) if to_gguf else replacing_folder(output) as target:
         note(f"Loading {arguments.source}")
+        from .._hf.adapters import model_and_adapter
         from .._hf.gguf import check_exportable, projector_beside, projector_to_save, save_gguf
-        from .._hf.loading import load_quantized
+        from .._hf.loading import load_merged, load_quantized
         from .._hf.source import Source
         from .._hf.stored_tokenizers import check_in_folder, check_in_gguf
 
-        source = Source.named(arguments.source)
+        name, adapter = model_and_adapter(arguments.source, arguments.adapter)
+        if arguments.original and not adapter:
+            raise ValueError("--original goes with --adapter")
+        source = Source.named(name)
         if arguments.mmproj or not (source.is_gguf or arguments.no_mmproj):
             source = source.with_vision(arguments.mmproj)
         writes_projector = (
@@ -95,15 +106,19 @@ def _run(arguments: argparse.Namespace) -> None:
             and (source.is_gguf or projector_to_save(source.config) is not None)
         )
         inputs = [*source.gguf_files(), source.projector, arguments.imatrix, arguments.calibrate]
+        inputs += Source.named(arguments.original).gguf_files() if arguments.original else []
         check_not_an_input(output, inputs)
         if writes_projector:
             check_not_an_input(projector_beside(output), inputs)
         if to_gguf and not source.is_gguf:
             check_exportable(source.config)
         host = torch.device("cpu")
-        loaded = load_quantized(
-            source, packing, host, "auto", calibration_device=device, keeps_float_gguf=False
-        )
+        if adapter:
+            loaded = load_merged(source, packing, adapter, arguments.original, device)
+        else:
+            loaded = load_quantized(
+                source, packing, host, "auto", calibration_device=device, keeps_float_gguf=False
+            )
         if to_gguf:
             processor = _processor_for_gguf(source) if writes_projector else None
             encoder = processor or loaded.tokenizer
@@ -117,4 +132,5 @@ def _run(arguments: argparse.Namespace) -> None:
             written = [output]
     if arguments.report:
         print(describe_layers(loaded))
-    print(f"Wrote {' and '.join(map(str, written))}: {describe_memory(loaded)}")
+    outcome = loaded.model.merge_report if adapter else describe_memory(loaded)
+    print(f"Wrote {' and '.join(map(str, written))}: {outcome}")

@@ -22,6 +22,7 @@ from .._quantize import LayerReport, QuantizationReport, quantize_model
 from .._quantize.survey import packed_formats
 from .._stream import NOT_PACKED, Amount, advising_a_budget, parse_budget
 from . import model_cache
+from .adapters import SavedAdapter, merge_adapter, model_and_adapter
 from .packing import Packing
 from .quantizer import MetalQConfig
 from .source import Source
@@ -182,6 +183,28 @@ def load_quantized(
         return replace(loaded, model=loaded.model.to(device))
 
 
+def load_merged(
+    source: Source,
+    packing: Packing,
+    adapter: SavedAdapter,
+    original: str | None,
+    calibration_device: torch.device,
+) -> LoadedModel:
+    """On the host, with the adapter in its weights."""
+    if packing.calibration:
+        # A changed matrix is encoded again by itself, which only importance can guide.
+        model, tokenizer = source.load(
+            calibration_device, activation_dtype(calibration_device, None)
+        )
+        importance = packing.calibration.importance(as_float(model, source.name), tokenizer)
+        packing = replace(packing, calibration=None, importance=importance)
+        del model
+        gc.collect()
+    loaded = load_quantized(source, packing, _HOST, "auto", keeps_float_gguf=False)
+    model = merge_adapter(adapter.attach(loaded.model), original, packing.importance)
+    return LoadedModel(model, adapter.tokenizer(loaded.tokenizer), None)
+
+
 def load(
     name: str | os.PathLike[str],
     format: str | None = None,
@@ -194,6 +217,7 @@ def load(
     expert_budget: Amount | None = None,
     vision: bool = False,
     cache: bool = True,
+    adapter: str | os.PathLike[str] | None = None,
 ) -> tuple[Any, Any]:
     """A quantized model, in eval mode and on its device, and its tokenizer.
 
@@ -206,6 +230,9 @@ def load(
     the CPU and the checkpoint's on a GPU. With an `expert_budget`, such as `"4GB"`, a quantized
     model's experts are read as tokens choose them. With `vision`, the results are the image-text
     model and its processor.
+
+    With `adapter`, the folder or Hub name of a LoRA adapter, the model is a PeftModel. Such a
+    folder can also be the `name`, and then stands for the model that it was trained on.
     """
     device = present_device(device)
     if dtype is not None:
@@ -216,6 +243,7 @@ def load(
         importance = Path(importance).expanduser()
     skipped = (skip,) if isinstance(skip, str) else tuple(skip)
     packing = Packing(format, skipped, dict(overrides or {}), importance)
+    name, saved = model_and_adapter(name, adapter)
     source = Source.named(name)
     source = source.with_vision() if vision else source
     processor = source.load_processor() if vision else None
@@ -223,4 +251,7 @@ def load(
     loaded = load_quantized(
         source, packing, device, dtypes, expert_budget=expert_budget, cache=cache
     )
+    if saved:
+        # Only now, so that the cache holds the model alone.
+        return saved.attach(loaded.model), processor or saved.tokenizer(loaded.tokenizer)
     return loaded.model, processor or loaded.tokenizer

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from .._nn.packed_module import PackedModule
+from .._quantize.patch import unpack_model
 from .saving import Saving
 
 _Item = TypeVar("_Item")
@@ -30,6 +31,13 @@ def _begins_with_float(module: nn.Module) -> bool:
     )
 
 
+def token_tables(model: Any) -> nn.ModuleList:
+    """The embedding, and the head if there is one."""
+    return nn.ModuleList(
+        filter(None, [model.get_input_embeddings(), model.get_output_embeddings()])
+    )
+
+
 class PackedModel(Saving):
     """Comes before the model's usual class, in a subclass of the same name.
 
@@ -41,6 +49,10 @@ class PackedModel(Saving):
     _unpickled: ClassVar[Callable[[type], Any]]
     # Whether another transformers model holds this one.
     _is_inner = False
+
+    # PEFT's `prepare_model_for_kbit_training` goes by a list of methods. This is the one mark on
+    # it that nothing else reads: it turns checkpointing on, and leaves the dtype as it is.
+    hqq_quantized = True
 
     # transformers refuses these for any quantised model, but packed layers follow a cast.
     half = nn.Module.half
@@ -71,6 +83,21 @@ class PackedModel(Saving):
                     size = packed.numel() if name in module._parameters else 0
                     more.setdefault(id(packed), is_counted * (module._view(name).numel() - size))
         return count + sum(more.values())
+
+    def resize_token_embeddings(
+        self: Any,
+        new_num_tokens: int | None = None,
+        pad_to_multiple_of: int | None = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        """As transformers' own. Tables that change size turn into float, ready to be trained."""
+        rows = len(self.get_input_embeddings().weight)
+        wanted = rows if new_num_tokens is None else new_num_tokens
+        if wanted != rows or wanted % (pad_to_multiple_of or 1):
+            unpack_model(token_tables(self))
+        usual = super().resize_token_embeddings  # type: ignore[misc]
+        return usual(new_num_tokens, pad_to_multiple_of, *args, **kwargs)
 
     def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
         usual = super().named_parameters(*args, **kwargs)  # type: ignore[misc]

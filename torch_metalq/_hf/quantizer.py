@@ -82,6 +82,8 @@ class MetalQConfig(QuantizationConfigMixin):
     _sample_digest: str | None = None
     # By state-dict key, for the matrices whose columns are in a GGUF file's order.
     _tilings: Mapping[str, tuple[int, int]] = MappingProxyType({})
+    # The name or the path of the float checkpoint that the model was quantized from.
+    _original: str | None = None
 
     def __init__(
         self,
@@ -116,6 +118,7 @@ class MetalQConfig(QuantizationConfigMixin):
             "formats": None if self._formats is None else dict(self._formats),
             **({"tilings": tilings} if tilings else {}),
             **({SAMPLE_DIGEST: self._sample_digest} if self._sample_digest else {}),
+            **({"original": self._original} if self._original else {}),
         }
 
     @classmethod
@@ -134,6 +137,7 @@ class MetalQConfig(QuantizationConfigMixin):
             config._formats = {key: find_format(name).name for key, name in formats.items()}
         config._tilings = _read_tilings(config_dict.get("tilings", {}))
         config._sample_digest = config_dict.get(SAMPLE_DIGEST)
+        config._original = str(config_dict.get("original") or "") or None
         return (config, kwargs) if return_unused_kwargs else config
 
     def get_loading_attributes(self) -> dict[str, Any]:
@@ -284,6 +288,8 @@ class MetalQQuantizer(HfQuantizer):
         self.quantization_config._formats = packed_formats(model)
         self.quantization_config._tilings = packed_tilings(model)
         attach_quantizer(model)
+        if not self.pre_quantized:
+            self.quantization_config._original = _source_of(model)
         if self._device == _CPU:
             return model
         with advising_a_budget(model, self._device):
@@ -359,6 +365,23 @@ def attach_quantizer(model: nn.Module) -> None:
             part.hf_quantizer = MetalQQuantizer(MetalQConfig(_commonest(formats.values())))
 
 
+def _source_of(model: Any) -> str | None:
+    name = str(model.name_or_path or model.config.name_or_path or "")
+    return os.path.abspath(name) if name and os.path.exists(name) else name or None
+
+
+def recorded_original(model: Any) -> str | None:
+    config = getattr(getattr(model, "hf_quantizer", None), "quantization_config", None)
+    return getattr(config, "_original", None)
+
+
+def _note_originals(model: nn.Module) -> None:
+    for part in _transformers_models(model):
+        if isinstance(quantizer := getattr(part, "hf_quantizer", None), MetalQQuantizer):
+            config = quantizer.quantization_config
+            config._original = config._original or _source_of(part)
+
+
 def _pack_heads_too(model: nn.Module) -> None:
     for part in _transformers_models(model):
         mtp.pack_head_too(part)
@@ -369,4 +392,4 @@ register_quantizer(METHOD)(MetalQQuantizer)
 compat.carry_loading_attributes(MetalQConfig)
 compat.register_experts(TRIAL_IMPLEMENTATION, trial_experts)
 AFTER_PACKING.append(attach_quantizer)
-AFTER_ENCODING.append(_pack_heads_too)
+AFTER_ENCODING.extend([_note_originals, _pack_heads_too])

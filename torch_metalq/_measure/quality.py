@@ -10,6 +10,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from .._base.text import dtype_name, escaped
+from .._hf.adapters import SavedAdapter
 from .._hf.cache import QuantKVCache
 from .._hf.generation import cache_argument
 from .._hf.generation.finite import unfit_logits
@@ -127,19 +128,27 @@ def _rows(
         yield {**weights, **score, "notes": () if kv_bits else notes, "kv_bits": kv_bits}
 
 
+def _with_adapter(model: Any, adapter: SavedAdapter | None) -> Any:
+    """`model` itself is left without it."""
+    return adapter.attach(sharing_weights(model)).get_base_model() if adapter else model
+
+
 def score_formats(
     model: Any,
     windows: Tensor,
     formats: Sequence[str],
     importance: Mapping[str, Tensor] | None,
     caches: Sequence[KvBits],
+    adapter: SavedAdapter | None = None,
 ) -> Row:
     """The "float" and "results" of a report, for a float model packed in each format."""
-    reference = Reference(model, windows, progress=True)
-    exact, *results = _rows(dtype_name(model.dtype), model, reference, caches)
+    unpacked = _with_adapter(model, adapter)
+    reference = Reference(unpacked, windows, progress=True)
+    exact, *results = _rows(dtype_name(model.dtype), unpacked, reference, caches)
     for format in formats:
         packed = sharing_weights(model)
         report = quantize_model(packed, format, importance=importance, progress=True)
+        packed = _with_adapter(packed, adapter)
         results += _rows(format, packed, reference, caches, packing_notes(report))
     return {"float": exact, "results": results}
 
@@ -151,19 +160,21 @@ def score_stored(
     windows: Tensor,
     float_name: str | None,
     caches: Sequence[KvBits],
+    adapter: SavedAdapter | None = None,
 ) -> Row:
     """The same for a model that came packed. Without its float model there is only perplexity."""
-    label = Path(name).name
+    label, packed = Path(name).name, _with_adapter(packed, adapter)
     if float_name is None:
         alone = _rows(label, packed, Reference(packed, windows, progress=True), caches)
         unknown = {"mean_kl": None, "top1_agreement": None}
         return {"float": None, "results": [row | unknown for row in alone]}
     model, own_tokenizer = Source.named(float_name).load(packed.device, packed.dtype)
+    model = _with_adapter(as_float(model, float_name), adapter)
+    own_tokenizer = adapter.tokenizer(own_tokenizer) if adapter else own_tokenizer
     shapes = {each.get_output_embeddings().weight.shape for each in (model, packed)}
     tokens = windows.unique().tolist()
     if len(shapes) > 1 or len({t.decode(tokens) for t in (tokenizer, own_tokenizer)}) > 1:
         raise ValueError(f"{name} was not made from {float_name}")
-    model = as_float(model, float_name)
     reference = Reference(model, windows, progress=True)
     exact, *results = _rows(dtype_name(model.dtype), model, reference, caches)
     return {"float": exact, "results": [*results, *_rows(label, packed, reference, caches)]}

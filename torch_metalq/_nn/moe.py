@@ -12,10 +12,12 @@ from torch import Tensor, nn
 
 from .._formats import quantize
 from .._ops.experts import check_expert_count, check_expert_shapes, check_routing_weights
-from .._ops.gates import ACTIVATIONS, check_activation
+from .._ops.gates import ACTIVATIONS, apply_gate, check_activation
 from .._ops.grouped import grouped_linear
 from .._ops.moe import moe
+from .adapted_experts import AdaptedWeight, change_product
 from .packed_module import PackedModule, plain_settings
+from .weight_view import READ_ONLY
 
 # Bounds the temporaries of a layer that is not fused.
 _MOST_CHUNK_VALUES = 1 << 25
@@ -37,9 +39,9 @@ def experts_per_token(config: Any) -> int | None:
 
 def _float_view(name: str) -> Any:
     def view(self: "QuantMoE") -> Tensor:
-        if name not in self._formats:
+        if name not in self._formats or name in self._lent:
             raise AttributeError(name)
-        return self._view(name, self.is_transposed)
+        return self._view(name, self._is_transposed)
 
     return property(view)
 
@@ -91,6 +93,8 @@ class QuantMoE(PackedModule):
     # A converted module's `_gate_state` when that was found.
     _fused_state: tuple[Any, ...] | None = None
     _float_class: type | None = None
+    # The packed parameters whose place an adapter's parametrization holds for the present call.
+    _lent: Mapping[str, nn.Parameter] = {}
 
     def __init__(
         self,
@@ -146,6 +150,25 @@ class QuantMoE(PackedModule):
         """`[T, H]`, `[T, k]`, `[T, k]` -> `[T, H]`. An id that names no expert adds nothing."""
         return self._route(hidden_states, top_k_index, top_k_weights)
 
+    def _packed(self, name: str) -> nn.Parameter:
+        return self._lent[name] if name in self._lent else super()._packed(name)
+
+    def __delattr__(self, name: str) -> None:
+        if name in self._formats and getattr(getattr(self, name), "is_adapted", False):
+            self._lent = {**self._lent, name: self._packed(name)}
+            del self._parameters[name]
+        else:
+            super().__delattr__(name)
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        if name not in self._lent:
+            super().register_parameter(name, param)
+            return
+        lent = vars(self).pop("_lent")
+        self._parameters[name] = lent.pop(name)
+        if lent:
+            self._lent = lent
+
     def _find_fused_gate(self: Any) -> None:
         """For a converted module."""
         self._fused_activation = _fused_activation_of(self)
@@ -164,7 +187,7 @@ class QuantMoE(PackedModule):
     def _route(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         if x.dim() > 2 and ids.shape[:-1] == x.shape[:-1]:
             return self._route(*(t.flatten(0, -2) for t in (x, ids, weights))).view(x.shape)
-        if self._runs_own_gate():
+        if self._lent or self._runs_own_gate():
             return self._unfused_in_chunks(x, ids, weights, self._resident_entries)
         packed, formats = self._parameters, self._formats
         y: Tensor = moe(
@@ -207,6 +230,8 @@ class QuantMoE(PackedModule):
 
     def _activated(self, first: Tensor) -> Tensor:
         """From the first product to the second's input, both `[T, k, ...]`."""
+        if self._float_class is None and self._fused_activation:
+            return apply_gate(first, self._fused_activation)
         hidden = _gate(self, first.flatten(0, 1))
         return hidden.to(first.dtype).view(*first.shape[:2], hidden.shape[-1])
 
@@ -216,7 +241,11 @@ class QuantMoE(PackedModule):
     def _grouped(self, name: str, x: Tensor, ids: Tensor) -> Tensor:
         weight = (self._packed(name), self._formats[name], self._bias(name, x.dtype))
         y: Tensor = grouped_linear(x, ids, *weight)
-        return y
+        if name not in self._lent:
+            return y
+        if not isinstance(adapted := getattr(self, name), AdaptedWeight):
+            raise RuntimeError(READ_ONLY)
+        return y + change_product(adapted, x, ids).to(y.dtype)
 
     def extra_repr(self) -> str:
         parts = [f"{name}={format}" for name, format in self._formats.items()]
@@ -249,7 +278,8 @@ class QuantMoE(PackedModule):
 class _EveryTokenMoE(QuantMoE):
     """Llama 4's experts, which get a copy of every token for each expert, zero where unchosen."""
 
-    is_transposed = True
+    # Not the flag itself, which the float class lacks, and by which PEFT lays an adapter out.
+    _is_transposed = True
 
     def forward(self, hidden_states: Tensor) -> Tensor:  # type: ignore[override]
         experts = self._packed("down_proj").shape[0]

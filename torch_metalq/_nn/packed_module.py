@@ -1,7 +1,8 @@
 """What the layers with packed weights share."""
 
+import copy
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import MethodType
 from typing import Any, Self
 
@@ -11,7 +12,12 @@ from torch import nn
 from .._formats import Format, find_format
 from .._ops.checks import check_float_dtype
 from .tiling import Tiling
-from .weight_view import READ_ONLY, WeightView, weight_view
+from .weight_view import READ_ONLY, WeightView, decode_weight, weight_view
+
+_OF_PACKED_LAYERS = (
+    *("_formats", "_dtype", "_tiled_as", "_is_lone_copy"),
+    *("_fused_activation", "_fused_state"),
+)
 
 
 class PackedModule(nn.Module):
@@ -27,6 +33,11 @@ class PackedModule(nn.Module):
     @property
     def _tiling(self) -> Tiling | None:
         return None if self._tiled_as is None else Tiling(*self._tiled_as)
+
+    @property
+    def _is_transposed(self) -> bool:
+        """Whether the float layer has K second to last."""
+        return bool(getattr(self, "is_transposed", False))
 
     def _hold(self, name: str, packed: nn.Parameter, format: Format, dtype: torch.dtype) -> None:
         check_float_dtype(dtype, "a packed layer's dtype")
@@ -51,6 +62,10 @@ class PackedModule(nn.Module):
             self._packed(name), self._formats[name], self._dtype, transposed, self._tiling
         )
 
+    def _decoded(self, name: str) -> torch.Tensor:
+        layout = self._is_transposed, self._tiling
+        return decode_weight(self._packed(name), self._formats[name], self._dtype, *layout)
+
     def reset_parameters(self) -> None:
         raise RuntimeError(READ_ONLY)
 
@@ -72,7 +87,7 @@ class PackedModule(nn.Module):
         if name not in self.__dict__.get("_formats", ()):
             super().__setattr__(name, value)
             return
-        layout = (self._formats[name], getattr(self, "is_transposed", False), self._tiled_as)
+        layout = (self._formats[name], self._is_transposed, self._tiled_as)
         if (
             isinstance(value, WeightView)
             and (value.format, value.transposed, value.tiling) == layout
@@ -148,8 +163,49 @@ class PackedModule(nn.Module):
             super()._load_from_state_dict(state, prefix, metadata, strict, *lists)
 
 
+class _Trainable(nn.Parameter):
+    """Shows a layer's packed parameter. Asking it for gradients turns that layer into float."""
+
+    layer: "PackedMatrixModule"
+
+    def requires_grad_(self, requires_grad: bool = True) -> Any:
+        return self.layer._turn_float().requires_grad_() if requires_grad else self
+
+
 class PackedMatrixModule(PackedModule):
     """A layer whose one packed parameter is `weight`."""
+
+    # PEFT copies each layer of `modules_to_save` by itself, and then trains or loads the copy.
+    _is_lone_copy = False
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        is_alone = not memo
+        twin = memo[id(self)] = object.__new__(type(self))
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))  # type: ignore[no-untyped-call]
+        if is_alone:
+            twin._is_lone_copy = True
+        return twin
+
+    def parameters(self, recurse: bool = True) -> Iterator[nn.Parameter]:
+        is_lone_copy = self._is_lone_copy
+        for parameter in list(super().parameters(recurse)):
+            if is_lone_copy and parameter.dtype == torch.uint8:
+                shown = _Trainable(parameter.data, requires_grad=False)
+                shown.layer, parameter = self, shown
+            yield parameter
+
+    def _turn_float(self) -> nn.Parameter:
+        weight = self._parameters["weight"] = frozen(self._decoded("weight"))
+        make_float(self, float_class_of(self))
+        return weight
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *others: Any) -> None:
+        value = state.get(f"{prefix}weight")
+        if self._is_lone_copy and isinstance(value, torch.Tensor) and value.is_floating_point():
+            self._turn_float()
+            self._load_from_state_dict(state, prefix, *others)
+        else:
+            super()._load_from_state_dict(state, prefix, *others)
 
     @property
     def format(self) -> str:
@@ -192,3 +248,18 @@ def change_class(module: nn.Module, new_class: type) -> None:
     # accelerate's hooks keep the method that they wrap.
     if "_old_forward" in module.__dict__:
         module.__dict__["_old_forward"] = MethodType(new_class.forward, module)  # type: ignore[attr-defined]
+
+
+def float_class_of(module: PackedModule, name: str = "this layer") -> type:
+    known: type | None = getattr(module, "_float_class", None)
+    plain = (kind for kind in (nn.Linear, nn.Embedding) if isinstance(module, kind))
+    if found := known or next(plain, None):
+        return found
+    raise TypeError(f"{name} is a QuantMoE that was made directly, so it has no float class")
+
+
+def make_float(module: nn.Module, float_class: type) -> None:
+    """For a packed layer whose parameters have been replaced by float ones."""
+    for attribute in _OF_PACKED_LAYERS:
+        module.__dict__.pop(attribute, None)
+    change_class(module, float_class)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-_DESCRIPTIONS = {getattr(Tensor, name).__get__ for name in ("dtype", "device", "shape")}
+DESCRIPTIONS = {getattr(Tensor, name).__get__ for name in ("dtype", "device", "shape")}
 _STEPS_OF_A_PRODUCT = {Tensor.T.__get__, Tensor.t, Tensor.matmul, torch.matmul, Tensor.add}  # type: ignore[attr-defined]
 
 
@@ -18,7 +18,7 @@ class _Calls(TorchFunctionMode):
         self.seen: list[tuple[Any, tuple[Any, ...]]] = []
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function not in _DESCRIPTIONS:
+        if function not in DESCRIPTIONS:
             self.seen.append((function, (*args, *(kwargs or {}).values())))
         return function(*args, **(kwargs or {}))
 

@@ -21,10 +21,10 @@ from .._ops.rows import dequantize, embedding
 from .tiling import Tiling
 
 READ_ONLY = (
-    "a packed weight cannot be changed in place, trained or parametrised. To merge an adapter or "
-    "resize or change weights, call model.dequantize() first, and quantize_model(model) "
-    "afterwards. If the model or an adapter does this as it runs, as LoRA on experts does, name "
-    "the layer in `skip` or leave it out of the adapter. For a copy to change, use .clone()."
+    "a packed weight cannot be changed in place, trained or parametrised. To merge an adapter, "
+    "call torch_metalq.merge_adapter(model). To change weights, call model.dequantize() first, and "
+    "quantize_model(model) afterwards. If the model does this as it runs, name the layer in "
+    "`skip`. For a copy to change, use .clone()."
 )
 
 
@@ -47,7 +47,7 @@ def _embedding(input: Any, weight: Any, max_norm: Any = None, **_: Any) -> Any:
 
 
 # These need no decoded copy of the weight.
-_ON_PACKED: dict[Any, Callable[..., Any]] = {F.linear: _linear, F.embedding: _embedding}
+ON_PACKED: dict[Any, Callable[..., Any]] = {F.linear: _linear, F.embedding: _embedding}
 
 
 def decode_weight(
@@ -74,7 +74,7 @@ class ReadOnlyWeight(torch.Tensor):
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func in _ON_PACKED and (y := _ON_PACKED[func](*args, **kwargs)) is not NotImplemented:
+        if func in ON_PACKED and (y := ON_PACKED[func](*args, **kwargs)) is not NotImplemented:
             return y
         if args and isinstance(args[0], ReadOnlyWeight):
             # Its layer would never give it a gradient.
@@ -98,16 +98,19 @@ class ReadOnlyWeight(torch.Tensor):
         kwargs = kwargs or {}
         if func is torch.ops.aten.detach.default:
             return args[0]._detached()
+        if func is torch.ops.aten.set_.source_Tensor and args[0] is args[1]:
+            # A parametrization begins so.
+            return args[0]
         for i, argument in enumerate(func._schema.arguments):
             value = args[i] if i < len(args) else kwargs.get(argument.name)
             if argument.is_write and any(isinstance(t, ReadOnlyWeight) for t in tree_leaves(value)):
                 raise RuntimeError(READ_ONLY)
         source = args[0] if func.is_view else None
-        is_row = func is torch.ops.aten.select.int and args[1] == 0
-        if is_row and isinstance(source, WeightView) and not (source.transposed or source.tiling):
-            # As when a model wants one token's embedding, from a table of gigabytes.
-            row = dequantize(source.packed[args[2]], source.format, source.dtype)
-            return _WeightPart(row, source.is_inference())
+        is_rows = func in _PARTS and args[1] == 0
+        if is_rows and isinstance(source, WeightView) and not (source.transposed or source.tiling):
+            # As when a model wants one token's embedding, or a loss takes the head in chunks.
+            rows = dequantize(func(source.packed, *args[1:]), source.format, source.dtype)
+            return _WeightPart(rows, source.is_inference())
         args, kwargs = tree_map_only(ReadOnlyWeight, lambda t: t._decoded(), (args, kwargs))
         result = func(*args, **kwargs)
         if not isinstance(source, ReadOnlyWeight):
@@ -159,6 +162,8 @@ class WeightView(ReadOnlyWeight):
     format: str
     transposed: bool
     tiling: Tiling | None
+    # Whether an `AdaptedWeight` has been made from it.
+    is_adapted = False
     # Passes for a Parameter, so `get_parameter` finds it and transformers can tie it.
     _is_param = True
 
@@ -201,6 +206,7 @@ _ASSIGNMENTS = (
     *(torch.Tensor.apply_, torch.Tensor.map_, torch.Tensor.map2_),
 )
 _TRAINING = (torch.Tensor.requires_grad_, torch.Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
+_PARTS = (torch.ops.aten.select.int, torch.ops.aten.slice.Tensor)
 _ARRAYS = (torch.Tensor.numpy, torch.Tensor.__array__)
 
 # So that tied layers show the same object. A live view keeps its parameter, and so its id, alive.

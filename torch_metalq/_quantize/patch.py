@@ -18,11 +18,12 @@ from .._formats import Format, check_encodable, encode, find_format
 from .._formats.recipes import DEFAULT_RECIPE
 from .._nn.dense import QuantLinear, packed_embedding_class, packed_linear_class
 from .._nn.moe import QuantMoE, float_experts, packed_experts_class
-from .._nn.packed_module import PackedModule, change_class, frozen
-from .._nn.weight_view import WeightView, decode_weight
+from .._nn.packed_module import PackedModule, change_class, float_class_of, frozen, make_float
+from .._nn.weight_view import WeightView
 from .._ops.checks import check_float_dtype
 from .plan import Decision, PackingPlan, QuantizationReport, plan_packing
 from .survey import Matrix, Use, find_matrices
+from .survival import lost_changes, note_decoded
 
 # Called with each model that has been packed. This is how transformers learns to save one.
 AFTER_PACKING: list[Callable[[nn.Module], None]] = []
@@ -114,7 +115,7 @@ def quantize_model(
     plan.check_encoders()
     for decision in plan.to_pack:
         check_encodable(decision.matrix.rows, decision.format, decision.matrix.uses[0].key)
-    for caution in plan.cautions():
+    for caution in (*plan.cautions(), *lost_changes(plan)):
         warnings.warn(caution, stacklevel=2)
 
     title = f"Quantising to {format.lower()}"
@@ -170,21 +171,11 @@ def adopt_tilings(model: nn.Module, tilings: Mapping[str, tuple[int, int]]) -> N
         layer._tiled_as = (groups, heads_per_group)
 
 
-def _float_class(name: str, module: PackedModule) -> type:
-    known: type | None = getattr(module, "_float_class", None)
-    plain = (kind for kind in (nn.Linear, nn.Embedding) if isinstance(module, kind))
-    if found := known or next(plain, None):
-        return found
-    raise TypeError(f"{name} is a QuantMoE that was made directly, so it has no float class")
-
-
 def _make_float(classes: Mapping[nn.Module, type], weights: Mapping[Use, nn.Parameter]) -> None:
     for use, weight in weights.items():
         use.module._parameters[use.parameter_name] = weight
     for module, float_class in classes.items():
-        for attribute in ("_formats", "_dtype", "_tiled_as", "_fused_activation", "_fused_state"):
-            module.__dict__.pop(attribute, None)
-        change_class(module, float_class)
+        make_float(module, float_class)
 
 
 def _sharing_groups(model: nn.Module) -> list[list[list[Use]]]:
@@ -210,20 +201,13 @@ def _sharing_groups(model: nn.Module) -> list[list[list[Use]]]:
     return list({id(group): group for group in groups.values()}.values())
 
 
-def _decoded(use: Use) -> Tensor:
-    module: Any = use.module
-    name = use.parameter_name
-    layout = getattr(module, "is_transposed", False), module._tiling
-    return decode_weight(module._packed(name), module._formats[name], module._dtype, *layout)
-
-
 def unpack_model(model: nn.Module, dtype: torch.dtype | None = None) -> None:
     """Give every packed layer its float class and decoded weights. Tied weights stay tied.
 
     After an interruption or a lack of memory each layer is whole, and the model still runs.
     """
     classes: dict[nn.Module, type] = {
-        module: _float_class(name, module)
+        module: float_class_of(module, name)
         for name, module in model.named_modules()
         if isinstance(module, PackedModule)
     }
@@ -236,6 +220,9 @@ def unpack_model(model: nn.Module, dtype: torch.dtype | None = None) -> None:
     for group in _sharing_groups(model):
         weights: dict[Use, nn.Parameter] = {}
         for uses in group:
-            weights |= dict.fromkeys(uses, nn.Parameter(_decoded(uses[0]), trains))
+            holder: Any = uses[0].module
+            weight = nn.Parameter(holder._decoded(uses[0].parameter_name), trains)
+            note_decoded(uses[0], weight.mT if holder._is_transposed else weight)
+            weights |= dict.fromkeys(uses, weight)
         changing = {use.module: classes[use.module] for use in weights if use.module in classes}
         completely(partial(_make_float, changing, weights))

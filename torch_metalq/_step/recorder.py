@@ -220,6 +220,9 @@ class _Recorder(TorchDispatchMode):
         # A view needs no note, since each tensor is described afresh where it is used.
         if op.is_view or op is aten.detach_.default or op.namespace == "profiler":
             return op(*args, **kwargs)
+        if op is aten.set_.source_Tensor and args[0] is args[1]:
+            # A parametrization begins so, as when PEFT adapts a router.
+            return args[0]
         return self._note(op, args, kwargs)
 
 

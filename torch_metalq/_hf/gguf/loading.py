@@ -3,8 +3,9 @@
 import copy
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -194,6 +195,8 @@ def load_gguf(
     with advising_a_budget(model, device):
         fill_model(model, lambda key: read_parameter(*by_key[key], formats.get(key)), device)
     note_any_head(model, file)
+    # PEFT saves this with an adapter, as its base model.
+    model.name_or_path = str(file.path.absolute())
     return model
 
 
@@ -237,3 +240,11 @@ def read_outline(path: str | os.PathLike[str], filename: str | None) -> tuple[An
     with about(file.path):
         config, placements = _match(file)
         return config, {key: f.name for key, f in choose_formats(file, placements).items()}
+
+
+def float_readers(path: str) -> tuple[Any, dict[str, Callable[[], torch.Tensor]]]:
+    """The file's config, and by its key a function that reads each parameter in float."""
+    file = open_gguf(_locate(path, None), compact=True)
+    with about(file.path):
+        config, placements = _match(file)
+    return config, {p.key: partial(read_parameter, file, p, None) for p in placements}
