@@ -57,7 +57,11 @@ METALQ_INLINE AffineResiduals affine_residuals(Run run, Integers codes, Affine m
 
 inline void assign_affine(Run run, Integers codes, Affine map, Ints* out) {
   const Floats per_scale = inverse(map.scale);
-  for (int i = 0; i < run.size; ++i) out[i] = codes.code((run.values[i] - map.offset) * per_scale);
+  for (int i = 0; i < run.size; ++i) {
+    const Floats x = (run.values[i] - map.offset) * per_scale;
+    out[i] = codes.code(x);
+    run.settle(i, multiply_add(map.scale, codes.nearest(x), map.offset));
+  }
 }
 
 // What Q4_1 and Q5_1 can hold.

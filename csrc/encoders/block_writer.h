@@ -31,11 +31,11 @@ class BlockWriter {
     }
   }
 
-  void store(uint8_t* blocks, int lanes) const {
+  void store(uint8_t* blocks, int lanes, int64_t stride = kBytes) const {
     for (int lane = 0; lane < lanes; ++lane) {
       uint32_t block[kWords];
       for (int i = 0; i < kWords; ++i) block[i] = words_[i][lane];
-      std::memcpy(blocks + lane * kBytes, block, kBytes);
+      std::memcpy(blocks + lane * stride, block, kBytes);
     }
   }
 

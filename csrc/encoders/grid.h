@@ -7,10 +7,55 @@
 
 namespace metalq::encoders {
 
+enum class Signs {
+  kFree,
+  // Seven signs of each eight are stored, and the last makes the number of negatives even.
+  kEven,
+};
+
+// Eight values as signs, and the magnitudes that the grid should match.
+struct SplitSigns {
+  static constexpr int kSize = 8;
+  Floats magnitudes[kSize];
+  Ints negative[kSize];  // all bits set, or none
+  const Floats* weights;
+
+  METALQ_INLINE SplitSigns(Run eight, Signs signs) : weights(eight.weights) {
+    for (int i = 0; i < kSize; ++i) {
+      magnitudes[i] = abs(eight.values[i]);
+      negative[i] = eight.values[i] < 0;
+    }
+    if (signs == Signs::kEven) make_even();
+  }
+
+  Run run() const { return {magnitudes, weights, kSize}; }
+
+ private:
+  // A wrong sign costs in proportion to weight times magnitude, and leaves a negative to match.
+  METALQ_INLINE void make_even() {
+    Ints odd{}, cheapest{};
+    Floats least = splat(kInfinity);
+    for (int i = 0; i < kSize; ++i) {
+      const Floats cost = weights[i] * magnitudes[i];
+      odd ^= negative[i];
+      cheapest = cost < least ? splat(i) : cheapest;
+      least = min(cost, least);
+    }
+    for (int i = 0; i < kSize; ++i) {
+      const Ints flips = odd & (cheapest == i);
+      negative[i] ^= flips;
+      magnitudes[i] = flips ? -magnitudes[i] : magnitudes[i];
+    }
+  }
+};
+
+// Each value's code has its sign in this bit.
+constexpr int kSignBit = 31;
+
 // Finds the nearest of all a grid's entries. The magnitudes take few distinct values, so each half
 // of a group has few patterns. Their errors are tabulated, and among the entries that share a first
 // half, each then costs one comparison.
-template <int kGroup, int kEntries, int kDistinct>
+template <int kGroup, int kEntries, int kDistinct, Signs kSigns>
 class Grid {
  public:
   static constexpr int kCodebookSize = kGroup * kEntries;
@@ -36,31 +81,28 @@ class Grid {
     list_second_halves();
   }
 
-  Floats anchor(Run run) const { return run.highest(); }
+  Floats anchor(Run run) const {
+    Floats found{};
+    for (int e = 0; e < run.size / SplitSigns::kSize; ++e) {
+      found = max(found, SplitSigns(run.part(e, SplitSigns::kSize), kSigns).run().highest());
+    }
+    return found;
+  }
 
   Residuals residuals(Run run, Floats scale) const {
     Residuals sums;
-    for (int g = 0; g < run.size / kGroup; ++g) {
-      const Run group = run.part(g, kGroup);
-      const Ints entry = nearest(group, scale);
-      float chosen[kLanes][kGroup];
-      for (int lane = 0; lane < kLanes; ++lane) {
-        std::memcpy(chosen[lane], entries_[entry[lane]], sizeof(chosen[lane]));
-      }
-      Floats levels[kGroup];
-      transpose<kGroup>(&chosen[0][0], levels);
-      for (int i = 0; i < kGroup; ++i) {
-        sums.add(group.weights[i], multiply_add(-scale, levels[i], group.values[i]), levels[i]);
-      }
-    }
+    match(run, scale, [&](int i, Floats magnitude, Floats level, Ints, Ints) {
+      sums.add(run.weights[i], multiply_add(-scale, level, magnitude), level);
+    });
     return sums;
   }
 
-  // A group's code goes in the place of its first value.
+  // A group's entry is in the code of each of its values.
   void assign(Run run, Floats scale, Ints* codes) const {
-    for (int g = 0; g < run.size / kGroup; ++g) {
-      codes[g * kGroup] = nearest(run.part(g, kGroup), scale);
-    }
+    match(run, scale, [&](int i, Floats, Floats level, Ints negative, Ints entry) {
+      codes[i] = entry | (negative & INT32_MIN);
+      run.settle(i, scale * (negative ? -level : level));
+    });
   }
 
  private:
@@ -68,6 +110,27 @@ class Grid {
   static constexpr int kPairPatterns = kDistinct * kDistinct;
   static constexpr int kPatterns = kHalf == 2 ? kPairPatterns : kPairPatterns * kPairPatterns;
   static constexpr int kTags = 128, kBundle = 4;
+
+  // Calls take(index, magnitude, level, negative, entry) for each value in order.
+  template <class Take>
+  METALQ_INLINE void match(Run run, Floats scale, Take take) const {
+    for (int e = 0; e < run.size / SplitSigns::kSize; ++e) {
+      const SplitSigns eight(run.part(e, SplitSigns::kSize), kSigns);
+      for (int g = 0; g < SplitSigns::kSize / kGroup; ++g) {
+        const Ints entry = nearest(eight.run().part(g, kGroup), scale);
+        float chosen[kLanes][kGroup];
+        for (int lane = 0; lane < kLanes; ++lane) {
+          std::memcpy(chosen[lane], entries_[entry[lane]], sizeof(chosen[lane]));
+        }
+        Floats levels[kGroup];
+        transpose<kGroup>(&chosen[0][0], levels);
+        for (int i = 0, at = g * kGroup; i < kGroup; ++i, ++at) {
+          take(e * SplitSigns::kSize + at, eight.magnitudes[at], levels[i], eight.negative[at],
+               entry);
+        }
+      }
+    }
+  }
 
   void list_second_halves() {
     int end = 0;
@@ -147,45 +210,6 @@ class Grid {
   // vectors. Repeats fill each list to whole bundles.
   uint16_t seconds_[kEntries + kPatterns * kBundle];
   int ends_[kPatterns];
-};
-
-enum class Signs {
-  kFree,
-  // Seven signs of each eight are stored, and the last makes the number of negatives even.
-  kEven,
-};
-
-// A super-block as signs, and the magnitudes that the grid should match.
-struct SplitSigns {
-  Floats magnitudes[kSuperBlock];
-  Ints negative[kSuperBlock];  // all bits set, or none
-
-  SplitSigns(Run block, Signs signs) {
-    for (int i = 0; i < kSuperBlock; ++i) {
-      magnitudes[i] = abs(block.values[i]);
-      negative[i] = block.values[i] < 0;
-    }
-    if (signs == Signs::kFree) return;
-    for (int first = 0; first < kSuperBlock; first += 8) make_even(first, block.weights);
-  }
-
- private:
-  // A wrong sign costs in proportion to weight times magnitude, and leaves a negative to match.
-  void make_even(int first, const Floats* weights) {
-    Ints odd{}, cheapest{};
-    Floats least = splat(kInfinity);
-    for (int i = first; i < first + 8; ++i) {
-      const Floats cost = weights[i] * magnitudes[i];
-      odd ^= negative[i];
-      cheapest = cost < least ? splat(i) : cheapest;
-      least = min(cost, least);
-    }
-    for (int i = first; i < first + 8; ++i) {
-      const Ints flips = odd & (cheapest == i);
-      negative[i] ^= flips;
-      magnitudes[i] = flips ? -magnitudes[i] : magnitudes[i];
-    }
-  }
 };
 
 }  // namespace metalq::encoders

@@ -2,7 +2,7 @@
 //
 //   anchor(run)                  the value that a trial scale is derived from
 //   residuals(run, scale)        the result of taking the nearest levels under that scale
-//   assign(run, scale, codes)    the codes of those levels
+//   assign(run, scale, codes)    the codes of those levels, which settles the run
 #pragma once
 
 #include <algorithm>
@@ -27,8 +27,15 @@ struct ScalarLevels {
   }
 
   void assign(Run run, Floats scale, Ints* codes) const {
-    const Floats per_scale = inverse(scale);
-    for (int i = 0; i < run.size; ++i) codes[i] = self().code(run.values[i] * per_scale);
+    assign(run, scale, inverse(scale), codes);
+  }
+
+  void assign(Run run, Floats scale, Floats per_scale, Ints* codes) const {
+    for (int i = 0; i < run.size; ++i) {
+      const Floats x = run.values[i] * per_scale;
+      codes[i] = self().code(x);
+      run.settle(i, scale * self().nearest(x));
+    }
   }
 
  private:

@@ -13,6 +13,17 @@ struct Matrix {
   const float* importance;  // one for each column, or null
 };
 
+// A column that calibration never excited still counts for a little, and a block of such columns
+// counts evenly.
+template <int kValues>
+void normalise_importance(Floats* weights) {
+  constexpr float kLeast = 1e-5f;
+  const Floats per_peak = inverse(Run{weights, nullptr, kValues}.highest());
+  for (int i = 0; i < kValues; ++i) {
+    weights[i] = per_peak > 0 ? max(weights[i] * per_peak, splat(kLeast)) : splat(1.0f);
+  }
+}
+
 template <int kValues>
 class Panel {
  public:
@@ -26,7 +37,7 @@ class Panel {
     }
     if (matrix.importance) {
       gather([&](int lane) { return matrix.importance + start(lane) % matrix.width; }, weights_);
-      normalise_importance();
+      normalise_importance<kValues>(weights_);
     } else {
       guess_importance();
     }
@@ -42,15 +53,6 @@ class Panel {
       std::copy_n(block_of(lane), kValues, blocks + lane * kValues);
     }
     transpose<kValues>(blocks, out);
-  }
-
-  // A column that calibration never excited still counts for a little, and a block of such
-  // columns counts evenly.
-  void normalise_importance() {
-    constexpr float kLeast = 1e-5f;
-    const Floats per_peak = inverse(Run{weights_, nullptr, kValues}.highest());
-    for (Floats& weight : weights_)
-      weight = per_peak > 0 ? max(weight * per_peak, splat(kLeast)) : splat(1.0f);
   }
 
   // A model is most sensitive to its outliers, and to weights near zero, which is what training

@@ -1,7 +1,7 @@
 // Values that share a scale, and how much the error of each one counts.
 #pragma once
 
-#include "lanes.h"
+#include "feedback.h"
 
 namespace metalq::encoders {
 
@@ -13,9 +13,22 @@ struct Run {
   const Floats* values;
   const Floats* weights;
   int size;
+  // If there is one, it owns the values.
+  Feedback* feedback = nullptr;
 
   Run part(int index, int part_size) const {
-    return {values + index * part_size, weights + index * part_size, part_size};
+    return {values + index * part_size, weights + index * part_size, part_size, feedback};
+  }
+
+  // Where a super-block's part is stored.
+  int place_of(int index, int part_size) const {
+    const int per_turn = kTurn / part_size;
+    return feedback ? feedback->places[index / per_turn] * per_turn + index % per_turn : index;
+  }
+
+  // An encoder calls this for every value in order, as it takes its code. Later values may change.
+  METALQ_INLINE void settle(int index, Floats decoded) const {
+    if (feedback) feedback->settle(values + index, decoded);
   }
 
   Floats lowest() const {

@@ -2,7 +2,8 @@
 //
 // Each part first finds the scale that it would like. Those scales are then a run of their own,
 // weighted by stiffness, and the same search finds their unit. Last, each part tries the
-// multipliers next to its wish, since a different scale brings different codes.
+// multipliers next to its wish, since a different scale brings different codes. By then, error
+// feedback has moved the part's values to make up for the parts before it.
 #pragma once
 
 #include "affine_search.h"
@@ -69,8 +70,9 @@ ScaledParts fit_scaled_parts(Run block,
       best = error < least ? trial : best;
       least = min(error, least);
     }
-    result.multipliers[p] = multipliers.code(best);
-    levels.assign(part, best * unit, result.codes + p * part_size);
+    const int place = block.place_of(p, part_size);
+    result.multipliers[place] = multipliers.code(best);
+    levels.assign(part, best * unit, result.codes + place * part_size);
   }
   return result;
 }
@@ -130,10 +132,11 @@ inline AffineParts fit_affine_parts(Run block,
         least = min(error, least);
       }
     }
-    result.scales[p] = to_ints(best_scale);
-    result.minimums[p] = to_ints(best_minimum);
+    const int place = block.place_of(p, part_size);
+    result.scales[place] = to_ints(best_scale);
+    result.minimums[place] = to_ints(best_minimum);
     const Affine best = {best_scale * scale_unit, -best_minimum * minimum_unit};
-    assign_affine(part, codes, best, result.codes + p * part_size);
+    assign_affine(part, codes, best, result.codes + place * part_size);
   }
   return result;
 }

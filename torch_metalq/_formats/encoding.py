@@ -145,6 +145,27 @@ def _encode_in_torch(
         out[chunk] = encoder(values).view(-1, out.shape[1])
 
 
+def run_encoder(
+    encoder: Callable[..., bool],
+    format: Format,
+    values: Tensor,
+    importance: Tensor | None,
+    packed: Tensor,
+    feedback: tuple[Tensor, Tensor, Tensor] | None = None,
+) -> None:
+    """Every tensor is a plain, contiguous one on the host."""
+    table = codebook(format._codebook) if format._codebook else None
+    if not encoder(
+        format.name.encode(),
+        *(values.data_ptr(), len(packed), format.row_width(packed.shape[1])),
+        None if importance is None else importance.data_ptr(),
+        *((None, 0) if table is None else (table.data_ptr(), table.numel())),
+        *(packed.data_ptr(), packed.numel()),
+        *([None] * 3 if feedback is None else [tensor.data_ptr() for tensor in feedback]),
+    ):
+        raise RuntimeError(f"the native encoders do not know {format.name} with these sizes")
+
+
 def _encode_natively(
     encoder: Callable[..., bool],
     format: Format,
@@ -157,19 +178,11 @@ def _encode_natively(
     # The library sees only these buffers, whatever kind of tensor the caller has.
     values = torch.empty(step, width, dtype=torch.float32, device="cpu")
     packed = torch.empty(step, row_bytes, dtype=torch.uint8, device="cpu")
-    table = codebook(format._codebook) if format._codebook else None
     for start in range(0, len(rows), step):
         count = min(step, len(rows) - start)
         # Moved before it is cast: a cast on MPS from a loader's thread can crash.
         values[:count].copy_(rows[start : start + count].cpu())
-        if not encoder(
-            format.name.encode(),
-            *(values.data_ptr(), count, width),
-            None if importance is None else importance.data_ptr(),
-            *((None, 0) if table is None else (table.data_ptr(), table.numel())),
-            *(packed.data_ptr(), count * row_bytes),
-        ):
-            raise RuntimeError(f"the native encoders do not know {format.name} with these sizes")
+        run_encoder(encoder, format, values, importance, packed[:count])
         out[start : start + count].copy_(packed[:count])
 
 
@@ -180,6 +193,12 @@ def _entry_point() -> Callable[..., bool] | str:
         return load_encoders()
     except NativeBuildError as error:
         return str(error)
+
+
+def native_encoder(format: Format) -> Callable[..., bool] | None:
+    """None if `encode` would not use one."""
+    native = None if format._dtype else _entry_point()
+    return None if isinstance(native, str) else native
 
 
 def _row_encoder(format: Format) -> _RowEncoder:

@@ -127,6 +127,7 @@ def load_encoders(isa: str | None = None) -> Callable[..., bool]:
     """`metalq_encode` of csrc/encoders/encoders.cpp. Raises NativeBuildError if it cannot load."""
     encode = ctypes.CDLL(str(load_library(encoder_library(isa or choose_isa())))).metalq_encode
     pointer, size = ctypes.c_void_p, ctypes.c_int64
-    encode.argtypes = (ctypes.c_char_p, pointer, size, size, pointer, pointer, size, pointer, size)
+    matrix, sized = (pointer, size, size, pointer), (pointer, size)
+    encode.argtypes = (ctypes.c_char_p, *matrix, *sized, *sized, pointer, pointer, pointer)
     encode.restype = ctypes.c_bool
     return encode

@@ -61,7 +61,8 @@ struct MXFP4 : TableFormat<MXFP4_Block> {
       least = min(error, least);
     }
     Ints codes[kValues];
-    levels.assign(scaled, power_of_two(best), codes);
+    const Ints exponent = usual + best - 128;
+    levels.assign(block, power_of_two(exponent), power_of_two(-exponent), codes);
     out.put(0, 0, 8, usual + best);
     out.put_plane<4, 16>(1, codes, kValues);
   }
