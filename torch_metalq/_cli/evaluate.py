@@ -4,11 +4,8 @@ import argparse
 import json
 import math
 import warnings
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
-
-from torch import Tensor
 
 from .. import backend, read_imatrix
 from .._base.files import check_not_an_input
@@ -74,7 +71,8 @@ def add_parser(commands: Any) -> None:
 def _as_table(report: Row) -> str:
     heading = "{model} on {device}, {windows} x {window_tokens} tokens of {text}".format(**report)
     if report["importance"]:
-        heading += f", importance from {report['importance']}"
+        how = "calibrated on" if report.get("error_feedback") else "importance from"
+        heading += f", {how} {report['importance']}"
     if report.get("adapter"):
         heading += f", with the adapter {report['adapter']}"
     return f"{heading}\n{quality_table(report)}"
@@ -138,14 +136,13 @@ def _run(arguments: argparse.Namespace) -> None:
         model = as_float(model, arguments.model)
         if arguments.reference:
             raise ValueError(f"{arguments.model} is in float, so it is its own reference")
-        by_name: Mapping[str, Tensor] | None = None
-        if weighing.calibration:
-            by_name = weighing.calibration.importance(model, tokenizer)
-        elif arguments.imatrix:
-            by_name = read_imatrix(arguments.imatrix, model)
+        by_name = read_imatrix(arguments.imatrix, model) if arguments.imatrix else None
+        calibration = weighing.windows_for(model, tokenizer)
         default = [] if arguments.kv_bits and not source else [DEFAULT_RECIPE]
         formats = list(dict.fromkeys(arguments.format or default))
-        scores = score_formats(model, windows, formats, by_name, arguments.kv_bits, adapter)
+        scores = score_formats(
+            model, windows, formats, by_name, arguments.kv_bits, adapter, calibration
+        )
 
     report = {
         "model": arguments.model,
@@ -155,6 +152,7 @@ def _run(arguments: argparse.Namespace) -> None:
         "windows": windows.shape[0],
         "window_tokens": windows.shape[1],
         "importance": source and str(source),
+        "error_feedback": bool(arguments.calibrate),
         **({"adapter": adapter.name} if adapter else {}),
         **scores,
     }

@@ -153,10 +153,13 @@ def add_device(parser: argparse.ArgumentParser) -> None:
 
 
 def add_importance(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("importance (better quality at the same size)")
+    group = parser.add_argument_group("calibration (better quality at the same size)")
     source = group.add_mutually_exclusive_group()
     source.add_argument(
-        "--calibrate", type=Path, metavar="FILE", help="run the float model over this text first"
+        "--calibrate",
+        type=Path,
+        metavar="FILE",
+        help="round the weights to suit this text, with error feedback",
     )
     source.add_argument(
         "--imatrix", type=Path, metavar="FILE", help="a file from llama.cpp's llama-imatrix"

@@ -75,7 +75,7 @@ def _upper_factor(hessian: Tensor, order: Tensor) -> Tensor:
 class FeedbackEncoder:
     """For any matrices that share an input. It works on the device of `hessian`, float32 `[K, K]`.
 
-    If that input is `x` where the float model has `x + d`, `drift` may be the mean of `outer(x, d)`.
+    If that input is `x` where the float model has `x + d`, `drift` is the mean of `outer(x, d)`.
     The rows then also move to bring their outputs back towards the float model's.
     """
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .._formats import Format, check_encodable, encode
-from .._quantize.patch import reserve_packed
+from .._quantize.patch import Encoded, reserve_packed
 from .._quantize.plan import is_ternary, plan_packing, q2_0_caution
 from .._quantize.survey import find_matrices
 from . import compat
@@ -59,7 +59,10 @@ class FloatWeights:
         skip: Iterable[str],
         overrides: Mapping[str, str],
         importance: Any,
+        encoded: Encoded | None = None,
     ) -> None:
+        """`encoded` holds what calibration has packed already."""
+        self._encoded = encoded or {}
         tie_on_meta(model)
         self.plan = plan = plan_packing(
             model, format, skip, overrides, importance, values_to_come=True
@@ -74,7 +77,7 @@ class FloatWeights:
         self.formats = plan.formats
         self._not_ternary: list[str] = []
         self._failure: Exception | None = None
-        for caution in plan.cautions():
+        for caution in plan.cautions(is_calibrated=encoded is not None):
             warnings.warn(caution, stacklevel=2)
 
     def _pack(self, key: str, weight: Tensor) -> Tensor:
@@ -90,10 +93,12 @@ class FloatWeights:
                 "To replace that layer, name it in MetalQConfig's `skip`."
             )
         rows = weight.mT if is_transposed else weight
-        check_encodable(rows, decision.format, key)
+        format, blocks = self._encoded.get(key, (None, weight))
+        if format is not decision.format:
+            check_encodable(rows, decision.format, key)
         if decision.format.name == "q2_0" and not is_ternary(rows):
             self._not_ternary.append(key)
-        return encode(rows, decision.format, importance)
+        return blocks if format is decision.format else encode(rows, decision.format, importance)
 
     def convert(self, tensors: Mapping[str, Any], **_: Any) -> dict[str, Tensor]:
         converted = {}

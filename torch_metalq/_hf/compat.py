@@ -21,6 +21,7 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -81,6 +82,42 @@ def weight_conversions(model: Any) -> list[Any]:
     from transformers.conversion_mapping import get_model_conversion_mapping
 
     return get_model_conversion_mapping(model)
+
+
+def converted_readers(
+    model: Any, stored: Mapping[str, Callable[[], Tensor]]
+) -> dict[str, Callable[[], Tensor]]:
+    """From readers of a checkpoint's tensors to readers of the model's, by their keys."""
+    from transformers.core_model_loading import dot_natural_key, rename_source_key
+
+    rules, own, prefix = weight_conversions(model), model.state_dict(), model.base_model_prefix
+    converters = [rule for rule in rules if hasattr(rule, "operations")]
+    renamings = [rule for rule in rules if rule not in converters]
+    by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
+    parts: dict[str, list[tuple[str, str]]] = {}
+
+    def convert(first: str, wanted: str) -> Tensor:
+        rule = copy.deepcopy(by_pattern[parts[first][0][1]])
+        for key, pattern in parts[first]:
+            rule.add_tensor(first, key, pattern, stored[key])
+        made = rule.convert(first, model=outline, config=model.config)[wanted]
+        return made[0] if isinstance(made, list) else made  # type: ignore[no-any-return]
+
+    # Some rules look up the float shapes.
+    outline = copy.deepcopy(model)
+    readers = {}
+    for key in sorted(stored, key=dot_natural_key):
+        name, pattern = rename_source_key(key, renamings, converters, prefix, own)
+        if name not in own and key in own:
+            name, pattern = rename_source_key(key, [], [], prefix, own)
+        if pattern is None:
+            readers[name] = stored[key]
+        else:
+            parts.setdefault(name, []).append((key, pattern))
+            targets = by_pattern[pattern].target_patterns
+            for wanted in (name.replace(targets[0], target) for target in targets):
+                readers[wanted] = partial(convert, name, wanted)
+    return readers
 
 
 def save_as_held(model: Any) -> None:

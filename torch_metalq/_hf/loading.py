@@ -19,13 +19,16 @@ from .._base.text import dtype_name, first_line, note
 from .._device import device_for, present_device
 from .._ops.checks import check_float_dtype
 from .._quantize import LayerReport, QuantizationReport, quantize_model
+from .._quantize.patch import Encoded, encode_calibrated
+from .._quantize.plan import plan_packing
 from .._quantize.survey import packed_formats
 from .._stream import NOT_PACKED, Amount, advising_a_budget, parse_budget
 from . import model_cache
 from .adapters import SavedAdapter, merge_adapter, model_and_adapter
-from .packing import Packing
+from .packing import Calibration, Packing
 from .quantizer import MetalQConfig
 from .source import Source
+from .unread_model import unread_model
 
 _HOST = torch.device("cpu")
 # Saving may copy one shard.
@@ -61,23 +64,30 @@ def as_float(model: Any, name: str) -> Any:
 
 
 def _pack_in_memory(model: Any, tokenizer: Any, packing: Packing) -> LoadedModel:
-    importance = packing.importance
-    if packing.calibration:
-        importance = packing.calibration.importance(model, tokenizer)
-    choices = (packing.recipe, packing.skip, packing.overrides, importance)
-    return LoadedModel(model, tokenizer, quantize_model(model, *choices, progress=True))
+    windows = packing.windows_for(model, tokenizer)
+    choices = (packing.recipe, packing.skip, packing.overrides, packing.importance)
+    report = quantize_model(model, *choices, calibration=windows, progress=True)
+    return LoadedModel(model, tokenizer, report)
+
+
+def _calibrate(source: Source, packing: Packing, device: torch.device) -> Encoded | None:
+    if packing.calibration is None:
+        return None
+    model = unread_model(source, device, activation_dtype(device, None))
+    windows = packing.calibration.token_windows(model, source.load_tokenizer())
+    # Loading plans again, and warns then.
+    with warnings.catch_warnings(action="ignore"):
+        plan = plan_packing(model, packing.recipe, packing.skip, packing.overrides, None)
+    plan.check_encoders()
+    return encode_calibrated(model, plan, windows, progress=True)
 
 
 def _pack_as_it_loads(
     source: Source, packing: Packing, dtype: torch.dtype | str, calibration_device: torch.device
 ) -> LoadedModel:
     """The model is left on the host."""
-    importance = packing.importance
-    if packing.calibration:
-        float_dtype = activation_dtype(calibration_device, None)
-        importance = packing.calibration.importance(*source.load(calibration_device, float_dtype))
-        gc.collect()
-    config = MetalQConfig(packing.recipe, packing.skip, packing.overrides, importance)
+    config = MetalQConfig(packing.recipe, packing.skip, packing.overrides, packing.importance)
+    config._encoded = _calibrate(source, packing, calibration_device)
     note(f"Quantising to {config.format} as the weights load")
     model, tokenizer = source.load(_HOST, dtype, quantization_config=config)
     return LoadedModel(model, tokenizer, model.hf_quantizer.report)
@@ -214,6 +224,7 @@ def load(
     skip: Iterable[str] = (),
     overrides: Mapping[str, str] | None = None,
     importance: Mapping[str, Tensor] | str | os.PathLike[str] | None = None,
+    calibration: str | Tensor | None = None,
     expert_budget: Amount | None = None,
     vision: bool = False,
     cache: bool = True,
@@ -224,7 +235,7 @@ def load(
     `name` is a model on the Hub, a folder, a GGUF file, `OWNER/REPO/FILE.gguf`, or
     `OWNER/REPO:Q4_K_M`. A model that is already quantized stays as it is. A float one is quantized
     as it loads, to `format` or else to the default recipe, and with `cache` it is kept for the next
-    time. `skip`, `overrides` and `importance` are as for `quantize_model`.
+    time. `skip`, `overrides`, `importance` and `calibration` are as for `quantize_model`.
 
     `device` defaults to the best one present, and `dtype`, that of the activations, to float32 on
     the CPU and the checkpoint's on a GPU. With an `expert_budget`, such as `"4GB"`, a quantized
@@ -242,7 +253,8 @@ def load(
     if isinstance(importance, str | os.PathLike):
         importance = Path(importance).expanduser()
     skipped = (skip,) if isinstance(skip, str) else tuple(skip)
-    packing = Packing(format, skipped, dict(overrides or {}), importance)
+    text = None if calibration is None else Calibration(calibration)
+    packing = Packing(format, skipped, dict(overrides or {}), importance, text)
     name, saved = model_and_adapter(name, adapter)
     source = Source.named(name)
     source = source.with_vision() if vision else source

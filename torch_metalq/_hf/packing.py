@@ -14,23 +14,22 @@ from .._base.settings import source_dir
 from .._base.text import format_names
 from .._formats import check_has_encoder
 from .._formats.recipes import DEFAULT_RECIPE, find_recipe
-from .._quantize import calibrate
-from .._quantize.calibration import DEFAULT_CALIBRATION_WINDOWS, ShortTextError
+from .._quantize.calibration import DEFAULT_CALIBRATION_WINDOWS, ShortTextError, calibration_windows
 
 _PACKAGE = Path(__file__).parent.parent
 
 
 @dataclass(frozen=True)
 class Calibration:
-    text: str
+    # Or token ids that are cut into windows already.
+    text: str | Tensor
     windows: int = DEFAULT_CALIBRATION_WINDOWS
     # What errors call the text.
     origin: str = field(default="the calibration text", compare=False)
 
-    def importance(self, model: Any, tokenizer: Any) -> dict[str, Tensor]:
-        """From a float model."""
+    def token_windows(self, model: Any, tokenizer: Any) -> Tensor:
         try:
-            return calibrate(model, tokenizer, self.text, windows=self.windows, progress=True)
+            return calibration_windows(model, self.text, tokenizer, self.windows)
         except ShortTextError as error:
             raise ValueError(f"{self.origin}: {error}") from error
 
@@ -50,6 +49,8 @@ class Packing:
         check_has_encoder(find_recipe(self.recipe).base, "a model")
         for name in self.overrides.values():
             find_recipe(name)
+        if self.calibration and self.importance is not None:
+            raise ValueError("give `calibration` or `importance`, not both")
 
     @property
     def recipe(self) -> str:
@@ -59,6 +60,9 @@ class Packing:
     def asks_anything(self) -> bool:
         """If not, a packed model stays as it is, and a float one gets the default recipe."""
         return bool(self.format or self._others()) or self.importance is not None
+
+    def windows_for(self, model: Any, tokenizer: Any) -> Tensor | None:
+        return self.calibration.token_windows(model, tokenizer) if self.calibration else None
 
     def _others(self) -> dict[str, Any]:
         given = {f.name: getattr(self, f.name) for f in fields(self) if f.name != "format"}

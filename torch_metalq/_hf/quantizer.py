@@ -25,6 +25,7 @@ from .._quantize import QuantizationReport
 from .._quantize.patch import (
     AFTER_ENCODING,
     AFTER_PACKING,
+    Encoded,
     adopt_packed,
     adopt_tilings,
     completely,
@@ -84,6 +85,8 @@ class MetalQConfig(QuantizationConfigMixin):
     _tilings: Mapping[str, tuple[int, int]] = MappingProxyType({})
     # The name or the path of the float checkpoint that the model was quantized from.
     _original: str | None = None
+    # What calibration has packed already, until it is loaded.
+    _encoded: Encoded | None = None
 
     def __init__(
         self,
@@ -230,7 +233,7 @@ class MetalQQuantizer(HfQuantizer):
             raise ValueError(NOT_PACKED)
         else:
             choices = (config.format, config.skip, config.overrides, config.importance)
-            self._incoming = FloatWeights(model, *choices)
+            self._incoming = FloatWeights(model, *choices, vars(config).pop("_encoded", None))
         if is_distributed(model):
             self._shared = SharedExperts(model, self._incoming.formats)
 

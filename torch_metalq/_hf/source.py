@@ -15,7 +15,7 @@ from transformers import AutoConfig, AutoTokenizer
 
 from .._gguf import shard_names
 from .._stream import Amount, advising_a_budget
-from .contents import naming_damaged_file
+from .contents import naming_damaged_file, weight_files_in
 from .foreign import LOADS_WHOLE, as_stored, config_to_load, is_foreign
 from .gguf_names import choose_gguf, files_in, files_on_hub, holds_only_gguf
 from .model_classes import auto_class, has_vision, needs_vision
@@ -109,6 +109,16 @@ class Source:
             return list(filter(None, map(self._on_disk, shard_names(self.hub_file))))
         path = Path(self.name)
         return list(map(path.with_name, shard_names(path.name))) if self.is_gguf else []
+
+    def safetensors_files(self) -> list[Path]:
+        """Of a folder or a Hub name, downloaded if need be."""
+        if self._commit:
+            wanted = ["model.safetensors*", "model-*.safetensors"]
+            huggingface_hub.snapshot_download(
+                self.name, revision=self._commit, allow_patterns=wanted
+            )
+        folder = self._folder()
+        return weight_files_in(folder) if folder and any(folder.glob("model*.safetensors")) else []
 
     @cached_property
     def config(self) -> Any:

@@ -140,6 +140,7 @@ def score_formats(
     importance: Mapping[str, Tensor] | None,
     caches: Sequence[KvBits],
     adapter: SavedAdapter | None = None,
+    calibration: Tensor | None = None,
 ) -> Row:
     """The "float" and "results" of a report, for a float model packed in each format."""
     unpacked = _with_adapter(model, adapter)
@@ -147,7 +148,9 @@ def score_formats(
     exact, *results = _rows(dtype_name(model.dtype), unpacked, reference, caches)
     for format in formats:
         packed = sharing_weights(model)
-        report = quantize_model(packed, format, importance=importance, progress=True)
+        report = quantize_model(
+            packed, format, importance=importance, calibration=calibration, progress=True
+        )
         packed = _with_adapter(packed, adapter)
         results += _rows(format, packed, reference, caches, packing_notes(report))
     return {"float": exact, "results": results}

@@ -4,7 +4,7 @@ A matrix's importance is the mean square of the activations that meet each of it
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from inspect import signature
 from typing import Any
@@ -74,6 +74,29 @@ def token_windows(
     return torch.tensor([opening + ids[i : i + step] for i in range(0, len(ids) - step + 1, step)])
 
 
+def calibration_windows(
+    model: nn.Module, calibration: Any, tokenizer: Any, most: int = DEFAULT_CALIBRATION_WINDOWS
+) -> Tensor:
+    """From what `quantize_model` takes: a text, or token ids that are cut into windows already."""
+    if isinstance(calibration, str):
+        if tokenizer is None:
+            raise ValueError("a calibration text needs the model's tokenizer, as `tokenizer`")
+        return token_windows(model, tokenizer, calibration, most, None)
+    if not isinstance(calibration, Tensor) or calibration.dtype not in (torch.int64, torch.int32):
+        kind = calibration.dtype if isinstance(calibration, Tensor) else type(calibration).__name__
+        raise TypeError(f"calibration must be a text, or a tensor of token ids, got {kind}")
+    if calibration.dim() != 2 or not len(calibration):
+        shape = list(calibration.shape)
+        raise ValueError(f"calibration's token ids must have shape [windows, tokens], got {shape}")
+    _window_size(model, calibration.shape[1])
+    ids = calibration.cpu().long()
+    table = model.get_input_embeddings() if hasattr(model, "get_input_embeddings") else None  # type: ignore[operator]
+    unknown = ids[(ids < 0) | (ids >= getattr(table, "num_embeddings", torch.inf))]
+    if len(unknown):
+        raise ValueError(f"calibration holds the id {int(unknown[0])}, which this model lacks")
+    return ids
+
+
 def expert_means(sums: Tensor, counts: Tensor, shares_input: bool) -> Tensor:
     """From sums of squares `[E, K]` over `counts` `[E]` tokens, however few an expert had.
 
@@ -141,9 +164,22 @@ def _watch_linear(tally: _Tally, is_head: bool) -> Callable[..., Any]:
     return hook
 
 
+def output_layer(model: Any) -> nn.Module | None:
+    return model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    with ExitStack() as stack:
+        for module in model.modules():
+            stack.callback(setattr, module, "training", module.training)
+        model.eval()
+        yield
+
+
 def _watch(model: nn.Module, stack: ExitStack) -> dict[Use, _Tally]:
     """Hooks every Linear and experts module until `stack` closes."""
-    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
+    head = output_layer(model)
     tallies: dict[Use, _Tally] = {}
     by_module: dict[nn.Module, dict[str, _Tally]] = {}
     hooks: dict[nn.Module, Callable[..., Any]] = {}
@@ -165,7 +201,7 @@ def _watch(model: nn.Module, stack: ExitStack) -> dict[Use, _Tally]:
     return tallies
 
 
-def _run(model: nn.Module, ids: Tensor) -> None:
+def run_window(model: nn.Module, ids: Tensor) -> None:
     config = getattr(model, "config", None)
     if config is None:
         model(ids)
@@ -175,13 +211,17 @@ def _run(model: nn.Module, ids: Tensor) -> None:
         model(ids, use_cache=False)
 
 
-def _mean(use: Use, tally: _Tally) -> Tensor:
-    sums, counts = tally.sums.cpu(), torch.tensor(tally.counts, dtype=torch.float32)
+def check_finite(sums: Tensor, name: str) -> None:
     if not sums.isfinite().all():
         raise ValueError(
-            f"the activations that reach {use.name} are not finite; "
+            f"the activations that reach {name} are not finite; "
             "if the model is in float16, calibrate it in bfloat16 or float32"
         )
+
+
+def _mean(use: Use, tally: _Tally) -> Tensor:
+    sums, counts = tally.sums.cpu(), torch.tensor(tally.counts, dtype=torch.float32)
+    check_finite(sums, use.name)
     if use.parameter_name == "weight":
         return sums[0] / counts[0]
     return expert_means(sums, counts, shares_input=use.parameter_name != "down_proj")
@@ -205,14 +245,11 @@ def calibrate(
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}")
     batches = token_windows(model, tokenizer, text, windows, window_tokens)
-    with ExitStack() as stack, torch.no_grad():
+    with ExitStack() as stack, evaluating(model), torch.no_grad():
         tallies = _watch(model, stack)
         if not tallies:
             raise ValueError("this model has no Linear layers or experts to calibrate")
-        for module in model.modules():
-            stack.callback(setattr, module, "training", module.training)
-        model.eval()
         device = next(model.parameters()).device
         for ids in tqdm(batches, "Calibrating", unit=" windows", disable=not progress):
-            _run(model, ids[None].to(device))
+            run_window(model, ids[None].to(device))
     return {use.key: _mean(use, tally) for use, tally in tallies.items() if any(tally.counts)}

@@ -7,6 +7,7 @@ fills the parameters, and calls `adopt_packed`.
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -21,9 +22,14 @@ from .._nn.moe import QuantMoE, float_experts, packed_experts_class
 from .._nn.packed_module import PackedModule, change_class, float_class_of, frozen, make_float
 from .._nn.weight_view import WeightView
 from .._ops.checks import check_float_dtype
+from .calibration import calibration_windows
+from .feedback import pack_with_feedback
 from .plan import Decision, PackingPlan, QuantizationReport, plan_packing
 from .survey import Matrix, Use, find_matrices
 from .survival import lost_changes, note_decoded
+
+# By state-dict key, a format and the bytes in it.
+Encoded = Mapping[str, tuple[Format, Tensor]]
 
 # Called with each model that has been packed. This is how transformers learns to save one.
 AFTER_PACKING: list[Callable[[nn.Module], None]] = []
@@ -64,24 +70,34 @@ def _make_packed(
             module._find_fused_gate()
 
 
-def _pack(step: list[Decision], importance: Mapping[Matrix, Tensor]) -> None:
+def _install(step: list[Decision], packed: Mapping[Matrix, Tensor]) -> None:
     weights = {}
     for decision in step:
-        matrix, format = decision.matrix, decision.format
-        packed = frozen(encode(matrix.rows, format, importance.get(matrix)))
-        weights[matrix.uses[0].parameter_name] = packed, format
+        matrix = decision.matrix
+        blocks = frozen(packed[matrix].to(matrix.parameter.device))
+        weights[matrix.uses[0].parameter_name] = blocks, decision.format
     classes = {use.module: _packed_class(use.module) for use in step[0].matrix.uses}
     completely(partial(_make_packed, classes, weights, step[0].matrix.parameter.dtype))
 
 
-def _pack_all(model: nn.Module, plan: PackingPlan, steps: Iterable[list[Decision]]) -> None:
+def _pack(step: list[Decision], importance: Mapping[Matrix, Tensor]) -> None:
+    packed = {d.matrix: encode(d.matrix.rows, d.format, importance.get(d.matrix)) for d in step}
+    _install(step, packed)
+
+
+def _pack_all(
+    model: nn.Module, plan: PackingPlan, windows: Tensor | None, title: str, progress: bool
+) -> None:
     def notify() -> None:
         for listener in (*AFTER_PACKING, *AFTER_ENCODING):
             listener(model)
 
     # As in `completely`. A `finally` block could itself be interrupted.
     try:
-        for step in steps:
+        steps = plan.steps
+        if windows is not None and steps:
+            steps = pack_with_feedback(model, plan, windows, _install, progress)
+        for step in tqdm(steps, title, unit=" layers", disable=not (progress and steps)):
             _pack(step, plan.importance)
         notify()
     except BaseException:
@@ -96,6 +112,8 @@ def quantize_model(
     overrides: Mapping[str, str] | None = None,
     importance: Mapping[str, Tensor] | str | os.PathLike[str] | None = None,
     *,
+    calibration: str | Tensor | None = None,
+    tokenizer: Any = None,
     progress: bool = False,
 ) -> QuantizationReport:
     """Pack every Linear, Embedding and experts module in place, and report on each matrix.
@@ -105,22 +123,48 @@ def quantize_model(
     wins). Both take globs over whole parts of a layer's name: "lm_head", "layers.0", "*_proj".
     `importance` is the result of `calibrate` or `read_imatrix`, or the path of an imatrix file.
 
-    Everything is checked before any weight is changed, so an error leaves the model as it was.
+    `calibration` gives a closer model than importance does, by error feedback. It is a text, with
+    its `tokenizer`, or token ids of shape `[windows, tokens]`.
+
+    Arguments and weights are checked first, so an error in those leaves the model as it was.
     After an interruption each layer is whole, and the same call finishes the job.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}")
+    if calibration is not None and importance is not None:
+        raise ValueError("give `calibration` or `importance`, not both")
+    windows = None if calibration is None else calibration_windows(model, calibration, tokenizer)
     plan = plan_packing(model, format, skip, overrides, importance)
     plan.check_not_repacking()
     plan.check_encoders()
     for decision in plan.to_pack:
         check_encodable(decision.matrix.rows, decision.format, decision.matrix.uses[0].key)
-    for caution in (*plan.cautions(), *lost_changes(plan)):
+    for caution in (*plan.cautions(is_calibrated=windows is not None), *lost_changes(plan)):
         warnings.warn(caution, stacklevel=2)
 
-    title = f"Quantising to {format.lower()}"
-    _pack_all(model, plan, tqdm(plan.steps, title, unit=" layers", disable=not progress))
+    _pack_all(model, plan, windows, f"Quantising to {format.lower()}", progress)
     return plan.report(model)
+
+
+def encode_calibrated(
+    model: nn.Module, plan: PackingPlan, windows: Tensor, progress: bool = False
+) -> Encoded:
+    """What `quantize_model` would give each matrix that the windows reach, on the host.
+
+    The model is left in float, and only the latest layer's bytes are ever on its device.
+    """
+    encoded: dict[str, tuple[Format, Tensor]] = {}
+
+    def install(step: list[Decision], packed: Mapping[Matrix, Tensor]) -> None:
+        latest.close()
+        floats: dict[Use, Any] = {use: d.matrix.parameter for d in step for use in d.matrix.uses}
+        latest.callback(_make_float, {use.module: type(use.module) for use in floats}, floats)
+        encoded.update({u.key: (d.format, packed[d.matrix]) for d in step for u in d.matrix.uses})
+        _install(step, packed)
+
+    with ExitStack() as latest:
+        pack_with_feedback(model, plan, windows, install, progress)
+    return encoded
 
 
 def reserve_packed(model: nn.Module, formats: Mapping[str, str]) -> dict[str, Format]:

@@ -313,7 +313,7 @@ class PackingPlan:
         if not self.steps and (problem := _repacking(self.decisions)):
             raise ValueError(f"nothing is left to pack, and {problem}")
 
-    def cautions(self) -> Iterator[str]:
+    def cautions(self, is_calibrated: bool = False) -> Iterator[str]:
         """What will be left undone, and formats that cost more than their user may expect."""
         if problem := _repacking(self.decisions):
             yield problem
@@ -322,14 +322,14 @@ class PackingPlan:
         ternary = (d.matrix for d in self.to_pack if d.format.name == "q2_0")
         if names := [m.uses[0].name for m in ternary if not (m.rows.is_meta or is_ternary(m.rows))]:
             yield q2_0_caution(names)
-        needy = (d.matrix for d in self.to_pack if wants_importance(d.format))
+        needy = (d.matrix for d in self.to_pack if wants_importance(d.format) and not is_calibrated)
         if names := [
             m.uses[0].name for m in needy if m.takes_activations and m not in self.importance
         ]:
             yield (
                 "the IQ2 formats can lose much more without importance, and there is none for "
-                f"{format_names(names)}. Pass importance=calibrate(...), or on the command "
-                "line, --calibrate or --imatrix."
+                f"{format_names(names)}. Pass `calibration` or `importance`, or on the "
+                "command line, --calibrate or --imatrix."
             )
 
     def report(self, model: nn.Module) -> QuantizationReport:

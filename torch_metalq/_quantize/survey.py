@@ -15,6 +15,7 @@ from .._nn.packed_module import PackedModule
 from .._nn.subclasses import spells_out_the_product, wraps_its_base
 from .._ops.checks import FLOAT_DTYPES
 from .._ops.experts import MOST_EXPERTS
+from .unread import UnreadWeight
 
 ROUTER_OBSTACLE = "a router, where a small error would change the choice of experts"
 PACKED_OBSTACLE = "already packed"
@@ -248,7 +249,7 @@ def find_obstacle(model: nn.Module, matrix: Matrix, values_to_come: bool = False
         if obstacle := _obstacle_in_use(model, matrix, use):
             return obstacle if use is matrix.uses[0] else f"tied to {use.name}: {obstacle}"
     weight = matrix.parameter
-    if type(weight) is not nn.Parameter:
+    if type(weight) not in (nn.Parameter, UnreadWeight):
         return f"its weight is a {type(weight).__name__}, which another library manages"
     if weight.is_meta and not values_to_come:
         return "its weight is on the meta device, so its values are not here"

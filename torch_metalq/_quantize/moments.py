@@ -1,0 +1,72 @@
+"""What a matrix's inputs on the calibration text say about those that it will meet in use."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .calibration import check_finite
+
+# Correlations are trusted only in part, and less where there are few tokens for each column. The
+# diagonal grows by this much of itself, so that with next to no tokens only importance is left.
+_DAMPING = 0.1
+_DAMPING_BY_WIDTH = 1.0
+# Every column is taken to have met this many tokens of the average size as well.
+_EVEN_TOKENS = 8
+# An expert is taken to have met this many of its layer's tokens as well.
+_POOLED_TOKENS = 128
+# In medians. A first token can be thousands of times longer than others, and would drown them.
+_LONGEST_TOKEN = 3.0
+
+
+@dataclass(frozen=True)
+class Moments:
+    """Means over tokens, float32 `[K, K]`, as `FeedbackEncoder` takes them."""
+
+    hessian: Tensor
+    drift: Tensor | None
+
+
+class Tally:
+    """Sums over the tokens that reach one matrix."""
+
+    def __init__(self, width: int, device: torch.device) -> None:
+        self._products = torch.zeros(width, width, dtype=torch.float32, device=device)
+        self._drift: Tensor | None = None
+        self._tokens = 0
+
+    def add(self, x: Tensor, exact: Tensor | None = None, weights: Tensor | None = None) -> None:
+        """`exact` is what the float model has in place of `x`. `weights` multiply the tokens."""
+        if not x.numel():
+            return
+        rows = x.reshape(-1, x.shape[-1]).float()
+        lengths = rows.norm(dim=1, keepdim=True)
+        longest = _LONGEST_TOKEN * lengths.median()
+        scales = torch.where(lengths > longest, longest / lengths, 1.0)
+        weighted = (rows * (scales if weights is None else scales * weights).square()).T
+        self._products.addmm_(weighted, rows)
+        self._tokens += len(rows)
+        if exact is not None and exact.shape == x.shape:
+            drift = exact.reshape(rows.shape).float() - rows
+            # Where the two models chose different experts, these may not be the same token's.
+            drift = drift.where(drift.norm(dim=1, keepdim=True) < lengths, 0.0)
+            if self._drift is None:
+                self._drift = torch.zeros_like(self._products)
+            self._drift.addmm_(weighted, drift)
+
+    def lean_on(self, pool: "Tally") -> None:
+        """Add some of the tokens of all a layer's experts."""
+        tokens = min(_POOLED_TOKENS, pool._tokens)
+        self._products.add_(pool._products, alpha=tokens / max(1, pool._tokens))
+        self._tokens += tokens
+
+    def finish(self, name: str, is_table: bool = False) -> Moments:
+        """Uses up the sums. A head that `is_table` is also looked up, where all columns count."""
+        tokens = max(1, self._tokens)
+        hessian = self._products.div_(tokens)
+        diagonal = hessian.diagonal()
+        check_finite(diagonal, name)
+        damping = _DAMPING + _DAMPING_BY_WIDTH * len(hessian) / tokens
+        evenly = (_EVEN_TOKENS / tokens + is_table) * diagonal.mean()
+        diagonal.copy_((1 + damping) * (diagonal + evenly))
+        return Moments(hessian, None if self._drift is None else self._drift.div_(tokens))
