@@ -22,6 +22,7 @@ from torch import nn
 from transformers.quantizers import AutoHfQuantizer
 
 import torch_metalq as mq
+from tests.support.families import tiny_family
 from tests.support.generating import Recorder
 from tests.support.models import tiny_model
 from torch_metalq._hf import compat
@@ -117,6 +118,17 @@ def test_saving_undoes_those_rules_unless_told(tmp_path):
         model.save_pretrained(tmp_path)
         keys = load_file(tmp_path / "model.safetensors")
         assert ("model.layers.0.mlp.experts.gate_up_proj" in keys) == is_merged
+
+
+@relies_on("rename_source_key", "dot_natural_key")
+def test_the_rules_can_make_one_tensor_at_a_time(tmp_path):
+    # One merges more than ten experts, and the other splits its checkpoint's matrices.
+    for model in (moe_model(num_experts=12), tiny_family("hrm_text")):
+        model.save_pretrained(tmp_path)
+        stored, own = load_file(tmp_path / "model.safetensors"), dict(model.named_parameters())
+        assert own.keys() - stored.keys()
+        readers = compat.converted_readers(model, {key: t.clone for key, t in stored.items()})
+        assert all(torch.equal(readers[key](), tensor) for key, tensor in own.items())
 
 
 @relies_on("_keys_to_ignore_on_load_unexpected")

@@ -14,7 +14,12 @@ from .._base.settings import source_dir
 from .._base.text import format_names
 from .._formats import check_has_encoder
 from .._formats.recipes import DEFAULT_RECIPE, find_recipe
-from .._quantize.calibration import DEFAULT_CALIBRATION_WINDOWS, ShortTextError, calibration_windows
+from .._quantize.calibration import (
+    DEFAULT_CALIBRATION_WINDOWS,
+    ShortTextError,
+    calibration_windows,
+    importance_on,
+)
 
 _PACKAGE = Path(__file__).parent.parent
 
@@ -32,6 +37,10 @@ class Calibration:
             return calibration_windows(model, self.text, tokenizer, self.windows)
         except ShortTextError as error:
             raise ValueError(f"{self.origin}: {error}") from error
+
+    def importance(self, model: Any, tokenizer: Any) -> dict[str, Tensor]:
+        """From a float model."""
+        return importance_on(model, self.token_windows(model, tokenizer), progress=True)
 
 
 @dataclass(frozen=True)

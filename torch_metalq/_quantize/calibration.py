@@ -245,11 +245,15 @@ def calibrate(
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}")
     batches = token_windows(model, tokenizer, text, windows, window_tokens)
+    return importance_on(model, batches, progress)
+
+
+def importance_on(model: nn.Module, windows: Tensor, progress: bool) -> dict[str, Tensor]:
     with ExitStack() as stack, evaluating(model), torch.no_grad():
         tallies = _watch(model, stack)
         if not tallies:
             raise ValueError("this model has no Linear layers or experts to calibrate")
         device = next(model.parameters()).device
-        for ids in tqdm(batches, "Calibrating", unit=" windows", disable=not progress):
+        for ids in tqdm(windows, "Calibrating", unit=" windows", disable=not progress):
             run_window(model, ids[None].to(device))
     return {use.key: _mean(use, tally) for use, tally in tallies.items() if any(tally.counts)}

@@ -39,6 +39,8 @@ class Piece:
     # `[rows, K]` in float. It may be on the host, and in another dtype than the model's.
     weight: Tensor
     moments: Moments
+    # What an error in its output counts for: for an expert, its mean squared routing weight.
+    share: float = 1.0
     # If given, a visitor that changes the weight writes the new values here.
     decoded: Tensor | None = None
 
@@ -80,7 +82,10 @@ def _expert_pieces(step: Step, experts: FloatExperts, pairs: Sequence[_Pair]) ->
 
     stacks = zip(float_rows(up.matrix), float_rows(down.matrix), strict=True)
     for expert, (first, second) in enumerate(stacks):
-        chosen = routing[:, expert].nonzero()[:, 0]
+        chosen, share = (
+            routing[:, expert].nonzero()[:, 0],
+            routing[:, expert].square().mean().item(),
+        )
         weights = routing[chosen, expert, None]
         weights = (weights / weights.square().mean().sqrt()).to(x.device)
         chosen = chosen.to(x.device)
@@ -91,7 +96,7 @@ def _expert_pieces(step: Step, experts: FloatExperts, pairs: Sequence[_Pair]) ->
         tally.lean_on(everyone)
         first = first.to(x.device).float()
         decoded = first.clone()
-        yield Piece(up, expert, first, tally.finish(up.name), decoded)
+        yield Piece(up, expert, first, tally.finish(up.name), share, decoded)
 
         # No hook reaches the down projection's input, so it is computed here.
         bias = None if biases is None else biases[expert]
@@ -99,7 +104,7 @@ def _expert_pieces(step: Step, experts: FloatExperts, pairs: Sequence[_Pair]) ->
             own_exact = experts.activated(F.linear(own_exact, first, bias))
         tally = Tally(second.shape[1], x.device)
         tally.add(experts.activated(F.linear(own, decoded, bias)), own_exact, weights)
-        yield Piece(down, expert, second, tally.finish(down.name))
+        yield Piece(down, expert, second, tally.finish(down.name), share)
 
 
 class _Pieces:
