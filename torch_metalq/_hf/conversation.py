@@ -21,7 +21,7 @@ from .generation.finite import require_finite, total_probability
 from .generation.model import takes_own_loop
 from .generation.prompt import showing_progress
 from .generation.state import MOST_TOKENS
-from .prefixes import PrefixCache
+from .prefixes.cache import SoleUsersPrefixCache
 from .prompting import Message, Prompt, Prompter
 
 # What a character decodes to until its last byte has come.
@@ -101,11 +101,8 @@ class _FiniteLogits(LogitsProcessor):
         return scores
 
 
-class _EarlierTurns(PrefixCache):
+class _EarlierTurns(SoleUsersPrefixCache):
     _is_one_conversation = True
-
-    def _present_facts(self) -> None:
-        """Nothing else has the model, so its weights need no checksum."""
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """One layer's packed keys and values: how they are stored, grow, and are attended to."""
 
 import warnings
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -404,6 +404,31 @@ class PackedLayer(CacheLayerMixin):
         self._adopt(self.packed._replace(**copies))
         # No more than this is sure, since a step may have run ahead.
         self._oldest = max(0, self.get_seq_length() + 1 - self.window) if self.wraps else 0
+
+    def side_by_side(self, rows: Sequence[tuple["PackedLayer", int, int]]) -> "PackedLayer":
+        """A new one of this kind. Each row is a layer, an index in its batch, and a length.
+
+        That many of the row's latest positions end where the longest row does, after padding.
+        """
+        made = PackedLayer(self._settings, self._tables, self.window)
+        held = max(length for _, _, length in rows)
+        _, heads, size = self.packed.key_mean.shape
+        like = self._nan.expand(len(rows), heads, held, size)
+        made.lazy_initialization(like, like)
+        for slots in made.slots:
+            slots.zero_()
+        made.packed.scales[..., 0] = -1
+        for place, (layer, index, length) in enumerate(rows):
+            latest = torch.arange(-min(length, self.window or length), 0, device=self.device)
+            here, there = (held + latest) % made.capacity, layer.get_seq_length() + latest
+            there %= layer.capacity
+            for new, old in zip(made.slots, layer.slots, strict=True):
+                new[place][:, here] = old[index][:, there]
+            made.packed.key_mean[place] = layer.packed.key_mean[index]
+            made.packed.key_gain[place] = layer.packed.key_gain[index]
+        made.rewind(held)
+        made._oldest = max(0, held - self.window) if self.window else 0
+        return made
 
     def can_rewind(self, length: int) -> bool:
         if not self.window or self._is_empty:

@@ -51,14 +51,16 @@ def _ignores_repeats(processor: Any) -> bool:
     return type(processor) in _WARPERS
 
 
-def _draw_exponential(noise: Tensor) -> None:
+def _draw_exponential(noise: Tensor, generator: torch.Generator | None = None) -> None:
     """As torch.multinomial draws, so that a seed gives the same tokens."""
     if noise.is_cpu:
         # The very numbers of `exponential_`, whose own logarithm is not vectorised.
-        uniform = torch.rand(noise.shape, dtype=torch.float64, device=noise.device)
+        uniform = torch.rand(
+            noise.shape, generator=generator, dtype=torch.float64, device=noise.device
+        )
         noise.copy_(uniform.neg_().log1p_()).neg_()
     else:
-        noise.exponential_()
+        noise.exponential_(generator=generator)
     if noise.is_mps:
         # A large vocabulary gets a zero every few hundred steps, on which any token would win.
         noise.clamp_(min=_LEAST_MPS_DRAW)
@@ -77,6 +79,11 @@ class Chooser:
         records = config.return_dict_in_generate
         self.scores: tuple[Tensor, ...] | None = () if records and config.output_scores else None
         self.logits: tuple[Tensor, ...] | None = () if records and config.output_logits else None
+
+        # With None, it draws from the device's own.
+        self.generator: torch.Generator | None = None
+        # While this is set there is no room, so a loop stops after the present token.
+        self.is_paused = False
 
         self._samples, called = config.do_sample, list(processors)
         self._noise: Tensor | None = None
@@ -100,7 +107,7 @@ class Chooser:
 
     @property
     def room(self) -> int:
-        return self._most - self.length
+        return 0 if self.is_paused else self._most - self.length
 
     @property
     def sequences(self) -> Tensor:
@@ -123,7 +130,8 @@ class Chooser:
             self.logits += (logits,)
         return scores if scores.dtype in FLOAT_DTYPES else scores.float()
 
-    def _append(self) -> None:
+    def append(self) -> None:
+        """Adds the chosen tokens to the sequences."""
         if self.length == self._buffer.shape[1]:
             # A limit may be far beyond what is ever reached.
             more = min(self.room, max(_LEAST_ROOM, self.length))
@@ -144,9 +152,9 @@ class Chooser:
         if self._samples:
             if self._noise is None or self._noise.shape != scores.shape:
                 self._noise = scores.new_empty(scores.shape, dtype=torch.float32)
-            _draw_exponential(self._noise)
+            _draw_exponential(self._noise, self.generator)
         choose(scores, self.chosen, self._ends, self._padding, self._noise, *self._settings)
-        self._append()
+        self.append()
         for criterion in self._criteria:
             self.chosen[1] |= criterion(self.sequences, self.scores)
 

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from ..._device import device_for
 
+CANNOT_SAMPLE = "cannot sample a token: the logits hold NaN or infinity, or rule out every token"
+
 
 class Handover:
     def __init__(self, chosen: Tensor) -> None:
@@ -42,15 +44,17 @@ class Handover:
             self._hardware.confirm_work()
             self._arrival.synchronize()
 
-    def receive(self) -> tuple[list[int], bool]:
-        """The tokens, and whether every sequence has ended."""
+    def read(self) -> list[list[int]]:
+        """The two rows that were sent. A token that could not be sampled is negative."""
         if self._arrival is not None:
             # First, since an aborted command buffer might never signal the event.
             self._hardware.confirm_work(self._sent)
             self._arrival.synchronize()
-        tokens, ended = self._on_host.tolist()
+        return self._on_host.tolist()
+
+    def receive(self) -> tuple[list[int], bool]:
+        """The tokens, and whether every sequence has ended."""
+        tokens, ended = self.read()
         if min(tokens) < 0:
-            raise RuntimeError(
-                "cannot sample a token: the logits hold NaN or infinity, or rule out every token"
-            )
+            raise RuntimeError(CANNOT_SAMPLE)
         return tokens, all(ended)

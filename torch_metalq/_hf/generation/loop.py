@@ -15,6 +15,7 @@ from ..._step.recorder import UnrecordableError
 from .. import compat
 from ..cache import QuantKVCache
 from . import caches
+from .batch import Member
 from .choosing import Chooser
 from .drafting import Drafter, DraftingSteps
 from .finite import require_finite, total_probability
@@ -105,6 +106,8 @@ def run_loop(
         calls_back=any(map(may_change_the_model, callbacks)),
         listener=drafter.listen(tokens, length - len(tokens)) if drafter else None,
     )
+    if isinstance(streamer, Member):
+        streamer.follow(model, chooser, arguments, recordings)
     if recordings is not None:
         note_eager(model, "it ended at its first token, which comes with the prompt")
         if (

@@ -75,7 +75,7 @@ class Recordings:
         self.obstacle = _why_model_is_eager(model)
         self._watch = None if self.obstacle else Watch(model, config_of)
         # By kind of state: a step for each branch that guards tell apart, or why there is none.
-        self._kept: dict[object, list[Step] | UnrecordableError] = {}
+        self._kept: dict[tuple[object, object], list[Step] | UnrecordableError] = {}
         self._has_had_prompt = False
         self.streams_experts = find_store(model) is not None
         self._shapes: list[LayerShapes] | str | None = None
@@ -98,6 +98,13 @@ class Recordings:
 
     def _steps(self) -> list[Step]:
         return [step for kept in self._kept.values() if isinstance(kept, list) for step in kept]
+
+    @property
+    def has_our_attention(self) -> bool:
+        """Whether a step for one token has been recorded with it."""
+        with _lock:
+            found = (steps for (_, size), steps in self._kept.items() if size is None)
+            return any(isinstance(steps, list) and steps for steps in found)
 
     @property
     def idle_bytes(self) -> int:
@@ -154,7 +161,10 @@ class Recordings:
             return None
 
     def find(
-        self, kind: object, counts: Callable[[], list[int]], make: Callable[[], Step] | None
+        self,
+        kind: tuple[object, object],
+        counts: Callable[[], list[int]],
+        make: Callable[[], Step] | None,
     ) -> Step | None:
         """One whose guards hold. Without `make`, None if that would take a recording."""
         with _lock:

@@ -169,7 +169,7 @@ class State:
         self._keep = torch.empty(inputs.chosen.shape[1], 0, dtype=torch.bool, device=device)
 
     @property
-    def kind(self) -> object:
+    def kind(self) -> tuple[object, object]:
         """Equal for two states exactly when one recording can serve both."""
         return self.stepping.kind, self.inputs.kind
 

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import sys
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -49,6 +50,8 @@ class _Entry:
     cache: Any
     prompt_length: int = 0
     checkpoints: dict[int, Checkpoint] = field(default_factory=dict)
+    # Of its cache, for as long as it is kept.
+    nbytes: int = 0
 
     def start_for(self, shared: int) -> int:
         """The most of so many first tokens that its cache can go back to."""
@@ -95,6 +98,9 @@ class PrefixCache:
 
     # Whether each call takes the place of the one before it, whose cache then stays at any size.
     _is_one_conversation = False
+    _most_entries = sys.maxsize
+    # A start that is shorter than this is computed again.
+    _least_reused = 1
 
     def __init__(
         self,
@@ -124,7 +130,7 @@ class PrefixCache:
         with self._lock:
             # Entries that began alike share checkpoints.
             kept = {id(x): x.nbytes for entry in self._entries for x in entry.checkpoints.values()}
-            return sum(kept.values()) + sum(checkpoints.cache_bytes(e.cache) for e in self._entries)
+            return sum(kept.values()) + sum(entry.nbytes for entry in self._entries)
 
     def clear(self) -> None:
         """Forgets every prompt, and frees the memory."""
@@ -230,9 +236,10 @@ class PrefixCache:
 
     def _keep(self, entry: _Entry) -> None:
         self._entries.append(entry)
-        own = checkpoints.cache_bytes(entry.cache)
+        own = entry.nbytes = checkpoints.cache_bytes(entry.cache)
         if own > self._max_bytes and not self._is_one_conversation:
             self._entries.pop()
+        del self._entries[: -self._most_entries]
         while self.nbytes > self._max_bytes + own * self._is_one_conversation:
             if (oldest := self._entries[0]) is entry:
                 entry.drop_checkpoint()
@@ -291,7 +298,8 @@ class PrefixCache:
         with torch.inference_mode(False), torch.no_grad():
             with self._lock:
                 self._forget_if_changed()
-                entry, shared = self._take(ids, max(1, pictures_end)) if takes_pieces else (None, 0)
+                least = max(self._least_reused, pictures_end)
+                entry, shared = self._take(ids, least) if takes_pieces else (None, 0)
             entry = entry or _Entry([], self._new_cache())
             reused, replayed = len(entry.ids), 0
             if pictures and not reused:
@@ -302,7 +310,7 @@ class PrefixCache:
         note_reuse(model, reused, replayed)
 
         entry.ids, entry.prompt_length = output.sequences[0, :-1].tolist(), len(ids)
-        is_whole = isinstance(entry.cache, Cache) and entry.ids[: len(ids)] == ids
+        is_whole = hasattr(entry.cache, "layers") and entry.ids[: len(ids)] == ids
         is_whole = is_whole and held_tokens(entry.cache, len(entry.ids)) == len(entry.ids)
         # A reply that crosses the switch leaves keys from both sides of it.
         is_whole = is_whole and not len(ids) <= (rotary_switch(model) or 0) < len(entry.ids)
@@ -315,3 +323,8 @@ class PrefixCache:
             if is_whole and takes_pieces:
                 self._keep(entry)
         return output, reused
+
+
+class SoleUsersPrefixCache(PrefixCache):
+    def _present_facts(self) -> None:
+        """Nothing else has the model, so its weights need no checksum."""

@@ -33,6 +33,9 @@ struct Hooks : at::MPSHooksInterface {
   const at::Generator& getDefaultGenerator(c10::DeviceIndex) const override {
     return at::detail::getDefaultCPUGenerator();
   }
+  at::Generator getNewGenerator(c10::DeviceIndex) const override {
+    return at::detail::createCPUGenerator();
+  }
 };
 
 // With one stream that runs in order, an event needs no state: the host waits for everything.
