@@ -30,6 +30,7 @@ from torch_metalq._hf.generation import cache_argument
 
 PACKAGE = Path(mq.__file__).parent
 COMPAT = Path(compat.__file__)
+SERVING_COMPAT = COMPAT.parent / "serving" / "compat.py"
 RELEASE = tuple(map(int, transformers.__version__.split(".")[:2]))
 IDS = torch.tensor([[3, 14, 15, 9]])
 
@@ -514,6 +515,34 @@ def test_importing_compat_first_does_not_import_the_quantizers():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
 
 
+@relies_on(
+    *("ChatCompletionHandler", "CompletionHandler", "ResponseHandler", "build_server"),
+    *("Detokenizer", "GenerationState", "Modality", "_StreamError", "get_response_template"),
+)
+def test_the_servers_handlers_leave_generation_to_an_engine():
+    """tests/api/test_serve.py runs each of them."""
+    if RELEASE < (5, 27) or not find_spec("fastapi"):
+        pytest.skip("needs the serve extra")
+    from torch_metalq._hf.serving import compat as serving
+    from torch_metalq._hf.serving.exchange import Exchange
+
+    ours = inspect.getsource(Exchange)
+    for kind in (serving.ChatCompletionHandler, serving.CompletionHandler, serving.ResponseHandler):
+        source = "".join(map(inspect.getsource, kind.__mro__[:2]))
+        asked = set(re.findall(r"\b(?:engine|model_manager)\.(\w+)", source))
+        assert {"get_engine", "generate_streaming", "generate_non_streaming"} <= asked
+        assert [name for name in asked if name not in ours] == []
+    assert [*inspect.signature(serving.build_server).parameters][:4] == [
+        *("model_manager", "chat_handler", "completion_handler", "response_handler")
+    ]
+    assert {"put_token", "end", "cancel"} <= vars(serving.Detokenizer).keys()
+    assert "context_length" in vars(serving.GenerationState)
+    assert serving.Modality.LLM is not serving.Modality.VLM
+    assert serving.StreamError("cause").msg == "cause"
+    template = serving.get_response_template(None, transformers.Qwen3Config())
+    assert template["fields"]["tool_calls"]["close"] == "</tool_call>"
+
+
 def private_names_of_transformers():
     """Those that its files beside the models define, and torch's modules and tensors do not."""
     home = Path(transformers.__file__).parent
@@ -552,8 +581,9 @@ def test_no_other_file_uses_a_private_name_and_each_has_a_test(**fixtures):
     private = private_names_of_transformers() - (own_names(files) - TESTED)
     assert private_uses(COMPAT, private) - TESTED == set(), "these need a test in this file"
     assert "_prefill" in private_uses(COMPAT, private)
+    assert private_uses(SERVING_COMPAT, private) <= TESTED, "these need a test in this file"
     strays = {}
-    for file in set(files) - {COMPAT}:
+    for file in set(files) - {COMPAT, SERVING_COMPAT}:
         path = file.relative_to(PACKAGE).as_posix()
         allowed = (names for start, names in ELSEWHERE.items() if path.startswith(start))
         if names := private_uses(file, private) - next(allowed, set()):

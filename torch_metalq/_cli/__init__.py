@@ -11,7 +11,7 @@ from typing import Any
 from .. import __version__
 from .._base.text import note
 from .._gguf import quote
-from . import bench, cache, doctor, evaluate, generate, inspect, quantize, tune
+from . import bench, cache, doctor, evaluate, generate, inspect, quantize, serve, tune
 from .streams import escaping_output
 
 _INTERRUPTED = 130
@@ -27,6 +27,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--traceback", action="store_true", help="show where an error arose")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     generate.add_parser(commands)
+    serve.add_parser(commands)
     quantize.add_parser(commands)
     inspect.add_parser(commands)
     evaluate.add_parser(commands)

@@ -20,6 +20,7 @@ from .._quantize.calibration import (
 )
 from .._quantize.imatrix import read_entries
 from .._stream import parse_budget
+from .._stream.budget import parse_size
 from .text_files import read_text
 
 _Number = TypeVar("_Number", int, float)
@@ -60,6 +61,11 @@ def recipe_name(text: str) -> str:
 
 def expert_budget(text: str) -> str:
     _checked(parse_budget, text)
+    return text
+
+
+def size(text: str) -> str:
+    _checked(lambda text: parse_size(text, "it"), text)
     return text
 
 

@@ -74,6 +74,9 @@ class Cuda(Device):
     def usable_memory(self) -> int:
         return torch.cuda.mem_get_info(self.torch)[0]
 
+    def held_bytes(self) -> int:
+        return torch.cuda.memory_reserved(self.torch)
+
     def peak_growth(self, run: Run) -> int:
         torch.cuda.reset_peak_memory_stats(self.torch)
         before = torch.cuda.memory_allocated(self.torch)

@@ -172,6 +172,10 @@ class Device:
         """The bytes that this process can expect to get."""
         return self.memory_limit()
 
+    def held_bytes(self) -> int:
+        """What its allocator holds now, apart from the process's own memory."""
+        return 0
+
     def release(self) -> None:
         """Give back the memory of tensors that are no longer used."""
         gc.collect()

@@ -93,6 +93,9 @@ class Metal(Device):
     def memory_limit(self) -> int:
         return min(self.memory(), torch.mps.recommended_max_memory())
 
+    def held_bytes(self) -> int:
+        return torch.mps.driver_allocated_memory()
+
     def peak_growth(self, run: Run) -> int:
         # There is no peak to ask for, but the allocator keeps all that it has needed.
         self.empty_cache()

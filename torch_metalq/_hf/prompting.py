@@ -39,7 +39,7 @@ class Prompter:
         own = getattr(processor, "chat_template", None) or tokenizer.chat_template
         self.has_template = own is not None
         self._template = own.get("default") if isinstance(own, dict) else own
-        self._needs_parts = self.has_template and processor is not None and self._drops_strings()
+        self.needs_parts = self.has_template and processor is not None and self._drops_strings()
 
     def _drops_strings(self) -> bool:
         """Some templates for pictures read a message only as a list of parts."""
@@ -55,7 +55,7 @@ class Prompter:
         )
 
     def _as_dict(self, message: Message) -> dict[str, Any]:
-        if not (message.images or self._needs_parts):
+        if not (message.images or self.needs_parts):
             return {"role": message.role, "content": message.text}
         parts = [{"type": "image", "image": image} for image in message.images]
         return {"role": message.role, "content": [*parts, {"type": "text", "text": message.text}]}

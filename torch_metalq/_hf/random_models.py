@@ -77,3 +77,11 @@ def byte_tokenizer() -> Any:
     backend = Tokenizer(models.BPE({token: i for i, token in enumerate(tokens)}, [("a", "b")]))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|endoftext|>")
+
+
+def word_tokenizer(size: int) -> Any:
+    """One with a word for each of so many tokens, and a chat template that adds none."""
+    backend = Tokenizer(models.WordLevel({f"w{i}.": i for i in range(size)}, "w0."))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    template = "{% for message in messages %}{{ message.content }} {% endfor %}"
+    return PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template)

@@ -31,6 +31,11 @@ def peak_bytes() -> int:
     return _status_bytes("VmHWM")
 
 
+def resident_bytes() -> int:
+    """At present; or on a Mac, which keeps no such count for Python to read, at the peak."""
+    return peak_bytes() if sys.platform == "darwin" else _status_bytes("VmRSS")
+
+
 def in_new_process(measure: Callable[[], _Result]) -> _Result:
     """A process has one peak, so each measurement of it needs its own."""
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
