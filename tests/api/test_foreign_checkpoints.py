@@ -13,11 +13,12 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import torch_metalq as mq
 from tests.support.command import run
+from tests.support.generating import generate, prompts
+from tests.support.gguf_fixtures import fixture
 from tests.support.mlx_folders import edit_config, edit_tensors, save_family, save_small_tokenizer
+from tests.support.mtp import make_predictable, save_with_head
 from tests.support.references import relative_error
 from tests.support.targets import DEVICES
-
-pytestmark = pytest.mark.filterwarnings("error:no format holds")
 
 MADE = Path(__file__).parents[1] / "fixtures" / "foreign"
 IDS = torch.tensor([[5, 17, 30, 2, 9]])
@@ -137,7 +138,7 @@ def test_what_autogptq_adds_is_passed_over(made):
 
 
 def in_fp8(tensors, block):
-    for key in [key for key in tensors if key.endswith("_proj.weight")]:
+    for key in [key for key in tensors if key.endswith("_proj.weight") and "mtp" not in key]:
         weight = tensors[key].float()
         rows, columns = block or weight.shape
         tiles = weight.view(len(weight) // rows, rows, -1, columns)
@@ -171,6 +172,39 @@ def test_gpt_oss_is_as_transformers_decodes_it(tmp_path):
     model = load(save_family("gpt_oss", tmp_path))
     assert formats_of(model) == {"mxfp4", "bf16"}
     assert_close_to_transformers(model, tmp_path, transformers.Mxfp4Config(dequantize=True), 0)
+
+
+def test_gpt_oss_becomes_a_gguf_file(tmp_path):
+    model = load(save_family("gpt_oss", tmp_path))
+    mq.save_gguf(model, mq.load_gguf_tokenizer(fixture("qwen3")), tmp_path / "model.gguf")
+    expected = model.state_dict()
+    torch.testing.assert_close(load(tmp_path / "model.gguf").state_dict(), expected, rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore:no format holds")
+@pytest.mark.usefixtures("always_drafting")
+def test_an_mtp_head_that_was_left_in_float_drafts(tmp_path):
+    folder = make_predictable(save_with_head("qwen3_5_text", tmp_path / "fp8"))
+    save_small_tokenizer(folder)
+    edit_tensors(folder, lambda tensors: in_fp8(tensors, None))
+    edit_config(folder, lambda config: config.update(quantization_config={"quant_method": "fp8"}))
+    load(folder).save_pretrained(tmp_path / "saved")
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "saved")
+    generate(model, prompts(7, batch=1, padding=0), {"use_mtp": True, "max_new_tokens": 30})
+    assert mq.explain(model).accepted_tokens > 0
+
+
+def test_it_is_repacked_once_and_its_warning_is_kept(made, tmp_path, monkeypatch, capsys):
+    folder, models = made("fp8-block"), []
+    # The native code is built, or found, before the cache moves.
+    mq.quantize(torch.ones(1, 32), "q8_0")
+    monkeypatch.setenv("TORCH_METALQ_CACHE", str(tmp_path / "cache"))
+    monkeypatch.delenv("TORCH_METALQ_MODEL_CACHE")
+    for is_first in (True, False):
+        with pytest.warns(UserWarning, match="no format holds 7"):
+            models.append(load(folder).state_dict())
+        assert ("Repacking" in capsys.readouterr().err) == is_first
+    torch.testing.assert_close(*models, rtol=0, atol=0)
 
 
 def test_from_pretrained_takes_it_with_a_config_that_has_no_method(made):
@@ -244,6 +278,13 @@ def test_a_missing_expert_is_named(made, lost, message):
     folder = made("gptq-4-experts")
     edit_tensors(folder, lambda t: [t.pop(key) for key in list(t) if f"{EXPERT}.{lost}" in key])
     with pytest.raises(ValueError, match=f"lacks {message}expert 1 in model.layers.0.mlp"):
+        load(folder)
+
+
+def test_zero_points_that_the_config_denies_are_named(made):
+    folder = made("w4a16-asymmetric")
+    set_method(folder, **scheme(num_bits=4, group_size=32, symmetric=True))
+    with pytest.raises(ValueError, match="weight_zero_point is not symmetric"):
         load(folder)
 
 

@@ -13,6 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import torch_metalq as mq
 from tests.support.command import run
+from tests.support.hub import put_in_hub_cache
 from tests.support.mlx_folders import (
     convert,
     edit_config,
@@ -190,7 +191,15 @@ def test_from_pretrained_takes_it_once_transformers_does_not_see_the_method(fold
         AutoModelForCausalLM.from_pretrained(folder, quantization_config=mq.MetalQConfig("q4_0"))
 
 
-def test_shards_are_found_despite_the_float_models_index(folder, converted):
+def test_a_config_need_not_state_a_dtype(folder):
+    edit_config(
+        folder, lambda config: [config.pop(key) for key in ("dtype", "quantization_config")]
+    )
+    model = AutoModelForCausalLM.from_pretrained(folder, quantization_config=mq.MetalQConfig())
+    assert model.dtype == torch.bfloat16
+
+
+def test_shards_are_found_despite_the_float_models_index(folder, converted, tmp_path, monkeypatch):
     """mlx-vlm has published many such folders."""
     tensors = list(load_file(converted / "model.safetensors").items())
     (folder / "model.safetensors").unlink()
@@ -198,7 +207,8 @@ def test_shards_are_found_despite_the_float_models_index(folder, converted):
         save_file(dict(tensors[shard::2]), folder / f"model-0000{shard + 1}-of-00002.safetensors")
     index = {"metadata": {}, "weight_map": {f"{UP}.weight": "model-00001-of-00005.safetensors"}}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
-    assert_same_weights(load(folder), load(converted))
+    put_in_hub_cache(monkeypatch, tmp_path / "hub", "o/m-4bit", folder)
+    assert_same_weights(load("o/m-4bit"), load(converted))
 
 
 @pytest.mark.parametrize(

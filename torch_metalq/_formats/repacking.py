@@ -57,7 +57,9 @@ def _fifth_bits(codes: Tensor) -> Tensor:
 
 def _spread(groups: Tensor, group: int, width: int, step: int = 1) -> Tensor:
     """From a column for each group to one for every `step` values."""
-    return groups[:, torch.arange(0, width, step, device=_CPU) // group]
+    return (
+        groups[..., None].expand(-1, -1, min(group, width) // step).flatten(1)[:, : width // step]
+    )
 
 
 def power_of_two(exponents: Tensor) -> Tensor:

@@ -21,10 +21,11 @@ from .._ops.checks import check_float_dtype
 from .._quantize import LayerReport, QuantizationReport, quantize_model
 from .._quantize.patch import Encoded, encode_calibrated
 from .._quantize.plan import plan_packing
-from .._quantize.survey import packed_formats
+from .._quantize.survey import packed_formats, parameter_bytes
 from .._stream import NOT_PACKED, Amount, advising_a_budget, parse_budget
 from . import model_cache
 from .adapters import SavedAdapter, merge_adapter, model_and_adapter
+from .foreign import LOADS_WHOLE
 from .packing import Calibration, Packing
 from .quantizer import MetalQConfig
 from .source import Source
@@ -33,6 +34,10 @@ from .unread_model import unread_model
 _HOST = torch.device("cpu")
 # Saving may copy one shard.
 _SHARD_SIZE = "1GB"
+_ALREADY_QUANTISED = (
+    "{} is already quantised, and quantising it again would lose more. Leave out the format and "
+    "the other settings for quantising to use it as it is, or give the float model."
+)
 
 
 @dataclass(frozen=True)
@@ -55,11 +60,7 @@ def is_quantised(model: Any) -> bool:
 def as_float(model: Any, name: str) -> Any:
     """A file of 16-bit weights is a float model too."""
     if is_quantised(model):
-        raise ValueError(
-            f"{name} is already quantised, and quantising it again would lose more. Leave out "
-            "the format and the other settings for quantising to use it as it is, or give the "
-            "float model."
-        )
+        raise ValueError(_ALREADY_QUANTISED.format(name))
     return model.dequantize() if packed_formats(model) else model
 
 
@@ -86,6 +87,9 @@ def _pack_as_it_loads(
     source: Source, packing: Packing, dtype: torch.dtype | str, calibration_device: torch.device
 ) -> LoadedModel:
     """The model is left on the host."""
+    if source.is_foreign:
+        note("Repacking the quantised weights as they load")
+        return LoadedModel(*source.load(_HOST, dtype), None)
     config = MetalQConfig(packing.recipe, packing.skip, packing.overrides, packing.importance)
     config._encoded = _calibrate(source, packing, calibration_device)
     note(f"Quantising to {config.format} as the weights load")
@@ -109,15 +113,20 @@ def _overhearing_cautions() -> Iterator[list[str]]:
         yield heard
 
 
+def _stored_report(stored: dict[str, Any]) -> QuantizationReport:
+    layers = tuple(
+        LayerReport(**row | {"shape": tuple(row["shape"]), "tied": tuple(row["tied"])})
+        for row in stored["layers"]
+    )
+    return QuantizationReport(layers, stored["bytes_before"], stored["bytes_after"])
+
+
 def _from_cache(folder: Path, source: Source, dtype: torch.dtype | str) -> LoadedModel | None:
     if (record := model_cache.read_record(folder)) is None:
         return None
     try:
         model = source.load_copy(folder, dtype)
-        layers = tuple(
-            LayerReport(**row | {"shape": tuple(row["shape"]), "tied": tuple(row["tied"])})
-            for row in record["report"]["layers"]
-        )
+        report = record["report"] and _stored_report(record["report"])
     except (OSError, ValueError, KeyError, TypeError) as error:
         note(f"The cached copy of {source.name} is damaged ({first_line(error)}); making another")
         model_cache.remove(folder)
@@ -126,16 +135,14 @@ def _from_cache(folder: Path, source: Source, dtype: torch.dtype | str) -> Loade
     for caution in record["cautions"]:
         warnings.warn(caution, stacklevel=4)
     is_downloaded = source.small_files().issuperset(record["small_files"])
-    report = QuantizationReport(**record["report"] | {"layers": layers})
     return LoadedModel(model, source.load_tokenizer(is_downloaded), report)
 
 
 def _keep(folder: Path, loaded: LoadedModel, record: dict[str, Any]) -> None:
-    assert loaded.report is not None
     write = partial(loaded.model.save_pretrained, max_shard_size=_SHARD_SIZE)
-    record = record | {"report": asdict(loaded.report)}
+    record = record | {"report": loaded.report and asdict(loaded.report)}
     try:
-        model_cache.store(folder, loaded.report.bytes_after, write, record)
+        model_cache.store(folder, parameter_bytes(loaded.model), write, record)
     # transformers refuses to save a generation config that it would load.
     except (OSError, SafetensorError, ValueError) as error:
         warnings.warn(
@@ -154,7 +161,10 @@ def _pack_once(
         return loaded
     with _overhearing_cautions() as cautions:
         loaded = _pack_as_it_loads(source, packing, dtype, calibration_device)
-    settings = [packing.describe(), dtype_name(loaded.model.dtype)]
+    settings = [
+        "repacked" if source.is_foreign else packing.describe(),
+        dtype_name(loaded.model.dtype),
+    ]
     settings += ["with its vision tower"] if source.loads_vision else []
     name = os.path.abspath(source.name) if Path(source.name).is_dir() else source.name
     record = {"name": name, "settings": ", ".join(settings), "cautions": cautions}
@@ -181,7 +191,11 @@ def load_quantized(
             "streamed experts are used as they are stored, so --expert-budget cannot go with "
             "--format, --calibrate, --imatrix or another setting for quantising"
         )
-    if source.comes_packed:
+    if source.is_foreign and packing.asks_anything:
+        raise ValueError(_ALREADY_QUANTISED.format(source.name))
+    if source.is_foreign and expert_budget is not None:
+        raise ValueError(LOADS_WHOLE)
+    if source.comes_packed and not source.is_foreign:
         model, tokenizer = source.load(device, dtype, expert_budget)
         is_float = source.is_gguf and not keeps_float_gguf and not is_quantised(model)
         if not (packing.asks_anything or is_float):

@@ -111,7 +111,8 @@ def _by_value(value: Any) -> Any:
 def _quantizer_digest() -> str:
     """Of the code that decides a model's bytes, so that a better release quantizes again."""
     digest = hashlib.sha256()
-    for folder in (source_dir("csrc") / "encoders", _PACKAGE / "_formats", _PACKAGE / "_quantize"):
+    in_python = (_PACKAGE / "_formats", _PACKAGE / "_quantize", _PACKAGE / "_hf" / "foreign")
+    for folder in (source_dir("csrc") / "encoders", *in_python):
         for path in sorted(folder.rglob("*")):
             if path.suffix in (".py", ".h", ".cpp"):
                 digest.update(path.read_bytes())

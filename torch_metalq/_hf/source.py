@@ -16,7 +16,7 @@ from transformers import AutoConfig, AutoTokenizer
 from .._gguf import shard_names
 from .._stream import Amount, advising_a_budget
 from .contents import naming_damaged_file, weight_files_in
-from .foreign import LOADS_WHOLE, as_stored, config_to_load, is_foreign
+from .foreign import as_stored, config_to_load, is_foreign
 from .gguf_names import choose_gguf, files_in, files_on_hub, holds_only_gguf
 from .model_classes import auto_class, has_vision, needs_vision
 from .processors import load_processor, processor_files
@@ -213,8 +213,6 @@ class Source:
             settings = {"expert_budget": expert_budget, "mmproj": self.projector or False}
             model = load_gguf(self.name, self.hub_file, device=device, dtype=dtype, **settings)
             return model, self.load_tokenizer()
-        if self.is_foreign and expert_budget is not None:
-            raise ValueError(LOADS_WHOLE)
         if self.is_foreign:
             settings["config"] = config_to_load(self.config, self.name, self._commit)
         if self.is_foreign or expert_budget is not None:

@@ -17,7 +17,7 @@ from .. import compat
 from ..checkpoints import tie_on_meta
 from .layout import Layout, Stored
 from .places import Place, Places
-from .tensors import FLOATS, Tensors
+from .tensors import Tensors
 
 # Activations and the cache stay in float here, so their scales have no use.
 _UNNEEDED = re.compile(
@@ -108,9 +108,10 @@ def _is_spare(model: Any, tensors: Tensors, name: str) -> bool:
         return f"{layer[0]}enorm.weight" in tensors
     if _UNNEEDED.search(name) or (_TOWER.match(name) and text is model.config):
         return True
-    # AutoGPTQ gives every layer a bias.
-    is_bias = name.endswith(".bias") and tensors.headers[name].type in FLOATS
-    return compat.is_expected_key(model, name) or (is_bias and not tensors.read(name).any())
+    if compat.is_expected_key(model, name):
+        return True
+    # AutoGPTQ gives every layer a bias, and compressed-tensors has given FP8 zero points.
+    return name.endswith((".bias", "_zero_point")) and not tensors.read(name).float().any()
 
 
 def match(model: Any, layout: Layout) -> dict[str, Parts]:

@@ -149,7 +149,7 @@ class CompressedTensors(Fp8):
         is_nvfp4 = tensors.claim(scales, (*_EXPONENTS, "F8_E4M3")).type == "F8_E4M3"
         group = 16 if is_nvfp4 else 32
         tensors.claim(scales, (*_EXPONENTS, "F8_E4M3"), (height, -(-width // group)))
-        if is_nvfp4:
+        if is_nvfp4 and tensors.claim(divisor, FLOATS).shape:
             tensors.claim(divisor, FLOATS, (1,))
 
         def read() -> Rows:
@@ -190,6 +190,8 @@ class CompressedTensors(Fp8):
                 points = unpack_bits(points.T.contiguous(), bits)[:, : shape[0]].T
             else:
                 points = by_row(points.short() + 2 ** (size - 1))
+            if all(symmetries) and (points != 1 << size - 1).any():
+                raise ValueError(f"{zeros} is not symmetric, as config.json states")
             codes = tensors.read(name) if is_packed else tensors.rows(name).view(torch.uint8) ^ 128
             return IntegerRows(codes, size, shape[-1], group, by_row(self._scales(scales)), points)
 
