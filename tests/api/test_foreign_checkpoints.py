@@ -122,6 +122,17 @@ def test_gptqs_versions_agree_even_where_a_zero_point_borrows(made):
     torch.testing.assert_close(load(folder).state_dict(), expected, rtol=0, atol=0)
 
 
+def test_eight_bits_with_zero_points_are_rounded(made):
+    folder = made("gptq-8")
+    edit_tensors(folder, lambda tensors: tensors[f"{UP}.qzeros"].sub_(20 * 0x01010101))
+    set_method(folder, sym=False)
+    with pytest.warns(UserWarning, match=f"no format holds 1 .* in {UP}"):
+        weight = load(folder).dequantize().get_submodule(UP).weight
+    shift = 20 * load_file(folder / "model.safetensors")[f"{UP}.scales"].T[::13].float()
+    expected = load_file(folder / "decoded.safetensors")[UP] + shift
+    assert relative_error(weight[::13], expected) < 0.007
+
+
 def test_what_autogptq_adds_is_passed_over(made):
     def add(tensors):
         tensors[f"{UP}.bias"] = torch.zeros(64, dtype=torch.float16)

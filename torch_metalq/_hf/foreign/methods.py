@@ -40,8 +40,9 @@ def _settings(stored: Mapping[str, Any]) -> Settings | None:
     for part in (stored, stored.get("text_config")):
         for section in _SECTIONS if isinstance(part, Mapping) else ():
             settings = part.get(section)  # type: ignore[union-attr]
-            is_given = isinstance(settings, Mapping) and settings
-            if is_given and (section == "quantization_config" or "bits" in settings):
+            if not isinstance(settings, Mapping) or not settings:
+                continue
+            if section == "quantization_config" or "bits" in settings:
                 return None if settings.get("quant_method") == METHOD else settings
     return None
 
