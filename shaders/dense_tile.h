@@ -11,6 +11,7 @@ struct DensePlaces {
   const device T* first_token;
   ulong token_stride;
   uint tokens;
+  WeightColumns<WIDE> transposed;
 
   INLINE static PackedRow<WIDE> row(const thread DensePlaces& at, uint row) {
     PackedRow<WIDE> found = at.first_row;
@@ -20,6 +21,7 @@ struct DensePlaces {
   INLINE static const device T* token(const thread DensePlaces& at, uint token) {
     return at.first_token + min(token, at.tokens - 1) * at.token_stride;
   }
+  INLINE static WeightColumns<WIDE> columns(const thread DensePlaces& at) { return at.transposed; }
   // A lone token has a stride of zero.
   INLINE static uint stride(const thread DensePlaces& at) {
     return max(uint(at.token_stride), at.first_row.width);
@@ -72,7 +74,12 @@ INLINE void multiply_tile(const device T* x,
       tile.row_count - tile.first_row,
       x + tile.first_token * ulong(params.x_stride),
       ulong(params.x_stride),
-      token_count - tile.first_token};
+      token_count - tile.first_token,
+      {{tile.weight, tile.row_count, codebook},
+       ulong(tile.stride),
+       width,
+       tile.first_row / GROUP_VALUES,
+       0}};
   typename Tiled::Sums sums;
   Tiled::multiply(sums, places, {first_group, end_group, Shape::TOKENS}, staging, simdgroup, lane);
   if (Shape::SHARERS > 1 && simdgroup >= Shape::SIMDGROUPS) return;

@@ -23,6 +23,13 @@ struct ExpertPlaces {
   INLINE static const device T* token(const thread ExpertPlaces& at, uint token) {
     return at.x + x_offset_of(uint(at.entries[min(token, at.tokens - 1)]), *at.params);
   }
+  INLINE static WeightColumns<WIDE> columns(const thread ExpertPlaces& at) {
+    const ulong stride = ulong(at.params->weight_stride);
+    PackedRow<WIDE> top = at.weight;
+    top.bytes += at.matrix * stride * at.weight.width;
+    top.width = uint(at.params->outputs);
+    return {top, stride, at.weight.width, at.first_row / GROUP_VALUES, 0};
+  }
 };
 
 template <typename Units, typename Shape, typename T, typename Gate, bool WAVE>

@@ -27,6 +27,19 @@ struct StagedRows {
   }
 };
 
+// The part of the matrix that one step decodes.
+template <typename Shape, bool TRANSPOSED>
+struct WeightPatch {
+  using Format = typename Shape::Format;
+  using Element = typename Shape::Element;
+  enum : uint {
+    WIDE = Shape::WIDE,
+    THREADS = Shape::THREADS,
+    ROWS = TRANSPOSED ? Shape::DEPTH : Shape::ROWS,
+    DEPTH = TRANSPOSED ? Shape::ROWS : Shape::DEPTH,
+  };
+};
+
 // A thread decodes the same two runs of one group, whose scales it reads once, from each of
 // PASSES rows. Two threads to a group keep a simdgroup's loads within few cache lines.
 template <typename Shape>

@@ -15,6 +15,7 @@
 //
 //   static PackedRow<WIDE> row(const thread Places&, uint row);
 //   static const device T* token(const thread Places&, uint token);
+//   static WeightColumns<WIDE> columns(const thread Places&);   for a transposed product
 //   uint tokens;   how many of the tile's are real
 //   enum { IS_STRIDED };   whether its tokens lie evenly, in which case
 //   static uint stride(const thread Places&);
@@ -54,6 +55,22 @@ struct TileShape {
   }
   INLINE static uint first_row(uint simdgroup) {
     return simdgroup % (ROWS / SIMD_ROWS) * SIMD_ROWS;
+  }
+};
+
+// The columns of a matrix from `first_group` on. They are the Places of its rows from `first_row`.
+template <bool WIDE>
+struct WeightColumns {
+  PackedRow<WIDE> top;
+  ulong stride;
+  uint rows;
+  uint first_group;
+  uint first_row;
+
+  INLINE static PackedRow<WIDE> row(const thread WeightColumns& at, uint row) {
+    PackedRow<WIDE> found = at.top;
+    found.bytes += min(at.first_row + row, at.rows - 1) * at.stride;
+    return found;
   }
 };
 

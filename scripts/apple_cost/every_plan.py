@@ -1,7 +1,8 @@
 """Every kernel for a product that some Mac may be given, to see that none spills."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import product as every
 
 import torch
@@ -10,9 +11,11 @@ from torch_metalq import Format
 from torch_metalq._device.apple_gpus import apple_profile
 from torch_metalq._device.candidates import TOKEN_RANGES, candidates_for
 from torch_metalq._formats.recipes import RECIPES, Role
+from torch_metalq._ops.dense import TransposedLinear
+from torch_metalq._ops.grouped import TransposedGrouped
 from torch_metalq._ops.operator import TUNED, problem_of
 from torch_metalq._plan.launch import Kernel
-from torch_metalq._plan.problem import Product
+from torch_metalq._plan.problem import Product, ProductProblem
 from torch_metalq._plan.profiles import APPLE
 
 _TOKENS = (*range(1, 9), 16, 32, 64, 512)
@@ -32,8 +35,13 @@ def _products(format: Format, dtype: torch.dtype) -> Iterator[Product]:
 
 def planned_kernels(format: Format, dtype: torch.dtype) -> Iterator[Kernel]:
     """The planner's choices, and their fallbacks."""
-    for product, profile, tokens in every(_products(format, dtype), _PROFILES, _TOKENS):
-        problem = problem_of(product, tokens)
+    makers: list[Callable[[int], ProductProblem]] = [
+        partial(problem_of, product) for product in _products(format, dtype)
+    ]
+    for operator in (TransposedLinear, TransposedGrouped):
+        makers.append(partial(operator.typical, operator.typical_product(format, dtype)))
+    for make, profile, tokens in every(makers, _PROFILES, _TOKENS):
+        problem = make(tokens)
         for geometry in problem.geometries(profile):
             yield from problem.plan(profile, geometry).kernels
 

@@ -7,14 +7,19 @@ import torch
 
 from torch_metalq import Format
 from torch_metalq._base.settings import source_dir
-from torch_metalq._ops.dense import Linear
-from torch_metalq._ops.grouped import GroupedLinear
+from torch_metalq._ops.dense import Linear, TransposedLinear
+from torch_metalq._ops.grouped import GroupedLinear, TransposedGrouped
 from torch_metalq._ops.operator import Operator
 from torch_metalq._plan.bodies import tile_depth, tile_element
 from torch_metalq._plan.launch import RUN_VALUES, Kernel, divide_up
 from torch_metalq._plan.profiles import APPLE, Geometry, Tiled
 
-LAYERS: dict[str, type[Operator]] = {"dense": Linear, "expert": GroupedLinear}
+LAYERS: dict[str, type[Operator]] = {
+    "dense": Linear,
+    "expert": GroupedLinear,
+    "dense gradient": TransposedLinear,
+    "expert gradient": TransposedGrouped,
+}
 TOKENS = (1, 4, 8, 16, 512)
 
 

@@ -4,13 +4,14 @@ import copy
 
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
 from peft import LoraConfig, PeftModel, prepare_model_for_kbit_training
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import torch_metalq as mq
 from tests.support.adapters import EXPERTS, IDS, gradients, packed_and_twin, with_lora
-from tests.support.models import MOE_KINDS, moe_model, real_tokenizer, tiny_model
+from tests.support.models import MOE_KINDS, SMOLLM2, moe_model, real_tokenizer, tiny_model
 from tests.support.references import relative_error
 from tests.support.targets import DEVICES, parametrize
 
@@ -41,6 +42,28 @@ def test_no_decoded_weight_is_kept_for_the_backward_pass():
 
     assert keeps_a_matrix(twin)
     assert not keeps_a_matrix(model)
+
+
+@pytest.mark.slow
+def test_a_fine_tune_of_smollm2_lowers_its_loss_and_survives_the_merge():
+    original = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)
+    model, twin = (with_lora(m, ["q_proj", "v_proj"]) for m in packed_and_twin(original, "q4_k_m"))
+    text = "The lighthouse at Vorn keeps eleven goats, and each of them is named Tuesday."
+    ids = real_tokenizer()(text, return_tensors="pt").input_ids
+    found, exact = gradients(model, ids), gradients(twin, ids)
+    assert F.cosine_similarity(found, exact, dim=0) > 0.99
+    assert found.norm().item() == pytest.approx(exact.norm().item(), rel=0.05)
+
+    before = model(ids, labels=ids).loss.item()
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=3e-3)
+    for _ in range(8):
+        gradients(model, ids)
+        optimizer.step()
+    tuned = model(ids, labels=ids).loss.item()
+    assert tuned < 0.6 * before
+    merged = mq.merge_adapter(model)
+    assert before - merged(ids, labels=ids).loss.item() > 0.9 * (before - tuned)
+    assert merged.merge_report.bytes_after == merged.merge_report.bytes_before
 
 
 def test_packing_leaves_an_adapter_trainable():

@@ -1,5 +1,6 @@
 """The studies that run as `python -m`, at their smallest. Speeds are never judged."""
 
+import json
 import re
 import sys
 
@@ -8,7 +9,7 @@ import torch
 
 from tests.support.gguf_fixtures import fixture
 from tests.support.models import save_tiny_model
-from torch_metalq._measure import eviction, loading, memory, scaling, streaming
+from torch_metalq._measure import eviction, loading, memory, scaling, streaming, training
 
 MODEL = str(fixture("granitemoe"))
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
@@ -78,3 +79,11 @@ def test_streaming_reads_less_with_a_larger_budget(output_of, monkeypatch):
     out = output_of(streaming, MODEL, "--rounds", "1")
     half, whole = map(float, re.findall(r"(?m)^ *\d+% +([\d.]+)%", out))
     assert half < whole
+
+
+def test_training_counts_the_weights_in_its_peak(output_of, tmp_path):
+    flags = ("--shape", "tiny-moe", "--tokens", "24", "--rounds", "1", "--format", "q4_0")
+    printed = output_of(training, *flags, "--device", "cpu", "--json", str(tmp_path / "out"))
+    assert re.search(r"q4_0 .* ms .*\nbfloat16 .* ms +1.00x", printed)
+    packed, usual = json.loads((tmp_path / "out").read_text())["results"]
+    assert packed["peak_bytes"] > packed["weight_bytes"] < usual["weight_bytes"] / 2

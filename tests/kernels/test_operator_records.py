@@ -17,14 +17,14 @@ from torch_metalq._ops.activated import finished_by
 from torch_metalq._ops.attention import AttentionProblem, Scoring
 from torch_metalq._ops.cache import AppendProblem, CacheLayout, ReadProblem
 from torch_metalq._ops.choosing import ChooseProblem, Sampling
-from torch_metalq._ops.dense import LinearProblem, Residual
+from torch_metalq._ops.dense import LinearProblem, Residual, TransposedProblem
 from torch_metalq._ops.elementwise import ElementwiseProblem, Operand
 from torch_metalq._ops.float_attention import FloatAttentionProblem, Heads
 from torch_metalq._ops.float_linear import FloatLinearProblem
 from torch_metalq._ops.gated_delta import GatedDeltaProblem
 from torch_metalq._ops.gated_norm import GatedNormProblem
 from torch_metalq._ops.gates import GATES
-from torch_metalq._ops.grouped import GroupedProblem
+from torch_metalq._ops.grouped import GroupedProblem, TransposedGroupedProblem
 from torch_metalq._ops.joint import JointProblem
 from torch_metalq._ops.latent_attention import LatentProblem, LatentSizes, Rotation
 from torch_metalq._ops.moe import MoeProblem
@@ -119,6 +119,8 @@ def problems(draw):
         "dequantize": table,
         "embedding": replace(table, id_dtype=id_dtype),
         "grouped_linear": GroupedProblem(*routed, (m,), False),
+        "_transposed_linear": TransposedProblem(**vars(linear)),
+        "_transposed_grouped": TransposedGroupedProblem(*routed, (m,), False),
         "moe": MoeProblem(*routed, (matrix(pick(*GATES)), m), pick(*DTYPES)),
         "_residual_moe": MoeProblem(*routed, (matrix(pick(*GATES)), m), pick(*DTYPES), 0.5),
         "_float_linear": FloatLinearProblem(

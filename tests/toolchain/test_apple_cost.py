@@ -142,7 +142,7 @@ def test_the_options_narrow_a_run():
     options = ["--format", "q6_k", "--kernel", "qmm", "route", "--dtype", "bfloat16"]
     products, others = select(parse(options))
     assert {each.format.name for each in products} == {"q6_k"}
-    assert [each.tokens for each in products] == [8, 16, 512]
+    assert [each.tokens for each in products if each.layer == "dense"] == [8, 16, 512]
     assert {(kernel.family, dtype) for kernel, dtype in others} == {("route", torch.bfloat16)}
 
 

@@ -16,6 +16,8 @@ class _CpuBackend(Backend):
     name = "cpu"
 
     def _run(self, call: Operator) -> torch.Tensor:
+        if not call.has_cpu_kernel:
+            return call.reference()
         y: torch.Tensor = getattr(torch.ops.metalq, call.name)(*call.arguments)
         return y
 

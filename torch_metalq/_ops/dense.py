@@ -1,5 +1,6 @@
 """`x @ weight.T + bias` for one packed matrix, alone or added to a residual."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
@@ -10,15 +11,33 @@ from torch import Tensor
 
 from .._formats import Format, decode, find_format, row_chunks
 from .._plan.bodies import (
+    can_transpose,
     emulates,
     fragment_tile,
     mat_vec_product,
     share_k,
     tiled_kernel,
+    transposed_tiles,
     warpgroup_tile,
 )
-from .._plan.launch import METAL_TYPES, Allocation, Kernel, Launch, Plan, divide_up, float_param
-from .._plan.operands import WIDE_LOAD_BYTES, activation_rows, as_rows, present, weight_rows
+from .._plan.launch import (
+    GROUP_VALUES,
+    METAL_TYPES,
+    Allocation,
+    Kernel,
+    Launch,
+    Plan,
+    divide_up,
+    float_param,
+)
+from .._plan.operands import (
+    WIDE_LOAD_BYTES,
+    activation_rows,
+    as_rows,
+    gradient_rows,
+    present,
+    weight_rows,
+)
 from .._plan.problem import Matrix, Product, ProductProblem
 from .._plan.profiles import PLAINEST_MAT_VEC, Geometry, MatVec, Profile, Tiled
 from .._plan.registers import within_registers
@@ -34,8 +53,11 @@ _LEAST_SPLIT_VALUES = 512
 _LEAST_WARPGROUP_WEIGHTS = 1 << 24
 # A Metal 4 tensor has rows that do not overlap, and 32-bit offsets.
 _LARGEST_TOKEN_STRIDE = 1 << 24
-# The most weights that a backward pass holds decoded at once.
+# The most weights that a backward pass holds decoded at once. A GPU wants fewer, larger products.
 _CHUNK_VALUES = 1 << 24
+_GPU_CHUNK_VALUES = 1 << 26
+# Past this, decoding a weight once costs less than decoding it again for each tile of tokens.
+_MOST_TRANSPOSED_TOKENS = 256
 
 
 class Residual(NamedTuple):
@@ -263,14 +285,28 @@ def multiply(x: Tensor, parts: Sequence[Projection]) -> Tensor:
     return y
 
 
-def through_transposed(grad: Tensor, packed: Tensor, format: str) -> Tensor:
-    """`grad @ weight`."""
+def reads_blocks(grad: Tensor, format: str) -> bool:
+    """Whether this device has a kernel for `grad @ weight`."""
+    return not grad.is_cpu and can_transpose(find_format(format), grad.dtype, grad.is_cuda)
+
+
+def after_decoding(grad: Tensor, packed: Tensor, format: str) -> Tensor:
+    """`grad @ weight`, by torch's own product."""
     width = find_format(format).row_width(packed.shape[1])
-    step = max(1, _CHUNK_VALUES // width)
+    step = max(1, (_CHUNK_VALUES if grad.is_cpu else _GPU_CHUNK_VALUES) // width)
+    if len(packed) <= step:
+        return grad @ dequantize(packed, format, grad.dtype)
     total = grad.new_zeros((*grad.shape[:-1], width), dtype=torch.float32)
     for rows, grads in zip(packed.split(step), grad.split(step, dim=-1), strict=True):
         total = total + grads @ dequantize(rows, format, grad.dtype)
     return total.to(grad.dtype)
+
+
+def through_transposed(grad: Tensor, packed: Tensor, format: str) -> Tensor:
+    """`grad @ weight`."""
+    if reads_blocks(grad, format) and math.prod(grad.shape[:-1]) <= _MOST_TRANSPOSED_TOKENS:
+        return transposed_linear(grad, packed, format)  # type: ignore[no-any-return]
+    return after_decoding(grad, packed, format)
 
 
 def example_rows(geometry: Geometry) -> int:
@@ -436,6 +472,90 @@ class ResidualLinear(DenseOperator):
         yield Case("residual", problem, main_geometries(format, profile)["mat-vec"])
 
 
+@dataclass(frozen=True)
+class TransposedProblem(LinearProblem):
+    """`rows` counts the results, and so the matrix's columns. `width` counts its rows."""
+
+    def is_wide(self) -> bool:
+        """It is never tuned."""
+        return False
+
+    def geometries(self, profile: Profile) -> list[Geometry]:
+        best, smallest = transposed_tiles(profile, False, self.tokens)
+        return [replace(best, splits=self.splits(best)), best, smallest]
+
+
+@dataclass(eq=False)
+class TransposedLinear(Operator):
+    """`grad @ weight`, for the gradient of a product's input."""
+
+    name, products = "_transposed_linear", 1
+    matrices = saves = ("packed",)
+    in_doctor = has_cpu_kernel = False
+
+    grad: Tensor
+    packed: Tensor
+    format: str
+
+    def check(self) -> Allocation:
+        _, width = check_matrix(self.packed, self.format)
+        check_float_dtype(self.grad.dtype, "grad")
+        check_device(self.grad, "grad", self.packed)
+        if self.grad.shape[-1:] != self.packed.shape[:1]:
+            raise ValueError(
+                f"grad must have shape [..., {len(self.packed)}], got {list(self.grad.shape)}"
+            )
+        return Allocation((*self.grad.shape[:-1], width), self.grad.dtype)
+
+    def reference(self) -> Tensor:
+        grad, width = widened(self.grad), find_format(self.format).row_width(self.packed.shape[1])
+        total = grad.new_zeros(*grad.shape[:-1], width)
+        with torch.autocast(grad.device.type, enabled=False):
+            for rows in row_chunks(len(self.packed), width, grad.device):
+                total += grad[..., rows] @ decode(self.packed[rows], find_format(self.format)).to(
+                    grad
+                )
+        return total.to(self.grad.dtype)
+
+    def prepare(self) -> Prepared:
+        format, shape = find_format(self.format), self.check().shape
+        if self.grad.numel() == 0:
+            return self.grad.new_zeros(shape)
+        weight, width, wide = weight_rows(self.packed, format)
+        rows = gradient_rows(self.grad, wide)
+        sizes = (rows.count, width, weight.count, rows.stride, weight.stride)
+        problem = TransposedProblem(format, self.grad.dtype, shape, *sizes, False, wide)
+        return problem, [rows.tensor, weight.tensor]
+
+    def gradient(self, grad: Tensor, needs: Needs) -> dict[str, Tensor]:
+        return {"grad": linear(grad, self.packed, self.format)}
+
+    @classmethod
+    def example(cls, problem: LinearProblem, geometry: Geometry) -> Self:
+        data, format = Data(problem.dtype), problem.format
+        rows, width = transposed_example_shape(geometry, format, problem.wide)
+        return cls(
+            data.normal(geometry.tokens + 1, rows), data.packed(format, rows, width), format.name
+        )
+
+    @classmethod
+    def typical(cls, product: Product, tokens: int) -> TransposedProblem:
+        format, rows, width = product.matrices[0]
+        sizes = (tokens, width, rows, rows, format.row_bytes(width))
+        return TransposedProblem(format, product.dtype, (tokens, width), *sizes, False, True)
+
+    @classmethod
+    def cases(cls, format: Format, dtype: torch.dtype, profile: Profile) -> Iterator[Case]:
+        if can_transpose(format, dtype, profile.primitives == "nvidia"):
+            problem = cls.typical(cls.typical_product(format, dtype), _MOST_TRANSPOSED_TOKENS)
+            yield Case("transposed", problem, problem.geometries(profile)[0])
+
+
+def transposed_example_shape(geometry: Geometry, format: Format, wide: bool) -> tuple[int, int]:
+    """The rows end within a step, and the columns within a second tile."""
+    return 13 * GROUP_VALUES - 3, width_of(geometry.rows // GROUP_VALUES + 1, format, wide)
+
+
 def main_geometries(format: Format, profile: Profile) -> dict[str, Geometry]:
     return {
         "mat-vec": profile.unquantised if format.block_size == 1 else profile.one_token,
@@ -447,3 +567,4 @@ def main_geometries(format: Format, profile: Profile) -> dict[str, Geometry]:
 
 linear = define(Linear)
 residual_linear = define(ResidualLinear)
+transposed_linear = define(TransposedLinear)

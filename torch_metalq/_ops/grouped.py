@@ -1,21 +1,29 @@
 """A product with each chosen expert, all in memory. An id out of range drops its entry."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
 from torch import Tensor
 
 from .._formats import Format, find_format
+from .._plan.bodies import can_transpose, transposed_tiles
 from .._plan.launch import LANES, Allocation, Plan
-from .._plan.operands import activation_rows, present
+from .._plan.operands import activation_rows, gradient_rows, present
 from .._plan.problem import Product
 from .._plan.profiles import Geometry, Profile, Tiled
 from .checks import (
     check_bias,
 )
-from .dense import Projection, multiply, through_transposed
+from .dense import (
+    Projection,
+    TransposedLinear,
+    after_decoding,
+    multiply,
+    reads_blocks,
+    transposed_example_shape,
+)
 from .examples import Data, groups_for, width_of
 from .experts import (
     EXAMPLE_EXPERTS,
@@ -32,6 +40,7 @@ from .experts import (
 )
 from .operator import Case, Needs, Operator, Prepared, define
 from .routing import (
+    ExpertMatrix,
     RoutedProblem,
     elementwise_launch,
 )
@@ -140,11 +149,24 @@ class GroupedLinear(Operator):
         yield Case("grouped", problem, profile.expert_tiles[0])
 
 
-@dataclass(eq=False)
-class _ThroughTransposed(Operator):
-    """`[T, k, rows]` to `[T, k, K]`. It reads the ids on the host, so it cannot be traced."""
+@dataclass(frozen=True)
+class TransposedGroupedProblem(GroupedProblem):
+    """A matrix's `outputs` are its columns, and its `width` counts its rows."""
 
-    name, is_composite = "_through_transposed_experts", True
+    def is_wide(self) -> bool:
+        """It is never tuned."""
+        return False
+
+    def geometries(self, profile: Profile) -> list[Geometry]:
+        return [*transposed_tiles(profile, True, self.tile_room)]
+
+
+@dataclass(eq=False)
+class TransposedGrouped(Operator):
+    """`grad @ weight` by expert: from `[T, rows]` or `[T, k, rows]` to `[T, k, K]`."""
+
+    name, matrices, products = "_transposed_grouped", ("packed",), 1
+    in_doctor = has_cpu_kernel = False
 
     grad: Tensor
     expert_ids: Tensor
@@ -152,16 +174,84 @@ class _ThroughTransposed(Operator):
     format: str
 
     def check(self) -> Allocation:
+        _, width = check_stack(self.packed, "the packed weight", self.format)
+        check_routed(self.grad, self.expert_ids, self.packed)
+        (tokens, top_k), rows = self.expert_ids.shape, self.packed.shape[1]
+        if self.grad.shape != ((tokens, rows) if self.grad.dim() == 2 else (tokens, top_k, rows)):
+            raise ValueError(
+                f"grad must have shape [{tokens}, {rows}] or [{tokens}, {top_k}, {rows}], "
+                f"got {list(self.grad.shape)}"
+            )
+        return Allocation((tokens, top_k, width), self.grad.dtype)
+
+    def each_expert(self, product: Callable[[Tensor, Tensor, str], Tensor]) -> Tensor:
         width = find_format(self.format).row_width(self.packed.shape[-1])
-        return Allocation((*self.expert_ids.shape, width), self.grad.dtype)
+        out = self.grad.new_zeros(*self.expert_ids.shape, width)
+        for expert, token, choice in entries_by_expert(self.expert_ids, len(self.packed)):
+            grad = self.grad[token] if self.grad.dim() == 2 else self.grad[token, choice]
+            out[token, choice] = product(grad, self.packed[expert], self.format)
+        return out
 
     def reference(self) -> Tensor:
-        out = self.grad.new_zeros(self.check().shape)
-        for expert, token, choice in entries_by_expert(self.expert_ids, len(self.packed)):
-            grad = self.grad[token, choice]
-            out[token, choice] = through_transposed(grad, self.packed[expert], self.format)
-        return out
+        return self.each_expert(lambda *arguments: TransposedLinear(*arguments).reference())
+
+    def prepare(self) -> Prepared:
+        grad, ids = self.grad, self.expert_ids
+        if ids.numel() == 0 or grad.numel() == 0:
+            return grad.new_zeros(self.check().shape)
+        weight, matrix = stacked_matrix(self.packed, self.format)
+        rows = gradient_rows(grad, matrix.wide)
+        problem = TransposedGroupedProblem(
+            *(choices_of(ids, len(self.packed)), grad.dtype, rows.stride),
+            *(ids.shape[1] if grad.dim() == 2 else 1, (_transposed(matrix),), False),
+        )
+        return problem, [rows.tensor, ids.contiguous(), weight]
+
+    @classmethod
+    def example(cls, problem: RoutedProblem, geometry: Geometry) -> Self:
+        data, (matrix,) = Data(problem.dtype), problem.matrices
+        ids = example_ids(geometry, problem.choices.dtype)
+        rows, width = transposed_example_shape(geometry, matrix.format, matrix.wide)
+        packed = data.packed(matrix.format, EXAMPLE_EXPERTS, rows, width)
+        return cls(data.normal(*ids.shape, rows), ids, packed, matrix.format.name)
+
+    @classmethod
+    def typical(cls, product: Product, tokens: int) -> TransposedGroupedProblem:
+        matrix = _transposed(typical_matrices(product)[0])
+        choices, dtype, *_ = typical_routing(product, tokens)
+        return TransposedGroupedProblem(choices, dtype, matrix.width, 1, (matrix,), False)
+
+    @classmethod
+    def cases(cls, format: Format, dtype: torch.dtype, profile: Profile) -> Iterator[Case]:
+        if can_transpose(format, dtype, profile.primitives == "nvidia"):
+            problem = cls.typical(cls.typical_product(format, dtype), 512)
+            yield Case("MoE transposed", problem, problem.geometries(profile)[0])
+
+
+def _transposed(matrix: ExpertMatrix) -> ExpertMatrix:
+    return replace(matrix, outputs=matrix.width, width=matrix.outputs)
+
+
+@dataclass(eq=False)
+class _DecodingExperts(TransposedGrouped):
+    """The same where there is no kernel. It reads the ids on the host, so it cannot be traced."""
+
+    name, is_composite = "_through_transposed_experts", True
+
+    def reference(self) -> Tensor:
+        return self.each_expert(after_decoding)
+
+    @classmethod
+    def cases(cls, format: Format, dtype: torch.dtype, profile: Profile) -> Iterator[Case]:
+        return iter(())
+
+
+def through_transposed_experts(grad: Tensor, ids: Tensor, packed: Tensor, format: str) -> Tensor:
+    """An expert has few tokens, and decoding each in turn would make the host wait for a GPU."""
+    product = transposed_grouped if reads_blocks(grad, format) else _decoding_experts
+    return product(grad, ids, packed, format)  # type: ignore[no-any-return]
 
 
 grouped_linear = define(GroupedLinear)
-through_transposed_experts = define(_ThroughTransposed)
+transposed_grouped = define(TransposedGrouped)
+_decoding_experts = define(_DecodingExperts)

@@ -177,8 +177,7 @@ class Moe(Operator):
         """Computes the gate again, so that the forward pass keeps nothing of the entries' size."""
         ids, weights, found = self.expert_ids, self.expert_weights, {}
         both = grouped_linear(self.x, ids, self.gate_up, self.gate_up_format)
-        by_entry = grad[:, None].expand(-1, ids.shape[1], -1)
-        unweighted = through_transposed_experts(by_entry, ids, self.down, self.down_format)
+        unweighted = through_transposed_experts(grad, ids, self.down, self.down_format)
         if "expert_weights" in needs:
             terms = unweighted.float() * apply_gate(both.float(), self.activation)
             found["expert_weights"] = terms.sum(-1).to(weights.dtype)

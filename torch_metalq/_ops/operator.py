@@ -59,6 +59,8 @@ class Operator:
     in_doctor: ClassVar[bool] = True
     # True if it has no kernels, because its reference calls other operators.
     is_composite: ClassVar[bool] = False
+    # False if only a GPU is ever given it.
+    has_cpu_kernel: ClassVar[bool] = True
 
     def check(self) -> Allocation:
         """Refuse bad arguments, and describe the result. It may read only metadata."""

@@ -111,12 +111,16 @@ class RoutedProblem(ProductProblem):
         values = sum(matrix.outputs for matrix in matrices) if len(matrices) > 1 else 0
         return chunk_tokens(choices.tokens, choices.top_k, values * self.dtype.itemsize)
 
+    @property
+    def tile_room(self) -> int:
+        """Twice an expert's mean entries: they are not chosen evenly, and empty room is skipped."""
+        return divide_up(2 * self._chunk_tokens() * self.choices.top_k, self.choices.experts)
+
     def _best_geometry(self, profile: Profile) -> Geometry:
         choices, tokens = self.choices, self._chunk_tokens()
         entries = tokens * choices.top_k
         if tokens > 1 and entries >= profile.sorted_entries * choices.experts:
-            # Room for twice the mean: experts are not chosen evenly, and empty room is skipped.
-            room, tiles = divide_up(2 * entries, choices.experts), profile.expert_tiles
+            room, tiles = self.tile_room, profile.expert_tiles
             formats, widths = zip(*((m.format, m.width) for m in self.matrices), strict=True)
             rows = choices.experts * min(matrix.rows for matrix in self.matrices)
             work = (formats, self.dtype, widths, room)

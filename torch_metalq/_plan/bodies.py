@@ -10,12 +10,13 @@ import torch
 
 from .._formats import CODEBOOK_NAMES, Format
 from .launch import GROUP_VALUES, LANES, METAL_TYPES, RUN_VALUES, Kernel, divide_up
-from .profiles import MatVec, Profile, Tiled
+from .profiles import APPLE, MatVec, Profile, Tiled
 
 MOST_SIMDGROUPS = 8
 # The ways to multiply a tile: each one's type, and its header.
 UNITS = {
     "simdgroup": ("SimdgroupMatrices", "tiled.h"),
+    "transposed": ("TransposedMatrices", "tiled.h"),
     "staged": ("StagedTensors", "metal4/staged.h"),
     "direct": ("DirectTensors", "metal4/direct.h"),
     "fragments": ("DirectFragments<{step_bytes}, {row_words}>", "nvidia/direct.h"),
@@ -24,6 +25,7 @@ UNITS = {
         "nvidia/warpgroups.h",
     ),
 }
+_ON_SIMDGROUPS = ("simdgroup", "transposed")
 # By a profile's primitives.
 _THREADGROUP_BYTES = {"portable": 32 << 10, "nvidia": 48 << 10}
 _LARGEST_CODEBOOK_BYTES = 8 << 10
@@ -84,7 +86,7 @@ def emulates(profile: Profile, dtype: torch.dtype) -> bool:
 
 def tile_element(tile: Tiled, format: Format, dtype: torch.dtype, profile: Profile) -> torch.dtype:
     """Where bfloat16 matrices are emulated, only a tile that cannot be built otherwise has them."""
-    is_emulated = tile.units == "simdgroup" and emulates(profile, dtype)
+    is_emulated = tile.units in _ON_SIMDGROUPS and emulates(profile, dtype)
     if is_emulated and _can_be_built(tile, torch.float32, format, profile):
         return torch.float32
     return shared_type(format, dtype)
@@ -106,6 +108,10 @@ def tiled_kernel(
 ) -> Kernel:
     """`epilogue` is the family's own template arguments."""
     element = tile_element(tile, format, dtype, profile)
+    if tile.units == "transposed" and not can_transpose(
+        format, dtype, profile.primitives == "nvidia"
+    ):
+        raise ValueError("NVIDIA's matrix units cannot transpose a float32 tile")
     depth = tile_depth(tile, element)
     decoder = _decoder(format, dtype, profile)
     types = (decoder, METAL_TYPES[dtype], str(wide).lower(), METAL_TYPES[element])
@@ -126,6 +132,20 @@ def tiled_kernel(
     return Kernel(family, arguments, tile.threads, (format._header,), registers, (header,))
 
 
+def can_transpose(format: Format, dtype: torch.dtype, on_nvidia: bool) -> bool:
+    """NVIDIA's matrix units transpose only 16-bit operands."""
+    return not on_nvidia or shared_type(format, dtype) != torch.float32
+
+
+def transposed_tiles(profile: Profile, by_expert: bool, tokens: int) -> list[Tiled]:
+    """For a gradient: the tile that suits so many tokens, and then the smallest."""
+    # Metal 4's forms have no transposed one.
+    source = profile if profile.tiles[0].units == "simdgroup" else APPLE
+    tiles = source.expert_tiles if by_expert else source.tiles
+    best = next((tile for tile in tiles if tokens <= tile.tokens), tiles[-1])
+    return [replace(tile, units="transposed") for tile in (best, tiles[0])]
+
+
 def staging_bytes(format: Format, profile: Profile) -> int:
     """The threadgroup memory that is left for a tile, beside the format's codebook."""
     codebook = _LARGEST_CODEBOOK_BYTES if format.name in CODEBOOK_NAMES else 0
@@ -140,7 +160,7 @@ def _can_be_built(tile: Tiled, element: torch.dtype, format: Format, profile: Pr
     """For simdgroup matrices and Metal 4's two forms. This mirrors their static_asserts."""
     depth = tile_depth(tile, element)
     staged_bytes = (tile.tokens + tile.rows) * (depth * element.itemsize + 16)
-    if tile.units == "simdgroup":
+    if tile.units in _ON_SIMDGROUPS:
         strip_bytes = tile.threads // LANES * 8 * (tile.simd_rows + 8) * 4
         is_sound, needed = strip_bytes <= staged_bytes, staged_bytes
     else:

@@ -77,6 +77,12 @@ def activation_rows(x: Tensor, wide: bool) -> Rows:
     return as_rows(x, WIDE_LOAD_BYTES if wide else x.element_size())
 
 
+def gradient_rows(grad: Tensor, wide: bool) -> Rows:
+    """Wide loads read whole groups, which a matrix's rows need not come to."""
+    spare = -grad.shape[-1] % GROUP_VALUES if wide else 0
+    return activation_rows(torch.constant_pad_nd(grad, (0, spare)) if spare else grad, wide)
+
+
 def dense(tensor: Tensor, wide: bool = False) -> Tensor:
     """Contiguous and, for wide loads, starting at an aligned address."""
     if tensor.is_contiguous() and (not wide or Rows(tensor, 1, 0).is_aligned(WIDE_LOAD_BYTES)):
