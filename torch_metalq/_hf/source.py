@@ -214,7 +214,7 @@ class Source:
             model = load_gguf(self.name, self.hub_file, device=device, dtype=dtype, **settings)
             return model, self.load_tokenizer()
         if self.is_foreign:
-            settings["config"] = config_to_load(self.config, self.name, self._commit)
+            settings["config"] = config_to_load(self.config, self.name)
         if self.is_foreign or expert_budget is not None:
             settings["quantization_config"] = MetalQConfig(expert_budget=expert_budget)
         with naming_damaged_file(self._folder):

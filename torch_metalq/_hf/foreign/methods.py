@@ -111,21 +111,22 @@ def as_stored(config: Any, folder: Path | None) -> Any:
     return config
 
 
-def fetch_weights(name: str, revision: str | None = None) -> list[Path]:
+def fetch_weights(name: str) -> list[Path]:
     """The files of a folder, or of a repository on the Hub."""
     if Path(name).is_dir():
         return weight_files(Path(name))
     patterns = [_WEIGHTS, f"{_WEIGHTS}.index.json"]
-    folder = huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=patterns)
+    # Given a commit, some releases would not make do with the cache when offline.
+    folder = huggingface_hub.snapshot_download(name, allow_patterns=patterns)
     return weight_files(Path(str(folder)))
 
 
-def config_to_load(config: Any, name: str, revision: str | None) -> Any:
+def config_to_load(config: Any, name: str) -> Any:
     """One with which `from_pretrained` leaves another library's checkpoint to `MetalQConfig`."""
     found = find_layout(config.to_dict(), config, name)
     config = copy.deepcopy(config)
     forget_method(config)
     if found and found[0] is Mlx:
         # So that transformers does not go by the index. The other files are found beside this one.
-        config.transformers_weights = fetch_weights(name, revision)[0].name
+        config.transformers_weights = fetch_weights(name)[0].name
     return config
