@@ -18,6 +18,8 @@ from tests.support.models import tiny_model
 from tests.support.mtp import HEAD_KINDS, QwenReference, float_model, save_with_head
 from torch_metalq._hf.mtp import head_of
 from torch_metalq._hf.outline import model_outline
+from torch_metalq._hf.packing import Packing
+from torch_metalq._hf.source import Source
 
 DENSE, SPARSE = "qwen3_5_text", "qwen3_5_moe_text"
 IDS = torch.tensor([[5, 17, 10, 42, 9, 7, 3, 15, 4]])
@@ -114,7 +116,10 @@ def test_a_saved_folder_has_the_head(kind, checkpoint, tmp_path, capsys):
     budget = mq.MetalQConfig(expert_budget="100%")
     streamed = AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=budget)
     assert torch.equal(head_logits(streamed), head_logits(model))
-    assert model_outline(str(tmp_path), None, None).state_dict().keys() == model.state_dict().keys()
+    assert (
+        model_outline(Source.named(tmp_path), Packing(), None).state_dict().keys()
+        == model.state_dict().keys()
+    )
     assert "Q4_0" in str(run(capsys, "inspect", str(tmp_path)))
 
 

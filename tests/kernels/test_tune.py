@@ -24,7 +24,9 @@ from torch_metalq._device.candidates import TOKEN_RANGES
 from torch_metalq._device.metal import Metal
 from torch_metalq._device.tuned_file import Tuned
 from torch_metalq._hf.outline import model_outline
+from torch_metalq._hf.packing import Packing
 from torch_metalq._hf.random_models import byte_tokenizer
+from torch_metalq._hf.source import Source
 from torch_metalq._measure.tune import contest, tuner, workload
 from torch_metalq._measure.tune.agenda import Case, Demand, agenda, model_demands
 from torch_metalq._ops.dense import Linear
@@ -63,7 +65,7 @@ class Calls(TorchDispatchMode):
 def test_the_products_from_a_config_are_those_that_the_fused_model_runs(kind, settings, tmp_path):
     model = tiny_model(kind, **settings)
     model.config.save_pretrained(tmp_path)
-    demands = model_demands(model_outline(str(tmp_path), None, None))
+    demands = model_demands(model_outline(Source.named(tmp_path), Packing(), None))
     mq.quantize_model(model)
     mq.fuse(model)
     with torch.no_grad(), Calls() as calls:
@@ -83,11 +85,11 @@ def test_a_packed_folder_and_a_gguf_file_keep_their_own_formats(tmp_path):
     model.save_pretrained(tmp_path / "folder")
     mq.save_gguf(model, tokenizer, tmp_path / "file.gguf")
     for name, dtype in (("folder", torch.float32), ("file.gguf", torch.bfloat16)):
-        outline = model_outline(str(tmp_path / name), None, None)
+        outline = model_outline(Source.named(tmp_path / name), Packing(), None)
         assert all(parameter.is_meta for parameter in outline.parameters())
         assert model_demands(outline) == model_demands(model.to(dtype))
         with pytest.raises(ValueError, match="already quantised; leave out --format"):
-            model_outline(str(tmp_path / name), "q8_0", None)
+            model_outline(Source.named(tmp_path / name), Packing("q8_0"), None)
 
 
 def linear(rows, width=64):

@@ -41,10 +41,10 @@ def _parser() -> argparse.ArgumentParser:
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = _parser()
     arguments, rest = parser.parse_known_args(argv)
-    # Python 3.11 gives up on an optional prompt as soon as a flag follows the model.
-    if rest and getattr(arguments, "prompt", "") is None:
+    # Python 3.11 gives up on an optional argument as soon as a flag follows the one before it.
+    if rest and (name := getattr(arguments, "last", None)) and getattr(arguments, name) is None:
         late = argparse.ArgumentParser(add_help=False)
-        late.add_argument("prompt", nargs="?")
+        late.add_argument(name, nargs="?")
         arguments, rest = late.parse_known_args(rest, arguments)
     if rest:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")

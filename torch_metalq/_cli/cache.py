@@ -19,7 +19,7 @@ def add_parser(commands: Any) -> None:
         description="A float model that is quantised at launch is kept, so that the next launch "
         "is quick. The originals are never touched.",
     )
-    parser.set_defaults(run=_run)
+    parser.set_defaults(run=_run, last="name")
     parser.add_argument("action", nargs="?", choices=("list", "clear"), default="list")
     parser.add_argument("name", nargs="?", help="only this model's copies, or the one with this id")
     options.add_json(parser)

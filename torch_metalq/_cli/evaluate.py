@@ -15,6 +15,7 @@ from .._formats.recipes import DEFAULT_RECIPE
 from .._measure.plots import check_plot_file, plot_kl_against_size
 from .._measure.tables import Row, quality_table
 from .._quantize.calibration import DEFAULT_WINDOW_TOKENS, token_windows
+from .._quantize.survey import is_quantised
 from . import options
 from .text_files import read_text
 
@@ -103,7 +104,7 @@ def _run(arguments: argparse.Namespace) -> None:
     note(f"Loading {arguments.model}")
     from .._hf.adapters import model_and_adapter
     from .._hf.cache import QuantKVCache
-    from .._hf.loading import activation_dtype, as_float, is_quantised
+    from .._hf.loading import activation_dtype, as_float
     from .._hf.source import Source
     from .._measure.quality import score_formats, score_stored
 

@@ -25,7 +25,7 @@ def add_parser(commands: Any) -> None:
         description="Load a causal language model or an image-text model, quantise it, and stream "
         "its answer.",
     )
-    parser.set_defaults(run=_run)
+    parser.set_defaults(run=_run, last="prompt")
     options.add_model(parser)
     parser.add_argument(
         "prompt", nargs="?", help="leave it out to chat, or give - to read it from standard input"

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from torch import nn
 
 from .._base.text import format_bytes, format_table
-from .._formats.recipes import DEFAULT_RECIPE
+from .._hf.packing import Packing
 from .._quantize.plan import packing_notes
 from .._quantize.survey import find_matrices, parameter_bytes
 from .._stream import StreamedMoE, find_store
@@ -26,9 +26,9 @@ def _stored_matrices(model: nn.Module) -> list[tuple[str, str | None, int]]:
     ]
 
 
-def describe_weights(loaded: "LoadedModel", asked: str | None) -> str:
-    if loaded.report:
-        return asked or DEFAULT_RECIPE
+def describe_weights(loaded: "LoadedModel", packing: Packing) -> str:
+    if loaded.report and packing.size is None:
+        return packing.recipe
     sizes: Counter[str] = Counter()
     for _, format, size in _stored_matrices(loaded.model):
         if format:
@@ -47,11 +47,13 @@ def describe_memory(loaded: "LoadedModel") -> str:
     return f"{sizes} ({notes}; see --report)" if notes else sizes
 
 
-def describe_layers(loaded: "LoadedModel") -> str:
-    if loaded.report:
-        return str(loaded.report)
+def describe_matrices(model: nn.Module) -> str:
     rows = [
         (name, format or "float", format_bytes(size))
-        for name, format, size in _stored_matrices(loaded.model)
+        for name, format, size in _stored_matrices(model)
     ]
     return format_table([("layer", "format", "size"), *rows], "<<>")
+
+
+def describe_layers(loaded: "LoadedModel") -> str:
+    return str(loaded.report) if loaded.report else describe_matrices(loaded.model)

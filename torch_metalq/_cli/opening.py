@@ -101,7 +101,7 @@ class Opening:
             fusion = fuse(model)
             if arguments.report:
                 note(f"\n{fusion}")
-        weights, dtype = describe_weights(loaded, arguments.format), dtype_name(model.dtype)
+        weights, dtype = describe_weights(loaded, self._packing), dtype_name(model.dtype)
         facts = [
             f"backend: {backend(device)} ({device}, {weights} weights, {dtype} activations)",
             f"memory:  {describe_memory(loaded)}",

@@ -5,11 +5,13 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 
+from .._base.amounts import parse_size
 from .._formats import FORMATS, find_format
 from .._formats.recipes import DEFAULT_RECIPE, RECIPES, find_recipe
 from .._hf.packing import Calibration, Packing
@@ -209,7 +211,13 @@ def _override(text: str) -> tuple[str, str]:
 
 
 def add_packing(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--format", type=recipe_name, help=RECIPE_HELP)
+    choice = parser.add_mutually_exclusive_group()
+    choice.add_argument("--format", type=recipe_name, help=RECIPE_HELP)
+    choice.add_argument(
+        "--size",
+        type=partial(_checked, partial(parse_size, name="a size")),
+        help="choose each matrix's format, to fill this size and not pass it, such as 8GB",
+    )
     parser.add_argument(
         "--skip",
         action="append",
@@ -234,4 +242,4 @@ def read_packing(arguments: argparse.Namespace) -> Packing:
         if overrides.setdefault(pattern, name) != name:
             raise ValueError(f"--override gives {pattern} both {overrides[pattern]} and {name}")
     choices = {"format": arguments.format, "skip": tuple(arguments.skip), "overrides": overrides}
-    return replace(read_importance(arguments), **choices)
+    return replace(read_importance(arguments), **choices, size=arguments.size)

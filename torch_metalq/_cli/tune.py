@@ -55,10 +55,14 @@ def add_parser(commands: Any) -> None:
 
 def _demands(arguments: argparse.Namespace) -> dict[str, list[Demand]]:
     from .._hf.outline import model_outline
+    from .._hf.packing import Packing
+    from .._hf.source import Source
 
     if arguments.model is None:
         return common_models(arguments.format, arguments.dtype)
-    demands = model_demands(model_outline(arguments.model, arguments.format, arguments.dtype))
+    demands = model_demands(
+        model_outline(Source.named(arguments.model), Packing(arguments.format), arguments.dtype)
+    )
     if not demands:
         raise ValueError(f"{arguments.model} has no packed matrix to tune")
     return {arguments.model: demands}

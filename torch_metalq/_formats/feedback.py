@@ -72,6 +72,12 @@ def _upper_factor(hessian: Tensor, order: Tensor) -> Tensor:
     return factor
 
 
+def uncompensated(hessian: Tensor) -> Tensor:
+    """What an error in each column costs once later ones have made up for it. On the host."""
+    order = hessian.diagonal().cpu().argsort(descending=True, stable=True)
+    return _upper_factor(hessian, order).diagonal().cpu().square()[order.argsort()]
+
+
 class FeedbackEncoder:
     """For any matrices that share an input. It works on the device of `hessian`, float32 `[K, K]`.
 

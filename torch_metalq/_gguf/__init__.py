@@ -3,7 +3,7 @@
 from .layout import GgufError, about, quote, tensor_type
 from .metadata import Metadata, find_strings, shortest_float
 from .reader import GgufFile, TensorInfo, open_gguf, shard_names
-from .writer import TensorSource, write_gguf
+from .writer import TensorSource, metadata_bytes, write_gguf
 
 __all__ = [
     "GgufError",
@@ -13,6 +13,7 @@ __all__ = [
     "TensorSource",
     "about",
     "find_strings",
+    "metadata_bytes",
     "open_gguf",
     "quote",
     "shard_names",

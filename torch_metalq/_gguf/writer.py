@@ -56,6 +56,10 @@ def _encode_header(
     return b"".join(parts)
 
 
+def metadata_bytes(metadata: Mapping[str, Any]) -> int:
+    return len(_encode_header(metadata, (), 1))
+
+
 def _alignment(metadata: Mapping[str, Any]) -> int:
     value = metadata.get(ALIGNMENT_KEY, gguf.GGUF_DEFAULT_ALIGNMENT)
     is_uint32 = type(value) in (int, np.uint32) and 0 < value < 2**32

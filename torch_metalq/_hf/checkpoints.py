@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from .._formats import Format, check_encodable, encode
 from .._quantize.patch import Encoded, reserve_packed
 from .._quantize.plan import is_ternary, plan_packing, q2_0_caution
+from .._quantize.sizing import Size
 from .._quantize.survey import find_matrices
 from . import compat
 from .parallel import own_experts
@@ -55,7 +56,7 @@ class FloatWeights:
     def __init__(
         self,
         model: Any,
-        format: str,
+        format: str | Size,
         skip: Iterable[str],
         overrides: Mapping[str, str],
         importance: Any,

@@ -15,17 +15,21 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
+from .._base.amounts import parse_size
 from .._base.text import dtype_name, first_line, note
 from .._device import device_for, present_device
 from .._ops.checks import check_float_dtype
 from .._quantize import LayerReport, QuantizationReport, quantize_model
-from .._quantize.patch import Encoded, encode_calibrated
-from .._quantize.plan import plan_packing
-from .._quantize.survey import packed_formats, parameter_bytes
+from .._quantize.patch import encode_calibrated
+from .._quantize.plan import quiet_plan
+from .._quantize.sensitivity import measure_damages
+from .._quantize.sizing import Size
+from .._quantize.survey import is_quantised, packed_formats, parameter_bytes
 from .._stream import NOT_PACKED, Amount, advising_a_budget, parse_budget
 from . import model_cache
 from .adapters import SavedAdapter, merge_adapter, model_and_adapter
 from .foreign import LOADS_WHOLE
+from .outline import float_outline
 from .packing import Calibration, Packing
 from .quantizer import MetalQConfig
 from .source import Source
@@ -53,10 +57,6 @@ def activation_dtype(device: torch.device, dtype: torch.dtype | None) -> torch.d
     return dtype or ("auto" if device_for(device).is_gpu else torch.float32)
 
 
-def is_quantised(model: Any) -> bool:
-    return not set(packed_formats(model).values()) <= {"f16", "bf16"}
-
-
 def as_float(model: Any, name: str) -> Any:
     """A file of 16-bit weights is a float model too."""
     if is_quantised(model):
@@ -67,20 +67,30 @@ def as_float(model: Any, name: str) -> Any:
 def _pack_in_memory(model: Any, tokenizer: Any, packing: Packing) -> LoadedModel:
     windows = packing.windows_for(model, tokenizer)
     choices = (packing.recipe, packing.skip, packing.overrides, packing.importance)
-    report = quantize_model(model, *choices, calibration=windows, progress=True)
+    report = quantize_model(model, *choices, size=packing.size, calibration=windows, progress=True)
     return LoadedModel(model, tokenizer, report)
 
 
-def _calibrate(source: Source, packing: Packing, device: torch.device) -> Encoded | None:
-    if packing.calibration is None:
-        return None
+def _calibrate(
+    config: MetalQConfig,
+    source: Source,
+    packing: Packing,
+    dtype: torch.dtype | str,
+    device: torch.device,
+) -> None:
+    """Gives the config the bytes of the matrices that the text reaches."""
+    assert packing.calibration is not None
     model = unread_model(source, device, activation_dtype(device, None))
     windows = packing.calibration.token_windows(model, source.load_tokenizer())
-    # Loading plans again, and warns then.
-    with warnings.catch_warnings(action="ignore"):
-        plan = plan_packing(model, packing.recipe, packing.skip, packing.overrides, None)
+    choice, rules = packing.choice, (packing.skip, packing.overrides)
+    if isinstance(choice, Size):
+        damages = measure_damages(model, *rules, windows, progress=True)
+        outline = float_outline(source, dtype)
+        formats = quiet_plan(outline, Size(choice.most, damages), *rules).formats
+        choice = config._size = Size.settled(formats)
+    plan = quiet_plan(model, choice, *rules)
     plan.check_encoders()
-    return encode_calibrated(model, plan, windows, progress=True)
+    config._encoded = encode_calibrated(model, plan, windows, progress=True)
 
 
 def _pack_as_it_loads(
@@ -90,9 +100,14 @@ def _pack_as_it_loads(
     if source.is_foreign:
         note("Repacking the quantised weights as they load")
         return LoadedModel(*source.load(_HOST, dtype), None)
-    config = MetalQConfig(packing.recipe, packing.skip, packing.overrides, packing.importance)
-    config._encoded = _calibrate(source, packing, calibration_device)
-    note(f"Quantising to {config.format} as the weights load")
+    rules = (packing.skip, packing.overrides)
+    if packing.size is not None:
+        # One that cannot be reached is refused before the weights are downloaded.
+        quiet_plan(float_outline(source, dtype), packing.choice, *rules)
+    config = MetalQConfig(packing.recipe, *rules, packing.importance, size=packing.size)
+    if packing.calibration:
+        _calibrate(config, source, packing, dtype, calibration_device)
+    note(f"Quantising to {packing.title} as the weights load")
     model, tokenizer = source.load(_HOST, dtype, quantization_config=config)
     return LoadedModel(model, tokenizer, model.hf_quantizer.report)
 
@@ -235,6 +250,7 @@ def load(
     device: torch.device | str | None = None,
     dtype: torch.dtype | None = None,
     *,
+    size: Amount | None = None,
     skip: Iterable[str] = (),
     overrides: Mapping[str, str] | None = None,
     importance: Mapping[str, Tensor] | str | os.PathLike[str] | None = None,
@@ -249,7 +265,7 @@ def load(
     `name` is a model on the Hub, a folder, a GGUF file, `OWNER/REPO/FILE.gguf`, or
     `OWNER/REPO:Q4_K_M`. A model that is already quantized stays as it is. A float one is quantized
     as it loads, to `format` or else to the default recipe, and with `cache` it is kept for the next
-    time. `skip`, `overrides`, `importance` and `calibration` are as for `quantize_model`.
+    time. `size`, `skip`, `overrides`, `importance` and `calibration` are as for `quantize_model`.
 
     `device` defaults to the best one present, and `dtype`, that of the activations, to float32 on
     the CPU and the checkpoint's on a GPU. With an `expert_budget`, such as `"4GB"`, a quantized
@@ -268,7 +284,8 @@ def load(
         importance = Path(importance).expanduser()
     skipped = (skip,) if isinstance(skip, str) else tuple(skip)
     text = None if calibration is None else Calibration(calibration)
-    packing = Packing(format, skipped, dict(overrides or {}), importance, text)
+    most = None if size is None else parse_size(size, "size")
+    packing = Packing(format, skipped, dict(overrides or {}), importance, text, most)
     name, saved = model_and_adapter(name, adapter)
     source = Source.named(name)
     source = source.with_vision() if vision else source

@@ -14,11 +14,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from .._base.amounts import parse_size
 from .._base.files import replacing_folder
 from .._base.partials import partial_beside, remove_abandoned
 from .._base.settings import cache_dir, word
 from .._base.text import format_bytes
-from .._stream import parse_size
 
 _LIMIT = "TORCH_METALQ_MODEL_CACHE"
 _DEFAULT_LIMIT = "50GB"

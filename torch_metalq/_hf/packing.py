@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, is_dataclass
+from inspect import getfile
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .._base.settings import source_dir
-from .._base.text import format_names
+from .._base.text import format_bytes, format_names
 from .._formats import check_has_encoder
 from .._formats.recipes import DEFAULT_RECIPE, find_recipe
 from .._quantize.calibration import (
@@ -20,8 +21,7 @@ from .._quantize.calibration import (
     calibration_windows,
     importance_on,
 )
-
-_PACKAGE = Path(__file__).parent.parent
+from .._quantize.sizing import Size, recipe_or_size
 
 
 @dataclass(frozen=True)
@@ -52,12 +52,16 @@ class Packing:
     overrides: Mapping[str, str] = field(default_factory=dict)
     importance: Mapping[str, Tensor] | Path | None = None
     calibration: Calibration | None = None
+    # The most bytes of weights, in place of a format.
+    size: int | None = None
 
     def __post_init__(self) -> None:
         # Before anything is downloaded or calibrated.
         check_has_encoder(find_recipe(self.recipe).base, "a model")
         for name in self.overrides.values():
             find_recipe(name)
+        if self.size is not None and self.format is not None:
+            raise ValueError("a size chooses the formats, so give it or a format, not both")
         if self.calibration and self.importance is not None:
             raise ValueError("give `calibration` or `importance`, not both")
 
@@ -66,21 +70,29 @@ class Packing:
         return find_recipe(DEFAULT_RECIPE if self.format is None else self.format).name
 
     @property
+    def choice(self) -> str | Size:
+        return recipe_or_size(self.recipe, self.size)
+
+    @property
+    def title(self) -> str:
+        return self.recipe if self.size is None else f"at most {format_bytes(self.size)}"
+
+    @property
     def asks_anything(self) -> bool:
         """If not, a packed model stays as it is, and a float one gets the default recipe."""
-        return bool(self.format or self._others()) or self.importance is not None
+        return bool(self.format or self._others())
 
     def windows_for(self, model: Any, tokenizer: Any) -> Tensor | None:
         return self.calibration.token_windows(model, tokenizer) if self.calibration else None
 
     def _others(self) -> dict[str, Any]:
         given = {f.name: getattr(self, f.name) for f in fields(self) if f.name != "format"}
-        return {name: value for name, value in given.items() if value}
+        return {name: value for name, value in given.items() if value not in (None, (), {})}
 
     def describe(self) -> str:
         overrides = [f"{glob}={name}" for glob, name in self.overrides.items()]
         parts = [
-            self.recipe,
+            self.title,
             self.skip and f"skipping {format_names(self.skip)}",
             overrides and f"with {format_names(overrides)}",
             self.importance and "with importance",
@@ -111,8 +123,8 @@ def _by_value(value: Any) -> Any:
 def _quantizer_digest() -> str:
     """Of the code that decides a model's bytes, so that a better release quantizes again."""
     digest = hashlib.sha256()
-    in_python = (_PACKAGE / "_formats", _PACKAGE / "_quantize", _PACKAGE / "_hf" / "foreign")
-    for folder in (source_dir("csrc") / "encoders", *in_python):
+    packages = (Path(getfile(each)).parent for each in (check_has_encoder, calibration_windows))
+    for folder in (source_dir("csrc") / "encoders", *packages, Path(__file__).parent / "foreign"):
         for path in sorted(folder.rglob("*")):
             if path.suffix in (".py", ".h", ".cpp"):
                 digest.update(path.read_bytes())

@@ -31,6 +31,7 @@ from .._quantize.patch import (
     completely,
     unpack_model,
 )
+from .._quantize.sizing import Size, recipe_or_size
 from .._quantize.survey import packed_formats, packed_tilings
 from .._stream import (
     NOT_PACKED,
@@ -85,6 +86,8 @@ class MetalQConfig(QuantizationConfigMixin):
     _tilings: Mapping[str, tuple[int, int]] = MappingProxyType({})
     # The name or the path of the float checkpoint that the model was quantized from.
     _original: str | None = None
+    # What takes the place of `format`, until the model is loaded.
+    _size: Size | None = None
     # What calibration has packed already, until it is loaded.
     _encoded: Encoded | None = None
 
@@ -95,8 +98,11 @@ class MetalQConfig(QuantizationConfigMixin):
         overrides: Mapping[str, str] | None = None,
         importance: Mapping[str, Tensor] | str | os.PathLike[str] | None = None,
         *,
+        size: Amount | None = None,
         expert_budget: Amount | None = None,
     ) -> None:
+        if isinstance(choice := recipe_or_size(format, size), Size):
+            self._size = choice
         if expert_budget is not None:
             parse_budget(expert_budget)
         self.expert_budget = expert_budget
@@ -143,11 +149,15 @@ class MetalQConfig(QuantizationConfigMixin):
         config._original = str(config_dict.get("original") or "") or None
         return (config, kwargs) if return_unused_kwargs else config
 
+    def _asks_anything(self) -> bool:
+        is_usual = self.to_dict() == MetalQConfig().to_dict()
+        return not is_usual or self.importance is not None or self._size is not None
+
     def get_loading_attributes(self) -> dict[str, Any]:
         """What transformers carries over to the config of a checkpoint that is already packed."""
         if self.expert_budget is None:
             return {}
-        if self.to_dict() == MetalQConfig().to_dict() and self.importance is None:
+        if not self._asks_anything():
             # It would warn that the other settings are ignored, and none was given.
             warnings.filterwarnings("ignore", r".*loading attributes \(e\.g\. \['expert_budget")
         return {"expert_budget": self.expert_budget}
@@ -232,14 +242,15 @@ class MetalQQuantizer(HfQuantizer):
         elif budget is not None:
             raise ValueError(NOT_PACKED)
         else:
-            choices = (config.format, config.skip, config.overrides, config.importance)
+            format = vars(config).pop("_size", None) or config.format
+            choices = (format, config.skip, config.overrides, config.importance)
             self._incoming = FloatWeights(model, *choices, vars(config).pop("_encoded", None))
         if is_distributed(model):
             self._shared = SharedExperts(model, self._incoming.formats)
 
     def _repack(self, model: Any, paths: list[Path], device_map: Any) -> ForeignWeights:
         config, source = self.quantization_config, paths[0].parent
-        if config.to_dict() != MetalQConfig().to_dict() or config.importance is not None:
+        if config._asks_anything():
             raise ValueError(
                 f"{source} is already quantised, and quantising it again would lose more. Give "
                 "MetalQConfig() no settings to use it as it is, or give the float model."

@@ -15,7 +15,7 @@ from .._nn.packed_module import frozen
 from .._quantize.survey import find_matrices
 from .._quantize.unread import UnreadWeight
 from . import compat
-from .assembly import empty_packed_model
+from .outline import float_outline
 from .source import Source
 from .weight_files import opened
 
@@ -86,9 +86,8 @@ def unread_model(source: Source, device: torch.device, dtype: torch.dtype | str)
     # With its index, as any tensor's device has.
     device = torch.empty(0, device=device).device
     if paths := source.safetensors_files():
-        config = copy.deepcopy(source.config)
-        own_dtype = dtype if isinstance(dtype, torch.dtype) else config.dtype or torch.float32
-        model = empty_packed_model(config, {}, own_dtype, source.loads_vision)
+        model = float_outline(source, dtype)
+        own_dtype = model.dtype
         readers = compat.converted_readers(model, _stored(paths))
         if (missing := _fill(model, readers, own_dtype, device)) is None:
             return model

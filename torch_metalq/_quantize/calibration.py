@@ -201,14 +201,13 @@ def _watch(model: nn.Module, stack: ExitStack) -> dict[Use, _Tally]:
     return tallies
 
 
-def run_window(model: nn.Module, ids: Tensor) -> None:
+def run_window(model: nn.Module, ids: Tensor) -> Any:
     config = getattr(model, "config", None)
     if config is None:
-        model(ids)
-    elif getattr(config, "is_encoder_decoder", False):
-        model(ids, decoder_input_ids=ids, use_cache=False)
-    else:
-        model(ids, use_cache=False)
+        return model(ids)
+    if getattr(config, "is_encoder_decoder", False):
+        return model(ids, decoder_input_ids=ids, use_cache=False)
+    return model(ids, use_cache=False)
 
 
 def check_finite(sums: Tensor, name: str) -> None:

@@ -6,7 +6,7 @@ twice: in float, and through the packed layers, whose errors the later ones can 
 """
 
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -39,8 +39,6 @@ class Piece:
     # `[rows, K]` in float. It may be on the host, and in another dtype than the model's.
     weight: Tensor
     moments: Moments
-    # What an error in its output counts for: for an expert, its mean squared routing weight.
-    share: float = 1.0
     # If given, a visitor that changes the weight writes the new values here.
     decoded: Tensor | None = None
 
@@ -50,10 +48,10 @@ def float_rows(matrix: Matrix) -> Tensor:
     return values.mT if matrix.is_transposed else values
 
 
-def _routing(experts: FloatExperts, pairs: Sequence[_Pair]) -> Tensor:
+def routing_of(experts: FloatExperts, calls: Iterable[Arguments]) -> Tensor:
     """How much each token's result counts in each expert, as `[tokens, experts]` on the host."""
     count, parts = len(experts.module.down_proj), []  # type: ignore[arg-type]
-    for (x, *choice), _ in pairs:
+    for x, *choice in calls:
         if takes_every_token(type(experts.module)):
             # Each expert has its own copy of the tokens, already scaled.
             chosen = x.reshape(count, -1, x.shape[-1]).any(dim=-1).cpu()
@@ -70,7 +68,7 @@ def _routing(experts: FloatExperts, pairs: Sequence[_Pair]) -> Tensor:
 def _expert_pieces(step: Step, experts: FloatExperts, pairs: Sequence[_Pair]) -> Iterator[Piece]:
     by_name = {decision.matrix.uses[0].parameter_name: decision for decision in step}
     up, down = (by_name[name] for name in experts.names)
-    module, routing = experts.module, _routing(experts, pairs)
+    module, routing = experts.module, routing_of(experts, (call for call, _ in pairs))
     has_bias = getattr(module, "has_bias", False)
     biases = getattr(module, f"{experts.names[0]}_bias").float() if has_bias else None
     x = torch.cat([call[0].flatten(0, -2) for call, _ in pairs])
@@ -82,10 +80,7 @@ def _expert_pieces(step: Step, experts: FloatExperts, pairs: Sequence[_Pair]) ->
 
     stacks = zip(float_rows(up.matrix), float_rows(down.matrix), strict=True)
     for expert, (first, second) in enumerate(stacks):
-        chosen, share = (
-            routing[:, expert].nonzero()[:, 0],
-            routing[:, expert].square().mean().item(),
-        )
+        chosen = routing[:, expert].nonzero()[:, 0]
         weights = routing[chosen, expert, None]
         weights = (weights / weights.square().mean().sqrt()).to(x.device)
         chosen = chosen.to(x.device)
@@ -96,7 +91,7 @@ def _expert_pieces(step: Step, experts: FloatExperts, pairs: Sequence[_Pair]) ->
         tally.lean_on(everyone)
         first = first.to(x.device).float()
         decoded = first.clone()
-        yield Piece(up, expert, first, tally.finish(up.name), share, decoded)
+        yield Piece(up, expert, first, tally.finish(up.name), decoded)
 
         # No hook reaches the down projection's input, so it is computed here.
         bias = None if biases is None else biases[expert]
@@ -104,7 +99,7 @@ def _expert_pieces(step: Step, experts: FloatExperts, pairs: Sequence[_Pair]) ->
             own_exact = experts.activated(F.linear(own_exact, first, bias))
         tally = Tally(second.shape[1], x.device)
         tally.add(experts.activated(F.linear(own, decoded, bias)), own_exact, weights)
-        yield Piece(down, expert, second, tally.finish(down.name), share)
+        yield Piece(down, expert, second, tally.finish(down.name))
 
 
 class _Pieces:

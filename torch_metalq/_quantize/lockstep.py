@@ -5,8 +5,9 @@ variables, and nothing here has to know of it.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from contextvars import copy_context
+from functools import partial
 from inspect import signature
 from typing import Any
 
@@ -14,6 +15,26 @@ from greenlet import getcurrent, greenlet
 from torch import nn
 
 Arguments = tuple[Any, ...]
+
+
+@contextmanager
+def wrapping_forward(module: nn.Module, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Meanwhile `wrapper` is called in its place, with the module's own before the arguments.
+
+    Not a hook: torch picks the method before those run, and the class may change meanwhile.
+    """
+    own = vars(module).get("forward")
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return own(*args, **kwargs) if own else type(module).forward(module, *args, **kwargs)
+
+    try:
+        vars(module)["forward"] = partial(wrapper, forward)
+        yield
+    finally:
+        vars(module).pop("forward", None)
+        if own:
+            vars(module)["forward"] = own
 
 
 class Lockstep(ExitStack):
@@ -49,19 +70,13 @@ class Lockstep(ExitStack):
             self._passes[number].switch()
 
     def _hold_at(self, module: nn.Module) -> None:
-        # Not a hook: torch picks the method before those run, and the class may change meanwhile.
-        own = vars(module).get("forward")
         parameters = signature(type(module).forward)
 
-        def forward(*args: Any, **kwargs: Any) -> Any:
+        def hold(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             if (current := getcurrent()) in self._passes:
                 call = parameters.bind(module, *args, **kwargs).args[1:]
                 self._waiting[self._passes.index(current)] = module, call
                 current.parent.switch()  # type: ignore[union-attr]
-            return own(*args, **kwargs) if own else type(module).forward(module, *args, **kwargs)
+            return forward(*args, **kwargs)
 
-        if own:
-            self.callback(vars(module).__setitem__, "forward", own)
-        else:
-            self.callback(vars(module).pop, "forward", None)
-        vars(module)["forward"] = forward
+        self.enter_context(wrapping_forward(module, hold))

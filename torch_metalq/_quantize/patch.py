@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
+from .._base.amounts import Amount
 from .._formats import Format, check_encodable, encode, find_format
 from .._formats.recipes import DEFAULT_RECIPE
 from .._nn.dense import QuantLinear, packed_embedding_class, packed_linear_class
@@ -24,7 +25,9 @@ from .._nn.weight_view import WeightView
 from .._ops.checks import check_float_dtype
 from .calibration import calibration_windows
 from .feedback import pack_with_feedback
-from .plan import Decision, PackingPlan, QuantizationReport, plan_packing
+from .plan import Decision, PackingPlan, QuantizationReport, plan_packing, quiet_plan
+from .sensitivity import measure_damages
+from .sizing import Size, recipe_or_size
 from .survey import Matrix, Use, find_matrices
 from .survival import lost_changes, note_decoded
 
@@ -112,6 +115,7 @@ def quantize_model(
     overrides: Mapping[str, str] | None = None,
     importance: Mapping[str, Tensor] | str | os.PathLike[str] | None = None,
     *,
+    size: Amount | None = None,
     calibration: str | Tensor | None = None,
     tokenizer: Any = None,
     progress: bool = False,
@@ -122,6 +126,9 @@ def quantize_model(
     layers to leave in float, and `overrides` gives others another format or recipe (the first match
     wins). Both take globs over whole parts of a layer's name: "lm_head", "layers.0", "*_proj".
     `importance` is the result of `calibrate` or `read_imatrix`, or the path of an imatrix file.
+
+    `size`, such as "8GB", takes the place of `format`. Each matrix then gets the format that does
+    the least damage for its bytes, and all the parameters together take no more than that.
 
     `calibration` gives a closer model than importance does, by error feedback. It is a text, with
     its `tokenizer`, or token ids of shape `[windows, tokens]`.
@@ -134,7 +141,12 @@ def quantize_model(
     if calibration is not None and importance is not None:
         raise ValueError("give `calibration` or `importance`, not both")
     windows = None if calibration is None else calibration_windows(model, calibration, tokenizer)
-    plan = plan_packing(model, format, skip, overrides, importance)
+    choice, skip = recipe_or_size(format, size), [skip] if isinstance(skip, str) else list(skip)
+    if isinstance(choice, Size) and windows is not None:
+        # One that cannot be reached is refused before the long work.
+        quiet_plan(model, choice, skip, overrides)
+        choice = Size(choice.most, measure_damages(model, skip, overrides, windows, progress))
+    plan = plan_packing(model, choice, skip, overrides, importance)
     plan.check_not_repacking()
     plan.check_encoders()
     for decision in plan.to_pack:
@@ -142,7 +154,7 @@ def quantize_model(
     for caution in (*plan.cautions(is_calibrated=windows is not None), *lost_changes(plan)):
         warnings.warn(caution, stacklevel=2)
 
-    _pack_all(model, plan, windows, f"Quantising to {format.lower()}", progress)
+    _pack_all(model, plan, windows, f"Quantising to {size or format.lower()}", progress)
     return plan.report(model)
 
 

@@ -11,8 +11,9 @@ from torch import Tensor, nn
 
 from .._base.text import format_bytes, format_names, format_table
 from .._formats import FORMATS, Format, check_has_encoder, check_importance, wants_importance
-from .._formats.recipes import Recipe, find_recipe, find_roles, fitting_format
+from .._formats.recipes import Recipe, Role, find_recipe, find_roles, fitting_format
 from .imatrix import read_imatrix
+from .sizing import Size, choose_formats, damages_of, packed_bytes
 from .survey import (
     PACKED_OBSTACLE,
     ROUTER_OBSTACLE,
@@ -141,21 +142,26 @@ def _misfit(format: Format, width: int) -> str:
     return f"{problem}, or {format._narrow}'s shorter ones" if format._narrow else problem
 
 
+def _roles(matrices: Sequence[Matrix]) -> dict[Matrix, set[Role]]:
+    """A tied matrix has those of all its names."""
+    by_key = find_roles(use.key for matrix in matrices for use in matrix.uses)
+    return {m: {role for use in m.uses for role in by_key[use.key]} for m in matrices}
+
+
 def _decide(
     model: nn.Module,
-    matrices: Sequence[Matrix],
+    roles: Mapping[Matrix, set[Role]],
     recipe: Recipe,
     skip: Sequence[str],
     overrides: Mapping[str, Recipe],
     values_to_come: bool,
 ) -> list[Decision]:
-    roles = find_roles(use.key for matrix in matrices for use in matrix.uses)
     decisions = []
-    for matrix in matrices:
+    for matrix in roles:
         override = next(filter(matrix.matches, overrides), None)
         skipping = next(filter(matrix.matches, skip), None)
         chosen = recipe if override is None else overrides[override]
-        asked = chosen.format_for(role for use in matrix.uses for role in roles[use.key])
+        asked = chosen.format_for(roles[matrix])
         format = fitting_format(asked, matrix.width)
         skipped = (
             (None if skipping is None else f"matches {skipping!r} in `skip`")
@@ -300,6 +306,11 @@ class PackingPlan:
         return list(chain.from_iterable(self.steps))
 
     @property
+    def bytes_after(self) -> int:
+        saved = (d.bytes_before - packed_bytes(d.matrix, d.format) for d in self.to_pack)
+        return self.bytes_before - sum(saved)
+
+    @property
     def formats(self) -> dict[str, Format]:
         """By state-dict key."""
         return {use.key: d.format for d in self.to_pack for use in d.matrix.uses}
@@ -337,24 +348,49 @@ class PackingPlan:
         return QuantizationReport(layers, self.bytes_before, parameter_bytes(model))
 
 
+def _fit(plan: PackingPlan, roles: Mapping[Matrix, set[Role]], size: Size) -> None:
+    """Overrides hold, and so do a tower's 8 bits, since no text says what its errors cost."""
+    free = {
+        d.matrix: d
+        for d in plan.to_pack
+        if d.override is None and Role.TOWER not in roles[d.matrix]
+    }
+    fixed = plan.bytes_after - sum(packed_bytes(matrix, d.format) for matrix, d in free.items())
+    damages = damages_of({matrix: roles[matrix] for matrix in free}, size)
+    for matrix, format in choose_formats(damages, size.most, fixed).items():
+        free[matrix].asked = free[matrix].format = format
+
+
 def plan_packing(
     model: nn.Module,
-    format: str,
+    format: str | Size,
     skip: Iterable[str],
     overrides: Mapping[str, str] | None,
     importance: Mapping[str, Tensor] | str | os.PathLike[str] | None,
     values_to_come: bool = False,
 ) -> PackingPlan:
     """`values_to_come` is for a model on the meta device that is about to be loaded."""
-    recipe = find_recipe(format)
+    recipe = find_recipe("q8_0" if isinstance(format, Size) else format)
     recipes = {pattern: find_recipe(name) for pattern, name in (overrides or {}).items()}
     skip = (skip,) if isinstance(skip, str) else tuple(skip)
     matrices = find_matrices(model)
     if isinstance(importance, str | os.PathLike):
         importance = read_imatrix(importance, model)
     by_matrix = _match_importance(matrices, importance)
-    decisions = _decide(model, matrices, recipe, skip, recipes, values_to_come)
+    roles = _roles(matrices)
+    decisions = _decide(model, roles, recipe, skip, recipes, values_to_come)
     steps = [step for step in _into_steps(decisions) if not step[0].skipped]
+    plan = PackingPlan(decisions, steps, by_matrix, parameter_bytes(model))
+    if isinstance(format, Size):
+        _fit(plan, roles, format)
     for message in _unmet_requests(decisions, skip, recipes, importance or {}):
         warnings.warn(message, stacklevel=3)
-    return PackingPlan(decisions, steps, by_matrix, parameter_bytes(model))
+    return plan
+
+
+def quiet_plan(
+    model: nn.Module, format: str | Size, skip: Iterable[str], overrides: Mapping[str, str] | None
+) -> PackingPlan:
+    """For a look ahead. The plan that is carried out gives the warnings."""
+    with warnings.catch_warnings(action="ignore"):
+        return plan_packing(model, format, skip, overrides, None, values_to_come=True)

@@ -149,6 +149,10 @@ def packed_formats(model: nn.Module) -> dict[str, str]:
     }
 
 
+def is_quantised(model: nn.Module) -> bool:
+    return not set(packed_formats(model).values()) <= {"f16", "bf16"}
+
+
 def packed_tilings(model: nn.Module) -> dict[str, tuple[int, int]]:
     """The tiling of each packed parameter that has one, by its key in the state dict."""
     return {

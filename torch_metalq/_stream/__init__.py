@@ -1,6 +1,7 @@
 """Experts that are read from their file as tokens choose them, within a budget of memory."""
 
-from .budget import NOT_PACKED, Amount, parse_budget, parse_size
+from .._base.amounts import Amount
+from .budget import NOT_PACKED, parse_budget
 from .files import Locate, locate_in_gguf
 from .layer import StreamedMoE, find_store, refuse_if_streamed
 from .model import (
@@ -26,7 +27,6 @@ __all__ = [
     "is_distributed",
     "locate_in_gguf",
     "parse_budget",
-    "parse_size",
     "refuse_if_streamed",
     "stream_experts",
     "streaming_report",

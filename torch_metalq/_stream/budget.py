@@ -3,19 +3,14 @@
 A slot holds one expert. Each layer draws on one pool.
 """
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from fractions import Fraction
 from itertools import groupby, pairwise
-from numbers import Real
 from typing import Protocol
 
+from .._base.amounts import Amount, Budget, parse_amount
 from .._base.text import format_bytes
 
-Amount = int | float | str
-
-_AMOUNT = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:(%)|(?:([kmgt])(i?))?b?)", re.IGNORECASE | re.ASCII)
 _FORMS = "a number of bytes, a size such as 4GB or 512MiB, or a share of the experts such as 50%"
 
 NOT_PACKED = (
@@ -27,44 +22,8 @@ NOT_PACKED = (
 MOST_BUFFER_BYTES = 1 << 30
 
 
-@dataclass(frozen=True)
-class Budget:
-    value: Fraction
-    is_share: bool = False
-
-    def in_bytes(self, all_experts: int) -> int:
-        return int(self.value * all_experts if self.is_share else self.value)
-
-
-def parse_size(amount: Amount, name: str) -> int:
-    """In bytes. `name` is that of the argument."""
-    rule = f"{name} must be a number of bytes, or a size such as 4GB or 512MiB"
-    if (size := _parsed(amount, rule)).is_share:
-        raise ValueError(f"{rule}; got {amount!r}")
-    return int(size.value)
-
-
 def parse_budget(amount: Amount) -> Budget:
-    return _parsed(amount, f"the expert budget must be {_FORMS}")
-
-
-def _parsed(amount: Amount, rule: str) -> Budget:
-    if isinstance(amount, bool) or not isinstance(amount, Real | str):
-        raise TypeError(f"{rule}; got {type(amount).__name__}")
-    if not isinstance(amount, str):
-        # 0.5 or 4.5 was hardly meant as bytes.
-        if amount >= 0 and amount % 1 == 0:
-            return Budget(Fraction(int(amount)))
-    elif found := _AMOUNT.fullmatch(amount.strip()):
-        number, percent, prefix, binary = found.groups()
-        value = Fraction(number)
-        if prefix:
-            return Budget(value * (1024 if binary else 1000) ** (1 + "kmgt".index(prefix.lower())))
-        if percent and value <= 100:
-            return Budget(value / 100, is_share=True)
-        if not percent and value.denominator == 1:
-            return Budget(value)
-    raise ValueError(f"{rule}; got {amount!r}")
+    return parse_amount(amount, f"the expert budget must be {_FORMS}")
 
 
 class Sized(Protocol):

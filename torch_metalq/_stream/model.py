@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._base.amounts import Amount
 from .._base.text import format_bytes
 from .._device import device_for
 from .._nn import QuantMoE
 from .._nn.moe import experts_per_token, float_experts
 from .._quantize.survey import parameter_bytes
 from .arena import ExpertStore
-from .budget import Amount, least_bytes, parse_budget, whole_bytes
+from .budget import least_bytes, parse_budget, whole_bytes
 from .files import Locate, StoredLayer, StoredMatrix, locate_in_safetensors
 from .layer import find_store, make_streamed
 

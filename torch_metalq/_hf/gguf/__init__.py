@@ -8,7 +8,7 @@ from .loading import (
     read_outline,
 )
 from .projector_files import projector_beside
-from .saving import check_exportable, save_gguf
+from .saving import check_exportable, save_gguf, tokenizer_metadata
 from .vision import projector_to_save
 
 __all__ = [
@@ -21,4 +21,5 @@ __all__ = [
     "projector_to_save",
     "read_outline",
     "save_gguf",
+    "tokenizer_metadata",
 ]

@@ -171,18 +171,19 @@ def _language_file(model: Any, tokenizer: Any) -> tuple[dict[str, Any], list[Ten
             placement = with_gate_and_up_apart(placement)
         tensors += tensor_sources(placement, state[placement.key], format)
     tensors = with_scales_merged(tensors)
+    general = _general(model, architecture.name, tensors)
+    return general | keys | tokenizer_metadata(model, tokenizer), tensors
+
+
+def tokenizer_metadata(model: Any, tokenizer: Any) -> dict[str, Any]:
     ends = model.generation_config.eos_token_id
     ends = [ends] if isinstance(ends, int) else list(ends or ())
-    metadata = {
-        **_general(model, architecture.name, tensors),
-        **keys,
-        **describe_tokenizer(
-            tokenizer, model.config.vocab_size, ends, architecture.merging_tokenizer
-        ),
-    }
+    vocabulary = model.config.get_text_config().vocab_size
+    merging = architecture_to_save(model.config).merging_tokenizer
+    metadata = describe_tokenizer(tokenizer, vocabulary, ends, merging)
     if suppressed := model.generation_config.suppress_tokens:
         metadata[f"{PREFIX}.suppress_tokens"] = list(suppressed)
-    return metadata, tensors
+    return metadata
 
 
 def _projector_path(config: Any, path: Path, mmproj: Mmproj) -> Path | None:

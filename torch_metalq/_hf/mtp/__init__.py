@@ -1,7 +1,7 @@
 """A model's multi-token prediction (MTP) head, which drafts tokens for it."""
 
 from .checkpoint import SAVED_PREFIX, as_saved
-from .head import Head, Weights, can_run, head_config
+from .head import Head, Weights, can_run, head_config, most_head_bytes
 from .kept import (
     apply_to_head,
     head_of,
@@ -23,6 +23,7 @@ __all__ = [
     "head_of",
     "head_to_save",
     "is_known_to_transformers",
+    "most_head_bytes",
     "note_checkpoint",
     "note_head",
     "pack_head_too",

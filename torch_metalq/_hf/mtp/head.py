@@ -12,6 +12,7 @@ from ..._base.text import format_names
 from ..._formats import FORMATS, check_encodable, decode, encode
 from ..._formats.recipes import fitting_format
 from ..._quantize.patch import adopt_packed, reserve_packed
+from ..._quantize.plan import quiet_plan
 from ..._quantize.survey import packed_formats
 
 # By key in a `Head`: the tensor, and its format if it is packed.
@@ -87,6 +88,16 @@ class Head(nn.Module):
     def weights(self) -> Weights:
         formats = packed_formats(self)
         return {key: (tensor, formats.get(key)) for key, tensor in self.state_dict().items()}
+
+
+def most_head_bytes(config: Any) -> int:
+    """With 8 bits for its matrices. Zero unless the config says that the model has one."""
+    text = config.get_text_config()
+    names = ("num_mtp_layers", "mtp_num_hidden_layers")
+    if not (can_run(config) and any(getattr(text, name, None) for name in names)):
+        return 0
+    head = Head(head_config(config), torch.float32)
+    return quiet_plan(head, "q8_0", (), None).bytes_after
 
 
 def build_head(config: Any, dtype: torch.dtype, weights: Weights) -> Head:

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 from transformers import Cache, DynamicCache, GenerationConfig, GenerationMixin
 
+from ..._base.amounts import parse_size
 from ..._step.watch import Watch
-from ..._stream import parse_size
 from ..generation.caches import (
     cache_argument,
     held_tokens,

@@ -100,11 +100,12 @@ def model_demands(model: Any) -> list[Demand]:
 
 def common_models(format: str | None, dtype: torch.dtype | None) -> dict[str, list[Demand]]:
     from ..._hf.outline import packed_outline
+    from ..._hf.packing import Packing
     from ..._hf.random_models import config_of
 
     dtype = dtype or torch.bfloat16
     return {
-        name: model_demands(packed_outline(config_of(SHAPES[name]), format, dtype))
+        name: model_demands(packed_outline(config_of(SHAPES[name]), Packing(format), dtype))
         for name in _COMMON_SHAPES
     }
 
