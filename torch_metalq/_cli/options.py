@@ -22,7 +22,6 @@ from .._quantize.calibration import (
 )
 from .._quantize.imatrix import read_entries
 from .._stream import parse_budget
-from .._stream.budget import parse_size
 from .text_files import read_text
 
 _Number = TypeVar("_Number", int, float)
