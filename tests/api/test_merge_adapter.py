@@ -9,12 +9,19 @@ from pathlib import Path
 
 import pytest
 import torch
-from peft import IA3Config, PeftModel, PromptTuningConfig, get_peft_model
+from peft import (
+    IA3Config,
+    PeftModel,
+    PromptTuningConfig,
+    get_peft_model,
+    prepare_model_for_kbit_training,
+)
 from transformers import AutoModelForCausalLM
 
 import torch_metalq as mq
-from tests.support.adapters import EXPERTS, IDS, slightly_tuned, with_lora
+from tests.support.adapters import EXPERTS, IDS, gradients, slightly_tuned, with_lora
 from tests.support.command import run
+from tests.support.gguf_fixtures import fixture
 from tests.support.models import decoded_twin, moe_model, save_tiny_model, tiny_model
 from tests.support.references import relative_error
 from tests.support.targets import DEVICES, parametrize
@@ -117,6 +124,22 @@ def test_without_an_original_matrices_get_the_bits_that_they_need(format, wider)
     assert set(merged.merge_report.widened.values()) == {wider} - {format}
     assert survived(merged, after, before) == pytest.approx(1, abs=0.05)
     assert relative_error(flat(decoded(merged)), after) < (0.03 if wider == "q6_k" else 0.01)
+
+
+@pytest.mark.parametrize("name", ["glm4moe", "qwen35moe", "gpt-oss", "nemotron_h_moe"])
+def test_a_gguf_with_experts_trains_merges_and_then_decodes_in_a_recorded_step(name):
+    base = mq.load_gguf(fixture(name), device="cpu")
+    ids, stacks = IDS % base.config.vocab_size, [*EXPERTS, "experts.up_proj"]
+    without = base(ids).logits
+    base = prepare_model_for_kbit_training(base)
+    model = slightly_tuned(base, ["q_proj", "in_proj_qkv"], step=0.03, target_parameters=stacks)
+    expected = model(ids).logits
+    assert gradients(model.train(), ids, ".experts.").any()
+    with pytest.warns(UserWarning, match=WIDENS) if name == "gpt-oss" else nullcontext():
+        merged = mq.merge_adapter(model)
+    assert relative_error(merged(ids).logits, expected) < relative_error(without, expected) / 5
+    merged.generate(ids[:1], min_new_tokens=3, max_new_tokens=3)
+    assert mq.explain(merged).recorded
 
 
 def test_the_old_route_warns_only_when_it_loses_the_adapter():

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from transformers import AutoModelForCausalLM
 
 import torch_metalq as mq
+from tests.support.adapters import slightly_tuned
 from tests.support.gguf_fixtures import (
     IDS,
     contents,
@@ -172,6 +173,18 @@ def test_an_adapter_sees_the_models_order(model, twin):
         peft.get_peft_model(each, settings)
         each.get_submodule(LAYER).lora_B["default"].weight.data.mul_(20)
     assert error(logits_of(model), logits_of(twin)) < ROUNDED < 0.2 < error(plain, logits_of(twin))
+
+
+@pytest.mark.parametrize("has_original", [True, False])
+@pytest.mark.filterwarnings("ignore:.*get more bits")
+def test_a_merge_puts_the_change_in_the_files_order(model, source, has_original):
+    before = model.get_submodule(LAYER).weight.clone()
+    adapted = slightly_tuned(model, ["out_proj"], step=0.1)
+    change = model.get_submodule(LAYER).get_delta_weight("default")
+    merged = mq.merge_adapter(adapted, source[0].with_name("float.gguf") if has_original else None)
+    layer = merged.get_submodule(LAYER)
+    assert layer.format == ("q4_k" if has_original else "q8_0")
+    assert ((layer.weight - before) * change).sum() / change.square().sum() > 0.9
 
 
 def test_exporting_it_again_keeps_the_bytes(model, source, tmp_path):

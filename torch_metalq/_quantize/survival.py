@@ -47,8 +47,13 @@ def sampled_rows(rows: Tensor, values: int = _SAMPLED_VALUES) -> Tensor:
     return rows.detach()[..., :: max(1, rows.shape[-2] // count), :].to("cpu", copy=True)
 
 
+def decoded(packed: Tensor, format: Format) -> Tensor:
+    """A matrix or a stack."""
+    return decode(packed.flatten(0, -2), format).view(*packed.shape[:-1], -1)
+
+
 def rounded(rows: Tensor, format: Format, importance: Tensor | None = None) -> Tensor:
-    return decode(encode(rows, format, importance), format)
+    return decoded(encode(rows, format, importance), format)
 
 
 def note_decoded(use: Use, rows: Tensor) -> None:

@@ -18,11 +18,11 @@ import torch
 from torch import Tensor, nn
 
 from ..._base.text import format_bytes, format_names
-from ..._formats import FORMATS, Format, check_encodable, decode, encode, row_chunks
+from ..._formats import FORMATS, Format, check_encodable, encode, row_chunks
 from ..._nn.packed_module import PackedModule, frozen
 from ..._quantize.patch import completely
 from ..._quantize.survey import Use, parameter_bytes
-from ..._quantize.survival import ENOUGH, Survival, rounded, sampled_rows
+from ..._quantize.survival import ENOUGH, Survival, decoded, rounded, sampled_rows
 from ..._stream import refuse_if_streamed
 from ..parallel import refuse_if_shared
 from ..quantizer import attach_quantizer, recorded_original
@@ -136,14 +136,14 @@ def _merge_packed(change: "Change", format: Format, original: Original | None = 
             importance = _as_packed(use, importance[part] if importance.dim() > 1 else importance)
         for chunk in row_chunks(held.shape[-2], width, packed.device):
             rows = (..., chunk, slice(None))
-            before = decode(old[rows], own)
+            before = decoded(old[rows], own)
             start = _as_packed(use, original.rows[part][rows]).float() if original else before
             check_encodable(target := start + delta[rows], format, use.name)
             if original is None and format.name in _WIDER:
                 noisy = _dithered(target, _WIDER[format.name], generator)
                 target = noisy.where(delta[rows] != 0, target)
             packed[part][rows] = new = encode(target, format, importance)
-            survival.add(delta[rows], decode(new, format) - before)
+            survival.add(delta[rows], decoded(new, format) - before)
     return _Merged(packed, format, survival)
 
 
@@ -164,7 +164,7 @@ def _samples(use: Use, original: Original) -> tuple[Tensor, Tensor, Tensor | Non
     first = (0,) * (packed.dim() - 2)
     if importance is not None and importance.dim() > 1:
         importance = importance[first]
-    ours = decode(packed[first][chosen.to(packed.device)].cpu(), format)
+    ours = decoded(packed[first][chosen.to(packed.device)].cpu(), format)
     return ours, _as_packed(use, original.rows[first][chosen]).float(), importance
 
 
@@ -302,7 +302,8 @@ def merge_adapter(
     checkpoint is `original`, or else the one that the model records. For a calibrated model, pass
     its `importance` again. A matrix without an original gets more bits instead, with a warning.
 
-    The result's `merge_report` says how much of the change survived. An error changes nothing.
+    The model is changed in place and left in eval mode, and its `merge_report` says how much of the
+    change survived. An error changes nothing.
     """
     from .changes import find_changes
 
@@ -328,7 +329,9 @@ def merge_adapter(
         before = parameter_bytes(base)
         completely(partial(merge.commit, sharing))
     _untie_changed_tables(base)
-    attach_quantizer(base)
+    attach_quantizer(base.eval())
+    # Checkpointing leaves a hook, with which no step would be recorded.
+    base.disable_input_require_grads()
     base.merge_report = MergeReport(
         merge.survival.share, merge.original, widened, before, parameter_bytes(base)
     )
