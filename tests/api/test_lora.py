@@ -11,9 +11,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import torch_metalq as mq
 from tests.support.adapters import EXPERTS, IDS, gradients, packed_and_twin, with_lora
+from tests.support.llama_cpp_runs import llama_cpp_logits
 from tests.support.models import MOE_KINDS, SMOLLM2, moe_model, real_tokenizer, tiny_model
-from tests.support.references import relative_error
+from tests.support.references import CPU_BOUND, TILED_BOUNDS, relative_error
 from tests.support.targets import DEVICES, parametrize
+
+
+def allowed(device):
+    """The numeric contract for two products. In float32, Metal's rounds no activation."""
+    return 2 * (TILED_BOUNDS[torch.float32] if device == "mps" else CPU_BOUND)
 
 
 @parametrize("device", DEVICES)
@@ -28,7 +34,7 @@ def test_gradients_match_the_decoded_float_models(device, kind, targets):
     model, twin = (
         with_lora(m, targets, init_lora_weights=False) for m in packed_and_twin(original)
     )
-    assert relative_error(gradients(model.to(device), IDS), gradients(twin, IDS)) < 2e-2
+    assert relative_error(gradients(model.to(device), IDS), gradients(twin, IDS)) < allowed(device)
 
 
 def test_no_decoded_weight_is_kept_for_the_backward_pass():
@@ -45,7 +51,7 @@ def test_no_decoded_weight_is_kept_for_the_backward_pass():
 
 
 @pytest.mark.slow
-def test_a_fine_tune_of_smollm2_lowers_its_loss_and_survives_the_merge():
+def test_a_fine_tune_of_smollm2_lowers_its_loss_and_survives_the_merge(tmp_path):
     original = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)
     model, twin = (with_lora(m, ["q_proj", "v_proj"]) for m in packed_and_twin(original, "q4_k_m"))
     text = "The lighthouse at Vorn keeps eleven goats, and each of them is named Tuesday."
@@ -64,6 +70,9 @@ def test_a_fine_tune_of_smollm2_lowers_its_loss_and_survives_the_merge():
     merged = mq.merge_adapter(model)
     assert before - merged(ids, labels=ids).loss.item() > 0.9 * (before - tuned)
     assert merged.merge_report.bytes_after == merged.merge_report.bytes_before
+    mq.save_gguf(merged, real_tokenizer(), tmp_path / "tuned.gguf")
+    logits = llama_cpp_logits(tmp_path / "tuned.gguf", ids[0], widen=False)
+    assert before - F.cross_entropy(logits[:-1], ids[0, 1:]) > 0.9 * (before - tuned)
 
 
 def test_packing_leaves_an_adapter_trainable():
@@ -117,7 +126,7 @@ def test_the_experts_gradients_match_the_decoded_float_models(device, kind):
     model, twin = experts_and_twin(kind)
     for part in (".experts.", ""):
         found, exact = gradients(model.to(device), IDS, part), gradients(twin, IDS, part)
-        assert relative_error(found, exact) < 2e-2
+        assert relative_error(found, exact) < allowed(device)
 
 
 @pytest.mark.parametrize("kind", ["deepseek_v3", "granitemoe", "llama4_text"])
@@ -154,7 +163,7 @@ def test_uneven_and_dropped_choices_get_their_own_experts_change(device, tokens,
         grads = torch.autograd.grad(y.square().sum(), trained)
         results.append((y.cpu(), torch.cat([grad.flatten().cpu() for grad in grads])))
     for found, exact in zip(*results, strict=True):
-        assert relative_error(found, exact) < 2e-2
+        assert relative_error(found, exact) < allowed(device)
 
 
 class LargestFloats(TorchDispatchMode):
@@ -220,7 +229,7 @@ def test_a_head_in_modules_to_save_is_trained_in_float_and_opens_again(device, t
     fresh = copy.deepcopy(base.to(device))
     model, twin = (with_lora(m, modules_to_save=["lm_head"]) for m in (base, twin))
     found, exact = (gradients(m, IDS, "lm_head") for m in (model, twin))
-    assert relative_error(found, exact) < 2e-2
+    assert relative_error(found, exact) < allowed(device)
     assert base.model.embed_tokens.format == "q4_0"
     torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=1).step()
     model.save_pretrained(tmp_path)

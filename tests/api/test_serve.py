@@ -15,6 +15,7 @@ import pytest
 import torch
 
 import torch_metalq as mq
+from tests.support.adapters import slightly_tuned
 from tests.support.command import run
 from tests.support.serving import END, WEATHER, answer, save_chat_model, send, until
 
@@ -274,3 +275,15 @@ def test_what_is_refused_before_the_model_loads(capsys, monkeypatch):
         ):
             status, _, notes = run(capsys, "serve", "absent.gguf", *port, *flags)
             assert (status, cause in notes, "Loading" in notes) == (1, True, False), notes
+
+
+def test_an_adapter_is_served(file, loaded, tmp_path):
+    slightly_tuned(mq.load(file, device="cpu")[0], step=1.0).save_pretrained(tmp_path)
+    replies = []
+    for model, tokenizer in (loaded, mq.load(file, device="cpu", adapter=tmp_path)):
+        inputs = tokenizer("hello", return_tensors="pt")
+        tokens = model.generate(**inputs, max_new_tokens=4, do_sample=False)
+        replies.append(tokenizer.decode(tokens[0, inputs.input_ids.shape[1] :], True))
+    with serving(file, "--adapter", tmp_path) as (client, _):
+        reply = client.completions.create(model=NAME, prompt="hello", max_tokens=4, temperature=0)
+    assert replies[0] != replies[1] == reply.choices[0].text
