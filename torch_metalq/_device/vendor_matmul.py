@@ -71,7 +71,7 @@ class VendorMatmulBackend(ShaderBackend):
         if not isinstance(call, DenseOperator) or self.geometry is not None or not call.x.numel():
             return False
         x, formats = call.x, [find_format(part.format) for part in call.parts]
-        width, rows = x.shape[-1], sum(len(part.packed) for part in call.parts)
+        width, rows = x.shape[-1], sum(part.packed.shape[0] for part in call.parts)
         return vendor_serves(self.profile, formats, x.dtype, width, x.numel() // width, rows)
 
     def _run(self, call: Operator) -> Tensor:
@@ -90,20 +90,28 @@ class VendorMatmulBackend(ShaderBackend):
         return super()._resolve(call, ours)
 
     def _multiply(self, x: Tensor, parts: Sequence[Projection]) -> Tensor:
-        tokens, counts = x.reshape(-1, x.shape[-1]), [len(part.packed) for part in parts]
+        tokens, counts = x.reshape(-1, x.shape[-1]), [part.packed.shape[0] for part in parts]
         y = x.new_empty(*x.shape[:-1], sum(counts))
         chunks = _MOST_DECODED_BYTES // (_CHUNK_ROWS * x.shape[-1] * x.element_size())
         step = _CHUNK_ROWS * max(1, chunks)
-        outputs = y.view(len(tokens), sum(counts)).split(counts, dim=1)
+        whole = y.view(tokens.shape[0], sum(counts))
+        # Needless views are left out, since the host limits a training step.
+        outputs = whole.split(counts, dim=1) if len(parts) > 1 else [whole]
         with _float32_sums():
-            for (packed, format, bias), output in zip(parts, outputs, strict=True):
-                for start in range(0, len(packed), step):
+            for part, count, output in zip(parts, counts, outputs, strict=True):
+                if 0 < count <= step:
+                    self._multiply_rows(tokens, part, output)
+                    continue
+                for start in range(0, count, step):
                     rows = slice(start, start + step)
-                    weight = self.run(Dequantize(packed[rows], format, x.dtype)).T
-                    if bias is None:
-                        torch.mm(tokens, weight, out=output[:, rows])
-                    else:
-                        torch.addmm(bias[rows], tokens, weight, out=output[:, rows])
-                    # So that the next chunk takes its memory.
-                    del weight
+                    bias = None if part.bias is None else part.bias[rows]
+                    chunk = Projection(part.packed[rows], part.format, bias)
+                    self._multiply_rows(tokens, chunk, output[:, rows])
         return y
+
+    def _multiply_rows(self, tokens: Tensor, part: Projection, output: Tensor) -> None:
+        weight = self.run(Dequantize(part.packed, part.format, tokens.dtype)).T
+        if part.bias is None:
+            torch.mm(tokens, weight, out=output)
+        else:
+            torch.addmm(part.bias, tokens, weight, out=output)

@@ -93,7 +93,7 @@ def main() -> None:
     parser.add_argument("--format", default=DEFAULT_RECIPE)
     parser.add_argument("--tokens", type=int, default=2048)
     parser.add_argument("--rank", type=int, default=16)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--device")
     parser.add_argument("--json", type=Path, metavar="FILE")
     given = parser.parse_args()

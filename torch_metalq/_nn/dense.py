@@ -7,11 +7,30 @@ import torch
 from torch import nn
 
 from .._formats import quantize
-from .._ops.dense import linear
+from .._ops.dense import linear, through_transposed
 from .._ops.rows import embedding
 from .packed_module import PackedMatrixModule
 from .subclasses import spells_out_the_product
 from .tiling import Tiling
+
+
+class _FrozenProduct(torch.autograd.Function):
+    """`linear` where only the input needs a gradient, with much less Python than the operator's.
+
+    A training step spends more time there than on a fast GPU. The weight is not among the saved
+    tensors, which checkpointing and offloading would each handle.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, packed: torch.Tensor, format: str, bias: Any) -> Any:
+        ctx.weight = packed, format
+        # On CUDA the operator's own autograd kernel is Python too.
+        with torch._C._AutoDispatchBelowAutograd():
+            return linear(x, packed, format, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+        return through_transposed(grad, *ctx.weight), None, None, None
 
 
 class QuantLinear(PackedMatrixModule, nn.Linear):
@@ -60,7 +79,11 @@ class QuantLinear(PackedMatrixModule, nn.Linear):
             bias = bias.to(input.dtype)
         if self._tiled_as:
             input = Tiling(*self._tiled_as).tile(input)
-        y: torch.Tensor = linear(input, self._parameters["weight"], self._formats["weight"], bias)
+        is_frozen = input.requires_grad and (bias is None or not bias.requires_grad)
+        product = (
+            _FrozenProduct.apply if is_frozen and not torch.compiler.is_compiling() else linear
+        )
+        y: torch.Tensor = product(input, self._parameters["weight"], self._formats["weight"], bias)
         return y
 
     def __reduce_ex__(self, protocol: Any) -> Any:

@@ -294,7 +294,7 @@ def after_decoding(grad: Tensor, packed: Tensor, format: str) -> Tensor:
     """`grad @ weight`, by torch's own product."""
     width = find_format(format).row_width(packed.shape[1])
     step = max(1, (_CHUNK_VALUES if grad.is_cpu else _GPU_CHUNK_VALUES) // width)
-    if len(packed) <= step:
+    if packed.shape[0] <= step:
         return grad @ dequantize(packed, format, grad.dtype)
     total = grad.new_zeros((*grad.shape[:-1], width), dtype=torch.float32)
     for rows, grads in zip(packed.split(step), grad.split(step, dim=-1), strict=True):
@@ -304,7 +304,7 @@ def after_decoding(grad: Tensor, packed: Tensor, format: str) -> Tensor:
 
 def through_transposed(grad: Tensor, packed: Tensor, format: str) -> Tensor:
     """`grad @ weight`."""
-    if reads_blocks(grad, format) and math.prod(grad.shape[:-1]) <= _MOST_TRANSPOSED_TOKENS:
+    if math.prod(grad.shape[:-1]) <= _MOST_TRANSPOSED_TOKENS and reads_blocks(grad, format):
         return transposed_linear(grad, packed, format)  # type: ignore[no-any-return]
     return after_decoding(grad, packed, format)
 
