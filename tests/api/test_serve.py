@@ -1,15 +1,11 @@
 """`torch-metalq serve` on a GGUF file, through the openai package, on a port of its own."""
 
 import json
-import os
-import re
 import select
 import signal
 import socket
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing
 
 import pytest
 import torch
@@ -17,14 +13,24 @@ import torch
 import torch_metalq as mq
 from tests.support.adapters import slightly_tuned
 from tests.support.command import run
-from tests.support.serving import END, WEATHER, answer, save_chat_model, send, until
+from tests.support.serving import (
+    END,
+    KEY,
+    NAME,
+    WEATHER,
+    answer,
+    save_chat_model,
+    send,
+    serving,
+    until,
+)
 
 openai = pytest.importorskip("openai")
 pytest.importorskip("transformers", "5.27")
 # The openai package calls the completions route deprecated.
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated")]
 
-NAME, KEY, PAGE = "tiny", "correct-horse", "http://localhost:3000"
+PAGE = "http://localhost:3000"
 CHAT, CONTEXT, PLACES = "/v1/chat/completions", 30_000, 9
 HELLO = [{"role": "user", "content": "hello"}]
 
@@ -37,23 +43,6 @@ def file(tmp_path_factory):
 @pytest.fixture(scope="module")
 def loaded(file):
     return mq.load(file, device="cpu")
-
-
-@contextmanager
-def serving(file, *flags, **environment):
-    command = [sys.executable, "-m", "torch_metalq", "serve", file, "--port", "0", "--name", NAME]
-    options = {"env": os.environ | environment, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen([*command, "--device", "cpu", *flags], **options) as process:
-        try:
-            notes = ""
-            while not (found := re.search(r"at (http://127\.0\.0\.1:\d+/v1);", notes)):
-                line = process.stderr.readline()
-                assert line, notes
-                notes += line
-            with openai.OpenAI(base_url=found[1], api_key=KEY, max_retries=0) as client:
-                yield client, process
-        finally:
-            process.kill()
 
 
 @pytest.fixture(scope="module")

@@ -2,8 +2,12 @@
 
 import http.client
 import json
+import os
+import re
+import subprocess
+import sys
 import time
-from contextlib import closing
+from contextlib import closing, contextmanager
 from itertools import pairwise
 
 import pytest
@@ -14,6 +18,7 @@ from transformers import PreTrainedTokenizerFast
 import torch_metalq as mq
 from tests.support.models import fill_repeatably, tiny_model
 
+NAME, KEY = "tiny", "correct-horse"
 END, ASK = "<|im_end|>", "<|use_a_tool|>"
 CALL = ("<tool_call>", '{"name": "weather",', '"arguments": {"city":"Oslo"}}', "</tool_call>")
 WEATHER = {
@@ -61,6 +66,25 @@ def save_chat_model(path):
     mq.quantize_model(model, "bf16")
     mq.save_gguf(model, tokenizer, path)
     return str(path)
+
+
+@contextmanager
+def serving(file, *flags, program=(sys.executable, "-m", "torch_metalq"), **environment):
+    import openai
+
+    command = [*program, "serve", file, "--port", "0", "--name", NAME]
+    options = {"env": os.environ | environment, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([*command, "--device", "cpu", *flags], **options) as process:
+        try:
+            notes = ""
+            while not (found := re.search(r"at (http://127\.0\.0\.1:\d+/v1);", notes)):
+                line = process.stderr.readline()
+                assert line, notes
+                notes += line
+            with openai.OpenAI(base_url=found[1], api_key=KEY, max_retries=0) as client:
+                yield client, process
+        finally:
+            process.kill()
 
 
 def send(client, path, body=None, **headers):

@@ -10,11 +10,19 @@ from pathlib import Path
 import pytest
 
 from tests.support.models import SMOLLM2
+from tests.support.serving import NAME, WEATHER, chat_tokenizer, save_chat_model, serving
 from tests.support.tools import require_tool
+from torch_metalq._base.settings import cache_dir
 
 pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[2]
+_LOADING = """
+import sys, torch_metalq as mq
+print(mq.__path__[0])
+for model, _ in (mq.load(sys.argv[1], "q8_0"), mq.load(sys.argv[2])):
+    print(model.model.layers[0].mlp.up_proj.format)
+"""
 
 
 def run(*command, cwd):
@@ -39,8 +47,19 @@ def files_in(folder):
     return {path.relative_to(folder) for path in folder.rglob("*") if path.is_file()}
 
 
+def keep_models_in(folder, monkeypatch):
+    """A cache of its own for models, which borrows the native builds."""
+    folder.mkdir()
+    (builds := cache_dir() / "native").mkdir(parents=True, exist_ok=True)
+    (folder / "native").symlink_to(builds)
+    monkeypatch.setenv("TORCH_METALQ_CACHE", str(folder))
+    monkeypatch.delenv("TORCH_METALQ_MODEL_CACHE")
+
+
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_generate_runs_from_an_install(source, repository, tmp_path):
+def test_the_commands_run_from_an_install(source, repository, tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    monkeypatch.chdir(tmp_path)
     if source == "wheel":
         # By way of the source distribution, in an isolated environment that has no torch.
         run(sys.executable, "-m", "build", "--outdir", tmp_path, repository, cwd=tmp_path)
@@ -58,8 +77,26 @@ def test_generate_runs_from_an_install(source, repository, tmp_path):
 
     for folder in ("shaders", "csrc"):
         assert files_in(site / "torch_metalq" / f"_{folder}") == files_in(ROOT / folder)
-    command = [venv / "bin" / "torch-metalq", "generate", SMOLLM2, "Why is the sky blue?"]
-    result = run(*command, "--format", "q8_0", "--max-new-tokens", "12", cwd=tmp_path)
+    program = venv / "bin" / "torch-metalq"
+    command = [program, "generate", SMOLLM2, "Why is the sky blue?", "--format", "q8_0"]
+    keep_models_in(tmp_path / "cache", monkeypatch)
+    result = run(*command, "--max-new-tokens", "12", cwd=tmp_path)
     assert "blue" in result.stdout
     assert "backend: reference" not in result.stderr
     assert "plain rounding" not in result.stderr
+    assert f"{SMOLLM2}  q8_0" in run(program, "cache", cwd=tmp_path).stdout
+
+    awq = ROOT / "tests" / "fixtures" / "foreign" / "awq"
+    folder = shutil.copytree(awq, tmp_path / "awq")
+    chat_tokenizer().save_pretrained(folder)
+    result = run(venv / "bin" / "python", "-c", _LOADING, SMOLLM2, folder, cwd=tmp_path)
+    assert result.stdout.splitlines() == [str(site / "torch_metalq"), "q8_0", "q5_0"]
+    assert "Quantising" not in result.stderr
+
+    with serving(save_chat_model(tmp_path / "chat.gguf"), program=[program]) as (client, _):
+        messages, tools = (
+            [{"role": "user", "content": "Hi"}],
+            [{"type": "function", "function": WEATHER}],
+        )
+        reply = client.chat.completions.create(model=NAME, messages=messages, tools=tools)
+    assert reply.choices[0].message.tool_calls[0].function.name == "weather"
