@@ -234,11 +234,11 @@ def test_stopping_fails_what_runs_and_what_waits(llama):
 
 def test_a_shared_start_is_reused_and_few_are_kept(llama):
     requests = Requests(llama)
-    first = requests.add(40, 2)
+    first = requests.add(70, 2)
     requests.scheduler.run_until_idle()
     requests.add(1, 2).ids[:0] = first.ids
     requests.scheduler.run_until_idle()
-    assert mq.explain(llama).cached_tokens == 40
+    assert mq.explain(llama).cached_tokens == 70
     for _ in range(20):
         requests.add(2, 1)
     requests.check()

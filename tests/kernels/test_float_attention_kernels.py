@@ -268,6 +268,20 @@ def test_the_cpus_bits_do_not_depend_on_its_threads(driver, tokens):
     assert_same_bits(results[2], results[0])
 
 
+def test_the_cpus_bits_for_a_token_depend_on_neither_padding_nor_the_batch():
+    padding = [0, 37, 610, 690] * 4
+    keep = torch.arange(800) >= torch.tensor(padding)[:, None]
+    call = random_call(Shape(9, 3, 64, 64), F32, 700, 800, batch=len(padding), keep=keep)
+    together = float_attention(*call.arguments)
+    assert_close(together, exact_attention(call))
+    for row, first in enumerate(padding[:4]):
+        own = {name: getattr(call, name)[row, None] for name in ("queries", "keys", "values")}
+        for name in ("key_cache", "value_cache"):
+            own[name] = getattr(call, name)[row, None, :, first:].contiguous()
+        alone = replace(call, **own, length=call.length - first, keep=keep[row, None, first:])
+        assert_same_bits(float_attention(*alone.arguments), together[row, None])
+
+
 def test_a_plan_uses_the_given_tensors_in_the_schemas_order():
     """A replay binds them so, and repeats no copy."""
     call = random_call(SMALL, F32, 3, 8, batch=2, **random_options(SMALL, F32, 2, turned=8))

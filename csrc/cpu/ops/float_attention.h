@@ -408,24 +408,33 @@ void float_attention(const FloatAttentionArgs& args, ThreadPool pool) {
   const int64_t most_seen = args.length + tokens - oldest_seen(args, 0);
   // Each piece prepares its queries again, which several tokens must have more positions to repay.
   const int64_t shortest = tokens > 1 ? 4 * kBlockPositions : kShortestPiece;
-  const int64_t pieces =
-      std::clamp<int64_t>(most_seen / shortest, 1, divide_up(kEnoughTasks, tiles));
+  // A lone token's positions are split as if its sequence had neither padding nor neighbours, so
+  // that a reply has the same bits in a batch. A shorter sequence's last pieces are then empty.
+  const int64_t most_pieces = divide_up(kEnoughTasks, tokens > 1 ? tiles : args.key_heads);
+  const auto pieces_for = [&](int64_t seen) {
+    return std::clamp<int64_t>(seen / shortest, 1, most_pieces);
+  };
+  const int64_t pieces = pieces_for(most_seen);
   const int64_t saved_rows = pieces > 1 ? tiles * pieces * rows : 0;
   Scratch<Softmax, 2048> softmaxes(saved_rows);
   Scratch<Floats, 65536> vectors(saved_rows * width / kLanes);
   float* sums = reinterpret_cast<float*>(vectors.data());
-  std::atomic<int64_t> finished[kEnoughTasks] = {};
+  Scratch<std::atomic<int64_t>, 512> finished(pieces > 1 ? tiles : 0);
+  for (int64_t i = 0; pieces > 1 && i < tiles; ++i) finished[i] = 0;
 
   const auto run = [&](int64_t task) {
     const int64_t index = task / pieces, piece = task % pieces;
     const int64_t first_token = index % head_tiles * tile_tokens;
     const QueryTile tile{index / head_tiles, first_token,
                          std::min(tile_tokens, tokens - first_token), group};
-    const int64_t oldest = oldest_seen(args, first_token);
-    const int64_t seen = args.length + first_token + tile.tokens - oldest;
+    const bool* keep = args.keep + tile.head / args.key_heads * args.positions;
+    const int64_t end = args.length + first_token + tile.tokens;
+    const int64_t oldest =
+        std::find(keep + oldest_seen(args, first_token), keep + end, true) - keep;
+    const int64_t seen = end - oldest, used = tokens > 1 ? pieces : pieces_for(seen);
     // Whole vectors of positions, but for the last piece.
     const auto start_of = [&](int64_t i) {
-      return oldest + std::min(seen, padded(seen * i / pieces));
+      return oldest + std::min(seen, padded(seen * i / used));
     };
     // Neighbouring tasks' softmaxes share a cache line, so this one's are written there once.
     Scratch<Softmax, 1024> own(rows);

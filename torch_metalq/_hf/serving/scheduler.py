@@ -26,8 +26,8 @@ _ONE_REPLY = {"num_beams": 1, "num_return_sequences": 1, "max_length": None, "pa
 class _Prefixes(SoleUsersPrefixCache):
     # Each request looks at all of them.
     _most_entries = 16
-    # Every chat begins with a few tokens of its template, which are not worth copying a cache for.
-    _least_reused = 32
+    # Every chat begins with some tokens of its template, which are not worth copying a cache for.
+    _least_reused = 64
 
 
 class Job(Member):
