@@ -114,6 +114,15 @@ def test_replies_join_and_leave_with_each_kind_of_cache(kind, is_quantized):
     come_and_go(Requests(model, 8, partial(mq.QuantKVCache, model, 8, 8) if is_quantized else None))
 
 
+def test_on_the_cpu_a_batch_changes_no_bit_of_the_logits():
+    requests = Requests(packed_model(format="q4_0"))
+    requests.add(100, 120, logits_processor=[noting := Noting()])
+    for length in (5, 300, 170):
+        requests.add(length, length // 3)
+    requests.check()
+    assert torch.equal(*torch.cat(noting.scores).split(120))
+
+
 def test_latent_attention():
     come_and_go(Requests(packed_latent_model("deepseek_v3")))
 

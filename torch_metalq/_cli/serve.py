@@ -96,7 +96,8 @@ def _run(arguments: argparse.Namespace) -> None:
             note(f"\n{explain(opened.model)}\n")
         # A full collection would otherwise hold every reply up, to visit all that was imported.
         gc.freeze()
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        for ending in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(ending, signal.default_int_handler)
         with suppress(KeyboardInterrupt):
             note(f"Serving {settings.name} at {url_of(listener)}; Ctrl-C stops it.")
             server.run(listener)
