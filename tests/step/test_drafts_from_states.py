@@ -17,7 +17,7 @@ from tests.support.gemma4 import assistant_for, float_gemma4
 from tests.support.generating import prompts
 from tests.support.models import CACHE
 from tests.support.mtp import QwenReference, save_with_head
-from tests.support.replaying import check_replays, prompt_bound
+from tests.support.replaying import LOGITS, check_replays, errors_by_step, prompt_bound
 from tests.support.simulated import simulate_steps
 from tests.support.targets import DEVICES, SHADER_TARGETS, parametrize
 from torch_metalq._hf.generation.drafting.assistant import AssistantDrafter
@@ -197,8 +197,14 @@ def test_the_head_in_the_simulator(target, qwen, drafts, monkeypatch):
 
 
 @pytest.mark.parametrize("device", GPUS)
-def test_the_head_on_a_gpu(device, qwen, drafts):
-    drafted(qwen[0].to(device), alone(20, 12, device), drafts, prompt_bound(device))
+@pytest.mark.parametrize("length", [3, 20])
+def test_the_head_on_a_gpu(length, device, qwen, drafts):
+    """Against the CPU's logits. Only the longer prompt goes through tiles that round."""
+    on_gpu = copy.deepcopy(qwen[0]).to(device)
+    output = on_gpu.generate(**alone(length, 12, device) | LOGITS, logits_processor=[drafts])
+    report, errors = mq.explain(on_gpu), errors_by_step(qwen[0], alone(length, 12), output)
+    assert 0 < report.accepted_tokens < report.drafted_tokens
+    assert errors.max() <= (prompt_bound(device) if length == 20 else 5e-4)
     drafts.check(qwen[1])
 
 
