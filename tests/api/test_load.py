@@ -12,6 +12,8 @@ import torch_metalq as mq
 from tests.support.command import run
 from tests.support.gguf_fixtures import fixture
 from tests.support.hub import put_in_hub_cache
+from tests.support.image_models import save_image_model
+from tests.support.mlx_folders import edit_tensors
 from tests.support.models import save_tiny_model
 
 
@@ -186,3 +188,30 @@ def test_the_command_skips_and_overrides(tiny, tmp_path, capsys):
         flags = [f"--override={each}" for each in overrides]
         status, _, err = run(capsys, "quantize", tiny, str(tmp_path / "bad"), *flags)
         assert (status != 0, message in err) == (True, True), err
+
+
+def without(folder, copy, *starts):
+    shutil.copytree(folder, copy)
+    edit_tensors(copy, lambda kept: [kept.pop(k) for k in list(kept) if k.startswith(starts)])
+    return copy
+
+
+def test_a_checkpoint_that_lacks_a_matrix_is_refused(tiny, tmp_path):
+    with pytest.raises(ValueError, match=r"lacks model\.layers\.1\.mlp\.up_proj\.weight, without"):
+        mq.load(without(tiny, tmp_path / "cut", "model.layers.1.mlp.up_proj"))
+
+
+def test_one_that_lacks_only_its_tower_still_answers_text(tmp_path):
+    whole = save_image_model("llava", tmp_path / "whole")
+    cut = without(whole, tmp_path / "cut", "vision_tower", "model.vision_tower")
+    with pytest.warns(UserWarning, match="lacks model.vision_tower.* untrained"):
+        model, _ = mq.load(cut, device="cpu")
+    ids = torch.arange(20, 26)[None]
+    assert torch.equal(model(ids).logits, mq.load(whole, device="cpu")[0](ids).logits)
+
+
+def test_a_misshapen_norm_is_named(tiny, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / "odd")
+    edit_tensors(folder, lambda tensors: tensors.update({"model.norm.weight": torch.ones(3)}))
+    with pytest.raises(ValueError, match=r"model\.norm\.weight is \[3\] in .* should be \[64\]"):
+        mq.load(folder)

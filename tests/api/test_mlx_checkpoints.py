@@ -276,3 +276,21 @@ def test_smollm2(tmp_path, capsys):
     for output in ("saved", "model.gguf"):
         assert run(capsys, "quantize", str(folder), str(tmp_path / output))[0] == 0
         assert_same_weights(load(tmp_path / output), model)
+
+
+@pytest.mark.parametrize(
+    ("family", "message"),
+    [("qwen3_moe", "MLX's own names"), ("qwen3_5", "lacks"), ("lfm2", r"conv\.weight is")],
+)
+def test_floats_that_mlx_has_rearranged_are_refused(family, message, tmp_path):
+    folder = convert(save_family(family, tmp_path / "float"), tmp_path / "mlx", quantize=False)
+    with pytest.raises(ValueError, match=message):
+        mq.load(folder)
+
+
+def test_no_empty_bar_follows_the_repacking(tmp_path, capsys):
+    folder = convert(save_family("llama", tmp_path / "float"), tmp_path / "mlx")
+    mq.load(folder)
+    assert "Loading weights" not in capsys.readouterr().err
+    mq.load(tmp_path / "float")
+    assert "Loading weights" in capsys.readouterr().err

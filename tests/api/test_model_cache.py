@@ -1,6 +1,7 @@
 """A model that is quantized at launch is kept, and a kept one is the one that would be made."""
 
 import errno
+import gc
 import json
 import os
 import shutil
@@ -14,7 +15,9 @@ from transformers import PreTrainedModel
 import torch_metalq as mq
 from tests.support.command import run
 from tests.support.hub import put_in_hub_cache
+from tests.support.mlx_folders import save_small_tokenizer
 from tests.support.models import save_tiny_model
+from tests.support.mtp import save_with_head
 
 QUANTIZING = "as the weights load"
 KEY = "model.layers.0.mlp.up_proj.weight"
@@ -206,3 +209,51 @@ def test_the_command_lists_and_clears_only_what_is_ours(tiny, original, load, li
     assert run(capsys, "cache", "clear")[1].startswith("Removed 1 model,")
     assert [path.name for path in kept.rglob("*")] == ["0123456789abcdef", "mine"]
     assert_same_weights(*in_use)
+
+
+def test_a_damaged_copy_that_cannot_be_removed_is_passed_over(tiny, load, kept, monkeypatch):
+    made = load(tiny, expect="made")
+    (weights,) = kept.glob("*/model.safetensors")
+    weights.write_bytes(bytes(weights.stat().st_size))
+
+    def refuse(*_):
+        raise PermissionError(errno.EACCES, "Permission denied")
+
+    monkeypatch.setattr(Path, "rename", refuse)
+    assert_same_weights(load(tiny, expect="made"), made)
+
+
+def test_another_release_of_transformers_makes_its_own_copy(tiny, load, monkeypatch):
+    load(tiny, expect="made")
+    monkeypatch.setattr("transformers.__version__", "5.999.0")
+    load(tiny, expect="made")
+
+
+def test_only_the_first_of_a_group_of_processes_keeps_it(tiny, load, listed, monkeypatch):
+    for name, answer in {"is_initialized": True, "get_rank": 1, "get_world_size": 2}.items():
+        monkeypatch.setattr(torch.distributed, name, lambda *_, answer=answer: answer)
+    load(tiny, expect="made")
+    assert not listed()
+
+
+def test_a_generation_config_is_kept_as_it_was_published(tiny, load):
+    (tiny / "generation_config.json").write_text('{"temperature": 0.6, "eos_token_id": [2, 7]}')
+    for expect in ("made", "kept"):
+        settings = load(tiny, expect=expect).generation_config
+        assert (settings.temperature, settings.eos_token_id) == (0.6, [2, 7])
+
+
+def test_an_mtp_head_is_kept_and_takes_no_memory_until_it_is_used(tmp_path, load):
+    def heads():
+        gc.collect()
+        modules = (each for each in gc.get_objects() if issubclass(type(each), torch.nn.Module))
+        return sum("eh_proj" in module._modules for module in modules)
+
+    save_small_tokenizer(folder := save_with_head("glm4_moe", tmp_path / "glm"))
+    before, models = heads(), [load(folder, expect=each) for each in ("made", "kept")]
+    assert heads() == before
+    for model, name in zip(models, "ab", strict=True):
+        model.save_pretrained(tmp_path / name)
+    assert heads() == before + 2
+    made, kept = (load_file(tmp_path / name / "model.safetensors") for name in "ab")
+    torch.testing.assert_close(kept, made, rtol=0, atol=0)

@@ -85,7 +85,7 @@ def save_small_tokenizer(folder):
 
 def convert(source, folder, **settings):
     """As `mlx_lm.convert -q` does."""
-    _mlx()[1].convert(str(source), str(folder), quantize=True, **settings)
+    _mlx()[1].convert(str(source), str(folder), **{"quantize": True} | settings)
     return folder
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+import transformers
 from torch import nn
 
 from .._quantize.patch import adopt_packed, reserve_packed
@@ -12,14 +13,16 @@ from .model_classes import auto_class
 from .quantizer import attach_quantizer
 
 
-def _compute_buffers(model: Any) -> None:
-    """Those that no checkpoint holds, such as rotary frequencies."""
-    for module in model.modules():
-        names = [n for n in module._non_persistent_buffers_set if module._buffers[n] is not None]
-        for name in names:
-            module._buffers[name] = torch.empty_like(module._buffers[name], device="cpu")
-        if names:
-            compat.initialise(model, module)
+def _compute_buffers(module: Any, owner: Any = None) -> None:
+    """Those that no checkpoint holds, such as rotary frequencies. The nearest model knows them."""
+    owner = module if isinstance(module, transformers.PreTrainedModel) else owner
+    names = [n for n in module._non_persistent_buffers_set if module._buffers[n] is not None]
+    for name in names:
+        module._buffers[name] = torch.empty_like(module._buffers[name], device="cpu")
+    if names:
+        compat.initialise(owner, module)
+    for child in module.children():
+        _compute_buffers(child, owner)
 
 
 def empty_packed_model(

@@ -5,15 +5,17 @@ import json
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from safetensors import SafetensorError
 from torch import Tensor
+from transformers.utils import GENERATION_CONFIG_NAME
 
 from .._base.amounts import parse_size
 from .._base.text import dtype_name, first_line, note
@@ -26,12 +28,13 @@ from .._quantize.sensitivity import measure_damages
 from .._quantize.sizing import Size
 from .._quantize.survey import is_quantised, packed_formats, parameter_bytes
 from .._stream import NOT_PACKED, Amount, advising_a_budget, parse_budget
-from . import model_cache
+from . import model_cache, mtp
 from .adapters import SavedAdapter, merge_adapter, model_and_adapter
 from .foreign import LOADS_WHOLE
 from .outline import float_outline
 from .packing import Calibration, Packing
 from .quantizer import MetalQConfig
+from .saving import writes_files
 from .source import Source
 from .unread_model import unread_model
 
@@ -144,7 +147,9 @@ def _from_cache(folder: Path, source: Source, dtype: torch.dtype | str) -> Loade
         report = record["report"] and _stored_report(record["report"])
     except (OSError, ValueError, KeyError, TypeError) as error:
         note(f"The cached copy of {source.name} is damaged ({first_line(error)}); making another")
-        model_cache.remove(folder)
+        # In a cache that cannot be written, it stays.
+        with suppress(OSError):
+            model_cache.remove(folder)
         return None
     model_cache.mark_used(folder)
     for caution in record["cautions"]:
@@ -153,13 +158,29 @@ def _from_cache(folder: Path, source: Source, dtype: torch.dtype | str) -> Loade
     return LoadedModel(model, source.load_tokenizer(is_downloaded), report)
 
 
+def _write_copy(model: Any, folder: Path) -> None:
+    note("Keeping a copy for the next launch; `torch-metalq cache` lists such copies")
+    # Older transformers refuse to save some generation configs that they load.
+    settings, model.generation_config = model.generation_config, type(model.generation_config)()
+    try:
+        # The user asked for no save, so what one leaves out of an MTP head is no news.
+        with mtp.forgetting_head(model), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*MTP head")
+            model.save_pretrained(folder, max_shard_size=_SHARD_SIZE)
+    finally:
+        model.generation_config = settings
+    settings.to_json_file(folder / GENERATION_CONFIG_NAME)
+
+
 def _keep(folder: Path, loaded: LoadedModel, record: dict[str, Any]) -> None:
-    write = partial(loaded.model.save_pretrained, max_shard_size=_SHARD_SIZE)
+    if not writes_files():
+        return
+    write = partial(_write_copy, loaded.model)
     record = record | {"report": loaded.report and asdict(loaded.report)}
     try:
         model_cache.store(folder, parameter_bytes(loaded.model), write, record)
-    # transformers refuses to save a generation config that it would load.
-    except (OSError, SafetensorError, ValueError) as error:
+    # Not every model that transformers loads can be saved, and it runs all the same.
+    except (OSError, RuntimeError, SafetensorError, ValueError) as error:
         warnings.warn(
             f"{record['name']} will be quantized again at the next launch, because it cannot be "
             f"kept in {folder.parent}: {first_line(error)}",
@@ -170,8 +191,9 @@ def _keep(folder: Path, loaded: LoadedModel, record: dict[str, Any]) -> None:
 def _pack_once(
     source: Source, packing: Packing, dtype: torch.dtype | str, calibration_device: torch.device
 ) -> LoadedModel:
-    key = json.dumps([source.version(), source.loads_vision, str(dtype), packing.key()])
-    folder = model_cache.folder_for(key)
+    key = [source.version(), source.loads_vision, str(dtype), packing.key()]
+    # A copy has the config and the layout that one release made of the checkpoint.
+    folder = model_cache.folder_for(json.dumps([*key, transformers.__version__]))
     if loaded := _from_cache(folder, source, dtype):
         return loaded
     with _overhearing_cautions() as cautions:

@@ -47,7 +47,7 @@ from . import compat, mtp
 from .checkpoints import FloatWeights, PackedWeights, align_floats, only_renamings
 from .compat import QuantizationConfigMixin
 from .contents import FORMAT_VERSION, METHOD, check_format_version
-from .foreign import LOADS_WHOLE, ForeignWeights, hold_foreign_codes
+from .foreign import LOADS_WHOLE, ForeignWeights, hold_foreign_codes, refuse_mlx_floats
 from .parallel import SharedExperts, refuse_if_shared
 from .weight_files import SAMPLE_DIGEST, as_metadata, check_readable, sample_digest
 
@@ -242,6 +242,7 @@ class MetalQQuantizer(HfQuantizer):
         elif budget is not None:
             raise ValueError(NOT_PACKED)
         else:
+            refuse_mlx_floats(model, paths)
             format = vars(config).pop("_size", None) or config.format
             choices = (format, config.skip, config.overrides, config.importance)
             self._incoming = FloatWeights(model, *choices, vars(config).pop("_encoded", None))

@@ -16,6 +16,12 @@ def _weight_files(folder: Path) -> set[tuple[Path, int, int]]:
     return {(path, status.st_ino, status.st_mtime_ns) for path, status in found}
 
 
+def writes_files() -> bool:
+    """Of a group of processes, transformers saves only in the first."""
+    is_in_group = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return not (is_in_group and torch.distributed.get_rank())
+
+
 class Saving:
     """Comes before a model's class."""
 
@@ -24,10 +30,8 @@ class Saving:
     ) -> Any:
         """As transformers' own. The same model gives the same bytes, and errors name the file."""
         folder = Path(save_directory)
-        # Of several processes the first writes, while the others would see files come and go.
-        writes = not torch.distributed.is_available() or not (
-            torch.distributed.is_initialized() and torch.distributed.get_rank()
-        )
+        # The other processes would see files come and go.
+        writes = writes_files()
         before = _weight_files(folder) if writes else set()
         try:
             result = super().save_pretrained(save_directory, *args, **kwargs)  # type: ignore[misc]

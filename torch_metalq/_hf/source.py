@@ -4,6 +4,8 @@ import os
 import re
 import shutil
 import warnings
+from collections.abc import Iterator, Sized
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -12,9 +14,11 @@ from typing import Any
 import huggingface_hub
 import torch
 from transformers import AutoConfig, AutoTokenizer
+from transformers.utils.logging import set_tqdm_hook
 
 from .._gguf import shard_names
 from .._stream import Amount, advising_a_budget
+from .completeness import check_complete
 from .contents import naming_damaged_file, weight_files_in
 from .foreign import as_stored, config_to_load, is_foreign
 from .gguf_names import choose_gguf, files_in, files_on_hub, holds_only_gguf
@@ -29,8 +33,25 @@ _GGUF_REPOSITORY = re.compile(rf"{_REPOSITORY}gguf[\w.-]*", re.IGNORECASE)
 _TAGGED = re.compile(r"(.+):([\w.-]+)")
 # As a browser shows a repository or a file, and as Ollama names one.
 _ADDRESS = re.compile(
-    rf"(?:https?://)?(?:hf|huggingface)\.co/({_REPOSITORY})(?:/(?:blob|resolve|tree)/main)?([^?]*).*"
+    rf"(?:https?://)?(?:hf|huggingface)\.co/({_REPOSITORY})"
+    r"(?:/(?:blob|resolve|tree)/main(?![\w.-]))?([^?]*).*"
 )
+
+
+@contextmanager
+def _without_empty_bars() -> Iterator[None]:
+    """transformers would show one for a repacked checkpoint, which leaves it nothing to load."""
+
+    def make(usual: Any, arguments: tuple[Any, ...], settings: dict[str, Any]) -> Any:
+        if arguments and isinstance(arguments[0], Sized) and not arguments[0]:
+            settings = settings | {"disable": True}
+        return earlier(usual, arguments, settings) if earlier else usual(*arguments, **settings)
+
+    earlier = set_tqdm_hook(make)
+    try:
+        yield
+    finally:
+        set_tqdm_hook(earlier)
 
 
 @dataclass(frozen=True)
@@ -219,7 +240,12 @@ class Source:
             settings["quantization_config"] = MetalQConfig(expert_budget=expert_budget)
         with naming_damaged_file(self._folder):
             kind = auto_class(self.config, self.loads_vision)
-            model = kind.from_pretrained(self.name, dtype=dtype, revision=self._commit, **settings)
+            settings |= {"output_loading_info": True, "ignore_mismatched_sizes": True}
+            with _without_empty_bars() if self.is_foreign else nullcontext():
+                model, loading_info = kind.from_pretrained(
+                    self.name, dtype=dtype, revision=self._commit, **settings
+                )
+        check_complete(model, loading_info, self.name)
         if self.is_foreign and model.hf_quantizer.report:
             raise ValueError(
                 f"{self.name} is in float, but its config.json says that it is quantised; remove "

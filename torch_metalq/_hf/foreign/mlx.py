@@ -1,7 +1,9 @@
 """MLX: `weight` in words with K last, with `scales` and `biases`; and how its models differ."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,6 +19,7 @@ from ..._formats.repacking import (
     plain_format,
     power_of_two,
 )
+from ..contents import read_headers
 from .layout import Layout, Settings, Stored, stated
 from .tensors import FLOATS
 
@@ -57,6 +60,16 @@ _KEYS, _VALUES = ".embed_q.weight", ".unembed_out.weight"
 
 def _family(config: Any) -> str:
     return str(config.get_text_config().model_type).removesuffix("_text")
+
+
+def refuse_mlx_floats(model: Any, files: Sequence[Path]) -> None:
+    """transformers would first fill all the experts with random floats, which may not fit."""
+    stacked = (each.name for each in read_headers(files) if _STACKED.search(each.name))
+    if (name := next(stacked, None)) and not any(map(_STACKED.search, model.state_dict())):
+        raise ValueError(
+            f"{files[0].parent} is in float, and has MLX's own names, such as {name}; give the "
+            "model that it was converted from, or one that MLX has quantised"
+        )
 
 
 class Mlx(Layout):

@@ -4,6 +4,7 @@ from .checkpoint import SAVED_PREFIX, as_saved
 from .head import Head, Weights, can_run, head_config, most_head_bytes
 from .kept import (
     apply_to_head,
+    forgetting_head,
     head_of,
     head_to_save,
     is_known_to_transformers,
@@ -19,6 +20,7 @@ __all__ = [
     "apply_to_head",
     "as_saved",
     "can_run",
+    "forgetting_head",
     "head_config",
     "head_of",
     "head_to_save",

@@ -6,8 +6,8 @@ It is no submodule, so the model's state dict, parameters and recordings do not 
 import re
 import threading
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -143,6 +143,17 @@ def head_of(model: Any) -> Head:
         if norm.dtype != model.dtype:
             head.to(model.dtype)
     return head
+
+
+@contextmanager
+def forgetting_head(model: Any) -> Iterator[None]:
+    """A head that is first read within this takes no memory afterwards."""
+    before = (kept := _kept(model)) and replace(kept)
+    try:
+        yield
+    finally:
+        if before:
+            vars(model)[_ATTRIBUTE] = before
 
 
 def head_to_save(model: Any) -> Weights:
