@@ -11,8 +11,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 import torch_metalq as mq
 from tests.support.calibrating import TEXT, windows_of
 from tests.support.command import run
+from tests.support.families import tiny_config
 from tests.support.hybrids import float_hybrid
+from tests.support.image_models import byte_tokenizer
+from tests.support.latents import float_latent_model
 from tests.support.models import CACHE, MOE_SIZES, SMOLLM2, tiny_model
+from tests.support.mtp import save_with_head
 
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "initializer_range": 0.05}
 
@@ -199,3 +203,62 @@ def test_a_dry_run_counts_the_cache_that_the_model_keeps(kind, tmp_path, capsys)
 def test_a_context_without_a_dry_run_is_refused(folder, tmp_path, capsys):
     status, _, err = run(capsys, "quantize", str(folder), str(tmp_path / "out"), "--context", "9")
     assert (status, "goes with --dry-run" in err, list(tmp_path.iterdir())) == (1, True, [])
+
+
+def most_in(planned):
+    number, unit = re.search(r"output   up to (\S+) ([kM])B", planned).groups()
+    return float(number) * {"k": 1e3, "M": 1e6}[unit]
+
+
+# A GGUF file holds a delta net's output in shorter blocks, a latent's keys in 8 bits or more, and
+# OLMo's tied head twice.
+GROWING = {
+    "tiled": lambda sizes: float_hybrid(
+        "qwen3_5_text", linear_key_head_dim=128, linear_value_head_dim=128, **sizes
+    ),
+    "latent": lambda sizes: float_latent_model(
+        "deepseek_v3", kv_lora_rank=256, qk_nope_head_dim=248, **sizes
+    ),
+    "tied": lambda sizes: tiny_model("olmo2", **sizes | {"vocab_size": 2048, "head_dim": 64}),
+}
+
+
+@pytest.mark.parametrize("kind", GROWING)
+def test_a_size_counts_what_a_gguf_file_widens(kind, tmp_path, capsys):
+    GROWING[kind]({"hidden_size": 256, "vocab_size": 288}).bfloat16().save_pretrained(tmp_path)
+    byte_tokenizer({}).save_pretrained(tmp_path)
+    output = tmp_path / "out.gguf"
+    command = ["quantize", str(tmp_path), str(output)]
+    assert run(capsys, *command, "--format", "q3_k")[0] == 0
+    size, planned = bytes_in(output), run(capsys, *command, "--format", "q3_k", "--dry-run")[1]
+    assert most_in(planned) == pytest.approx(size, abs=90_000)
+    assert run(capsys, *command, "--size", str(size + 40_000))[0] == 0
+    assert 0.98 * size <= bytes_in(output) <= size + 40_000
+
+
+def test_a_dry_run_plans_what_the_command_does_with_a_float_gguf(folder, tmp_path, capsys):
+    floats, output = str(tmp_path / "f16.gguf"), str(tmp_path / "out.gguf")
+    run(capsys, "quantize", str(folder), floats, "--format", "f16")
+    planned = run(capsys, "quantize", floats, output, "--dry-run")[1]
+    run(capsys, "quantize", floats, output)
+    assert most_in(planned) == pytest.approx(bytes_in(tmp_path / "out.gguf"), abs=150_000)
+
+
+@pytest.mark.parametrize("kind", ["qwen3_5_text", "glm4_moe_lite"])
+def test_a_size_leaves_room_for_a_head_that_the_config_does_not_count(kind, tmp_path, capsys):
+    source = save_with_head(kind, tmp_path / "float", hidden_size=256, vocab_size=288)
+    byte_tokenizer({}).save_pretrained(source)
+    floats, output = tmp_path / "f16.gguf", tmp_path / "out.gguf"
+    run(capsys, "quantize", str(source), str(floats), "--format", "f16")
+    for each in (source, floats):
+        assert run(capsys, "quantize", str(each), str(output), "--size", "700kB")[0] == 0
+        assert 500_000 < bytes_in(output) <= 700_000
+
+
+def test_a_dry_run_takes_gemma_3n_but_not_to_a_gguf_file(tmp_path, capsys):
+    tiny_config("gemma3n_text").save_pretrained(tmp_path)
+    byte_tokenizer({}).save_pretrained(tmp_path)
+    command = ["quantize", str(tmp_path), "--dry-run"]
+    assert "fits     yes" in run(capsys, *command, "out")[1]
+    status, _, err = run(capsys, *command, "out.gguf")
+    assert (status, "gemma3n_text" in err.splitlines()[-1]) == (1, True)

@@ -9,7 +9,7 @@ import torch
 import torch_metalq as mq
 from tests.support.models import MOE_KINDS, MOE_SIZES, tiny_model
 from torch_metalq._quantize.sensitivity import measure_damages
-from torch_metalq._quantize.sizing import NOISE, candidates, choose_formats, packed_bytes
+from torch_metalq._quantize.sizing import NOISE, Size, candidates, choose_formats, packed_bytes
 from torch_metalq._quantize.survey import find_matrices
 
 FORMAT = mq.FORMATS["q5_0"]
@@ -66,6 +66,6 @@ def test_the_choice_is_near_the_best_of_all(seed):
 
     every = list(map(totals, itertools.product(*damages.values())))
     for size in (2900, 3400, 4200):
-        used, damage = totals(choose_formats(damages, size + 100, 100).values())
+        used, damage = totals(choose_formats(damages, Size(size + 100), 100).values())
         assert used <= size
         assert damage <= 1.1 * min(each for needed, each in every if needed <= size)

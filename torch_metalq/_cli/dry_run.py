@@ -7,6 +7,7 @@ import torch
 
 from .._base.text import format_bytes, format_table
 from .._device import device_for
+from .._quantize.sizing import Growth
 from .._quantize.survey import count_weights, find_matrices, parameter_bytes
 
 USUAL_CONTEXT = 4096
@@ -48,9 +49,13 @@ def _memory(outline: Any, context: int | None, device: torch.device) -> list[tup
     ]
 
 
-def describe_plan(outline: Any, overhead: int, context: int | None, device: torch.device) -> str:
+def describe_plan(
+    outline: Any, overhead: int, growth: Growth, context: int | None, device: torch.device
+) -> str:
     """`overhead` is what the output would hold besides weights."""
     weights = parameter_bytes(outline)
+    uses = (matrix.uses[0] for matrix in find_matrices(outline))
+    overhead += sum(growth.get(use.key, {}).get(use.format or "", 0) for use in uses)
     bits = 8 * weights / count_weights(outline)
     rows = [
         ("weights", f"{format_bytes(weights)}, {bits:.2f} bits per weight"),

@@ -15,7 +15,7 @@ from .._base.files import check_not_an_input, replacing_folder
 from .._base.text import format_bytes, note
 from .._device import present_device
 from .._hf.packing import Packing
-from .._quantize.sizing import SizeError
+from .._quantize.sizing import Growth, SizeError
 from . import options
 from .dry_run import USUAL_CONTEXT, describe_plan
 from .notes import describe_layers, describe_matrices, describe_memory
@@ -114,23 +114,25 @@ def _find_source(arguments: argparse.Namespace) -> tuple["Source", Any]:
     return source, adapter
 
 
-def _overhead(source: "Source", output: Path) -> int:
-    """What the output holds besides weights, at most."""
+def _overhead(source: "Source", arguments: argparse.Namespace) -> tuple[int, Growth]:
+    """What the output holds besides weights, at most, and what its matrices gain."""
     from .._hf.footprint import saving_overhead
+    from .._hf.gguf import growth_in_gguf
     from .._hf.outline import model_outline
 
-    outline = model_outline(source, Packing(), None)
-    return saving_overhead(outline, source.load_tokenizer(), _is_gguf(output))
+    outline, to_gguf = model_outline(source, Packing(), None), _is_gguf(arguments.output)
+    growth = growth_in_gguf(outline, not arguments.no_mmproj) if to_gguf else {}
+    return saving_overhead(outline, source, to_gguf), growth
 
 
 @contextmanager
-def _leaving_room(packing: Packing, overhead: int) -> Iterator[Packing]:
+def _leaving_room(packing: Packing, overhead: int, growth: Growth) -> Iterator[Packing]:
     """--size is that of the whole output, and a packing's is that of the weights."""
     try:
         yield (
             packing
             if packing.size is None
-            else replace(packing, size=max(0, packing.size - overhead))
+            else replace(packing, size=max(0, packing.size - overhead), growth=growth)
         )
     except SizeError as error:
         raise SizeError(packing.size or 0, error.least + overhead) from None
@@ -139,6 +141,7 @@ def _leaving_room(packing: Packing, overhead: int) -> Iterator[Packing]:
 def _dry_run(arguments: argparse.Namespace) -> None:
     device, packing = present_device(arguments.device), options.read_packing(arguments)
     source, _ = _find_source(arguments)
+    from .._hf.gguf import check_exportable
     from .._hf.outline import model_outline
 
     if source.hub_file or (source.is_foreign and not Path(source.name).is_dir()):
@@ -146,12 +149,14 @@ def _dry_run(arguments: argparse.Namespace) -> None:
             f"{arguments.source} is quantised already, and --dry-run would have to download it; "
             "give its float model, or a copy on this machine"
         )
-    overhead = _overhead(source, arguments.output)
-    with _leaving_room(packing, overhead) as of_weights:
-        outline = model_outline(source, of_weights, None)
+    if _is_gguf(arguments.output) and not source.is_gguf:
+        check_exportable(source.config)
+    overhead = _overhead(source, arguments)
+    with _leaving_room(packing, *overhead) as of_weights:
+        outline = model_outline(source, of_weights, None, keeps_float_gguf=False)
     if arguments.report:
         print(describe_matrices(outline), end="\n\n")
-    print(describe_plan(outline, overhead, arguments.context, device))
+    print(describe_plan(outline, *overhead, arguments.context, device))
     if packing.size is not None and packing.calibration:
         note("The text will change which matrix gets which format, and not the size.")
 
@@ -200,8 +205,9 @@ def _write(arguments: argparse.Namespace) -> None:
             check_not_an_input(projector_beside(output), inputs)
         if to_gguf and not source.is_gguf:
             check_exportable(source.config)
-        host, overhead = torch.device("cpu"), _overhead(source, output) if packing.size else 0
-        with _leaving_room(packing, overhead) as of_weights:
+        host = torch.device("cpu")
+        overhead = _overhead(source, arguments) if packing.size else (0, {})
+        with _leaving_room(packing, *overhead) as of_weights:
             if adapter:
                 loaded = load_merged(source, of_weights, adapter, arguments.original, device)
             else:

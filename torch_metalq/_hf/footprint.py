@@ -12,6 +12,7 @@ from .._gguf import metadata_bytes
 from .._quantize.survey import find_matrices, is_router
 from . import compat, mtp
 from .generation import cache_argument
+from .source import Source
 
 # Its name, shape and offset, its padding, and a folder's entry for its format. A stack of experts
 # may become two tensors.
@@ -58,9 +59,9 @@ def _widening(outline: Any) -> int:
     return sum(max(0, 4 - p.itemsize) * p.numel() for p in floats)
 
 
-def saving_overhead(outline: Any, tokenizer: Any, as_gguf: bool) -> int:
+def saving_overhead(outline: Any, source: Source, as_gguf: bool) -> int:
     """At most this much more than its weights is written when the model is saved."""
     headers = _CONFIG_BYTES + _BYTES_A_TENSOR * len(outline.state_dict())
     widening = _widening(outline) if as_gguf else 0
-    head = mtp.most_head_bytes(outline.config)
-    return headers + widening + head + _tokenizer_bytes(outline, tokenizer, as_gguf)
+    head = mtp.most_head_bytes(outline.config, source.tensor_names())
+    return headers + widening + head + _tokenizer_bytes(outline, source.load_tokenizer(), as_gguf)

@@ -70,7 +70,8 @@ def as_float(model: Any, name: str) -> Any:
 def _pack_in_memory(model: Any, tokenizer: Any, packing: Packing) -> LoadedModel:
     windows = packing.windows_for(model, tokenizer)
     choices = (packing.recipe, packing.skip, packing.overrides, packing.importance)
-    report = quantize_model(model, *choices, size=packing.size, calibration=windows, progress=True)
+    size: Any = None if packing.size is None else packing.choice
+    report = quantize_model(model, *choices, size=size, calibration=windows, progress=True)
     return LoadedModel(model, tokenizer, report)
 
 
@@ -89,7 +90,7 @@ def _calibrate(
     if isinstance(choice, Size):
         damages = measure_damages(model, *rules, windows, progress=True)
         outline = float_outline(source, dtype)
-        formats = quiet_plan(outline, Size(choice.most, damages), *rules).formats
+        formats = quiet_plan(outline, replace(choice, measured=damages), *rules).formats
         choice = config._size = Size.settled(formats)
     plan = quiet_plan(model, choice, *rules)
     plan.check_encoders()
@@ -104,10 +105,11 @@ def _pack_as_it_loads(
         note("Repacking the quantised weights as they load")
         return LoadedModel(*source.load(_HOST, dtype), None)
     rules = (packing.skip, packing.overrides)
-    if packing.size is not None:
+    config = MetalQConfig(packing.recipe, *rules, packing.importance)
+    if isinstance(packing.choice, Size):
+        config._size = packing.choice
         # One that cannot be reached is refused before the weights are downloaded.
         quiet_plan(float_outline(source, dtype), packing.choice, *rules)
-    config = MetalQConfig(packing.recipe, *rules, packing.importance, size=packing.size)
     if packing.calibration:
         _calibrate(config, source, packing, dtype, calibration_device)
     note(f"Quantising to {packing.title} as the weights load")

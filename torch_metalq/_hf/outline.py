@@ -51,7 +51,9 @@ def _stored(source: Source) -> tuple[Any, dict[str, str]]:
     return source.config, {key: name for key, name in formats if not key.startswith(SAVED_PREFIX)}
 
 
-def model_outline(source: Source, packing: Packing, dtype: torch.dtype | None) -> Any:
+def model_outline(
+    source: Source, packing: Packing, dtype: torch.dtype | None, keeps_float_gguf: bool = True
+) -> Any:
     """What `generate` would load onto a GPU with the same arguments, on the meta device."""
     config, formats = _stored(source)
     if dtype is None:
@@ -59,7 +61,8 @@ def model_outline(source: Source, packing: Packing, dtype: torch.dtype | None) -
     config, with_vision = copy.deepcopy(config), source.loads_vision and not source.is_gguf
     if formats:
         model = empty_packed_model(config, formats, dtype, with_vision)
-        if not packing.asks_anything:
+        is_float = source.is_gguf and not keeps_float_gguf and not is_quantised(model)
+        if not (packing.asks_anything or is_float):
             return model
         if is_quantised(model):
             raise ValueError(f"{source.name} is already quantised; leave out --format and --size")

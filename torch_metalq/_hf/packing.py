@@ -21,7 +21,7 @@ from .._quantize.calibration import (
     calibration_windows,
     importance_on,
 )
-from .._quantize.sizing import Size, recipe_or_size
+from .._quantize.sizing import Growth, Size
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,7 @@ class Packing:
     calibration: Calibration | None = None
     # The most bytes of weights, in place of a format.
     size: int | None = None
+    growth: Growth = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         # Before anything is downloaded or calibrated.
@@ -71,7 +72,7 @@ class Packing:
 
     @property
     def choice(self) -> str | Size:
-        return recipe_or_size(self.recipe, self.size)
+        return self.recipe if self.size is None else Size(self.size, growth=self.growth)
 
     @property
     def title(self) -> str:

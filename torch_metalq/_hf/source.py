@@ -5,7 +5,7 @@ import re
 import shutil
 import warnings
 from collections.abc import Iterator, Sized
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -14,12 +14,13 @@ from typing import Any
 import huggingface_hub
 import torch
 from transformers import AutoConfig, AutoTokenizer
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 from transformers.utils.logging import set_tqdm_hook
 
-from .._gguf import shard_names
+from .._gguf import open_gguf, shard_names
 from .._stream import Amount, advising_a_budget
 from .completeness import check_complete
-from .contents import naming_damaged_file, weight_files_in
+from .contents import naming_damaged_file, read_headers, read_json, weight_files_in
 from .foreign import as_stored, config_to_load, is_foreign
 from .gguf_names import choose_gguf, files_in, files_on_hub, holds_only_gguf
 from .model_classes import auto_class, has_vision, needs_vision
@@ -140,6 +141,19 @@ class Source:
             )
         folder = self._folder()
         return weight_files_in(folder) if folder and any(folder.glob("model*.safetensors")) else []
+
+    def tensor_names(self) -> list[str] | None:
+        """None if only a download of the weights would tell."""
+        if self.is_gguf:
+            return list(open_gguf(self.gguf_files()[0], compact=True).tensors)
+        single, index = map(self._on_disk, (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME))
+        if single and single.exists():
+            return [tensor.name for tensor in read_headers([single])]
+        if self._commit and not index:
+            with suppress(OSError, huggingface_hub.errors.EntryNotFoundError):
+                place = (self.name, SAFE_WEIGHTS_INDEX_NAME)
+                index = Path(huggingface_hub.hf_hub_download(*place, revision=self._commit))
+        return list(read_json(index).get("weight_map", ())) if index and index.exists() else None
 
     @cached_property
     def config(self) -> Any:

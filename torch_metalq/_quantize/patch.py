@@ -8,6 +8,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -145,7 +146,8 @@ def quantize_model(
     if isinstance(choice, Size) and windows is not None:
         # One that cannot be reached is refused before the long work.
         quiet_plan(model, choice, skip, overrides)
-        choice = Size(choice.most, measure_damages(model, skip, overrides, windows, progress))
+        damages = measure_damages(model, skip, overrides, windows, progress)
+        choice = replace(choice, measured=damages)
     plan = plan_packing(model, choice, skip, overrides, importance)
     plan.check_not_repacking()
     plan.check_encoders()

@@ -355,9 +355,10 @@ def _fit(plan: PackingPlan, roles: Mapping[Matrix, set[Role]], size: Size) -> No
         for d in plan.to_pack
         if d.override is None and Role.TOWER not in roles[d.matrix]
     }
-    fixed = plan.bytes_after - sum(packed_bytes(matrix, d.format) for matrix, d in free.items())
+    fixed = plan.bytes_after - sum(packed_bytes(d.matrix, d.format) for d in plan.to_pack)
+    fixed += sum(size.bytes_of(d.matrix, d.format) for d in plan.to_pack if d.matrix not in free)
     damages = damages_of({matrix: roles[matrix] for matrix in free}, size)
-    for matrix, format in choose_formats(damages, size.most, fixed).items():
+    for matrix, format in choose_formats(damages, size, fixed).items():
         free[matrix].asked = free[matrix].format = format
 
 

@@ -16,6 +16,8 @@ from .survey import Matrix
 
 # What each format would add to the model's KL, or that times any common factor.
 Damages = Mapping[Format, float]
+# By state-dict key and format, the bytes that a matrix gains when it is saved. It may lose some.
+Growth = Mapping[str, Mapping[str, int]]
 
 # The mean squared error on normal weights of variance 1. Of the other formats that we write, each
 # is behind one of these at its size, or is not worth its bytes.
@@ -36,6 +38,12 @@ class Size:
     most: int
     # By state-dict key, for the matrices that were measured.
     measured: Mapping[str, Damages] = field(default_factory=dict)
+    # What counts besides, where the size is that of a file.
+    growth: Growth = field(default_factory=dict)
+
+    def bytes_of(self, matrix: Matrix, format: Format) -> int:
+        gained = self.growth.get(matrix.uses[0].key, {}).get(format.name, 0)
+        return packed_bytes(matrix, format) + gained
 
     @classmethod
     def settled(cls, formats: Mapping[str, Format]) -> "Size":
@@ -43,8 +51,10 @@ class Size:
         return cls(sys.maxsize, {key: {format: 0} for key, format in formats.items()})
 
 
-def recipe_or_size(format: str, size: Amount | None) -> str | Size:
+def recipe_or_size(format: str, size: Amount | Size | None) -> str | Size:
     """From the arguments of those names."""
+    if isinstance(size, Size):
+        return size
     if size is not None and find_recipe(format).name != DEFAULT_RECIPE:
         raise ValueError("`size` chooses the formats, so give it or `format`, not both")
     return format if size is None else Size(parse_size(size, "size"))
@@ -98,9 +108,9 @@ class _Option(NamedTuple):
     format: Format
 
 
-def _worthwhile(matrix: Matrix, damages: Damages) -> list[_Option]:
+def _worthwhile(matrix: Matrix, damages: Damages, size: Size) -> list[_Option]:
     """By rising size, each with less damage than the one before."""
-    options = [_Option(packed_bytes(matrix, f), damage, f) for f, damage in damages.items()]
+    options = [_Option(size.bytes_of(matrix, f), damage, f) for f, damage in damages.items()]
     kept: list[_Option] = []
     for option in sorted(options, key=lambda option: option[:2]):
         if not kept or option.damage < kept[-1].damage:
@@ -131,21 +141,21 @@ def _spend(ladders: Sequence[Sequence[_Option]], room: int) -> list[_Option]:
 
 
 def choose_formats(
-    damages: Mapping[Matrix, Damages], size: int, fixed: int
+    damages: Mapping[Matrix, Damages], size: Size, fixed: int
 ) -> dict[Matrix, Format]:
     """`fixed` of the `size` bytes go to the model's other parameters."""
-    ladders = [_worthwhile(matrix, each) for matrix, each in damages.items()]
+    ladders = [_worthwhile(matrix, each, size) for matrix, each in damages.items()]
     least = fixed + sum(ladder[0].size for ladder in ladders)
-    if least > size:
-        raise SizeError(size, least)
+    if least > size.most:
+        raise SizeError(size.most, least)
     if not ladders:
         return {}
     # A head can be a fifth of a model, which is too large a step to leave to the order of slopes.
     largest = max(range(len(ladders)), key=lambda index: ladders[index][0].size)
     tries = [
-        _spend([*ladders[:largest], [option], *ladders[largest + 1 :]], size - fixed)
+        _spend([*ladders[:largest], [option], *ladders[largest + 1 :]], size.most - fixed)
         for option in ladders[largest]
-        if least + option.size - ladders[largest][0].size <= size
+        if least + option.size - ladders[largest][0].size <= size.most
     ]
     best = min(tries, key=lambda options: sum(option.damage for option in options))
     return {matrix: option.format for matrix, option in zip(damages, best, strict=True)}

@@ -8,11 +8,12 @@ from .loading import (
     read_outline,
 )
 from .projector_files import projector_beside
-from .saving import check_exportable, save_gguf, tokenizer_metadata
+from .saving import check_exportable, growth_in_gguf, save_gguf, tokenizer_metadata
 from .vision import projector_to_save
 
 __all__ = [
     "check_exportable",
+    "growth_in_gguf",
     "load_gguf",
     "load_gguf_processor",
     "load_gguf_tokenizer",

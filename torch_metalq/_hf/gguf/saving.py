@@ -19,7 +19,8 @@ from ..._base.files import replacing_file
 from ..._base.text import format_names
 from ..._formats import FORMATS
 from ..._gguf import TensorSource, tensor_type, write_gguf
-from ..._quantize.survey import packed_formats, packed_tilings
+from ..._quantize.sizing import Growth, packed_bytes
+from ..._quantize.survey import find_matrices, packed_formats, packed_tilings
 from ..mtp import head_to_save
 from .architecture import Architecture
 from .families import architecture_to_save
@@ -30,7 +31,7 @@ from .scales import with_scales_merged
 from .tokenizer import PREFIX, describe_tokenizer
 from .variants import with_gate_and_up_apart
 from .vision import describe_projector, projector_tensors, projector_to_save
-from .weights import FLOAT32, Placement, stored_format, tensor_sources
+from .weights import FLOAT32, Placement, stored_bytes, stored_format, tensor_sources
 
 _HEAD = "lm_head.weight"
 # Tells the keys of an MTP head from those of the model.
@@ -64,13 +65,17 @@ def _warn_of_the_rest(whole: Any, accounted: tuple[str, ...], why: str) -> None:
         )
 
 
-def _placements(model: Any, architecture: Architecture) -> list[Placement]:
-    state = model.state_dict()
-    omits_head = _is_tied(state) and not architecture.needs_head
+def _config_to_place(model: Any, omits_head: bool) -> Any:
     config = copy.deepcopy(model.config)
     vars(config).pop("quantization_config", None)
     config.tie_word_embeddings = omits_head
-    placements = architecture.placements(config)
+    return config
+
+
+def _placements(model: Any, architecture: Architecture) -> list[Placement]:
+    state = model.state_dict()
+    omits_head = _is_tied(state) and not architecture.needs_head
+    placements = architecture.placements(_config_to_place(model, omits_head))
     held = state.keys() - ({_HEAD} if omits_head else set())
     wanted = [placement.key for placement in placements]
     if missing := [key for key in wanted if key not in held]:
@@ -86,6 +91,28 @@ def _placements(model: Any, architecture: Architecture) -> list[Placement]:
             raise ValueError(f"{placement.key} has its columns tiled for another model's heads")
     # These have the file's order already.
     return [replace(p, tiling=None) if p.key in tilings else p for p in placements]
+
+
+def growth_in_gguf(outline: Any, with_projector: bool) -> Growth:
+    """A file may hold a matrix in a wider format than the model does, or twice, or not at all."""
+    architecture = architecture_to_save(outline.config)
+    text = _text_part(outline, architecture)
+    parameters = dict(text.named_parameters(remove_duplicate=False))
+    is_tied = any(parameters.get(key) is parameters[_HEAD] for key in _TABLES)
+    config = _config_to_place(text, is_tied and not architecture.needs_head)
+    placed = [(parameters.get(p.key), p) for p in architecture.placements(config)]
+    if with_projector and (row := projector_to_save(outline.config)):
+        parameters = dict(outline.named_parameters(remove_duplicate=False))
+        placed += [(parameters.get(p.key), p) for p in row.placements(outline.config)]
+    growth = {}
+    for matrix in find_matrices(outline):
+        own = [placement for parameter, placement in placed if parameter is matrix.parameter]
+        growth[matrix.uses[0].key] = {
+            name: sum(stored_bytes(each, format) for each in own) - packed_bytes(matrix, format)
+            for name, format in FORMATS.items()
+            if matrix.width % format.block_size == 0
+        }
+    return growth
 
 
 def _warn_of_narrowing(placements: Sequence[Placement], formats: Mapping[str, str]) -> None:

@@ -334,11 +334,26 @@ def _stored_part(placement: Placement, weight: Tensor, format: Format | None, in
     return part if part.dtype in (torch.uint8, *_HALF_FORMATS) else part.float()
 
 
+def _format_of_keys(placement: Placement, format: Format) -> Format:
+    if format.block_size == 1:
+        return format
+    return FORMATS["f16" if placement.part_shapes[0][-1] % FORMATS["q8_0"].block_size else "q8_0"]
+
+
+def stored_bytes(placement: Placement, format: Format) -> int:
+    """What a file takes for a matrix that the model holds in `format`."""
+    if not placement.is_packable:
+        return torch.float32.itemsize * math.prod(placement.shape)
+    parts = [(placement.shape, stored_format(placement, format) or format)]
+    if placement.latent:
+        keys, values = placement.part_shapes
+        parts = [(keys, _format_of_keys(placement, format)), (values, format)]
+    return sum(math.prod(shape[:-1]) * each.row_bytes(shape[-1]) for shape, each in parts)
+
+
 def _transposed_keys(placement: Placement, weight: Tensor, format: Format) -> TensorSource:
     """Of a packed matrix that expands a latent. Its blocks must run the other way."""
-    shape, stored = placement.part_shapes[0], format
-    if format.block_size > 1:
-        stored = FORMATS["f16" if shape[-1] % FORMATS["q8_0"].block_size else "q8_0"]
+    shape, stored = placement.part_shapes[0], _format_of_keys(placement, format)
 
     def load() -> Tensor:
         return encode(placement.parts(decode(weight.cpu(), format))[0].contiguous(), stored)

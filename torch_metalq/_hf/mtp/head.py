@@ -2,6 +2,7 @@
 
 import copy
 import re
+from collections.abc import Iterable
 from typing import Any, NoReturn
 
 import torch
@@ -19,6 +20,9 @@ from ..._quantize.survey import packed_formats
 Weights = dict[str, tuple[Tensor, str | None]]
 
 LAYER = "model.layers.0."
+_COUNTS = ("num_mtp_layers", "mtp_num_hidden_layers", "num_nextn_predict_layers")
+# The matrix that every head has, in checkpoints and GGUF files.
+_PROJECTIONS = ("mtp.fc.weight", ".eh_proj.weight")
 _MODEL_TYPES = (
     *("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"),
     *("glm4_moe", "glm4_moe_lite", "deepseek_v3"),
@@ -90,11 +94,16 @@ class Head(nn.Module):
         return {key: (tensor, formats.get(key)) for key, tensor in self.state_dict().items()}
 
 
-def most_head_bytes(config: Any) -> int:
-    """With 8 bits for its matrices. Zero unless the config says that the model has one."""
-    text = config.get_text_config()
-    names = ("num_mtp_layers", "mtp_num_hidden_layers")
-    if not (can_run(config) and any(getattr(text, name, None) for name in names)):
+def most_head_bytes(config: Any, tensor_names: Iterable[str] | None) -> int:
+    """With 8 bits for its matrices, or zero if the checkpoint has none.
+
+    A config may count a head that was dropped, or omit one, so it decides only if no names can.
+    """
+    if tensor_names is None:
+        has_head = any(getattr(config.get_text_config(), name, None) for name in _COUNTS)
+    else:
+        has_head = any(name.endswith(_PROJECTIONS) for name in tensor_names)
+    if not (can_run(config) and has_head):
         return 0
     head = Head(head_config(config), torch.float32)
     return quiet_plan(head, "q8_0", (), None).bytes_after
