@@ -76,6 +76,9 @@ class FloatWeights:
             for key, d in self._decisions.items()
         }
         self.formats = plan.formats
+        # Older transformers check no shape once a quantizer is at work.
+        floats = (item for item in model.named_parameters() if item[0] not in self.formats)
+        self._float_shapes = {key: parameter.shape for key, parameter in floats}
         self._not_ternary: list[str] = []
         self._failure: Exception | None = None
         for caution in plan.cautions(is_calibrated=encoded is not None):
@@ -118,6 +121,14 @@ class FloatWeights:
                 # Kept for `finish`: transformers would raise one of its own, without the cause.
                 self._failure = error
         return torch.zeros((), dtype=torch.uint8).expand(self._layouts[key][0])
+
+    def check_floats(self, model: Any) -> None:
+        for key, parameter in model.named_parameters():
+            if parameter.shape != (shape := self._float_shapes.get(key, parameter.shape)):
+                raise ValueError(
+                    f"{key} is {list(parameter.shape)} in the checkpoint, but should be "
+                    f"{list(shape)} by its config"
+                )
 
     def finish(self) -> None:
         if self._failure is not None:

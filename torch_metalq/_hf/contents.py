@@ -22,10 +22,10 @@ from .weight_files import SAMPLE_DIGEST, check_readable, check_saved_together, o
 METHOD = "metalq"
 FORMAT_VERSION = 2
 
-_SINGLE_FILE = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
+SINGLE_FILE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
 _JSON_FILES = (
-    *(_INDEX, "tokenizer_config.json", "tokenizer.json"),
+    *(INDEX, "tokenizer_config.json", "tokenizer.json"),
     *("vocab.json", "special_tokens_map.json", "added_tokens.json"),
 )
 # A fact's name: its GGUF key under the architecture's, then what different configs call it.
@@ -174,9 +174,9 @@ def _section(parent: dict[str, Any], key: str, path: Path) -> dict[str, Any]:
 
 def weight_files_in(folder: Path) -> list[Path]:
     """In transformers' order of preference, since some folders hold the weights twice."""
-    if (folder / _SINGLE_FILE).exists():
-        return [folder / _SINGLE_FILE]
-    if (index := folder / _INDEX).exists():
+    if (folder / SINGLE_FILE).exists():
+        return [folder / SINGLE_FILE]
+    if (index := folder / INDEX).exists():
         names = _section(read_json(index), "weight_map", index).values()
         files = sorted({folder / str(name) for name in names})
     else:

@@ -15,7 +15,6 @@ import torch
 import transformers
 from safetensors import SafetensorError
 from torch import Tensor
-from transformers.utils import GENERATION_CONFIG_NAME
 
 from .._base.amounts import parse_size
 from .._base.text import dtype_name, first_line, note
@@ -171,7 +170,7 @@ def _write_copy(model: Any, folder: Path) -> None:
             model.save_pretrained(folder, max_shard_size=_SHARD_SIZE)
     finally:
         model.generation_config = settings
-    settings.to_json_file(folder / GENERATION_CONFIG_NAME)
+    settings.to_json_file(folder / "generation_config.json")
 
 
 def _keep(folder: Path, loaded: LoadedModel, record: dict[str, Any]) -> None:

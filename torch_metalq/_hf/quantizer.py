@@ -297,6 +297,8 @@ class MetalQQuantizer(HfQuantizer):
         align_floats(model)
         if isinstance(self._incoming, FloatWeights):
             self._incoming.finish()
+            if not self._shared:
+                self._incoming.check_floats(model)
             self.report = self._incoming.plan.report(model)
         self._incoming, self._streamed, self._shared, self._dtypes = None, None, None, {}
         self.quantization_config.importance = self.quantization_config.expert_budget = None

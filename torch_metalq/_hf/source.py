@@ -13,14 +13,19 @@ from typing import Any
 
 import huggingface_hub
 import torch
-from transformers import AutoConfig, AutoTokenizer
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
-from transformers.utils.logging import set_tqdm_hook
+from transformers import AutoConfig, AutoTokenizer, logging
 
 from .._gguf import open_gguf, shard_names
 from .._stream import Amount, advising_a_budget
 from .completeness import check_complete
-from .contents import naming_damaged_file, read_headers, read_json, weight_files_in
+from .contents import (
+    INDEX,
+    SINGLE_FILE,
+    naming_damaged_file,
+    read_headers,
+    read_json,
+    weight_files_in,
+)
 from .foreign import as_stored, config_to_load, is_foreign
 from .gguf_names import choose_gguf, files_in, files_on_hub, holds_only_gguf
 from .model_classes import auto_class, has_vision, needs_vision
@@ -48,11 +53,11 @@ def _without_empty_bars() -> Iterator[None]:
             settings = settings | {"disable": True}
         return earlier(usual, arguments, settings) if earlier else usual(*arguments, **settings)
 
-    earlier = set_tqdm_hook(make)
+    earlier = logging.set_tqdm_hook(make)
     try:
         yield
     finally:
-        set_tqdm_hook(earlier)
+        logging.set_tqdm_hook(earlier)
 
 
 @dataclass(frozen=True)
@@ -146,12 +151,12 @@ class Source:
         """None if only a download of the weights would tell."""
         if self.is_gguf:
             return list(open_gguf(self.gguf_files()[0], compact=True).tensors)
-        single, index = map(self._on_disk, (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME))
+        single, index = map(self._on_disk, (SINGLE_FILE, INDEX))
         if single and single.exists():
             return [tensor.name for tensor in read_headers([single])]
         if self._commit and not index:
             with suppress(OSError, huggingface_hub.errors.EntryNotFoundError):
-                place = (self.name, SAFE_WEIGHTS_INDEX_NAME)
+                place = (self.name, INDEX)
                 index = Path(huggingface_hub.hf_hub_download(*place, revision=self._commit))
         return list(read_json(index).get("weight_map", ())) if index and index.exists() else None
 
