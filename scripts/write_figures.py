@@ -11,7 +11,7 @@ from typing import Any
 
 from torch_metalq._measure.plots import draw_pictures
 from torch_metalq._measure.report import results_of
-from torch_metalq._measure.tables import Row, Table
+from torch_metalq._measure.tables import Row, Table, training_rows
 
 ROOT = Path(__file__).resolve().parent.parent
 REPORTS = ROOT / "docs" / "reports"
@@ -200,6 +200,12 @@ def cache_quality() -> str:
     return table(["Bits of keys, values", "Perplexity", "Mean KL", "Top-1"], lines)
 
 
+def gpu_training() -> str:
+    report = read("training")
+    header, *lines = training_rows(report)
+    return f"On an {report['machine']['device']}:\n\n{table(header, lines)}"
+
+
 def rows_of(evaluation: Row) -> list[Row]:
     return [evaluation["float"], *evaluation["results"]]
 
@@ -247,6 +253,7 @@ BLOCKS: dict[str, Callable[[], str]] = {
     "gpu-products": gpu_products,
     "gpu-experts": lambda: times_by_tokens(in_bfloat16(gpu_rows("moe"))),
     "gpu-attention": lambda: times_by_tokens(read(f"{GPU_REPORT}-kv")["results"]),
+    "gpu-training": gpu_training,
     "cpu": cpu_runs,
     "apple-products": apple_products,
     "apple-kernels": apple_kernels,

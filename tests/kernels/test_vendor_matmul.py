@@ -9,9 +9,18 @@ import torch
 import torch_metalq as mq
 from tests.support.fused_cases import NORMS, OPS, random_case
 from tests.support.references import assert_linear_is_right, random_weight
-from tests.support.targets import SHADER_TARGETS, SimulatorRuntime, Target, parametrize, sample
+from tests.support.targets import (
+    SHADER_TARGETS,
+    SimulatorRuntime,
+    Target,
+    call_on,
+    parametrize,
+    sample,
+)
 from torch_metalq._device import vendor_matmul
+from torch_metalq._device.cuda_runtime import replaying
 from torch_metalq._device.vendor_matmul import vendor_serves
+from torch_metalq._ops.dense import Linear
 from torch_metalq._plan.profiles import APPLE, HOPPER, NVIDIA
 
 TOKENS = 260
@@ -87,6 +96,25 @@ def test_fused_products(target, op, dtype, norm, products):
     case = random_case(op, x, ["q4_k", "q8_0", "q6_k"], rows=(61, 0, 5), norm=norm)
     case.assert_is_right(target)
     assert len(products) == sum(len(part.packed) > 0 for part in case.parts)
+
+
+@pytest.mark.slow
+@parametrize("target", TARGETS)
+@parametrize("has_bias", [False, True])
+def test_a_repeated_call_skips_planning_and_gives_the_same_bits(target, has_bias, products):
+    planned = []
+
+    def kernel(*arguments):
+        planned.append(arguments)
+        return target.backend().run(Linear(*arguments))
+
+    linear = replaying(kernel)
+    for _ in range(3):
+        x = torch.randn(TOKENS // 2, 2, 96).half().transpose(0, 1)
+        bias = torch.randn(61).half() if has_bias else None
+        call = call_on(target.device, "linear", x, random_weight(61, 96, "q4_0"), "q4_0", bias)
+        assert torch.equal(linear(*call.arguments), target.backend().run(call))
+    assert (len(planned), products) == (1, [(61, True)] * 6)
 
 
 @pytest.mark.slow

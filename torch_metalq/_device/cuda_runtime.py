@@ -2,14 +2,15 @@
 
 A repeated call skips its checks and planning, as csrc/mps/replay.cpp lets it on MPS. The first call
 with given shapes goes to the op's kernel. If that made one launch call, on the op's own tensors and
-some new ones, and returned the first new one, it is remembered.
+some new ones, and returned the first new one, it is remembered. So is a shortcut that it offers.
 """
 
 import ctypes
 import struct
 import threading
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from contextlib import nullcontext
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -27,7 +28,11 @@ _EARLY_LAUNCH_DRIVER = 12030
 # Each prompt length brings new shapes, so the memory of them must be bounded.
 _MOST_REPLAYS = 4096
 
+_AS_IT_IS = nullcontext()
+
 _Launch = Callable[[Plan, Sequence[Tensor]], None]
+# From an op's tensors to its result.
+Shortcut = Callable[..., Tensor]
 
 
 class _Arguments(threading.local):
@@ -48,6 +53,9 @@ class _PrimaryContext:
     def __init__(self, driver: Any, index: int) -> None:
         self._driver = driver
         self._handle = checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(index))))
+
+    def is_current(self) -> bool:
+        return int(checked(self._driver.cuCtxGetCurrent())) == int(self._handle)
 
     def __enter__(self) -> None:
         checked(self._driver.cuCtxPushCurrent(self._handle))
@@ -123,7 +131,7 @@ class CudaRuntime:
     def launch(self, plan: Plan, operands: Sequence[Tensor]) -> None:
         note_launch(self.launch, plan, operands)
         stream = torch._C._cuda_getCurrentRawStream(self._index)
-        with self._context:
+        with _AS_IT_IS if self._context.is_current() else self._context:
             self._enqueue(plan, [operand.data_ptr() for operand in operands], stream)
 
 
@@ -133,57 +141,72 @@ class _Launched(NamedTuple):
     operands: Sequence[Tensor]
 
 
+class _Notes(NamedTuple):
+    launches: list[_Launched]
+    shortcuts: list[Shortcut]
+
+
 class _Recording(threading.local):
-    launches: list[_Launched] | None = None
+    notes: _Notes | None = None
 
 
 _recording = _Recording()
 
 
 def note_launch(launch: _Launch, plan: Plan, operands: Sequence[Tensor]) -> None:
-    if _recording.launches is not None:
-        _recording.launches.append(_Launched(launch, plan, operands))
+    if _recording.notes is not None:
+        _recording.notes.launches.append(_Launched(launch, plan, operands))
+
+
+def note_shortcut(shortcut: Shortcut) -> None:
+    """It does all the work of the present call, for any tensors laid out as this call's are."""
+    if _recording.notes is not None:
+        _recording.notes.shortcuts.append(shortcut)
+
+
+def _launch_again(launch: _Launch, plan: Plan, *inputs: Tensor) -> Tensor:
+    made = [inputs[0].new_empty(a.shape, dtype=a.dtype) for a in plan.allocations]
+    launch(plan, [*inputs, *made])
+    return made[0]
 
 
 def _record(
-    kernel: Callable[..., Tensor], arguments: Sequence[Any]
-) -> tuple[Tensor, list[_Launched]]:
-    outer, launches = _recording.launches, list[_Launched]()
-    _recording.launches = launches
+    kernel: Callable[..., Tensor], arguments: Sequence[Any], inputs: list[Tensor]
+) -> tuple[Tensor, Shortcut | None]:
+    outer, notes = _recording.notes, _Notes([], [])
+    _recording.notes = notes
     try:
-        return kernel(*arguments), launches
+        result = kernel(*arguments)
     finally:
-        _recording.launches = outer
+        _recording.notes = outer
+    if notes.shortcuts or len(notes.launches) != 1:
+        return result, next(iter(notes.shortcuts), None)
+    launch, plan, used = notes.launches[0]
+    is_whole = len(used) == len(inputs) + len(plan.allocations) and all(
+        a is b for a, b in zip([*inputs, result], used, strict=False)
+    )
+    return result, partial(_launch_again, launch, plan) if is_whole else None
 
 
 def replaying(kernel: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    replays: dict[tuple[Any, ...], tuple[_Launch, Plan]] = {}
+    replays: dict[tuple[Any, ...], Shortcut] = {}
 
     def run(*arguments: Any) -> Tensor:
-        operands, facts = [], []
+        inputs, facts = [], []
         for argument in arguments:
             if isinstance(argument, Tensor):
-                operands.append(argument)
+                inputs.append(argument)
                 place = (argument.get_device(), argument.data_ptr() % WIDE_LOAD_BYTES)
                 argument = (argument.shape, argument.stride(), argument.dtype, place)
             facts.append(argument)
-        signature, inputs = tuple(facts), len(operands)
+        if replay := replays.get(signature := tuple(facts)):
+            return replay(*inputs)
 
-        if replay := replays.get(signature):
-            launch, plan = replay
-            operands += [operands[0].new_empty(a.shape, dtype=a.dtype) for a in plan.allocations]
-            launch(plan, operands)
-            return operands[inputs]
-
-        result, launches = _record(kernel, arguments)
-        if len(launches) == 1:
-            launch, plan, used = launches[0]
-            if len(used) == inputs + len(plan.allocations) and all(
-                a is b for a, b in zip([*operands, result], used, strict=False)
-            ):
-                if len(replays) >= _MOST_REPLAYS:
-                    replays.clear()
-                replays[signature] = (launch, plan)
+        result, replay = _record(kernel, arguments, inputs)
+        if replay:
+            if len(replays) >= _MOST_REPLAYS:
+                replays.clear()
+            replays[signature] = replay
         return result
 
     return run

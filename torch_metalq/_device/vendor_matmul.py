@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from .._formats import Format, find_format
-from .._ops.dense import DenseOperator, Projection
+from .._ops.dense import DenseOperator, Linear, Projection
 from .._ops.operator import Operator
 from .._ops.rows import Dequantize
 from .._plan.bodies import shared_type, takes_fragments
 from .._plan.problem import Problem
 from .._plan.profiles import Profile
 from .backends import ShaderBackend
+from .cuda_runtime import note_shortcut
 from .program import Call, Instruction
 
 _MOST_DECODED_BYTES = 128 << 20
@@ -66,6 +67,18 @@ def _float32_sums() -> Iterator[None]:
                 setattr(settings, name, True)
 
 
+def _chunk_rows(x: Tensor) -> int:
+    chunks = _MOST_DECODED_BYTES // (_CHUNK_ROWS * x.shape[-1] * x.element_size())
+    return _CHUNK_ROWS * max(1, chunks)
+
+
+def _product(tokens: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
+    if bias is None:
+        torch.mm(tokens, weight.T, out=out)
+    else:
+        torch.addmm(bias, tokens, weight.T, out=out)
+
+
 class VendorMatmulBackend(ShaderBackend):
     def _is_vendors(self, call: Operator) -> TypeGuard[DenseOperator]:
         if not isinstance(call, DenseOperator) or self.geometry is not None or not call.x.numel():
@@ -76,6 +89,8 @@ class VendorMatmulBackend(ShaderBackend):
 
     def _run(self, call: Operator) -> Tensor:
         if self._is_vendors(call):
+            if isinstance(call, Linear):
+                self._offer_shortcut(call)
             return call.unfused(call.x, self._multiply, self.run)
         return super()._run(call)
 
@@ -92,26 +107,33 @@ class VendorMatmulBackend(ShaderBackend):
     def _multiply(self, x: Tensor, parts: Sequence[Projection]) -> Tensor:
         tokens, counts = x.reshape(-1, x.shape[-1]), [part.packed.shape[0] for part in parts]
         y = x.new_empty(*x.shape[:-1], sum(counts))
-        chunks = _MOST_DECODED_BYTES // (_CHUNK_ROWS * x.shape[-1] * x.element_size())
-        step = _CHUNK_ROWS * max(1, chunks)
-        whole = y.view(tokens.shape[0], sum(counts))
-        # Needless views are left out, since the host limits a training step.
-        outputs = whole.split(counts, dim=1) if len(parts) > 1 else [whole]
+        step = _chunk_rows(x)
+        outputs = y.view(len(tokens), sum(counts)).split(counts, dim=1)
         with _float32_sums():
-            for part, count, output in zip(parts, counts, outputs, strict=True):
-                if 0 < count <= step:
-                    self._multiply_rows(tokens, part, output)
-                    continue
-                for start in range(0, count, step):
+            for (packed, format, bias), output in zip(parts, outputs, strict=True):
+                for start in range(0, len(packed), step):
                     rows = slice(start, start + step)
-                    bias = None if part.bias is None else part.bias[rows]
-                    chunk = Projection(part.packed[rows], part.format, bias)
-                    self._multiply_rows(tokens, chunk, output[:, rows])
+                    weight = self.run(Dequantize(packed[rows], format, x.dtype))
+                    _product(tokens, weight, None if bias is None else bias[rows], output[:, rows])
+                    # So that the next chunk takes its memory.
+                    del weight
         return y
 
-    def _multiply_rows(self, tokens: Tensor, part: Projection, output: Tensor) -> None:
-        weight = self.run(Dequantize(part.packed, part.format, tokens.dtype)).T
-        if part.bias is None:
-            torch.mm(tokens, weight, out=output)
-        else:
-            torch.addmm(part.bias, tokens, weight, out=output)
+    def _offer_shortcut(self, call: Linear) -> None:
+        """For a matrix of one chunk. A training step has hundreds, and Python limits it."""
+        decoding, result = Dequantize(call.packed, call.format, call.x.dtype), call.check()
+        if not 0 < result.shape[-1] <= _chunk_rows(call.x):
+            return
+        prepared = self._in_place(decoding)
+        if prepared is None or (plan := self._plan(decoding, prepared[0])) is None:
+            return
+        launch, (rows, width) = self.runtime.launch, plan.allocations[0].shape
+
+        def multiply(x: Tensor, packed: Tensor, bias: Tensor | None = None) -> Tensor:
+            weight, y = x.new_empty(rows, width), x.new_empty(result.shape)
+            launch(plan, [packed, weight])
+            with _float32_sums():
+                _product(x.reshape(-1, width), weight, bias, y.view(-1, rows))
+            return y
+
+        note_shortcut(multiply)

@@ -148,3 +148,17 @@ def quality_table(report: Row) -> Table:
         Column("top-1", "top1_agreement", "{:.1%}"),
         Column("", "notes", "; ".join, "<"),
     )
+
+
+def training_rows(report: Row) -> list[tuple[str, ...]]:
+    usual = report["results"][-1]["seconds"]
+    return [
+        ("Weights", "Step", "Against float", "Peak memory"),
+        *(
+            (
+                *(row["weights"], f"{1000 * row['seconds']:.0f} ms"),
+                *(f"{row['seconds'] / usual:.2f}x", format_bytes(row["peak_bytes"])),
+            )
+            for row in report["results"]
+        ),
+    ]

@@ -8,82 +8,73 @@ on every linear layer and on any experts. It needs the peft package.
 
 import argparse
 import json
-import statistics
 from pathlib import Path
 from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model
 
-from .._base.text import dtype_name, format_bytes, format_table
+from .._base.text import format_table
 from .._device import device_for, present_device
 from .._formats.recipes import DEFAULT_RECIPE
 from .._quantize.survey import parameter_bytes
 from .report import machine_facts
 from .subject import SHAPES, Subject
-from .tables import Row
-from .timing import seconds_each
+from .tables import Row, training_rows
+from .timing import medians, seconds_each
 
 _STACKS = ("experts.gate_up_proj", "experts.down_proj")
 
 
-def measure_step(model: Any, tokens: int, rank: int, rounds: int) -> Row:
-    """The peak counts every tensor: weights, adapter, optimizer, activations and logits."""
-    device, weights = model.device, parameter_bytes(model)
-    ids = torch.randint(model.config.get_text_config().vocab_size, (1, tokens), device=device)
-    stacks = [name for name, _ in model.named_parameters() if name.endswith(_STACKS)]
-    model.gradient_checkpointing_enable()
-    settings: dict[str, Any] = {"target_parameters": list(_STACKS)} if stacks else {}
-    model = get_peft_model(
-        model, LoraConfig(r=rank, target_modules="all-linear", **settings)
-    ).train()
-    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad])
-    losses = []
+class Training:
+    """A model with an adapter, its optimizer, and a batch."""
 
-    def step() -> None:
+    def __init__(self, model: Any, tokens: int, rank: int) -> None:
+        self.weight_bytes = parameter_bytes(model)
+        vocabulary = model.config.get_text_config().vocab_size
+        self._ids = torch.randint(vocabulary, (1, tokens), device=model.device)
+        has_experts = any(name.endswith(_STACKS) for name, _ in model.named_parameters())
+        stacks = list(_STACKS) if has_experts else None
+        config = LoraConfig(r=rank, target_modules="all-linear", target_parameters=stacks)
+        self._dtype = model.dtype
+        self._model = get_peft_model(model, config).train()
+        model.gradient_checkpointing_enable()
+        self._optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad])
+        self.losses: list[torch.Tensor] = []
+
+    def step(self) -> None:
         # As in `Trainer`, which casts the adapter's float32 products down.
-        with torch.autocast(device.type, model.dtype, enabled=model.dtype != torch.float32):
-            loss = model(ids, labels=ids, use_cache=False).loss
+        with torch.autocast(self._ids.device.type, self._dtype):
+            loss = self._model(self._ids, labels=self._ids, use_cache=False).loss
         loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        losses.append(loss.detach())
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+        self.losses.append(loss.detach())
 
-    step()
-    state = sum(t.nbytes for each in optimizer.state.values() for t in each.values())
-    peak = parameter_bytes(model) + state + device_for(device).peak_growth(step)
-    seconds = statistics.median(seconds_each([step], device) for _ in range(rounds))
-    if not torch.stack(losses).isfinite().all():
-        raise ValueError("the loss is not finite, so these steps are not those of real training")
-    return {"seconds": seconds, "peak_bytes": peak, "weight_bytes": weights}
+    def peak_bytes(self) -> int:
+        """Of every tensor: weights, adapter, optimizer, activations and logits."""
+        self.step()
+        state = sum(t.nbytes for each in self._optimizer.state.values() for t in each.values())
+        held = parameter_bytes(self._model) + int(state)
+        return held + device_for(self._ids.device).peak_growth(self.step)
 
 
 def measure_training(subject: Subject, format: str, tokens: int, rank: int, rounds: int) -> Row:
-    makers = {
-        format: lambda: subject.packed(format)[0],
-        dtype_name(subject.dtype): subject.in_float,
-    }
-    results = []
-    for name, make in makers.items():
-        with device_for(subject.device).current():
-            results.append({"weights": name, **measure_step(make(), tokens, rank, rounds)})
-        device_for(subject.device).release()
-    sizes = {"shape": subject.name, "layers": subject.layers, "tokens": tokens, "rank": rank}
-    return {"machine": machine_facts(subject.device), **sizes, "results": results}
-
-
-def training_rows(report: Row) -> list[tuple[str, ...]]:
-    usual = report["results"][-1]["seconds"]
-    return [
-        ("Weights", "Step", "Against float", "Peak memory"),
-        *(
-            (
-                *(row["weights"], f"{1000 * row['seconds']:.0f} ms"),
-                *(f"{row['seconds'] / usual:.2f}x", format_bytes(row["peak_bytes"])),
-            )
-            for row in report["results"]
-        ),
+    """The two models take turns, because the host limits a step and its pace drifts."""
+    device = subject.device
+    with device_for(device).current():
+        models = {format: subject.packed(format)[0], "bfloat16": subject.in_float()}
+        runs = [Training(model, tokens, rank) for model in models.values()]
+        peaks = [run.peak_bytes() for run in runs]
+        times = medians([[seconds_each([run.step], device) for run in runs] for _ in range(rounds)])
+    if not all(torch.stack(run.losses).isfinite().all() for run in runs):
+        raise ValueError("a loss is not finite, so these steps are not those of real training")
+    results = [
+        {"weights": name, "seconds": seconds, "peak_bytes": peak, "weight_bytes": run.weight_bytes}
+        for name, run, peak, seconds in zip(models, runs, peaks, times, strict=True)
     ]
+    sizes = {"shape": subject.name, "layers": subject.layers, "tokens": tokens, "rank": rank}
+    return {"machine": machine_facts(device), **sizes, "rounds": rounds, "results": results}
 
 
 def main() -> None:
@@ -93,7 +84,7 @@ def main() -> None:
     parser.add_argument("--format", default=DEFAULT_RECIPE)
     parser.add_argument("--tokens", type=int, default=2048)
     parser.add_argument("--rank", type=int, default=16)
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=21)
     parser.add_argument("--device")
     parser.add_argument("--json", type=Path, metavar="FILE")
     given = parser.parse_args()
