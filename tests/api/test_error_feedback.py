@@ -86,14 +86,46 @@ def test_it_beats_importance_and_gives_the_same_bytes_from_a_checkpoint(kind, tm
 
 
 @parametrize("device", DEVICES)
-def test_it_runs_on_each_device(device, tmp_path):
-    original = moe_model("mixtral", num_hidden_layers=1).to(torch.bfloat16)
-    plain = error(packed_copy(original), original)
-    in_memory = packed_copy(copy.deepcopy(original).to(device), calibration=WINDOWS[:3])
-    loaded, _ = mq.load(saved(original, tmp_path), "q4_0", device, calibration=WINDOWS[:3])
+@parametrize("kind", ["llama", "mixtral"])
+def test_it_runs_on_each_device(kind, device, tmp_path):
+    original = MODELS[kind]().to(torch.bfloat16)
+    settings = {"skip": ["embed_tokens"], "calibration": WINDOWS[:3]}
+    plain = error(packed_copy(original, skip=settings["skip"]), original)
+    in_memory = packed_copy(copy.deepcopy(original).to(device), **settings)
+    loaded, _ = mq.load(saved(original, tmp_path), "q4_0", device, **settings)
     for model in (in_memory, loaded):
         assert {p.device.type for p in model.parameters()} == {device}
         assert error(model.cpu(), original) < 0.8 * plain
+
+
+def test_a_later_layer_makes_up_for_an_earlier_ones_error():
+    original = MODELS["llama"]()
+    settings = {"overrides": {"up_proj": "q4_0"}, "calibration": WINDOWS}
+    skip = ["embed_tokens", "self_attn", "gate_proj"]
+    followed = packed_copy(original, "q8_0", skip=skip, **settings)
+    alone = packed_copy(original, "q8_0", skip=[*skip, "down_proj"], **settings)
+    assert error(followed, original) < 0.9 * error(alone, original)
+
+
+def test_experts_that_are_modules_of_their_own_each_get_all_their_tokens():
+    class Routed(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = torch.nn.Embedding(16, 64)
+            self.experts = torch.nn.ModuleList(torch.nn.Linear(64, 64) for _ in range(3))
+            self.last = torch.nn.Linear(64, 64)
+
+        def forward(self, ids):
+            return self.last(self.experts[ids[0, 0]](self.table(ids)))
+
+    original, windows = Routed(), WINDOWS.clone()
+    windows[:, 0] = torch.arange(len(windows)) % 2
+    together = packed_copy(original, calibration=windows)
+    for expert in range(2):
+        alone = packed_copy(original, calibration=windows[expert::2])
+        assert torch.equal(together.experts[expert].packed, alone.experts[expert].packed)
+    assert not torch.equal(together.last.packed, alone.last.packed)
+    assert torch.equal(together.experts[2].packed, packed_copy(original).experts[2].packed)
 
 
 def test_a_text_is_cut_into_windows_and_the_model_keeps_its_mode():

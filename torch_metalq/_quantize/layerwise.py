@@ -1,8 +1,9 @@
 """Takes a model through calibration text one layer at a time, and hands over each matrix.
 
 Every window of the text waits at a layer until all have come, so only that layer's float weights
-and Hessian are ever in memory. When the layers are packed on the way, each window goes through
-twice: in float, and through the packed layers, whose errors the later ones can then make up for.
+and Hessian are ever in memory. When the layers are packed on the way, the windows go on through
+the packed ones. In a dense model each also goes through in float, so that later layers can make up
+for the errors of earlier ones.
 """
 
 import weakref
@@ -17,13 +18,19 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
+from .._base.heap import Trimmer
 from .._nn.moe import FloatExperts, takes_every_token
 from .calibration import evaluating, output_layer, run_window
 from .lockstep import Arguments, Lockstep
 from .moments import Moments, Tally
 from .plan import Decision
-from .survey import Matrix, find_matrices
+from .survey import Matrix, find_matrices, is_router
 from .unread import values_of, weights_at_hand
+
+# Of all a layer's tokens, to tell what an expert's input is like if it was seldom chosen.
+_SAMPLED_TOKENS = 4096
+# The memory that may be stranded in the heap, where every pass leaves holes.
+_SLACK_BYTES = 32 << 20
 
 Step = list[Decision]
 # One window's input to a layer, and what the float model has in its place if that differs.
@@ -65,40 +72,33 @@ def routing_of(experts: FloatExperts, calls: Iterable[Arguments]) -> Tensor:
     return torch.cat(parts)
 
 
-def _expert_pieces(step: Step, experts: FloatExperts, pairs: Sequence[_Pair]) -> Iterator[Piece]:
+def _expert_pieces(step: Step, experts: FloatExperts, calls: list[Arguments]) -> Iterator[Piece]:
     by_name = {decision.matrix.uses[0].parameter_name: decision for decision in step}
     up, down = (by_name[name] for name in experts.names)
-    module, routing = experts.module, routing_of(experts, (call for call, _ in pairs))
+    module, routing = experts.module, routing_of(experts, calls)
     has_bias = getattr(module, "has_bias", False)
     biases = getattr(module, f"{experts.names[0]}_bias").float() if has_bias else None
-    x = torch.cat([call[0].flatten(0, -2) for call, _ in pairs])
-    is_paired = all(e is not None and e.shape == call[0].shape for call, e in pairs)
-    exact = torch.cat([e.flatten(0, -2) for _, e in pairs if e is not None]) if is_paired else None
-    everyone = Tally(x.shape[1], x.device)
-    for part in x[routing.any(dim=1).to(x.device)].split(4096):
-        everyone.add(part)
+    x = torch.cat([call[0].flatten(0, -2) for call in calls])
+    everyone, routed = Tally(x.shape[1], x.device), routing.any(dim=1).nonzero()[:, 0]
+    everyone.add(x[routed[:: len(routed) // _SAMPLED_TOKENS + 1].to(x.device)])
 
     stacks = zip(float_rows(up.matrix), float_rows(down.matrix), strict=True)
     for expert, (first, second) in enumerate(stacks):
         chosen = routing[:, expert].nonzero()[:, 0]
-        weights = routing[chosen, expert, None]
-        weights = (weights / weights.square().mean().sqrt()).to(x.device)
-        chosen = chosen.to(x.device)
-        own = x[chosen].float()
-        own_exact = None if exact is None else exact[chosen].float()
+        # Their squares are what an error costs, but would leave it all to too few tokens.
+        weights = routing[chosen, expert, None].abs()
+        weights = (weights / weights.mean()).to(x.device)
+        own = x[chosen.to(x.device)].float()
         tally = Tally(own.shape[1], x.device)
-        tally.add(own, own_exact, weights)
+        tally.add(own, weights=weights)
         tally.lean_on(everyone)
-        first = first.to(x.device).float()
-        decoded = first.clone()
+        decoded = first.to(x.device).to(torch.float32, copy=True)
         yield Piece(up, expert, first, tally.finish(up.name), decoded)
 
         # No hook reaches the down projection's input, so it is computed here.
-        bias = None if biases is None else biases[expert]
-        if own_exact is not None:
-            own_exact = experts.activated(F.linear(own_exact, first, bias))
+        projected = F.linear(own, decoded, None if biases is None else biases[expert])
         tally = Tally(second.shape[1], x.device)
-        tally.add(experts.activated(F.linear(own, decoded, bias)), own_exact, weights)
+        tally.add(experts.activated(projected), weights=weights)
         yield Piece(down, expert, second, tally.finish(down.name))
 
 
@@ -115,7 +115,7 @@ class _Pieces:
         if matrix.is_table or [id(x()) for x in self._inputs] != list(map(id, inputs)):
             self._inputs, self._moments = [], None
         if experts := matrix.experts:
-            yield from _expert_pieces(step, experts, pairs)
+            yield from _expert_pieces(step, experts, [call for call, _ in pairs])
             return
         if self._moments is None:
             tally = Tally(matrix.width, inputs[0].device)
@@ -130,6 +130,10 @@ def _multiplying_modules(model: nn.Module) -> list[nn.Module]:
     matrices = find_matrices(model)
     found = {u.module for m in matrices for u in m.uses if u.is_linear or m.experts}
     return [module for module in model.modules() if module in found]
+
+
+def _is_sparse(model: nn.Module) -> bool:
+    return any(m.experts or is_router(model, m.uses[0]) for m in find_matrices(model))
 
 
 def visit_layers(
@@ -147,18 +151,26 @@ def visit_layers(
     left = {use.module: step for step in steps for use in step[0].matrix.uses}
     device, head, count = next(model.parameters()).device, output_layer(model), len(windows)
     floats = [partial(run_window, model, ids[None].to(device)) for ids in windows]
-    lockstep = Lockstep(floats * 2 if pack else floats, _multiplying_modules(model))
-    pieces = _Pieces()
+    # In a sparse model, most of the drift is a change of experts, which nothing can make up for.
+    twice = pack is not None and not _is_sparse(model)
+    lockstep = Lockstep(floats * 2 if twice else floats, _multiplying_modules(model))
+    pieces, trimmer = _Pieces(), Trimmer(_SLACK_BYTES, period=1)
+
+    def resume(numbers: Iterable[int]) -> None:
+        for number in numbers:
+            lockstep.resume([number])
+            trimmer.after(0)
 
     def visit_all(step: Step, calls: dict[int, Arguments]) -> bool:
         pairs: list[_Pair] = [(call, None) for call in calls.values()]
-        if pack:
+        if twice:
             exact = {i + count: call[0] for i, call in calls.items()}
             pairs = [(call, exact.get(i)) for i, call in calls.items() if i >= count]
         if not any(call[0].numel() for call, _ in pairs):
             return False
         for piece in pieces.of(step, pairs):
             visit(piece)
+            trimmer.after(0)
         return True
 
     total = sum(step[0].matrix.takes_activations for step in steps)
@@ -169,9 +181,11 @@ def visit_layers(
             is_visited = step is not None and visit_all(step, lockstep.calls(module))
             # Nothing reads the logits, which for a large vocabulary would dwarf all else.
             is_last = module is head
-            in_float = [] if is_last else [i for i in waiting if i < count or not is_visited]
+            will_change = is_visited and pack is not None
+            in_float = [i for i in waiting if not will_change or (twice and i < count)]
+            in_float = [] if is_last else in_float
             with weights_at_hand(module) if in_float else nullcontext():
-                lockstep.resume(in_float)
+                resume(in_float)
             if step and is_visited:
                 if pack:
                     pack(step)
@@ -179,6 +193,6 @@ def visit_layers(
                 bar.update()
             if is_last:
                 break
-            lockstep.resume(i for i in waiting if i not in in_float)
+            resume(i for i in waiting if i not in in_float)
         bar.total = bar.n
     return list({id(step): step for step in left.values()}.values())

@@ -11,12 +11,16 @@ from .calibration import check_finite
 # diagonal grows by this much of itself, so that with next to no tokens only importance is left.
 _DAMPING = 0.1
 _DAMPING_BY_WIDTH = 1.0
-# Every column is taken to have met this many tokens of the average size as well.
-_EVEN_TOKENS = 8
+# Other text excites other columns. So each is taken to have met this many tokens of the average
+# size as well, and gets this share of the median column's importance.
+_EVEN_TOKENS = 32
+_EVEN_SHARE = 0.3
 # An expert is taken to have met this many of its layer's tokens as well.
 _POOLED_TOKENS = 128
+# Part of the drift from the float model only seems predictable, and correcting that adds noise.
+_TRUSTED_DRIFT = 0.5
 # In medians. A first token can be thousands of times longer than others, and would drown them.
-_LONGEST_TOKEN = 3.0
+_LONGEST_TOKEN = 2.0
 
 
 @dataclass(frozen=True)
@@ -36,20 +40,18 @@ class Tally:
         self._tokens = 0
 
     def add(self, x: Tensor, exact: Tensor | None = None, weights: Tensor | None = None) -> None:
-        """`exact` is what the float model has in place of `x`. `weights` multiply the tokens."""
+        """`exact` is what the float model has in place of `x`. Tokens count by `weights`."""
         if not x.numel():
             return
         rows = x.reshape(-1, x.shape[-1]).float()
         lengths = rows.norm(dim=1, keepdim=True)
         longest = _LONGEST_TOKEN * lengths.median()
         scales = torch.where(lengths > longest, longest / lengths, 1.0)
-        weighted = (rows * (scales if weights is None else scales * weights).square()).T
+        weighted = (rows * (scales**2 if weights is None else scales**2 * weights)).T
         self._products.addmm_(weighted, rows)
         self._tokens += len(rows)
         if exact is not None and exact.shape == x.shape:
             drift = exact.reshape(rows.shape).float() - rows
-            # Where the two models chose different experts, these may not be the same token's.
-            drift = drift.where(drift.norm(dim=1, keepdim=True) < lengths, 0.0)
             if self._drift is None:
                 self._drift = torch.zeros_like(self._products)
             self._drift.addmm_(weighted, drift)
@@ -61,12 +63,18 @@ class Tally:
         self._tokens += tokens
 
     def finish(self, name: str, is_table: bool = False) -> Moments:
-        """Uses up the sums. A head that `is_table` is also looked up, where all columns count."""
+        """Uses up the sums.
+
+        A head that `is_table` is also looked up, where all columns count and nothing has drifted.
+        """
         tokens = max(1, self._tokens)
         hessian = self._products.div_(tokens)
         diagonal = hessian.diagonal()
         check_finite(diagonal, name)
         damping = _DAMPING + _DAMPING_BY_WIDTH * len(hessian) / tokens
         evenly = (_EVEN_TOKENS / tokens + is_table) * diagonal.mean()
+        evenly += _EVEN_SHARE * diagonal.median()
         diagonal.copy_((1 + damping) * (diagonal + evenly))
-        return Moments(hessian, None if self._drift is None else self._drift.div_(tokens))
+        if self._drift is None or is_table:
+            return Moments(hessian, None)
+        return Moments(hessian, self._drift.mul_(_TRUSTED_DRIFT / tokens))

@@ -15,10 +15,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._base.heap import Trimmer
 from .._device import device_for
 from .budget import PoolPlan, plan_pools
 from .files import StoredLayer
-from .heap import Trimmer
 from .loaders import Loader, StagedLoader, page_aligned
 
 # In calls of the expert's own layer, so that its place in the cycle of layers does not count.
