@@ -10,10 +10,11 @@ from transformers import AutoModelForCausalLM
 
 import torch_metalq as mq
 from tests.support.command import run
+from tests.support.families import tiny_family
 from tests.support.gguf_fixtures import fixture
 from tests.support.hub import put_in_hub_cache
 from tests.support.image_models import save_image_model
-from tests.support.mlx_folders import edit_tensors
+from tests.support.mlx_folders import edit_tensors, save_small_tokenizer
 from tests.support.models import save_tiny_model
 
 
@@ -215,3 +216,11 @@ def test_a_misshapen_norm_is_named(tiny, tmp_path):
     edit_tensors(folder, lambda tensors: tensors.update({"model.norm.weight": torch.ones(3)}))
     with pytest.raises(ValueError, match=r"model\.norm\.weight is \[3\] in .* should be \[64\]"):
         mq.load(folder)
+
+
+def test_calibration_has_the_buffers_that_no_checkpoint_holds(tmp_path):
+    expected, windows = tiny_family("falcon_h1"), torch.arange(3, 67).view(2, 32)
+    expected.save_pretrained(tmp_path)
+    save_small_tokenizer(tmp_path)
+    mq.quantize_model(expected, "q4_0", calibration=windows)
+    assert_same_weights(mq.load(tmp_path, "q4_0", "cpu", calibration=windows)[0], expected)

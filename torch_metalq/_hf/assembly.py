@@ -13,16 +13,19 @@ from .model_classes import auto_class
 from .quantizer import attach_quantizer
 
 
-def _compute_buffers(module: Any, owner: Any = None) -> None:
-    """Those that no checkpoint holds, such as rotary frequencies. The nearest model knows them."""
+def _compute_buffers(module: Any, owner: Any = None) -> bool:
+    """Those that no checkpoint holds, such as rotary frequencies. Returns whether there are any.
+
+    The nearest model fills one when it initialises the buffer's module, or one around that.
+    """
     owner = module if isinstance(module, transformers.PreTrainedModel) else owner
     names = [n for n in module._non_persistent_buffers_set if module._buffers[n] is not None]
     for name in names:
         module._buffers[name] = torch.empty_like(module._buffers[name], device="cpu")
-    if names:
+    within = [_compute_buffers(child, owner) for child in module.children()]
+    if has_any := bool(names) or any(within):
         compat.initialise(owner, module)
-    for child in module.children():
-        _compute_buffers(child, owner)
+    return has_any
 
 
 def empty_packed_model(

@@ -24,7 +24,8 @@ from .layout import Layout, Settings, Stored, stated
 from .tensors import FLOATS
 
 # A converter may change a tensor's values and keep its name and shape. So only the families are
-# read whose logits have been compared with MLX's own.
+# read whose logits have been compared with MLX's own. Its glm rotates whole heads and its jamba
+# normalises the chosen experts' weights, so neither agrees with transformers even in float.
 _FAMILIES = """afmoe apertus cohere cohere2 deepseek_v3 deepseek_v32 dots1 ernie4_5 exaone4
     falcon_mamba gemma gemma2 gemma3 gemma4 gemma4_unified glm4 glm4_moe glm4_moe_lite gpt_oss
     granite granitemoe granitemoehybrid helium hunyuan_v1_dense lfm2 lfm2_moe llama llama4 mamba
