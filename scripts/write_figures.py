@@ -179,7 +179,15 @@ def scores(row: Row) -> list[str]:
 
 def quality() -> str:
     plain, calibrated = read("quality"), read("quality-calibrated")
-    header = ["Format", "MB", "Bits per weight", "Perplexity", "Mean KL", "Top-1", "KL, calibrated"]
+    header = [
+        "Format",
+        "MB",
+        "Bits per weight",
+        "Perplexity",
+        "Mean KL",
+        "Top-1",
+        "KL with importance",
+    ]
     lines = [
         [
             f"`{row['format']}`",

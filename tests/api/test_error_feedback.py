@@ -12,7 +12,8 @@ from tests.support.calibrating import TEXT, Letters
 from tests.support.families import tiny_family, with_telling_weights
 from tests.support.gemma4 import float_gemma4
 from tests.support.hybrids import float_hybrid
-from tests.support.models import formats_of, moe_model, real_tokenizer, tiny_model
+from tests.support.image_models import byte_tokenizer
+from tests.support.models import formats_of, moe_model, tiny_model
 from tests.support.targets import DEVICES, parametrize
 
 # Few distinct tokens, so that even a random model's inputs are correlated.
@@ -28,6 +29,7 @@ MODELS = {
     "deepseek_v3": lambda: moe_model("deepseek_v3"),
     "qwen3.5": lambda: float_hybrid("qwen3_5_moe_text"),
     "nemotron_h": lambda: float_hybrid("nemotron_h"),
+    "falcon_h1": lambda: tiny_family("falcon_h1"),
     "mamba": lambda: tiny_family("mamba"),
     "gemma4": lambda: float_gemma4("e2b", is_multimodal=True).eval(),
 }
@@ -62,7 +64,7 @@ def assert_same_weights(model, other):
 
 def saved(model, folder):
     model.save_pretrained(folder)
-    real_tokenizer().save_pretrained(folder)
+    byte_tokenizer({}).save_pretrained(folder)
     return folder
 
 

@@ -68,3 +68,12 @@ def test_a_rows_bytes_depend_on_no_other_row(monkeypatch):
     whole = encoded(weight, "q4_1", x.T @ x)[0]
     monkeypatch.setattr("torch_metalq._formats.feedback._CHUNK_VALUES", 1)
     assert torch.equal(encoded(weight, "q4_1", x.T @ x)[0], whole)
+
+
+def test_without_a_compiler_it_says_that_it_only_rounds(monkeypatch):
+    monkeypatch.setattr("torch_metalq._formats.encoding._entry_point", lambda: "no compiler")
+    monkeypatch.setenv("TORCH_METALQ_STRICT", "0")
+    weight = torch.randn(4, 64)
+    with pytest.warns(match="plain rounding"):
+        packed, _ = encoded(weight, "q4_0", torch.eye(64))
+    assert torch.equal(packed, mq.quantize(weight, "q4_0"))
