@@ -148,7 +148,7 @@ def _run(arguments: argparse.Namespace) -> None:
     if source.projector:
         note(f"Loading {source.projector}")
     processor, why_no_images = _find_processor(source, is_needed=is_asked)
-    loaded = launch.open(source)
+    loaded = launch.open(source, is_for_one_text=prompt is not None and not images)
     sampling = Sampling(**{f.name: getattr(arguments, f.name) for f in fields(Sampling)})
     conversation = Conversation(
         *(loaded.model, loaded.tokenizer, sampling, system),

@@ -81,7 +81,8 @@ class Opening:
             Source.named(self._arguments.draft)
         return source
 
-    def open(self, source: "Source") -> OpenModel:
+    def open(self, source: "Source", is_for_one_text: bool = False) -> OpenModel:
+        from .._hf.generation.model import takes_own_loop
         from .._hf.loading import activation_dtype, load_quantized
 
         arguments, device = self._arguments, self._device
@@ -97,7 +98,10 @@ class Opening:
             # PEFT puts its layers into the model itself.
             self._adapter.attach(model)
             tokenizer = self._adapter.tokenizer(tokenizer)
-        if not arguments.no_fuse:
+        # Recorded steps are fused in any case, and one answer would not repay the wait.
+        has_eager_prompt = arguments.kv_bits or arguments.expert_budget
+        is_needless = is_for_one_text and not has_eager_prompt and takes_own_loop(model)
+        if not arguments.no_fuse and (arguments.report or not is_needless):
             fusion = fuse(model)
             if arguments.report:
                 note(f"\n{fusion}")
