@@ -199,6 +199,19 @@ def test_a_head_that_differs_from_the_table_it_is_said_to_share_keeps_its_own_va
         assert (found - exact).norm() < 0.02 * exact.norm()
 
 
+def test_the_calibrated_bytes_are_never_copied_with_the_config(tmp_path, monkeypatch):
+    folder, copied = saved(MODELS["llama"](), tmp_path), []
+    deepcopy = torch.Tensor.__deepcopy__
+
+    def noting(tensor, memo):
+        copied.append(tensor.dtype)
+        return deepcopy(tensor, memo)
+
+    monkeypatch.setattr(torch.Tensor, "__deepcopy__", noting)
+    mq.load(folder, "q4_0", "cpu", calibration=WINDOWS[:1])
+    assert torch.uint8 not in copied
+
+
 def test_activations_that_overflow_are_named():
     model = tiny_model()
     model.model.layers[1].post_attention_layernorm.weight.data[3] = torch.inf

@@ -62,8 +62,8 @@ class FloatWeights:
         importance: Any,
         encoded: Encoded | None = None,
     ) -> None:
-        """`encoded` holds what calibration has packed already."""
-        self._encoded = encoded or {}
+        """`encoded` holds what calibration has packed already. It is emptied at the end."""
+        self._encoded = encoded or Encoded()
         tie_on_meta(model)
         self.plan = plan = plan_packing(
             model, format, skip, overrides, importance, values_to_come=True
@@ -131,6 +131,7 @@ class FloatWeights:
                 )
 
     def finish(self) -> None:
+        self._encoded.clear()
         if self._failure is not None:
             raise self._failure
         if self._not_ternary:

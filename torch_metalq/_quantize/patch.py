@@ -32,13 +32,18 @@ from .sizing import Size, recipe_or_size
 from .survey import Matrix, Use, find_matrices
 from .survival import lost_changes, note_decoded
 
-# By state-dict key, a format and the bytes in it.
-Encoded = Mapping[str, tuple[Format, Tensor]]
-
 # Called with each model that has been packed. This is how transformers learns to save one.
 AFTER_PACKING: list[Callable[[nn.Module], None]] = []
 # And with one whose weights were encoded just now, which `fuse` does not repeat.
 AFTER_ENCODING: list[Callable[[nn.Module], None]] = []
+
+
+class Encoded(dict[str, tuple[Format, Tensor]]):
+    """By state-dict key, a format and the bytes in it."""
+
+    def __deepcopy__(self, _: Any) -> "Encoded":
+        # It travels in a config, of which transformers makes several copies.
+        return self
 
 
 def completely(change: Callable[[], object]) -> None:
@@ -167,7 +172,7 @@ def encode_calibrated(
 
     The model is left in float, and only the latest layer's bytes are ever on its device.
     """
-    encoded: dict[str, tuple[Format, Tensor]] = {}
+    encoded = Encoded()
 
     def install(step: list[Decision], packed: Mapping[Matrix, Tensor]) -> None:
         latest.close()
