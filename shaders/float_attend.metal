@@ -3,6 +3,7 @@
 //
 // Time is mostly two trips to memory: for the length and the token, and then for the cache. The
 // token's own key and value never come from the slot that another threadgroup may be writing.
+#include "share.h"
 #include "team_softmax.h"
 
 // Runs lie a word apart in threadgroup memory, so that a team's lanes use different banks.
@@ -50,17 +51,20 @@ struct Span {
   uint first;
   uint count;
   uint slot;
+  bool is_last;
 };
 
-// Each split has a multiple of STEP, until none are left.
-template <uint STEP>
-INLINE Span span_of(uint length, uint split, constant FloatAttentionParams& params) {
-  const uint oldest = oldest_seen_from(length, params);
+// Each split has a multiple of STEP, until none are left. A small cache has a split for each
+// ROUND, so a sequence gets the same shares, and the same bits, at any capacity.
+template <uint STEP, uint ROUND>
+INLINE Span span_of(uint oldest, uint length, uint split, constant FloatAttentionParams& params) {
   const uint cached = length - oldest + (params.has_token != 0 ? 0 : 1);
   const uint steps = divide_up(cached, STEP);
-  const uint share = quotient(steps + uint(params.splits.value) - 1, params.splits) * STEP;
+  const uint even = quotient(steps + uint(params.splits.value) - 1, params.splits) * STEP;
+  const uint share = max(cached <= uint(params.unsplit) ? cached : even, ROUND);
   const uint before = min(split * share, cached);
-  return {oldest + before, min(share, cached - before), slot_of(oldest + before, params)};
+  const bool is_last = (split == 0 || before < cached) && cached - before <= share;
+  return {oldest + before, min(share, cached - before), slot_of(oldest + before, params), is_last};
 }
 
 // One head of the cache, and its sequence's row of `keep`.
@@ -200,7 +204,9 @@ kernel void float_attend(const device T* queries [[buffer(0)]],
   // The rest of the token's preparation waits for nothing, so it runs during these loads.
   const bool fits = is_room_at(given_length, params);
   const uint length = fits ? uint(given_length) : 0;
-  const Span span = span_of<TEAMS * DEPTH>(length, split, params);
+  uint oldest = oldest_seen_from(length, params);
+  if (params.skips_padding != 0) oldest = after_padding(Kept{cache.keep}, oldest, length, lane);
+  const Span span = span_of<TEAMS * DEPTH, ROUND>(oldest, length, split, params);
   const uint count = fits ? span.count : 0;
   uint first = simdgroup * TEAMS * DEPTH;
   KeyValue<T, RUNS> positions[DEPTH];
@@ -249,7 +255,7 @@ kernel void float_attend(const device T* queries [[buffer(0)]],
   }
 
   // The simdgroup with the fewest positions takes the token's own, and the sinks.
-  if (fits && split == splits - 1 && simdgroup == SIMDGROUPS - 1) {
+  if (fits && span.is_last && simdgroup == SIMDGROUPS - 1) {
     const float key_scale =
         params.has_key_norm != 0
             ? norm_scale<PARTS>(token_squares + KEY * PARTS, params.inverse_key_size, params.eps)

@@ -58,6 +58,8 @@ struct FloatAttentionParams {
   long has_query_norm;
   long has_key_norm;
   long has_value_norm;
+  long unsplit;        // the most positions that one token does not split
+  long skips_padding;  // whether all of it comes before a sequence's first position
 };
 
 INLINE bool is_room_at(long length, constant FloatAttentionParams& params) {

@@ -4,6 +4,18 @@
 #include "kv_team.h"
 
 constant constexpr uint NOWHERE = ~0u;
+// As in _ops/attention.py.
+constant constexpr uint LEAST_SHARE = 64;
+
+// A head's ring of scales, which are negative at padding.
+struct Scaled {
+  const device float* scales;
+  uint capacity;
+
+  INLINE static bool is_padding(Scaled ring, uint position) {
+    return ring.scales[2 * (position % ring.capacity)] < 0.0f;
+  }
+};
 
 template <typename T,
           typename KeyCodes,
@@ -83,8 +95,12 @@ kernel void kv_attend(const device uchar* key_codes [[buffer(0)]],
                            value_codes + first_slot * (SIZE * ValueCodes::BITS / 8),
                            scales + 2 * first_slot};
   const uint end = seen_end(held, token, params);
-  const Share share = share_of<SIMD_POSITIONS>(oldest_seen(end, params), end, split,
-                                               uint(params.splits), uint(params.capacity));
+  const uint capacity = uint(params.capacity);
+  uint oldest = oldest_seen(end, params);
+  if (params.skips_padding != 0) {
+    oldest = after_padding(Scaled{head.scales, capacity}, oldest, end, lane);
+  }
+  const Share share = share_of<SIMD_POSITIONS, LEAST_SHARE>(oldest, end, split, splits, capacity);
   uint first = simdgroup * SIMD_POSITIONS;
   typename Softmax::Keys keys;
   typename Softmax::Values next_values;

@@ -14,6 +14,7 @@ struct AttentionParams {
   long scale;
   long softcap;
   long has_sinks;
+  long skips_padding;  // whether all of it comes before a sequence's first position
 };
 
 // After a rotated query's coordinates come its score against the mean key, and padding.

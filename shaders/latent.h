@@ -2,6 +2,7 @@
 // latents' space and caches the tokens, latent_attend attends to one split of the sequence, and
 // latent_expand joins the splits and makes a head's values of their weighted latents.
 #include "run.h"
+#include "share.h"
 #include "softmax.h"
 #include "strided_rows.h"
 
@@ -27,12 +28,20 @@ struct LatentParams {
   long norm_one_plus;
   long is_rotated;
   long parts_pairs;
+  long skips_padding;  // whether all of it comes before a sequence's first position
 };
 
 // How many positions a token sees, its own among them. None if the tokens do not all fit.
 INLINE uint seen_by(uint token, long length, constant LatentParams& params) {
   const long room = min(params.capacity, params.positions) - params.tokens;
   return length >= 0 && length <= room ? uint(length) + token % uint(params.tokens) + 1 : 0;
+}
+
+// Where the splits of those begin. The whole simdgroup must call this.
+INLINE uint first_seen(
+    const device uchar* keep, uint token, uint seen, uint lane, constant LatentParams& params) {
+  const Kept row = {keep + token / uint(params.tokens) * ulong(params.positions)};
+  return params.skips_padding != 0 ? after_padding(row, 0, seen, lane) : 0;
 }
 
 // Each split has this many of them, until none are left.

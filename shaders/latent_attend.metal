@@ -106,9 +106,11 @@ kernel void latent_attend(const device float* absorbed [[buffer(0)]],
   const uint split = place / head_tiles % uint(params.splits);
   const uint token = place / head_tiles / uint(params.splits);
   if (token >= uint(params.latents.count)) return;
-  const uint seen = seen_by(token, lengths[0], params), share = share_of(seen, params);
-  if (split * share >= seen) return;
-  const uint end = min(seen, (split + 1) * share);
+  const uint seen = seen_by(token, lengths[0], params);
+  const uint oldest = first_seen(keep, token, seen, lane, params);
+  const uint share = share_of(seen - oldest, params), start = oldest + split * share;
+  if (start >= seen) return;
+  const uint end = min(seen, start + share);
 
   LatentSoftmax<RUNS> states[HEADS];
   UNROLL for (uint h = 0; h < HEADS; ++h) {
@@ -129,7 +131,7 @@ kernel void latent_attend(const device float* absorbed [[buffer(0)]],
   const device T* latents = latent_cache + first_slot_of(token, params) * size;
   const device T* rotary_keys = rotary_cache + first_slot_of(token, params) * rotary_size;
   const device uchar* kept = keep + token / uint(params.tokens) * ulong(params.positions);
-  for (uint first = split * share; first < end; first += DEPTH) {
+  for (uint first = start; first < end; first += DEPTH) {
     StoredPart<T, RUNS> stored[DEPTH];
     uchar is_kept[DEPTH];
     UNROLL for (uint p = 0; p < DEPTH; ++p) {

@@ -47,8 +47,9 @@ template <typename Format, typename T, uint TEAM, uint ROWS, uint SIMDGROUPS>
 kernel void latent_expand(const device float* partial [[buffer(0)]],
                           const device long* lengths [[buffer(1)]],
                           const device uchar* weight [[buffer(2)]],
-                          device T* y [[buffer(3)]],
-                          constant LatentParams& params [[buffer(4)]],
+                          const device uchar* keep [[buffer(3)]],
+                          device T* y [[buffer(4)]],
+                          constant LatentParams& params [[buffer(5)]],
                           uint tile [[threadgroup_position_in_grid]],
                           uint simdgroup [[simdgroup_index_in_threadgroup]],
                           uint lane [[thread_index_in_simdgroup]]) {
@@ -58,10 +59,11 @@ kernel void latent_expand(const device float* partial [[buffer(0)]],
 
   const uint size = uint(params.latents.width), rows = uint(params.value_size);
   const uint tiles = divide_up(rows, SIMDGROUPS * ROWS), query = tile / tiles;
-  const uint seen = seen_by(query / uint(params.heads), lengths[0], params);
+  const uint token = query / uint(params.heads), seen = seen_by(token, lengths[0], params);
+  const uint count = seen - first_seen(keep, token, seen, lane, params);
   const float total =
       join_splits<TEAM>(partial + offset_of_split(query, 0, params),
-                        divide_up(seen, share_of(seen, params)), size, joined, simdgroup, lane);
+                        divide_up(count, share_of(count, params)), size, joined, simdgroup, lane);
 
   const uint first_row = (tile % tiles * SIMDGROUPS + simdgroup) * ROWS;
   const device uchar* matrix =

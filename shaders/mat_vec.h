@@ -33,31 +33,35 @@ struct Operands {
   }
 };
 
-// One token, through a `prepare` and a `dot`.
+// Each token by itself, through a `prepare` and a `dot`. Several share the loads of the codes.
 template <typename Format>
 struct CodeProduct {
   using Codebook = typename Format::Codebook;
 
   INLINE static uint slices(uint width) { return width / Format::SLICE_VALUES; }
 
-  template <typename Norm, typename T, uint ROWS>
-  INLINE static void add(const thread Operands<T, true, 1, ROWS>& in,
+  template <typename Norm, typename T, uint TOKENS, uint ROWS>
+  INLINE static void add(const thread Operands<T, true, TOKENS, ROWS>& in,
                          uint slice,
                          uint,
                          thread float* sums,
                          thread float* squares) {
-    float values[Format::SLICE_VALUES];
-    read_slice<typename Format::Slice>(in.tokens[0], slice, values);
-    if (Norm::ON) {
-      float weights[Format::SLICE_VALUES];
-      read_slice<typename Format::Slice>(in.norm_weight, slice, weights);
-      Norm::template weigh<Format::SLICE_VALUES>(values, weights, squares[0]);
+    UNROLL for (uint t = 0; t < TOKENS; ++t) {
+      float values[Format::SLICE_VALUES];
+      read_slice<typename Format::Slice>(in.tokens[t], slice, values);
+      if (Norm::ON) {
+        float weights[Format::SLICE_VALUES];
+        read_slice<typename Format::Slice>(in.norm_weight, slice, weights);
+        Norm::template weigh<Format::SLICE_VALUES>(values, weights, squares[t]);
+      }
+      using Own = OneToken<Format, sizeof(T)>;
+      constexpr bool ARE_HALVES = is_same_v<T, half> && !Norm::ON;
+      const typename Own::Activations activations =
+          Own::template prepare<ARE_HALVES>(in.rows[0], values, slice);
+      UNROLL for (uint r = 0; r < ROWS; ++r) {
+        sums[t * ROWS + r] += Own::dot(in.rows[r], slice, activations);
+      }
     }
-    using Own = OneToken<Format, sizeof(T)>;
-    constexpr bool ARE_HALVES = is_same_v<T, half> && !Norm::ON;
-    const typename Own::Activations activations =
-        Own::template prepare<ARE_HALVES>(in.rows[0], values, slice);
-    UNROLL for (uint r = 0; r < ROWS; ++r) { sums[r] += Own::dot(in.rows[r], slice, activations); }
   }
 };
 

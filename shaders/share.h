@@ -9,13 +9,37 @@ struct Share {
 };
 
 // The splits share what the cache holds now, not its capacity, in multiples of STEP.
-template <uint STEP>
+// If a small cache has a split for every LEAST positions, the capacity changes no share.
+template <uint STEP, uint LEAST = 0>
 INLINE Share share_of(uint oldest, uint end, uint split, uint splits, uint capacity) {
   const uint seen = end - oldest;
-  const uint most = divide_up(divide_up(seen, STEP), splits) * STEP;
+  const uint most = max(divide_up(divide_up(seen, STEP), splits), divide_up(LEAST, STEP)) * STEP;
   const uint before = min(split * most, seen);
   return {oldest + before, min(most, seen - before), (oldest + before) % capacity};
 }
+
+// The first position from `low` on that is not padding, or else `high`. All the padding must come
+// first. The whole simdgroup searches, and each trip to memory leaves one part in LANES.
+template <typename Marks>
+INLINE uint after_padding(Marks marks, uint low, uint high, uint lane) {
+  while (low < high) {
+    const uint step = divide_up(high - low, LANES);
+    const uint probe = low + lane * step;
+    const bool is_padding = Marks::is_padding(marks, min(probe, high - 1)) && probe < high;
+    const uint count = uint(simd_sum(is_padding ? 1.0f : 0.0f));
+    if (count == 0) break;
+    high = min(high, low + count * step);
+    low += (count - 1) * step + 1;
+  }
+  return low;
+}
+
+// A sequence's row of an attention mask.
+struct Kept {
+  const device uchar* keep;
+
+  INLINE static bool is_padding(Kept row, uint position) { return row.keep[position] == 0; }
+};
 
 // Past the share's end it is the last slot again, which keeps branches away from the loads.
 template <typename Params>

@@ -12,9 +12,10 @@ from tests.support.gemma4 import packed_gemma4
 from tests.support.hybrids import packed_hybrid
 from tests.support.latents import packed_latent_model
 from tests.support.mtp import make_predictable, save_with_head
-from tests.support.replaying import noisy_copy, packed_model, prompt_bound, switching_model
+from tests.support.replaying import noisy_copy, packed_model, switching_model
+from tests.support.simulated import simulate_steps
 from tests.support.streamed import load_folder, mixed_model
-from tests.support.targets import DEVICES, TEST_ALL
+from tests.support.targets import DEVICES, ON_APPLE_GPU, SHADER_TARGETS, TEST_ALL, parametrize
 from torch_metalq._hf.serving.penalties import Penalties
 from torch_metalq._hf.serving.scheduler import STOPPING, Job, Scheduler
 
@@ -66,10 +67,8 @@ class Requests:
 
     def alone(self, job):
         ids = torch.tensor([job.ids], device=self.model.device)
-        # A quantized cache's statistics depend on where a PrefixCache cuts the prompt.
-        source = self.model
-        if self.make_cache:
-            source = mq.PrefixCache(self.model, make_cache=self.make_cache)
+        # It cuts some prompts at a checkpoint, as the scheduler's does.
+        source = mq.PrefixCache(self.model, make_cache=self.make_cache)
         torch.manual_seed(job.seed)
         output = source.generate(ids, attention_mask=ids >= 0, **job.settings)
         return output[0, len(job.ids) :].tolist()
@@ -96,15 +95,26 @@ class Noting(Penalties):
         return scores
 
 
-def come_and_go(requests, bound=1e-4):
+def come_and_go(requests):
     """The first reply is padded twice, the second time beyond any window, and ends alone."""
     requests.add(3, 20, logits_processor=[noting := Noting()])
     requests.events[0, 3] = partial(requests.add, 12, 5, **SAMPLED)
     requests.events[0, 10] = partial(requests.add, 75, 4, repetition_penalty=1.5)
     requests.check()
     assert requests.order == [0] * 3 + [1] + [0, 1] * 4 + [0] * 3 + [2] + [0, 2] * 3 + [0] * 7
-    together, alone = torch.cat(noting.scores).split(20)
-    assert ((together - alone).norm(dim=1) / alone.norm(dim=1)).max() <= bound
+    assert torch.equal(*torch.cat(noting.scores).split(20))
+
+
+def check_bits(model, bits=None, lengths=(3, 254, 420), count=5):
+    """Attention splits only the longest of these throughout, and the second from its middle."""
+    requests = Requests(model, 8, bits and partial(mq.QuantKVCache, model, *bits))
+    notes = [Noting() for _ in lengths]
+    for length, noting in zip(lengths, notes, strict=True):
+        requests.add(length, count, logits_processor=[noting])
+    requests.check()
+    assert requests.order == [*range(len(lengths))] * count
+    for noting in notes:
+        assert torch.equal(*torch.cat(noting.scores).split(count))
 
 
 @pytest.mark.parametrize("is_quantized", [False, True])
@@ -114,22 +124,45 @@ def test_replies_join_and_leave_with_each_kind_of_cache(kind, is_quantized):
     come_and_go(Requests(model, 8, partial(mq.QuantKVCache, model, 8, 8) if is_quantized else None))
 
 
-def test_on_the_cpu_a_batch_changes_no_bit_of_the_logits():
-    requests = Requests(packed_model(format="q4_0"))
-    requests.add(100, 120, logits_processor=[noting := Noting()])
-    for length in (5, 300, 170):
-        requests.add(length, length // 3)
-    requests.check()
-    assert torch.equal(*torch.cat(noting.scores).split(120))
+# Each has an operator, or a way through one, that the others lack.
+UNLIKE = {
+    "llama": (partial(packed_model, format="q4_0", head_dim=32), None),
+    "ring": (partial(packed_model, "mistral", "q4_0", sliding_window=200), None),
+    "quantized ring": (partial(packed_model, "mistral", "q4_0", sliding_window=200), (8, 4)),
+    "experts": (partial(packed_model, "gpt_oss"), None),
+    "latents": (partial(packed_latent_model, "deepseek_v3"), None),
+    "delta net": (MODELS["qwen3_5"], None),
+}
 
 
-def test_latent_attention():
-    come_and_go(Requests(packed_latent_model("deepseek_v3")))
+@pytest.mark.parametrize("device", [d for d in DEVICES if d != "mps" or TEST_ALL or ON_APPLE_GPU])
+@pytest.mark.parametrize("kind", UNLIKE)
+def test_a_batch_changes_no_bit_of_the_logits(kind, device):
+    make, bits = UNLIKE[kind]
+    check_bits(make().to(device, torch.float32 if device == "cpu" else torch.bfloat16), bits)
+
+
+@parametrize("target", [target for target in SHADER_TARGETS if target.name == "simulator"])
+@pytest.mark.parametrize(
+    ("kind", "dtype", "lengths"),
+    [
+        ("llama", torch.bfloat16, (3, 20)),
+        # Float32 shows any other order of a sum.
+        ("ring", torch.float32, (3, 70, 230)),
+        ("quantized ring", torch.float32, (3, 62, 130)),
+        ("latents", torch.float32, (3, 14, 40)),
+        *((kind, torch.float32, (3, 254, 420)) for kind in UNLIKE if TEST_ALL),
+    ],
+)
+def test_nor_does_it_as_metal(kind, dtype, lengths, target, monkeypatch):
+    simulate_steps(monkeypatch, target)
+    make, bits = UNLIKE[kind]
+    check_bits(make().to(dtype), bits, lengths)
 
 
 @pytest.mark.parametrize("device", DEVICES[1:])
 def test_on_a_gpu(device):
-    come_and_go(Requests(MODELS["llama"]().to(device)), prompt_bound(device))
+    come_and_go(Requests(MODELS["llama"]().to(device)))
 
 
 def test_eight_at_once_keep_their_own_settings_and_seeds(llama):
@@ -177,8 +210,8 @@ def test_models_that_padding_would_change_take_turns(family):
     assert requests.order == [0] * 4 + [1] * 4
 
 
-@pytest.mark.parametrize("kind", ["head", "experts"])
-def test_an_mtp_head_and_streamed_experts(kind, tmp_path):
+@pytest.mark.parametrize(("kind", "order"), [("head", [1, 0, 1, 0]), ("experts", [0] * 4)])
+def test_an_mtp_head_joins_a_batch_and_streamed_experts_take_turns(kind, order, tmp_path):
     if kind == "head":
         folder = make_predictable(save_with_head("qwen3_5_text", tmp_path))
         model = AutoModelForCausalLM.from_pretrained(folder)
@@ -190,7 +223,7 @@ def test_an_mtp_head_and_streamed_experts(kind, tmp_path):
     requests.add(20, 40, eos_token_id=None)
     requests.events[0, 30] = partial(requests.add, 4, 6, eos_token_id=None)
     requests.check()
-    assert requests.order[30:34] == [1, 0, 1, 0]
+    assert requests.order[30:34] == order
 
 
 def test_replies_that_would_change_the_rotary_embedding_run_alone():

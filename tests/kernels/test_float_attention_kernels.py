@@ -15,6 +15,7 @@ from tests.support.float_attention_cases import (
     random_call,
     random_options,
 )
+from tests.support.simulated import replayed
 from tests.support.targets import CPU_TARGETS, DEVICES, SHADER_TARGETS, Target, move, parametrize
 from torch_metalq._device import device_for
 from torch_metalq._ops.float_attention import float_attention, serves_heads
@@ -28,10 +29,10 @@ SMALL = Shape(6, 2, 16, 16)
 _TILES = tuple(
     sorted(NVIDIA.tile_attention.tiles + APPLE.tile_attention.tiles, key=lambda t: t.rows)
 )
-# Apple's primitives with NVIDIA's larger geometry, whose heads always share as much as they can.
+# Apple's primitives with NVIDIA's larger geometry.
 WIDEST = replace(
     APPLE,
-    token_attention=replace(NVIDIA.token_attention, spread_groups=0),
+    token_attention=NVIDIA.token_attention,
     tile_attention=replace(NVIDIA.tile_attention, tiles=_TILES, memory_bytes=32 << 10),
     native_bfloat=True,
 )
@@ -268,18 +269,19 @@ def test_the_cpus_bits_do_not_depend_on_its_threads(driver, tokens):
     assert_same_bits(results[2], results[0])
 
 
-def test_the_cpus_bits_for_a_token_depend_on_neither_padding_nor_the_batch():
-    padding = [0, 37, 610, 690] * 4
+@parametrize("target", [target for target in TARGETS if target.name != "reference"])
+def test_a_tokens_bits_need_not_depend_on_padding_capacity_or_the_batch(target):
+    padding = [0, 37, 445, 610, 700] * 2
     keep = torch.arange(800) >= torch.tensor(padding)[:, None]
     call = random_call(Shape(9, 3, 64, 64), F32, 700, 800, batch=len(padding), keep=keep)
-    together = float_attention(*call.arguments)
-    assert_close(together, exact_attention(call))
-    for row, first in enumerate(padding[:4]):
+    together = replayed(target.make_backend(), call, target.device, apart=len(padding))
+    assert_close(together, call.reference().double())
+    for row, first in enumerate(padding[:5]):
         own = {name: getattr(call, name)[row, None] for name in ("queries", "keys", "values")}
         for name in ("key_cache", "value_cache"):
             own[name] = getattr(call, name)[row, None, :, first:].contiguous()
         alone = replace(call, **own, length=call.length - first, keep=keep[row, None, first:])
-        assert_same_bits(float_attention(*alone.arguments), together[row, None])
+        assert_same_bits(replayed(target.make_backend(), alone, target.device), together[row, None])
 
 
 def test_a_plan_uses_the_given_tensors_in_the_schemas_order():

@@ -156,7 +156,7 @@ def layers(target, tokens):
 def one_by_one(target, calls):
     """The last result, from the backend's eager calls on copies of the tensors."""
     copies = {id(t): t.clone() for t in tensors_in([call[1:] for call in calls])}
-    for op, *rest in calls:
+    for op, *rest, _ in calls:
         arguments, (place,) = tree_map_only(torch.Tensor, lambda t: copies[id(t)], rest)
         if op.namespace == "metalq":
             result = target.backend().run(OPERATORS[op.name().partition("::")[2]](*arguments))

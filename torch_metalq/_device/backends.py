@@ -116,16 +116,27 @@ class ShaderBackend(Backend):
         if not all(map(_is_like_new, places)) or (prepared := self._in_place(ours)) is None:
             return None
         problem, inputs = prepared
-        if (plan := self._plan(ours, problem)) is None:
+        is_apart = call.apart > 1
+        if (plan := self._plan(ours, problem.of_one(call.apart) if is_apart else problem)) is None:
             return None
+        if is_apart:
+            plan = problem.plan_like(plan, call.apart, self.profile)
         work = Launches(plan, inputs + places, plan.allocations[len(places) :])
         lowered = self.replayer.lower(work)
         return Instruction(call, len(plan.launches), True, lowered, work.offsets[-1])
 
     def prepare(self, calls: Sequence[Call], likely_plan: Callable[[Problem], Plan]) -> None:
         if isinstance(self.runtime, Runtime):
-            found = filter(None, map(self._in_place, filter(None, map(self._checked, calls))))
-            Compiler(self.runtime).compile(likely_plan(problem) for problem, _ in found)
+            plans = []
+            for call in calls:
+                if (ours := self._checked(call)) and (prepared := self._in_place(ours)):
+                    problem = prepared[0]
+                    if call.apart > 1:
+                        lone = likely_plan(problem.of_one(call.apart))
+                        plans.append(problem.plan_like(lone, call.apart, self.profile))
+                    else:
+                        plans.append(likely_plan(problem))
+            Compiler(self.runtime).compile(plans)
 
 
 def _is_like_new(place: Tensor) -> bool:

@@ -42,6 +42,8 @@ class Call(NamedTuple):
     arguments: tuple[Any, ...]
     # Where each tensor that it returns must end up; None for one that is not wanted.
     results: tuple[Tensor | None, ...]
+    # Above 1, it is part of a step for so many sequences, each of which must get its bits alone.
+    apart: int = 1
 
     def tensors(self) -> list[Tensor]:
         """Those among its arguments."""

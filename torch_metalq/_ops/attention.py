@@ -21,7 +21,7 @@ from .._plan.launch import (
     power_of_two_from,
 )
 from .._plan.operands import StridedRows, dense, present, strided_rows
-from .._plan.problem import Problem
+from .._plan.problem import SplitProblem
 from .._plan.profiles import APPLE, Attention, Geometry, Profile
 from .cache import (
     CHUNK_VALUES,
@@ -41,6 +41,7 @@ from .examples import CPU, Data
 from .operator import Case, Needs, Prepared, define, widened
 
 _KEYS, _VALUES, _SCALES, _LENGTH, _ROTATION, _CENTROIDS, _MEAN, _GAIN = range(FIELDS)
+# As in kv_attend.metal.
 _LEAST_SPLIT_POSITIONS = 64
 # As in kv_params.h and softmax.h.
 _QUERY_EXTRAS = SPLIT_EXTRAS = RUN_VALUES
@@ -70,7 +71,7 @@ class Scoring(NamedTuple):
 
 
 @dataclass(frozen=True)
-class AttentionProblem(Problem):
+class AttentionProblem(SplitProblem):
     """The operands are the cache's fields, the queries and the sinks."""
 
     cache: CacheLayout
@@ -122,14 +123,14 @@ class AttentionProblem(Problem):
             return Plan((out,), ())
         is_tiled = self.is_tiled(sizes)
         attend, tiles = self._tile_kernel(sizes) if is_tiled else self._team_kernel(sizes)
-        tiles *= batch * cache.key_heads
+        busy_tiles, tiles = (tiles * n * cache.key_heads for n in (self.sharing(batch), batch))
         busy_groups = sizes.busy_tiles if is_tiled else sizes.busy_groups
         seen = min(cache.capacity, self.window or cache.capacity)
-        splits = max(1, min(busy_groups // tiles, seen // _LEAST_SPLIT_POSITIONS))
+        splits = max(1, min(busy_groups // busy_tiles, divide_up(seen, _LEAST_SPLIT_POSITIONS)))
         params = (
             *(*self.queries.params, cache.key_heads, cache.capacity, splits),
             *(min(self.window, 2**31), float_param(self.scale), float_param(self.softcap)),
-            int(self.has_sinks),
+            *(int(self.has_sinks), int(self.is_apart)),
         )
 
         queries = FIELDS

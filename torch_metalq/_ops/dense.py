@@ -14,6 +14,8 @@ from .._plan.bodies import (
     can_transpose,
     emulates,
     fragment_tile,
+    in_turn,
+    mat_vec_kernel,
     mat_vec_product,
     share_k,
     tiled_kernel,
@@ -117,6 +119,13 @@ class LinearProblem(ProductProblem):
     def is_wide(self) -> bool:
         return self.wide
 
+    def of_one(self, sequences: int) -> Self:
+        tokens = divide_up(self.tokens, sequences)
+        return replace(self, tokens=tokens, out_shape=(tokens, self.rows))
+
+    def _shared(self, lone: Geometry, profile: Profile) -> Geometry | None:
+        return in_turn(lone, self.tokens, profile) if self.tokens else lone
+
     def _fitted(self, geometry: MatVec, profile: Profile) -> MatVec:
         return within_registers(geometry, [self.format], self.dtype, profile)
 
@@ -190,11 +199,8 @@ class LinearProblem(ProductProblem):
     ) -> Launch:
         geometry = self._fitted(geometry, profile)
         format, product = self.format, mat_vec_product(self.format, self.dtype, geometry, profile)
-        arguments = (
-            *(product, sink.finish, METAL_TYPES[self.dtype], self.wide),
-            *(geometry.tokens, geometry.rows, geometry.simdgroups, geometry.sharers),
-        )
-        kernel = Kernel("qmv", arguments, geometry.threads, (format._header,))
+        arguments = (product, sink.finish, METAL_TYPES[self.dtype], self.wide)
+        kernel = mat_vec_kernel("qmv", arguments, geometry, [format])
         row_tiles = divide_up(self.rows, geometry.group_rows)
         groups = divide_up(self.tokens, geometry.tokens) * row_tiles
         return Launch(kernel, groups, (*inputs, sink.other, sink.y), self.params(sink))

@@ -22,7 +22,7 @@ from .._plan.launch import (
     power_of_two_from,
 )
 from .._plan.operands import WIDE_LOAD_BYTES, Rows, present, strided_rows
-from .._plan.problem import Problem
+from .._plan.problem import SplitProblem
 from .._plan.profiles import APPLE, Geometry, Profile, QueryTile, TileAttention, TokenAttention
 from .attention import MOST_SUMS, SPLIT_EXTRAS, Scoring, team_for
 from .checks import check_float_dtype, check_layout
@@ -77,6 +77,8 @@ class _Division(NamedTuple):
     # The threadgroups that take each split of a key head's positions.
     tiles: int
     splits: int
+    # As in float_attention_params.h.
+    unsplit: int = 0
 
 
 def _room(capacity: int, positions: int, window: int, tokens: int) -> int:
@@ -92,7 +94,7 @@ def _tile_bytes(tile: QueryTile, key_size: int, element: torch.dtype) -> int:
 
 
 @dataclass(frozen=True)
-class FloatAttentionProblem(Problem):
+class FloatAttentionProblem(SplitProblem):
     """The operands are the tensors that were given, in the schema's order."""
 
     dtype: torch.dtype
@@ -111,17 +113,17 @@ class FloatAttentionProblem(Problem):
     # As in float_embed.metal.
     wide: bool = True
 
-    def _cuts(self, sizes: TokenAttention) -> Iterator[_Cut]:
-        """By rising heads that share a read."""
+    def _cut(self, sizes: TokenAttention) -> _Cut:
+        """With the most heads that can share a read."""
         heads = self.heads
         team, runs = team_for(max(heads.key_size, heads.value_size))
         # A lane's registers hold fewer heads of two runs, and fewer positions of more bytes.
-        for power, depth in enumerate(sizes.depths[runs - 1 :]):
-            shared = 1 << power
-            if shared < 2 * heads.group:
-                simdgroups = min(sizes.simdgroups, MOST_SUMS // (shared * team * runs * RUN_VALUES))
-                depth = max(1, 2 * depth // (runs * self.dtype.itemsize))
-                yield _Cut(team, runs, shared, depth, simdgroups)
+        depths = sizes.depths[runs - 1 :]
+        power = min(len(depths), power_of_two_from(heads.group).bit_length()) - 1
+        shared = 1 << power
+        simdgroups = min(sizes.simdgroups, MOST_SUMS // (shared * team * runs * RUN_VALUES))
+        depth = max(1, 2 * depths[power] // (runs * self.dtype.itemsize))
+        return _Cut(team, runs, shared, depth, simdgroups)
 
     @property
     def _seen(self) -> int:
@@ -129,23 +131,16 @@ class FloatAttentionProblem(Problem):
         window = self.scoring.window
         return min(window + self.tokens - 1 if window else self.capacity, self.positions)
 
-    def _token_cut(self, sizes: TokenAttention) -> tuple[_Cut, int]:
-        """With the splits."""
-        heads = self.heads
-        for cut in self._cuts(sizes):
-            tiles = heads.batch * heads.key_heads * divide_up(heads.group, cut.heads)
-            rounds = divide_up(self._seen, cut.round_positions)
-            splits = rounds if rounds > sizes.unsplit_rounds else 1
-            if tiles * splits <= sizes.spread_groups:
-                break
-        return cut, max(1, min(splits, sizes.busy_groups // tiles))
-
     def _token_division(self, profile: Profile) -> _Division:
-        sizes = profile.token_attention
-        cut, splits = self._token_cut(sizes)
+        sizes, heads = profile.token_attention, self.heads
+        cut = self._cut(sizes)
         arguments, threads = (METAL_TYPES[self.dtype], *cut), cut.simdgroups * LANES
         kernel = Kernel("float_attend", arguments, threads, registers=sizes.registers)
-        return _Division(kernel, divide_up(self.heads.group, cut.heads), splits)
+        tiles = divide_up(heads.group, cut.heads)
+        most = max(1, sizes.busy_groups // (self.sharing(heads.batch) * heads.key_heads * tiles))
+        unsplit = sizes.unsplit_rounds * cut.round_positions
+        rounds = divide_up(self._seen, cut.round_positions) if self._seen > unsplit else 1
+        return _Division(kernel, tiles, min(rounds, most), unsplit)
 
     def _tile(self, sizes: TileAttention, element: torch.dtype) -> QueryTile:
         """The smallest that holds a key head's queries, or else the largest."""
@@ -201,6 +196,7 @@ class FloatAttentionProblem(Problem):
             *map(float_param, reals),
             int(self.norm.one_plus),
             *(int(name in self.given) for name in ("sinks", "keys", *_NORMS)),
+            *(division.unsplit, int(self.is_apart)),
         )
 
     def plan(self, profile: Profile, geometry: Geometry | None) -> Plan:
@@ -210,9 +206,10 @@ class FloatAttentionProblem(Problem):
         if rows == 0:
             return Plan(tuple(made), ())
         division = self._token_division(profile) if tokens == 1 else self._tile_division(profile)
-        attend, tiles, splits = division
+        attend, tiles, splits, _ = division
         runs = rows * value_size // RUN_VALUES
-        team = min(LANES, *map(power_of_two_from, (splits, divide_up(_MERGE_THREADS, runs))))
+        lanes = divide_up(_MERGE_THREADS, runs // batch * self.sharing(batch))
+        team = min(LANES, *map(power_of_two_from, (splits, lanes)))
         params, names = self._params(division, rows, team), _REQUIRED + self.given
 
         def given(*wanted: str) -> tuple[int, ...]:
@@ -248,7 +245,7 @@ class FloatAttentionProblem(Problem):
         """A small group, count of tokens and window that get the same kernels on a Mac."""
         group, tokens = self.heads.group, self.tokens
         if tokens == 1:
-            cut, splits = self._token_cut(APPLE.token_attention)
+            cut, splits = self._cut(APPLE.token_attention), self._token_division(APPLE).splits
             rounds = APPLE.token_attention.unsplit_rounds + (splits > 1)
             return min(group, 2 * cut.heads - 1), 1, rounds * cut.round_positions - 1
         sizes, is_split = APPLE.tile_attention, self._tile_division(APPLE).splits > 1

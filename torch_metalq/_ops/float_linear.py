@@ -1,7 +1,7 @@
 """A mat-vec with an ordinary float weight: a router's, an adapter's, or a layer left in float."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import torch
@@ -83,10 +83,19 @@ class FloatLinearProblem(Problem):
         most_runs = max(1, 4 >> halvings) if self.wide else 1
         return Team(tokens, rows, min(runs // sharers, most_runs), sharers)
 
+    def of_one(self, sequences: int) -> Self:
+        return replace(self, tokens=divide_up(self.tokens, sequences))
+
+    def plan_like(self, lone: Plan, sequences: int, profile: Profile) -> Plan:
+        return self._plan_with(self.of_one(sequences).team)
+
     def plan(self, profile: Profile, geometry: Geometry | None) -> Plan:
+        return self._plan_with(self.team)
+
+    def _plan_with(self, team: Team) -> Plan:
         if not self.tokens:
             return Plan((self.out,), ())
-        team, norm = self.team, self.norm
+        norm = self.norm
         teams = divide_up(_FEWEST_THREADS, team.sharers)
         types = (METAL_TYPES[dtype] for dtype in (self.x_dtype, self.weight_dtype, self.out.dtype))
         names = (norm.type_name if norm else "NoNorm", *types)

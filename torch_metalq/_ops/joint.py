@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from .._formats import Format, find_format
-from .._plan.bodies import MOST_SIMDGROUPS, mat_vec_product, tiled_kernel
-from .._plan.launch import METAL_TYPES, Allocation, Kernel, Launch, Plan, divide_up, float_param
+from .._plan.bodies import MOST_SIMDGROUPS, mat_vec_kernel, mat_vec_product, tiled_kernel
+from .._plan.launch import METAL_TYPES, Allocation, Launch, Plan, divide_up, float_param
 from .._plan.operands import StridedRows, dense
 from .._plan.problem import Product, ProductProblem
 from .._plan.profiles import Geometry, MatVec, Profile, Tiled, TiledInTurn
@@ -79,6 +79,12 @@ class JointProblem(ProductProblem):
     def is_wide(self) -> bool:
         return self.parts[0].wide
 
+    def of_one(self, sequences: int) -> Self:
+        return replace(self, parts=tuple(part.of_one(sequences) for part in self.parts))
+
+    def _shared(self, lone: Geometry, profile: Profile) -> Geometry | None:
+        return self.parts[0]._shared(lone, profile)
+
     def _operands(self) -> _Operands:
         numbers, parts = count(1), self.parts
         weights = [next(numbers) for _ in parts]
@@ -118,7 +124,7 @@ class JointProblem(ProductProblem):
         parts, first, operands = self.parts, self.parts[0], self._operands()
         allocations, launches = [Allocation(self.out_shape, first.dtype)], []
         x, x_stride, norm = 0, first.x_stride, self.norm
-        if norm and geometry.tokens > 1:
+        if norm and not geometry.takes_tokens_singly:
             # Inside, each token would be weighed again for every few rows, and crowd rows out.
             x, x_stride = operands.y + 1, first.width
             allocations.append(Allocation((first.tokens, first.width), first.dtype))
@@ -140,12 +146,8 @@ class JointProblem(ProductProblem):
             family, absent = "qkv_qmv", (0,) * (_MOST_PARTS - len(parts))
             row_tiles = sum(divide_up(part.rows, geometry.group_rows) for part in parts)
         kinds += [norm.type_name if norm else "NoNorm", METAL_TYPES[first.dtype]]
-        sizes = (geometry.tokens, geometry.rows, geometry.simdgroups, geometry.sharers)
-        arguments: tuple[str | int, ...] = (*kinds, first.wide, *sizes)
         launch = Launch(
-            Kernel(
-                family, arguments, geometry.threads, tuple(part.format._header for part in parts)
-            ),
+            mat_vec_kernel(family, (*kinds, first.wide), geometry, formats),
             divide_up(first.tokens, geometry.tokens) * row_tiles,
             (x, *operands.weights, *absent, *operands.biases, *absent, operands.norm, operands.y),
             (

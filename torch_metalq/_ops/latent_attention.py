@@ -33,7 +33,7 @@ from .._plan.operands import (
     strided_rows,
     weight_rows,
 )
-from .._plan.problem import Problem
+from .._plan.problem import SplitProblem
 from .._plan.profiles import Geometry, Profile
 from .attention import SPLIT_EXTRAS
 from .checks import check_device, check_float_dtype, check_layout, check_matrix
@@ -76,7 +76,7 @@ class Rotation(NamedTuple):
 
 
 @dataclass(frozen=True)
-class LatentProblem(Problem):
+class LatentProblem(SplitProblem):
     """The operands are the tensors that were given, in the schema's order."""
 
     format: Format
@@ -108,6 +108,7 @@ class LatentProblem(Problem):
             *(self.capacity, self.positions, splits, _LEAST_SHARE),
             *(float_param(self.scale), float_param(eps), int(self.norm is not None), int(one_plus)),
             *(int(self.rotation is not None), int(bool(self.rotation and self.rotation[1]))),
+            int(self.is_apart),
         )
 
     def _kernels(self) -> tuple[Kernel, Kernel, Kernel]:
@@ -134,7 +135,9 @@ class LatentProblem(Problem):
             return Plan((out,), ())
         queries, tiles = tokens * sizes.heads, tokens * divide_up(sizes.heads, _HEADS_AT_ONCE)
         most = min(_MOST_SPLITS, divide_up(self.capacity, _LEAST_SHARE))
-        splits = min(most, divide_up(_BUSY_SIMDGROUPS, tiles))
+        splits = min(
+            most, divide_up(_BUSY_SIMDGROUPS, tiles // sizes.batch * self.sharing(sizes.batch))
+        )
 
         caches, (length, keep, weight) = (4, 5), range(6, 9)
         y = 9 + (self.norm is not None) + 2 * (self.rotation is not None)
@@ -149,7 +152,7 @@ class LatentProblem(Problem):
         operands = (
             (*range(4), *caches, length, weight, norm, *angles, absorbed),
             (absorbed, *caches, length, keep, partial),
-            (partial, length, weight, y),
+            (partial, length, weight, keep, y),
         )
         launches = map(Launch, self._kernels(), groups, operands, [self._params(splits)] * 3)
         shapes = (

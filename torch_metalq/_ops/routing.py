@@ -6,7 +6,7 @@ More are sorted into tiles of one expert each; see shaders/routing.h.
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 
@@ -104,6 +104,10 @@ class RoutedProblem(ProductProblem):
 
     def is_wide(self) -> bool:
         return all(matrix.wide for matrix in self.matrices)
+
+    def of_one(self, sequences: int) -> Self:
+        tokens = divide_up(self.choices.tokens, sequences)
+        return replace(self, choices=replace(self.choices, tokens=tokens))
 
     def _chunk_tokens(self) -> int:
         choices, matrices = self.choices, self.matrices

@@ -10,7 +10,7 @@ import torch
 
 from .._formats import CODEBOOK_NAMES, Format
 from .launch import GROUP_VALUES, LANES, METAL_TYPES, RUN_VALUES, Kernel, divide_up
-from .profiles import APPLE, MatVec, Profile, Tiled
+from .profiles import APPLE, Geometry, MatVec, MatVecInTurn, Profile, Tiled
 
 MOST_SIMDGROUPS = 8
 # The ways to multiply a tile: each one's type, and its header.
@@ -49,6 +49,36 @@ def share_k(geometry: MatVec, simdgroups: int, width: int, profile: Profile) -> 
     return replace(geometry, sharers=sharers, simdgroups=max(geometry.simdgroups, sharers))
 
 
+def in_turn(lone: Geometry | None, tokens: int, profile: Profile) -> Geometry | None:
+    """For so many tokens, each with the bits that `lone` gives one. K must be shared as there."""
+    if not (profile.in_turn and isinstance(lone, MatVec) and lone.takes_tokens_singly):
+        return lone
+    most = profile.in_turn
+    return replace(
+        most,
+        tokens=divide_up(tokens, divide_up(tokens, most.tokens)),
+        rows=lone.rows if lone.rows <= profile.slim.rows else most.rows,
+        simdgroups=max(most.simdgroups, lone.sharers),
+        sharers=lone.sharers,
+        runs=lone.runs,
+    )
+
+
+def mat_vec_kernel(
+    family: str, arguments: tuple[str | int, ...], geometry: MatVec, formats: Sequence[Format]
+) -> Kernel:
+    """`arguments` are those before the geometry's."""
+    sizes = (geometry.tokens, geometry.rows, geometry.simdgroups, geometry.sharers)
+    kernel = Kernel(
+        family, (*arguments, *sizes), geometry.threads, tuple(f._header for f in formats)
+    )
+    return (
+        replace(kernel, registers=geometry.registers)
+        if isinstance(geometry, MatVecInTurn)
+        else kernel
+    )
+
+
 def _decoder(format: Format, dtype: torch.dtype, profile: Profile) -> str:
     """Products with subnormal halves are 2^24 times smaller, and float32 keeps all of its range."""
     by_halves = profile.subnormal_halves and dtype != torch.float32
@@ -57,7 +87,7 @@ def _decoder(format: Format, dtype: torch.dtype, profile: Profile) -> str:
 
 def mat_vec_product(format: Format, dtype: torch.dtype, geometry: MatVec, profile: Profile) -> str:
     decoder = _decoder(format, dtype, profile)
-    if geometry.tokens == 1 and format.block_size > 1:
+    if geometry.takes_tokens_singly and format.block_size > 1:
         # Codes of a whole byte leave time to convert them, which takes fewer registers.
         has_time = format.block_bytes > format.block_size
         return f"CodeProduct<{format._decoder if has_time else decoder}>"

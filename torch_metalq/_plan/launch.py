@@ -5,6 +5,7 @@ import hashlib
 import re
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
 
@@ -97,6 +98,8 @@ class Plan:
 
     allocations: tuple[Allocation, ...]
     launches: tuple[Launch, ...]
+    # What it was asked to be made with, if anything.
+    geometry: Any = None
 
     @cached_property
     def kernels(self) -> tuple[Kernel, ...]:

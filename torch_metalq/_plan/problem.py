@@ -1,7 +1,7 @@
 """A *problem* is what a call's plan depends on: shapes, strides and formats, never contents."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -46,6 +46,29 @@ class Problem(ABC):
     def plan(self, profile: Profile, geometry: Geometry | None) -> Plan:
         """With the given geometry, or with the one that suits the problem."""
 
+    def of_one(self, sequences: int) -> "Problem":
+        """If this is a step of so many sequences, a problem with the arithmetic of one alone."""
+        return self
+
+    def plan_like(self, lone: Plan, sequences: int, profile: Profile) -> Plan:
+        """One for all the sequences, with the arithmetic of `lone`, the plan for `of_one`."""
+        return lone
+
+
+@dataclass(frozen=True)
+class SplitProblem(Problem):
+    """Attention, which splits each sequence's positions until the GPU is full."""
+
+    # Whether each is to be split as it would be alone, after padding that must all come first.
+    is_apart: bool = field(default=False, kw_only=True)
+
+    def sharing(self, batch: int) -> int:
+        """How many of its sequences count towards filling the GPU."""
+        return 1 if self.is_apart else batch
+
+    def of_one(self, sequences: int) -> Problem:
+        return replace(self, is_apart=True)
+
 
 class ProductProblem(Problem):
     """One that multiplies by packed matrices, and so has a geometry to choose."""
@@ -62,10 +85,20 @@ class ProductProblem(Problem):
     def is_wide(self) -> bool:
         """Whether its rows are whole groups that 16-byte loads can read. No other is tuned."""
 
+    def _shared(self, lone: Geometry, profile: Profile) -> Geometry | None:
+        """One with the same arithmetic that suits all its tokens."""
+        return lone
+
+    def plan_like(self, lone: Plan, sequences: int, profile: Profile) -> Plan:
+        one = self.of_one(sequences)
+        assert isinstance(one, ProductProblem)
+        geometry = lone.geometry or one.geometries(profile)[0]
+        return plan_for(self, profile, self._shared(geometry, profile))
+
 
 @lru_cache(maxsize=1 << 14)
 def _remembered_plan(problem: Problem, profile: Profile, geometry: Geometry | None) -> Plan:
-    return problem.plan(profile, geometry)
+    return replace(problem.plan(profile, geometry), geometry=geometry)
 
 
 def plan_for(problem: Problem, profile: Profile, geometry: Geometry | None = None) -> Plan:

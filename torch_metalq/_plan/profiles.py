@@ -27,6 +27,21 @@ class MatVec:
     def group_rows(self) -> int:
         return self.simdgroups // self.sharers * self.rows
 
+    @property
+    def takes_tokens_singly(self) -> bool:
+        return self.tokens == 1
+
+
+@dataclass(frozen=True)
+class MatVecInTurn(MatVec):
+    """Each of its tokens gets the arithmetic of a lone one, and they share only the loads."""
+
+    registers: int = 128
+
+    @property
+    def takes_tokens_singly(self) -> bool:
+        return True
+
 
 @dataclass(frozen=True)
 class Tiled:
@@ -90,8 +105,6 @@ class TokenAttention:
     unsplit_rounds: int
     # A longer one is split until there are about this many threadgroups.
     busy_groups: int
-    # Fewer heads share a read, and so end sooner, if that takes no more threadgroups than this.
-    spread_groups: int = 0
     registers: int = 128
 
 
@@ -170,6 +183,9 @@ class Profile:
 
     # For one token where `one_token` would run short of registers. See _ops/joint.py.
     crowded: MatVec | None = None
+    # For sequences that must each get the bits of a lone one, if a thread has the registers for it.
+    # Otherwise each has threadgroups of its own, and all but the first find the weights in cache.
+    in_turn: MatVecInTurn | None = field(default=None, repr=False)
     # Long shares of K make few, slow threadgroups, the last of which leave cores idle.
     longest_share: int | None = None
     # The tokens that a tile of fragments may have, if the GPU has them.
@@ -311,9 +327,7 @@ NVIDIA = Profile(
         busy_tiles=264,
         has_exact_tiles=False,
     ),
-    token_attention=TokenAttention(
-        8, depths=(8, 4, 4), unsplit_rounds=2, busy_groups=256, spread_groups=132
-    ),
+    token_attention=TokenAttention(8, depths=(8, 4, 4), unsplit_rounds=2, busy_groups=256),
     tile_attention=TileAttention(
         tiles=tuple(
             QueryTile(rows, simd_rows, sharers, 64, panel, registers=255)
@@ -328,6 +342,7 @@ NVIDIA = Profile(
         busy_groups=264,
     ),
     crowded=MatVec(tokens=1, rows=4, simdgroups=4),
+    in_turn=MatVecInTurn(tokens=4, rows=8, simdgroups=4, registers=255),
     longest_share=4096,
     fragment_tokens=(8, 16, 32),
     shader_tokens=128,

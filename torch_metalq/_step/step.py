@@ -101,9 +101,9 @@ class Replay:
         self.leftovers = tuple(sorted(names))
 
 
-def _as_call(node: Node, tensor: Callable[[Ref], Tensor]) -> Call:
+def _as_call(node: Node, tensor: Callable[[Ref], Tensor], apart: int = 1) -> Call:
     arguments = map_refs(tuple(node.args.values()), tensor)
-    return Call(node.op, arguments, map_refs(node.results, tensor))
+    return Call(node.op, arguments, map_refs(node.results, tensor), apart)
 
 
 def compile_as_recorded(tape: Tape) -> None:
@@ -128,8 +128,11 @@ def compile_as_recorded(tape: Tape) -> None:
 class Step:
     guards: Guards | None = None
     most_tokens = 1
+    _apart = 1
 
-    def __init__(self, tape: Tape) -> None:
+    def __init__(self, tape: Tape, apart: int = 1) -> None:
+        """`apart` is as in `Call`."""
+        self._apart = apart
         self.guards = Guards(tape) if tape.host_reads else None
         self._adopt(lowered(tape), tape.device)
 
@@ -179,7 +182,7 @@ class Step:
             workspace = workspace or self._take_workspace()
             sized = workspace.sized(tokens, self._lowered_for)
             kept, tensor = sized.instructions, partial(self._tensor, workspace, sized, state)
-            calls = {node: _as_call(node, tensor) for node in sized.nodes if node not in kept}
+            calls = {x: _as_call(x, tensor, self._apart) for x in sized.nodes if x not in kept}
             if not kept:
                 device.prepare(list(calls.values()))
             made = {node: device.instruction(call) for node, call in calls.items()}

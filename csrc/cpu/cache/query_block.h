@@ -6,6 +6,7 @@
 
 #include "../parallel.h"
 #include "products.h"
+#include "unwrapped.h"
 
 namespace metalq::kv {
 
@@ -48,17 +49,15 @@ class QueryBlock {
     std::fill_n(sums_.data(), rows.count * size_, 0.0f);
   }
 
-  // Attends to one of `pieces` equal parts of the positions that the rows see.
-  void attend(int64_t piece, int64_t pieces) {
-    const int64_t oldest = std::max<int64_t>(0, states_[0].position + 1 - window_);
+  // Attends to one of `pieces` equal parts of the positions that the rows see, from `first` on.
+  void attend(int64_t piece, int64_t pieces, int64_t first) {
+    const int64_t oldest = std::max(first, states_[0].position + 1 - window_);
     const int64_t seen = states_[rows_.count - 1].position + 1 - oldest;
     const int64_t step = divide_up(seen, pieces * kChunk) * kChunk;
     const int64_t end = oldest + std::min(seen, (piece + 1) * step);
-    for (int64_t position = oldest + std::min(seen, piece * step); position < end;) {
-      const int64_t slot = position % cache_.capacity;
-      const int count = std::min<int64_t>({kChunk, end - position, cache_.capacity - slot});
-      attend_to_chunk(position, own_head() * cache_.capacity + slot, count);
-      position += count;
+    for (int64_t position = oldest + std::min(seen, piece * step); position < end;
+         position += kChunk) {
+      attend_to_chunk(position, std::min<int64_t>(kChunk, end - position));
     }
   }
 
@@ -158,9 +157,9 @@ class QueryBlock {
 
   // A single tile widens bytes as it goes. Otherwise the tiles share a decoded copy.
   template <class Use>
-  void with_levels(CacheCodes stored, int64_t slot, int count, Use use) {
-    const uint8_t* codes = stored.data + slot * stored.row_bytes;
-    if (stored.row_bytes < size_) {
+  void with_levels(const Unwrapped& rows, int64_t row_bytes, int first, int count, Use use) {
+    const uint8_t* codes = rows.data() + first * row_bytes;
+    if (row_bytes < size_) {
       nibbles_.decode(codes, count, decoded_.data());
     } else if (rows_.count > kTileRows) {
       decode_bytes(codes, count * size_, decoded_.data());
@@ -170,13 +169,22 @@ class QueryBlock {
     use(FloatLevels{decoded_.data(), size_});
   }
 
-  void attend_to_chunk(int64_t position, int64_t slot, int count) {
+  void attend_to_chunk(int64_t position, int count) {
+    const auto rows_of = [&](const void* rings, int64_t row_bytes) {
+      return Unwrapped(rings, own_head(), cache_.capacity, row_bytes, position % cache_.capacity,
+                       count);
+    };
+    const int64_t key_bytes = cache_.keys.row_bytes, value_bytes = cache_.values.row_bytes;
+    const Unwrapped key_rows = rows_of(cache_.keys.data, key_bytes);
+    const Unwrapped value_rows = rows_of(cache_.values.data, value_bytes);
+    const Unwrapped scale_rows = rows_of(cache_.scales, 2 * sizeof(float));
+    const float* scales = reinterpret_cast<const float*>(scale_rows.data());
     float key_scales[kChunk], value_scales[kChunk];
     int padding = 0;
     for (int i = 0; i < kChunk; ++i) {
       // What fills the last vector counts as padding.
-      key_scales[i] = i < count ? cache_.scales[2 * (slot + i)] : -1;
-      value_scales[i] = i < count ? cache_.scales[2 * (slot + i) + 1] : 0;
+      key_scales[i] = i < count ? scales[2 * i] : -1;
+      value_scales[i] = i < count ? scales[2 * i + 1] : 0;
       padding += key_scales[i] < 0;
     }
     if (padding == kChunk) return;
@@ -184,13 +192,13 @@ class QueryBlock {
     float* weights = weights_.data();
     for (int first = 0; first < count; first += kLanes) {
       const auto fetch = [&](const void* rows, int64_t row_bytes, int ahead) {
-        prefetch(rows, (slot + first + ahead) * row_bytes, kLanes * row_bytes);
+        prefetch(rows, (first + ahead) * row_bytes, kLanes * row_bytes);
       };
-      fetch(cache_.keys.data, cache_.keys.row_bytes, kChunk);
-      fetch(cache_.scales, 2 * sizeof(float), kChunk);
-      fetch(cache_.values.data, cache_.values.row_bytes, 0);
+      fetch(key_rows.data(), key_bytes, kChunk);
+      fetch(scales, 2 * sizeof(float), kChunk);
+      fetch(value_rows.data(), value_bytes, 0);
       const int keys = std::min(kLanes, count - first);
-      with_levels(cache_.keys, slot + first, keys, [&](const auto& levels) {
+      with_levels(key_rows, key_bytes, first, keys, [&](const auto& levels) {
         dot_rows(queries_.data(), rows_.count, levels, keys, size_, weights + first, kChunk);
       });
     }
@@ -198,7 +206,7 @@ class QueryBlock {
       weigh(row, position, count, key_scales, value_scales);
     for (int first = 0; first < count; first += kDecodedRows) {
       const int values = std::min(kDecodedRows, count - first);
-      with_levels(cache_.values, slot + first, values, [&](const auto& levels) {
+      with_levels(value_rows, value_bytes, first, values, [&](const auto& levels) {
         mix_rows({weights + first, kChunk, values}, rows_.count, levels, size_, sums_.data());
       });
     }

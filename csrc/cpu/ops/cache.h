@@ -155,27 +155,43 @@ void kv_attention(const AttentionArgs& args, ThreadPool pool) {
   const int64_t head_blocks = divide_up(head_rows, kBlockRows);
   const int64_t blocks = cache.batch * cache.heads * head_blocks;
   const int64_t seen = args.window ? std::min(args.window, cache.length) : cache.length;
-  const int64_t pieces =
-      std::clamp<int64_t>(seen / kShortestPiece, 1, divide_up(kEnoughTasks, blocks));
+  // As over a float cache, a lone token is split as if it had neither padding nor neighbours.
+  const bool is_lone = args.queries.sizes[2] == 1;
+  const int64_t most_pieces = divide_up(kEnoughTasks, is_lone ? blocks / cache.batch : blocks);
+  const auto pieces_for = [&](int64_t positions) {
+    return std::clamp<int64_t>(positions / kShortestPiece, 1, most_pieces);
+  };
+  const int64_t pieces = pieces_for(seen);
+  Scratch<int64_t, 512> oldests(cache.batch);
+  for (int64_t row = 0; row < cache.batch; ++row) {
+    const float* scales = cache.scales + 2 * row * cache.heads * cache.capacity;
+    int64_t oldest = is_lone ? cache.length - seen : 0;
+    while (is_lone && oldest < cache.length && scales[2 * (oldest % cache.capacity)] < 0) ++oldest;
+    oldests[row] = oldest;
+  }
 
   const NibbleDecoder nibbles(cache);
   const int64_t saved_rows = pieces == 1 ? 0 : blocks * pieces * block_rows;
   Scratch<Softmax, 1024> softmaxes(saved_rows);
   FloatScratch sums(saved_rows * size);
-  std::atomic<int64_t> finished[kEnoughTasks] = {};
+  Scratch<std::atomic<int64_t>, 512> finished(blocks);
+  for (int64_t block = 0; block < blocks; ++block) finished[block] = 0;
 
   const auto run = [&](int64_t task) {
     const int64_t block = task / pieces, head = block / head_blocks;
     const int64_t first = block % head_blocks * kBlockRows;
     const int count = std::min(block_rows, head_rows - first);
+    const int64_t oldest = oldests[head / cache.heads];
+    const int64_t used = is_lone ? pieces_for(cache.length - oldest) : pieces;
+    if (task % pieces >= used) return;
     QueryBlock queries(args, nibbles, {head / cache.heads, head % cache.heads, first, count});
-    queries.attend(task % pieces, pieces);
-    if (pieces > 1) {
+    queries.attend(task % pieces, used, oldest);
+    if (used > 1) {
       queries.save(&softmaxes[task * block_rows], sums.data() + task * block_rows * size);
       // Whichever piece ends last merges them all, always in the same order.
-      if (++finished[block] < pieces) return;
+      if (++finished[block] < used) return;
       queries.forget();
-      for (int64_t saved = block * pieces; saved < (block + 1) * pieces; ++saved) {
+      for (int64_t saved = block * pieces; saved < block * pieces + used; ++saved) {
         queries.merge(&softmaxes[saved * block_rows], sums.data() + saved * block_rows * size);
       }
     }

@@ -48,6 +48,7 @@ void float_attention(const FloatAttentionArgs& args, ThreadPool pool);
 #include <limits>
 
 #include "../cache/products.h"
+#include "../cache/unwrapped.h"
 #include "../norm.h"
 #include "../parallel.h"
 
@@ -199,16 +200,15 @@ class SharedQueries {
     }
   }
 
-  // A block is adjacent slots without padding, so what padding holds is never read.
+  // A block is adjacent positions without padding, so what padding holds is never read.
   void attend(int64_t position, int64_t end) {
     const bool* keep = args_.keep + tile_.head / args_.key_heads * args_.positions;
     while (position < end) {
-      const int64_t slot = position % args_.capacity;
-      int64_t count = std::min({kBlockPositions, end - position, args_.capacity - slot});
+      int64_t count = std::min(kBlockPositions, end - position);
       if (const void* padding = std::memchr(keep + position, 0, count)) {
         count = static_cast<const bool*>(padding) - (keep + position);
       }
-      if (count) attend_to_block(position, tile_.head * args_.capacity + slot, count);
+      if (count) attend_to_block(position, count);
       position += count;
       while (position < end && !keep[position]) ++position;
     }
@@ -256,11 +256,16 @@ class SharedQueries {
     }
   }
 
-  void attend_to_block(int64_t position, int64_t first, int64_t count) {
+  void attend_to_block(int64_t position, int64_t count) {
     const FloatType type = args_.type;
     const int64_t key_size = args_.key_size, value_size = args_.value_size;
-    const void* keys = element(args_.key_cache, type, first * key_size);
-    const void* values = element(args_.value_cache, type, first * value_size);
+    const auto rows_of = [&](const void* cache, int64_t size) {
+      return Unwrapped(cache, tile_.head, args_.capacity, size * size_of(type),
+                       position % args_.capacity, count);
+    };
+    const Unwrapped key_rows = rows_of(args_.key_cache, key_size);
+    const Unwrapped value_rows = rows_of(args_.value_cache, value_size);
+    const void *keys = key_rows.data(), *values = value_rows.data();
     if (transposes() && count < kBlockPositions) {
       std::fill_n(transposed_.data(), key_width_ * kBlockPositions, 0.0f);
     }

@@ -78,7 +78,9 @@ class LatentAttention {
     for (int64_t token = 0; token < tokens_; ++token) store(token);
     for_each(heads_, args_.key_size * row_cycles, [&](int64_t head) { absorb(head); });
     for (int64_t token = 0; token < tokens_; ++token) {
-      const int64_t seen = args_.length + token % each_ + 1, vectors = divide_up(seen, kLanes);
+      const int64_t end = args_.length + token % each_ + 1;
+      for (oldest_ = 0; oldest_ + 1 < end && !is_kept(token, 0);) ++oldest_;
+      const int64_t seen = end - oldest_, vectors = divide_up(seen, kLanes);
       for_each(vectors, (heads_ + 8) * width_, [&](int64_t i) { score(token, i * kLanes, seen); });
       for_each(heads_, 20 * vectors, [&](int64_t head) { weigh(head, vectors); });
       for_each(size_ / kLatentStep, (heads_ + 8) * vectors * kLatentStep,
@@ -103,8 +105,13 @@ class LatentAttention {
     return element(cache, args_.type, (token / each_ * args_.capacity + position) * size);
   }
 
-  bool is_kept(int64_t token, int64_t position) const {
-    return args_.keep[token / each_ * args_.positions + position];
+  // These two count from `oldest_`.
+  const void* seen_in(void* cache, int64_t size, int64_t token, int64_t index) const {
+    return slot_of(cache, size, token, oldest_ + index);
+  }
+
+  bool is_kept(int64_t token, int64_t index) const {
+    return args_.keep[token / each_ * args_.positions + oldest_ + index];
   }
 
   void rotate(const void* x, int64_t token, float* out) const {
@@ -174,8 +181,8 @@ class LatentAttention {
     Ints is_seen = {};
     for (int i = 0; i < count; ++i) {
       float* key = keys + i * width_;
-      convert(slot_of(args_.latent_cache, size_, token, first + i), args_.type, key, kFloat, size_);
-      convert(slot_of(args_.rotary_cache, rotary_size, token, first + i), args_.type, key + size_,
+      convert(seen_in(args_.latent_cache, size_, token, first + i), args_.type, key, kFloat, size_);
+      convert(seen_in(args_.rotary_cache, rotary_size, token, first + i), args_.type, key + size_,
               kFloat, rotary_size);
       std::fill(key + size_ + rotary_size, key + width_, 0.0f);
       is_seen[i] = is_kept(token, first + i);
@@ -211,7 +218,7 @@ class LatentAttention {
     for (int64_t first = 0; first < seen; first += kBlockPositions) {
       const int64_t count = std::min(kBlockPositions, seen - first);
       for (int64_t i = 0; i < count; ++i) {
-        const void* latent = slot_of(args_.latent_cache, size_, token, first + i);
+        const void* latent = seen_in(args_.latent_cache, size_, token, first + i);
         float* row = block + i * kLatentStep;
         convert(element(latent, args_.type, column), args_.type, row, kFloat, kLatentStep);
         // A weight of zero would not hide a NaN.
@@ -245,6 +252,8 @@ class LatentAttention {
   const int64_t heads_, each_, tokens_;
   // Of a latent; of that with a padded rotary key; and of a head's scores.
   const int64_t size_, width_, pitch_;
+  // The present token's first position that is not padding. Sums start there, as they would alone.
+  int64_t oldest_ = 0;
   FloatScratch absorbed_;  // [tokens, heads, width]
   FloatScratch scores_;    // [heads, pitch], of one token
   FloatScratch mixed_;     // [heads, tokens, size]

@@ -1,7 +1,8 @@
 """Replies that began in separate calls of `generate`, and go on in one batch.
 
-Each keeps the chooser of its own call, and so its processors, limits and random numbers. A batch
-has the same members from its first step to its last. To change them, a caller starts another.
+Each keeps the chooser of its own call, and so its processors, limits and random numbers, and our
+kernels give it the very logits that it would get alone. A batch has the same members from its first
+step to its last. To change them, a caller starts another.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -18,13 +19,20 @@ from .choosing import Chooser
 from .finite import total_probability, unfit_logits
 from .handover import CANNOT_SAMPLE, Handover
 from .inputs import PLAINLY, Needs
-from .recordings import Recordings, recordings_for
+from .recordings import recordings_for
+from .report import explain
 from .rows import Row, side_by_side
 from .steps import Steps
 
 
 class UnwantedError(Exception):
     """Stops a call that cannot be paused."""
+
+
+def can_batch(model: Any) -> bool:
+    """By its last `generate`. PyTorch's operators may round a row otherwise in a batch."""
+    report = explain(model)
+    return report.recorded and not report.leftovers
 
 
 class Member:
@@ -48,21 +56,13 @@ class Member:
         """Whether it waits for a batch."""
         return self._row is not None and self.is_wanted and not self._has_ended
 
-    def follow(
-        self,
-        model: Any,
-        chooser: Chooser,
-        arguments: Mapping[str, Any],
-        recordings: Recordings | None,
-    ) -> None:
-        """Our loop calls this before the prompt. A model's first call shares no batch."""
+    def follow(self, model: Any, chooser: Chooser, arguments: Mapping[str, Any]) -> None:
+        """Our loop calls this before the prompt."""
         self._chooser = chooser
         chooser.generator = torch.Generator(chooser.chosen.device).manual_seed(self.seed)
-        # Other models may count padding as positions, as Llama 4 does, or hold state elsewhere.
-        is_known = recordings is not None and recordings.has_our_attention
-        # A batch's longest row would set the rotary embedding of all.
+        # Padding moves a row's tokens, and a batch's longest row sets the rotary embedding of all.
         is_short = chooser.length + chooser.room <= (rotary_switch(model) or torch.inf)
-        self._may_share = is_known and is_short and arguments.get("position_ids") is not None
+        self._may_share = is_short and arguments.get("position_ids") is not None
 
     def put(self, tokens: Tensor) -> None:
         if self._has_prompt:
@@ -150,7 +150,7 @@ def decode_together(model: Any, members: Sequence[Member], should_stop: Callable
             arguments["attention_mask"] = mask
         whole = Chooser(input_ids, LogitsProcessorList(), (), generation_config)
         whole.chosen[0] = input_ids[:, -1]
-        needs = Needs(width + room - 1, returns_cache=True, calls_back=False)
+        needs = Needs(width + room - 1, returns_cache=True, calls_back=False, apart=len(members))
         get_recordings = partial(recordings_for, model, generation_config)
         with closing(Steps(model, model, arguments, whole, get_recordings, needs)) as steps:
             return _take_steps(members, choosers, steps, whole, should_stop)

@@ -37,6 +37,8 @@ class Needs(NamedTuple):
     calls_back: bool
     # Who is told of each step's last hidden states.
     listener: Listener | None = None
+    # As `Inputs` has it.
+    apart: int = 1
 
     def hidden_kind(self, model: Any) -> tuple[int, torch.dtype] | None:
         """As `Inputs` has it."""

@@ -107,7 +107,7 @@ def run_loop(
         listener=drafter.listen(tokens, length - len(tokens)) if drafter else None,
     )
     if isinstance(streamer, Member):
-        streamer.follow(model, chooser, arguments, recordings)
+        streamer.follow(model, chooser, arguments)
     if recordings is not None:
         note_eager(model, "it ended at its first token, which comes with the prompt")
         if (

@@ -100,13 +100,6 @@ class Recordings:
         return [step for kept in self._kept.values() if isinstance(kept, list) for step in kept]
 
     @property
-    def has_our_attention(self) -> bool:
-        """Whether a step for one token has been recorded with it."""
-        with _lock:
-            found = (steps for (_, size), steps in self._kept.items() if size is None)
-            return any(isinstance(steps, list) and steps for steps in found)
-
-    @property
     def idle_bytes(self) -> int:
         """The memory that stays in use between calls."""
         states = sum(state.nbytes + state.workspace_bytes for state in self._idle)

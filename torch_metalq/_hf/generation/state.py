@@ -62,12 +62,14 @@ class Inputs(NamedTuple):
     unread: tuple[str, ...] = ()
     # The size and the dtype of the last hidden states, if its steps are to keep those.
     hidden: tuple[int, torch.dtype] | None = None
+    # As in `Call`. The sequences' padding must then all come first.
+    apart: int = 1
 
     @property
     def kind(self) -> object:
         """All that a step depends on but the cache."""
         shapes = (self.chosen.shape, getattr(self.positions, "shape", None))
-        others = self.constants, self.unread, self.hidden
+        others = self.constants, self.unread, self.hidden, self.apart
         return self.chosen.device, shapes, self.mask is None, others
 
     def arguments(self, ids: Tensor | None = None) -> dict[str, Any]:
@@ -349,7 +351,8 @@ class State:
     def _gives_mask(self, model: Any, tokens: int) -> bool:
         if not self.stepping.wants_mask:
             # With several tokens, transformers would read it on the host for recurrent layers.
-            return self.inputs.mask is not None and tokens == 1
+            # Their product with it would also keep a norm from fusing as a lone sequence's does.
+            return self.inputs.mask is not None and tokens == self.inputs.apart == 1
         takes_one = "attention_mask" in inspect.signature(model.forward).parameters
         return self.inputs.mask is not None or takes_one
 

@@ -71,7 +71,7 @@ class Steps:
         held = held_tokens(cache, self._chooser.length - 1)
         lengths = (held, held + 1, self._needs.final_length)
         inputs = step_inputs(self._prepared(), self._arguments, self._chooser.chosen, *lengths)
-        return inputs._replace(hidden=self._needs.hidden_kind(self._model))
+        return inputs._replace(hidden=self._needs.hidden_kind(self._model), apart=self._needs.apart)
 
     def _adopt(self, recordings: Recordings, state: State, step: Step, length: int) -> None:
         """`length` is the sequences' when the step takes its first token."""

@@ -217,7 +217,7 @@ class Trial:
             error = ForeignAttentionError if self._capacity is None else UnrecordableError
             raise error(f"two of its steps differ, first at {place}")
         compile_as_recorded(first)
-        return self._checked(partial(Step, first))
+        return self._checked(partial(Step, first, self._inputs.apart))
 
 
 class ChunkTrial(Trial):

@@ -12,7 +12,7 @@ import torch
 from ..._base.text import first_line
 from ..._device import device_for
 from ..generation import cache_argument
-from ..generation.batch import Member, UnwantedError, decode_together
+from ..generation.batch import Member, UnwantedError, can_batch, decode_together
 from ..generation.prompt import showing_progress
 from ..prefixes.cache import SoleUsersPrefixCache
 
@@ -153,6 +153,8 @@ class Scheduler:
                 settings = {"max_new_tokens": count, "min_new_tokens": count}
                 self._generate([1] * length, settings | choice)
         self._prefixes.clear()
+        if not can_batch(self._model):
+            self._parallel = 1
 
     def run(self) -> None:
         """Until `stop`, or Ctrl-C."""
