@@ -2,6 +2,7 @@ import io
 import json
 import re
 import runpy
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -90,6 +91,21 @@ def test_generate_fuses_unless_told_not_to(tiny, capsys, monkeypatch):
     status, out, is_fused = answer()
     assert (status, is_fused) == (0, True)
     assert answer("--no-fuse") == (0, out, False)
+
+
+def test_but_one_answer_that_is_replayed_does_not_wait_for_that(tiny, capsys, tmp_path):
+    # As most models' does, this one leaves use_cache unset.
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    (folder / "generation_config.json").write_text('{"eos_token_id": 2}')
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        assert (
+            run(capsys, "generate", str(folder), "Hi", "--max-new-tokens", "1", "--device", "cpu")[
+                0
+            ]
+            == 0
+        )
+    names = {event.name for event in profile.events()}
+    assert ("metalq::linear" in names, "metalq::gated_linear" in names) == (True, False)
 
 
 def test_a_chat_replays_its_steps_with_or_without_the_compile_flag(tiny, capsys, monkeypatch):

@@ -1,5 +1,6 @@
 """Gives a packed model our methods and decoding loop, through a subclass of the same name."""
 
+import copy
 from collections.abc import Callable
 from functools import cache, wraps
 from typing import Any
@@ -103,7 +104,9 @@ def has_own_loop(model: Any) -> bool:
 
 def takes_own_loop(model: Any) -> bool:
     """Whether a plain `generate` would run it, and not transformers'."""
-    config = model.generation_config
+    config = copy.copy(model.generation_config)
+    # `generate` fills in the defaults, which a stored config leaves as None.
+    config.use_cache = config.use_cache is not False
     if not has_own_loop(model) or unsupported_feature(model, config, synced_gpus=False):
         return False
     try:
