@@ -330,6 +330,7 @@ DAMAGE = {
     "no adapter_model.safetensors": lambda f: (f / "adapter_model.safetensors").unlink(),
     "cannot be read: Expecting": lambda f: (f / "adapter_config.json").write_text("{"),
     "cannot be read: .*header": lambda f: (f / "adapter_model.safetensors").write_bytes(b"cut"),
+    "unknown peft_type": lambda f: (f / "adapter_config.json").write_text('{"peft_type": "X"}'),
     "only LoRA": lambda f: IA3Config().save_pretrained(f),
 }
 

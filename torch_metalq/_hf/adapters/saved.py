@@ -68,7 +68,9 @@ class SavedAdapter:
         try:
             self._config: Any = PeftConfig.from_pretrained(str(self._folder))
             weights = load_peft_weights(str(self._folder), device="cpu")
-        except (OSError, SafetensorError, ValueError, KeyError, TypeError, RuntimeError) as error:
+        except KeyError as error:
+            raise ValueError(f"the adapter {name} has the unknown peft_type {error}") from error
+        except (OSError, SafetensorError, ValueError, TypeError, RuntimeError) as error:
             raise ValueError(f"the adapter {name} cannot be read: {first_line(error)}") from error
         if self._config.peft_type != "LORA":
             raise ValueError(f"{name} has a {type(self._config).__name__}; only LoRA is supported")
