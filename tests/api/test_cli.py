@@ -93,7 +93,11 @@ def test_generate_fuses_unless_told_not_to(tiny, capsys, monkeypatch):
     assert answer("--no-fuse") == (0, out, False)
 
 
-def test_but_one_answer_that_is_replayed_does_not_wait_for_that(tiny, capsys, tmp_path):
+def test_but_one_answer_that_is_replayed_does_not_wait_for_that(
+    tiny, capsys, tmp_path, monkeypatch
+):
+    # The suite has this prompt replayed, and so fused.
+    monkeypatch.undo()
     # As most models' does, this one leaves use_cache unset.
     folder = shutil.copytree(tiny, tmp_path / "model")
     (folder / "generation_config.json").write_text('{"eos_token_id": 2}')
