@@ -22,6 +22,7 @@ import torch_metalq as mq
 from tests.support.adapters import EXPERTS, IDS, gradients, slightly_tuned, with_lora
 from tests.support.command import run
 from tests.support.gguf_fixtures import fixture
+from tests.support.hub import put_in_hub_cache
 from tests.support.models import decoded_twin, moe_model, save_tiny_model, tiny_model
 from tests.support.references import relative_error
 from tests.support.targets import DEVICES, parametrize
@@ -322,6 +323,21 @@ def test_an_adapter_for_another_model_is_refused(tiny, tmp_path, settings, cause
     with_lora(tiny_model(**settings), None).save_pretrained(tmp_path)
     with pytest.raises(ValueError, match=f"does not fit this model: .*{cause}"):
         mq.load(tiny, "q4_0", "cpu", adapter=tmp_path)
+
+
+def test_so_is_one_for_a_model_of_the_same_shape_and_another_name(tiny, tmp_path, monkeypatch):
+    put_in_hub_cache(monkeypatch, tmp_path / "hub", "maker/Tiny-1B", tiny)
+    adapted = with_lora(AutoModelForCausalLM.from_pretrained(tiny), None)
+
+    def load_as_made_for(name):
+        adapted.peft_config["default"].base_model_name_or_path = name
+        adapted.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+        return mq.load("maker/Tiny-1B", "q4_0", "cpu", adapter=tmp_path / "adapter")[0]
+
+    with pytest.raises(ValueError, match=r"that is maker/Tiny-1B.*trained on maker/Other-1B"):
+        load_as_made_for("maker/Other-1B")
+    with pytest.warns(UserWarning, match="trained on mirror/tiny-1b-4bit, not on maker/Tiny-1B"):
+        assert isinstance(load_as_made_for("mirror/tiny-1b-4bit"), PeftModel)
 
 
 DAMAGE = {

@@ -111,19 +111,30 @@ class SavedAdapter:
         origin = f" It was trained on {made_for}." if made_for else ""
         return ValueError(f"the adapter {self.name} does not fit this model: {cause}.{origin}")
 
-    def _warn_of_another_base(self, model: Any) -> None:
+    def _check_base(self, model: Any) -> None:
         """Models of one shape differ only in name, and a path says nothing."""
         ours, theirs = (
             recorded_original(model) or model.name_or_path,
             self._config.base_model_name_or_path,
         )
-        if _is_on_hub(ours) and _is_on_hub(theirs) and theirs not in (ours, model.name_or_path):
-            warnings.warn(f"{self.name} was trained on {theirs}, not on {ours}", stacklevel=2)
+        if not (_is_on_hub(ours) and _is_on_hub(theirs)) or theirs in (ours, model.name_or_path):
+            return
+        # A mirror, a quantized copy or a further fine-tune keeps the name within its own.
+        shorter, longer = sorted(
+            (str(n).partition("/")[2].lower() for n in (ours, theirs)), key=len
+        )
+        if shorter not in longer:
+            raise self._misfit(
+                f"that is {ours}; if the two are the same, change base_model_name_or_path in the "
+                "adapter's adapter_config.json"
+            )
+        warnings.warn(f"{self.name} was trained on {theirs}, not on {ours}", stacklevel=2)
 
     def attach(self, model: Any) -> Any:
         """A PeftModel in eval mode. After an error the model is of no further use."""
         from peft import get_peft_model, set_peft_model_state_dict
 
+        self._check_base(model)
         config = copy.deepcopy(self._config)
         config.inference_mode, config.base_model_name_or_path = True, None
         self._make_room_for_tables(model)
@@ -142,7 +153,6 @@ class SavedAdapter:
             raise self._misfit(f"the model has no place for {format_names(strays)}")
         if lacking := [k.removeprefix(_PREFIX) for k in outcome.missing_keys if ".lora_" in k]:
             raise self._misfit(f"it lacks {format_names(lacking)}")
-        self._warn_of_another_base(model)
         return adapted.eval()
 
 
