@@ -199,6 +199,13 @@ def test_a_reply_that_drafts_can_join_a_batch(llama, drafter):
     assert requests.order[41:45] == [1, 0, 1, 0]
 
 
+def test_a_leftover_that_only_moves_values_is_batched():
+    model = tiny_family("gemma3")
+    mq.quantize_model(model, "bf16")
+    model.generation_config.eos_token_id = None
+    check_bits(model, lengths=(3, 20))
+
+
 @pytest.mark.parametrize("family", ["llama4_text", "recurrent_gemma"])
 def test_models_that_padding_would_change_take_turns(family):
     model = tiny_family(family)

@@ -24,6 +24,9 @@ from .report import explain
 from .rows import Row, side_by_side
 from .steps import Steps
 
+# Gemma 3 replaces a picture's token with this.
+_NEVER_ROUNDING = {"aten::index_put_"}
+
 
 class UnwantedError(Exception):
     """Stops a call that cannot be paused."""
@@ -32,7 +35,7 @@ class UnwantedError(Exception):
 def can_batch(model: Any) -> bool:
     """By its last `generate`. PyTorch's operators may round a row otherwise in a batch."""
     report = explain(model)
-    return report.recorded and not report.leftovers
+    return report.recorded and _NEVER_ROUNDING.issuperset(report.leftovers)
 
 
 class Member:
