@@ -41,25 +41,92 @@ struct CodeProduct {
   INLINE static uint slices(uint width) { return width / Format::SLICE_VALUES; }
 
   template <typename Norm, typename T, uint TOKENS, uint ROWS>
+  INLINE static typename OneToken<Format, sizeof(T)>::Activations prepare(
+      const thread Operands<T, true, TOKENS, ROWS>& in,
+      uint token,
+      uint slice,
+      thread float& squares) {
+    float values[Format::SLICE_VALUES];
+    read_slice<typename Format::Slice>(in.tokens[token], slice, values);
+    if (Norm::ON) {
+      float weights[Format::SLICE_VALUES];
+      read_slice<typename Format::Slice>(in.norm_weight, slice, weights);
+      Norm::template weigh<Format::SLICE_VALUES>(values, weights, squares);
+    }
+    constexpr bool ARE_HALVES = is_same_v<T, half> && !Norm::ON;
+    return OneToken<Format, sizeof(T)>::template prepare<ARE_HALVES>(in.rows[0], values, slice);
+  }
+
+  template <typename Norm, typename T, uint TOKENS, uint ROWS>
   INLINE static void add(const thread Operands<T, true, TOKENS, ROWS>& in,
                          uint slice,
                          uint,
                          thread float* sums,
                          thread float* squares) {
+    using Own = OneToken<Format, sizeof(T)>;
     UNROLL for (uint t = 0; t < TOKENS; ++t) {
-      float values[Format::SLICE_VALUES];
-      read_slice<typename Format::Slice>(in.tokens[t], slice, values);
-      if (Norm::ON) {
-        float weights[Format::SLICE_VALUES];
-        read_slice<typename Format::Slice>(in.norm_weight, slice, weights);
-        Norm::template weigh<Format::SLICE_VALUES>(values, weights, squares[t]);
-      }
-      using Own = OneToken<Format, sizeof(T)>;
-      constexpr bool ARE_HALVES = is_same_v<T, half> && !Norm::ON;
-      const typename Own::Activations activations =
-          Own::template prepare<ARE_HALVES>(in.rows[0], values, slice);
+      const typename Own::Activations activations = prepare<Norm>(in, t, slice, squares[t]);
       UNROLL for (uint r = 0; r < ROWS; ++r) {
         sums[t * ROWS + r] += Own::dot(in.rows[r], slice, activations);
+      }
+    }
+  }
+};
+
+// The same sums, from tokens that prepare_slices.metal has turned into records. The words of LANES
+// neighbouring records are interleaved, so that the lanes' loads are adjacent.
+template <typename Format>
+struct PreparedProduct {
+  using Plain = CodeProduct<Format>;
+  using Codebook = typename Format::Codebook;
+
+  INLINE static uint slices(uint width) { return Plain::slices(width); }
+
+  template <typename T>
+  union Record {
+    struct Slice {
+      typename OneToken<Format, sizeof(T)>::Activations activations;
+      // Of this slice and the lane's earlier ones.
+      float squares;
+    };
+    enum : uint { QUADS = (sizeof(Slice) + 15) / 16 };
+    static_assert(QUADS * 16 <= 8 * Format::SLICE_VALUES && Format::SLICE_VALUES <= 128,
+                  "the plan allocates no more");
+
+    uint words[4 * QUADS];
+    Slice slice;
+
+    INLINE static uint place(uint slice) { return slice / LANES * QUADS * LANES + slice % LANES; }
+  };
+
+  template <typename T>
+  INLINE static void store(const thread Record<T>& record, device T* token, uint slice) {
+    device uint4* quads = reinterpret_cast<device uint4*>(token) + Record<T>::place(slice);
+    UNROLL for (uint q = 0; q < Record<T>::QUADS; ++q) {
+      uint4 quad;
+      UNROLL for (uint i = 0; i < 4; ++i) { quad[i] = record.words[4 * q + i]; }
+      quads[q * LANES] = quad;
+    }
+  }
+
+  template <typename Norm, typename T, uint TOKENS, uint ROWS>
+  INLINE static void add(const thread Operands<T, true, TOKENS, ROWS>& in,
+                         uint slice,
+                         uint,
+                         thread float* sums,
+                         thread float* squares) {
+    using Own = OneToken<Format, sizeof(T)>;
+    UNROLL for (uint t = 0; t < TOKENS; ++t) {
+      const device uint4* quads =
+          reinterpret_cast<const device uint4*>(in.tokens[t]) + Record<T>::place(slice);
+      Record<T> record;
+      UNROLL for (uint q = 0; q < Record<T>::QUADS; ++q) {
+        const uint4 quad = quads[q * LANES];
+        UNROLL for (uint i = 0; i < 4; ++i) { record.words[4 * q + i] = quad[i]; }
+      }
+      squares[t] = record.slice.squares;
+      UNROLL for (uint r = 0; r < ROWS; ++r) {
+        sums[t * ROWS + r] += Own::dot(in.rows[r], slice, record.slice.activations);
       }
     }
   }

@@ -16,9 +16,9 @@ from torch_metalq._ops.float_linear import FloatLinear
 from torch_metalq._ops.joint import GatedLinear, QkvLinear
 from torch_metalq._plan.profiles import APPLE, NVIDIA
 
-SEQUENCES, ROWS, WIDTH = 5, 20, 2048
+SEQUENCES, ROWS, WIDTH = 5, 20, 2304
 # NVIDIA's ways to cut a mat-vec, on Apple's primitives.
-IN_TURN = replace(APPLE, in_turn=NVIDIA.in_turn, share_values=512, few_rows=0, registers=None)
+IN_TURN = replace(APPLE, in_turn=NVIDIA.in_turn, share_values=1024, few_rows=0, registers=None)
 
 
 def make(kind, dtype):

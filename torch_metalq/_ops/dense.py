@@ -15,8 +15,10 @@ from .._plan.bodies import (
     emulates,
     fragment_tile,
     in_turn,
+    is_prepared,
     mat_vec_kernel,
     mat_vec_product,
+    prepare_slices,
     share_k,
     tiled_kernel,
     transposed_tiles,
@@ -124,7 +126,7 @@ class LinearProblem(ProductProblem):
         return replace(self, tokens=tokens, out_shape=(tokens, self.rows))
 
     def _shared(self, lone: Geometry, profile: Profile) -> Geometry | None:
-        return in_turn(lone, self.tokens, profile) if self.tokens else lone
+        return in_turn(lone, self.tokens, [self.format], profile)
 
     def _fitted(self, geometry: MatVec, profile: Profile) -> MatVec:
         return within_registers(geometry, [self.format], self.dtype, profile)
@@ -205,6 +207,12 @@ class LinearProblem(ProductProblem):
         groups = divide_up(self.tokens, geometry.tokens) * row_tiles
         return Launch(kernel, groups, (*inputs, sink.other, sink.y), self.params(sink))
 
+    def preparing(
+        self, norm: str, geometry: MatVec, profile: Profile, operands: tuple[int, int, int, int]
+    ) -> tuple[Allocation, Launch]:
+        x = Allocation((self.tokens, self.width), self.dtype)
+        return prepare_slices(self.format, x, self.x_stride, norm, geometry, profile, operands)
+
     def tiled_launches(
         self, profile: Profile, tile: Tiled, inputs: tuple[int, int, int], sink: Sink, shares: int
     ) -> tuple[Launch, ...]:
@@ -242,6 +250,11 @@ class LinearProblem(ProductProblem):
         if self.residual:
             stride, scale, finish = self.residual
             sink = Sink(y, self.rows, 0, finish, 2, stride, scale)
+        if isinstance(geometry, MatVec) and is_prepared(geometry):
+            records, first = self.preparing("NoNorm", geometry, profile, (0, 1, 0, y + 1))
+            after = replace(self, x_stride=records.shape[1])
+            product = after._mat_vec_launch(profile, geometry, (y + 1, *inputs[1:]), sink)
+            return Plan((out, records), (first, product))
         if isinstance(geometry, MatVec):
             return Plan((out,), (self._mat_vec_launch(profile, geometry, inputs, sink),))
         floats = self.share_floats(geometry)

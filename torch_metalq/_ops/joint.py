@@ -13,11 +13,18 @@ import torch
 from torch import Tensor
 
 from .._formats import Format, find_format
-from .._plan.bodies import MOST_SIMDGROUPS, mat_vec_kernel, mat_vec_product, tiled_kernel
+from .._plan.bodies import (
+    MOST_SIMDGROUPS,
+    in_turn,
+    is_prepared,
+    mat_vec_kernel,
+    mat_vec_product,
+    tiled_kernel,
+)
 from .._plan.launch import METAL_TYPES, Allocation, Launch, Plan, divide_up, float_param
 from .._plan.operands import StridedRows, dense
 from .._plan.problem import Product, ProductProblem
-from .._plan.profiles import Geometry, MatVec, Profile, Tiled, TiledInTurn
+from .._plan.profiles import Geometry, MatVec, MatVecInTurn, Profile, Tiled, TiledInTurn
 from .._plan.registers import joint_tile_within_registers, within_registers
 from .dense import (
     DenseOperator,
@@ -83,7 +90,7 @@ class JointProblem(ProductProblem):
         return replace(self, parts=tuple(part.of_one(sequences) for part in self.parts))
 
     def _shared(self, lone: Geometry, profile: Profile) -> Geometry | None:
-        return self.parts[0]._shared(lone, profile)
+        return in_turn(lone, self.parts[0].tokens, [part.format for part in self.parts], profile)
 
     def _operands(self) -> _Operands:
         numbers, parts = count(1), self.parts
@@ -146,6 +153,12 @@ class JointProblem(ProductProblem):
             family, absent = "qkv_qmv", (0,) * (_MOST_PARTS - len(parts))
             row_tiles = sum(divide_up(part.rows, geometry.group_rows) for part in parts)
         kinds += [norm.type_name if norm else "NoNorm", METAL_TYPES[first.dtype]]
+        if is_prepared(geometry):
+            x, weight = operands.y + 1, max(operands.weights)
+            given = (0, weight, operands.norm, x)
+            records, preparing = first.preparing(kinds[-2], geometry, profile, given)
+            allocations.append(records)
+            launches, x_stride = [preparing], records.shape[1]
         launch = Launch(
             mat_vec_kernel(family, (*kinds, first.wide), geometry, formats),
             divide_up(first.tokens, geometry.tokens) * row_tiles,
@@ -401,6 +414,9 @@ class FourLinear(_SideBySide):
     @classmethod
     def cases(cls, format: Format, dtype: torch.dtype, profile: Profile) -> Iterator[Case]:
         yield cls._case("four", format, dtype, main_geometries(format, profile)["mat-vec"])
+        # Only NVIDIA's profile asks for this, so it stands where `doctor` does not look.
+        prepared = MatVecInTurn(tokens=2, rows=2, simdgroups=2, sharers=2, is_prepared=True)
+        yield cls._case("prepared", find_format("q4_0"), dtype, prepared)
 
 
 @dataclass(eq=False)

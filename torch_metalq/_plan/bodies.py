@@ -9,7 +9,16 @@ from dataclasses import replace
 import torch
 
 from .._formats import CODEBOOK_NAMES, Format
-from .launch import GROUP_VALUES, LANES, METAL_TYPES, RUN_VALUES, Kernel, divide_up
+from .launch import (
+    GROUP_VALUES,
+    LANES,
+    METAL_TYPES,
+    RUN_VALUES,
+    Allocation,
+    Kernel,
+    Launch,
+    divide_up,
+)
 from .profiles import APPLE, Geometry, MatVec, MatVecInTurn, Profile, Tiled
 
 MOST_SIMDGROUPS = 8
@@ -33,6 +42,10 @@ _LARGEST_CODEBOOK_BYTES = 8 << 10
 _SPARE_BYTES = 256
 # Of a tile of NVIDIA's tensor core fragments: the largest block.
 _FRAGMENT_DEPTH = 256
+# Fewer would not repay the launch.
+_LEAST_PREPARED_TOKENS = 3
+# As in mat_vec.h: the most bytes of a record for each value, and values in a simdgroup's slices.
+_RECORD_BYTES, _MOST_SLICED = 8, 128 * LANES
 
 
 def share_k(geometry: MatVec, simdgroups: int, width: int, profile: Profile) -> MatVec:
@@ -49,11 +62,16 @@ def share_k(geometry: MatVec, simdgroups: int, width: int, profile: Profile) -> 
     return replace(geometry, sharers=sharers, simdgroups=max(geometry.simdgroups, sharers))
 
 
-def in_turn(lone: Geometry | None, tokens: int, profile: Profile) -> Geometry | None:
+def in_turn(
+    lone: Geometry, tokens: int, formats: Sequence[Format], profile: Profile
+) -> Geometry | None:
     """For so many tokens, each with the bits that `lone` gives one. K must be shared as there."""
-    if not (profile.in_turn and isinstance(lone, MatVec) and lone.takes_tokens_singly):
+    if not (tokens and profile.in_turn and isinstance(lone, MatVec) and lone.takes_tokens_singly):
         return lone
-    most = profile.in_turn
+    most, format = profile.in_turn, formats[0]
+    can_prepare = (
+        len(set(formats)) == 1 and format.block_size > 1 and format.name not in CODEBOOK_NAMES
+    )
     return replace(
         most,
         tokens=divide_up(tokens, divide_up(tokens, most.tokens)),
@@ -61,7 +79,31 @@ def in_turn(lone: Geometry | None, tokens: int, profile: Profile) -> Geometry | 
         simdgroups=max(most.simdgroups, lone.sharers),
         sharers=lone.sharers,
         runs=lone.runs,
+        is_prepared=most.is_prepared and can_prepare and tokens >= _LEAST_PREPARED_TOKENS,
     )
+
+
+def is_prepared(geometry: MatVec) -> bool:
+    return isinstance(geometry, MatVecInTurn) and geometry.is_prepared
+
+
+def prepare_slices(
+    format: Format,
+    x: Allocation,
+    x_stride: int,
+    norm: str,
+    geometry: MatVec,
+    profile: Profile,
+    operands: tuple[int, int, int, int],
+) -> tuple[Allocation, Launch]:
+    """The records that take the place of x. `operands` are x, a weight, the norm's, and those."""
+    (tokens, width), groups = x.shape, divide_up(x.shape[1], GROUP_VALUES * LANES)
+    stride = divide_up(width, _MOST_SLICED) * _MOST_SLICED * _RECORD_BYTES // x.dtype.itemsize
+    product = mat_vec_product(format, x.dtype, geometry, profile)
+    arguments = (product, norm, METAL_TYPES[x.dtype], geometry.sharers)
+    kernel = Kernel("prepare_slices", arguments, LANES, (format._header,))
+    launch = Launch(kernel, tokens * groups, operands, (width, x_stride, stride, groups))
+    return Allocation((tokens, stride), x.dtype), launch
 
 
 def mat_vec_kernel(
@@ -90,7 +132,8 @@ def mat_vec_product(format: Format, dtype: torch.dtype, geometry: MatVec, profil
     if geometry.takes_tokens_singly and format.block_size > 1:
         # Codes of a whole byte leave time to convert them, which takes fewer registers.
         has_time = format.block_bytes > format.block_size
-        return f"CodeProduct<{format._decoder if has_time else decoder}>"
+        kind = "PreparedProduct" if is_prepared(geometry) else "CodeProduct"
+        return f"{kind}<{format._decoder if has_time else decoder}>"
     return f"DecodedProduct<{decoder}, {geometry.runs}>"
 
 

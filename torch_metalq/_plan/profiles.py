@@ -37,6 +37,8 @@ class MatVecInTurn(MatVec):
     """Each of its tokens gets the arithmetic of a lone one, and they share only the loads."""
 
     registers: int = 128
+    # Whether a launch before it prepares the tokens, which each simdgroup would otherwise do again.
+    is_prepared: bool = False
 
     @property
     def takes_tokens_singly(self) -> bool:
@@ -342,7 +344,7 @@ NVIDIA = Profile(
         busy_groups=264,
     ),
     crowded=MatVec(tokens=1, rows=4, simdgroups=4),
-    in_turn=MatVecInTurn(tokens=4, rows=8, simdgroups=4, registers=255),
+    in_turn=MatVecInTurn(tokens=2, rows=8, simdgroups=4, registers=168, is_prepared=True),
     longest_share=4096,
     fragment_tokens=(8, 16, 32),
     shader_tokens=128,
