@@ -37,6 +37,15 @@ def test_gradients_match_the_decoded_float_models(device, kind, targets):
     assert relative_error(gradients(model.to(device), IDS), gradients(twin, IDS)) < allowed(device)
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+def test_a_layer_that_carries_gradients_can_be_traced_and_mapped():
+    model = torch.nn.Sequential(torch.nn.LayerNorm(64), torch.nn.Linear(64, 8, bias=False))
+    mq.quantize_model(model, "q4_0")
+    x = torch.randn(3, 64)
+    assert torch.equal(torch.jit.trace(model, x)(x), model(x))
+    assert torch.equal(torch.vmap(lambda row: row * model(x).sum())(x), x * model(x).sum())
+
+
 def test_no_decoded_weight_is_kept_for_the_backward_pass():
     model, twin = map(with_lora, packed_and_twin(tiny_model()))
 

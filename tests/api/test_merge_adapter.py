@@ -194,6 +194,40 @@ def test_a_recorded_original_never_undoes_an_earlier_change(small):
     assert relative_error(flat(decoded(twice)), after) < 1e-3
 
 
+def test_nor_one_to_a_single_token(small):
+    def tuned(model, token):
+        model = with_lora(model, ["embed_tokens"])
+        model.get_input_embeddings().lora_embedding_A["default"].data[:, token] = 0.01
+        return model
+
+    model = quantized(small)
+    before = model.get_input_embeddings().weight[7].clone()
+    once = mq.merge_adapter(tuned(model, 7))
+    change = once.get_input_embeddings().weight[7] - before
+    with pytest.warns(UserWarning, match=f"{WIDENS}.*an earlier merge"):
+        twice = mq.merge_adapter(tuned(once, 9))
+    assert relative_error(twice.get_input_embeddings().weight[7] - before, change) < 0.05
+
+
+def test_running_out_of_memory_at_the_end_changes_nothing(monkeypatch):
+    base = tiny_model()
+    mq.quantize_model(base, "q4_0")
+    model = slightly_tuned(base, ["embed_tokens", "q_proj", "up_proj"])
+    expected, size = model(IDS).logits, sum(p.nbytes for p in model.parameters())
+    load, calls = torch.load, iter(range(99))
+
+    def load_until_full(*arguments, **settings):
+        if next(calls) == 3:
+            raise torch.OutOfMemoryError
+        return load(*arguments, **settings)
+
+    monkeypatch.setattr(torch, "load", load_until_full)
+    with pytest.warns(UserWarning, match=WIDENS), pytest.raises(torch.OutOfMemoryError):
+        mq.merge_adapter(model)
+    assert torch.equal(model(IDS).logits, expected)
+    assert sum(p.nbytes for p in model.parameters()) == size
+
+
 def test_a_calibrated_model_keeps_its_size_when_given_its_importance(small):
     importance = {"model.layers.0.mlp.up_proj.weight": torch.rand(64) ** 8}
     model = slightly_tuned(quantized(small, importance=importance), ["up_proj"])

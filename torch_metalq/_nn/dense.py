@@ -33,6 +33,12 @@ class _FrozenProduct(torch.autograd.Function):
         return through_transposed(grad, *ctx.weight), None, None, None
 
 
+def _is_transformed() -> bool:
+    """Tracers and `torch.func` know the operator, and not our shortcut round it."""
+    is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+    return is_traced or torch._C._are_functorch_transforms_active()
+
+
 class QuantLinear(PackedMatrixModule, nn.Linear):
     """An `nn.Linear` whose weight stays packed. A new one is all zeros, ready for a state dict."""
 
@@ -80,9 +86,7 @@ class QuantLinear(PackedMatrixModule, nn.Linear):
         if self._tiled_as:
             input = Tiling(*self._tiled_as).tile(input)
         is_frozen = input.requires_grad and (bias is None or not bias.requires_grad)
-        product = (
-            _FrozenProduct.apply if is_frozen and not torch.compiler.is_compiling() else linear
-        )
+        product = _FrozenProduct.apply if is_frozen and not _is_transformed() else linear
         y: torch.Tensor = product(input, self._parameters["weight"], self._formats["weight"], bias)
         return y
 

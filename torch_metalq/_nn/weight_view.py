@@ -106,7 +106,7 @@ class ReadOnlyWeight(torch.Tensor):
             if argument.is_write and any(isinstance(t, ReadOnlyWeight) for t in tree_leaves(value)):
                 raise RuntimeError(READ_ONLY)
         source = args[0] if func.is_view else None
-        is_rows = func in _PARTS and args[1] == 0
+        is_rows = func in _PARTS and args[1:2] == (0,)
         if is_rows and isinstance(source, WeightView) and not (source.transposed or source.tiling):
             # As when a model wants one token's embedding, or a loss takes the head in chunks.
             rows = dequantize(func(source.packed, *args[1:]), source.format, source.dtype)

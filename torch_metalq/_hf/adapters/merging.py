@@ -6,10 +6,10 @@ fair share to the next level. Decoded ones lie on the levels, and need a finer f
 
 import os
 import warnings
+import weakref
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -35,9 +35,6 @@ if TYPE_CHECKING:
 _WIDER = {"q6_k": 32, "q8_0": 127}
 # Dither costs one, and the other two add only a sixteenth to the weights' squared error.
 _MORE_BITS = 3
-# Of an original's sampled values, the share that must round to the model's. Not all, since an
-# encoder's last bits may differ between processors.
-_SAME_VALUES = 0.98
 # Calibration and other encoders leave a larger error than ours does, but not this many times ours.
 _OTHER_ENCODERS = 3
 # Nor this share of the weights' size. Unrelated weights are 1.4 apart.
@@ -101,6 +98,12 @@ def _as_packed(use: Use, rows: Tensor) -> Tensor:
     return module._tiling.tile(rows) if module._tiling else rows
 
 
+def _importance_of(use: Use, original: Original | None, part: slice) -> Tensor | None:
+    if original is None or (importance := original.importance) is None:
+        return None
+    return _as_packed(use, importance[part] if importance.dim() > 1 else importance)
+
+
 def _merge_floats(change: "Change") -> _Merged:
     values, survival, of = _held(change.use).to("cpu", copy=True), Survival(), change.find()
     for part in _parts(values):
@@ -131,9 +134,7 @@ def _merge_packed(change: "Change", format: Format, original: Original | None = 
     for part in _parts(held):
         delta = _checked(of(part), use)
         delta = _as_packed(use, delta.mT if module._is_transposed else delta)
-        old, importance = held[part].cpu(), original and original.importance
-        if importance is not None:
-            importance = _as_packed(use, importance[part] if importance.dim() > 1 else importance)
+        old, importance = held[part].cpu(), _importance_of(use, original, part)
         for chunk in row_chunks(held.shape[-2], width, packed.device):
             rows = (..., chunk, slice(None))
             before = decoded(old[rows], own)
@@ -156,18 +157,6 @@ def _wider_format(use: Use) -> Format:
     return next((format for format in fitting if format.bits_per_weight >= least), fitting[-1])
 
 
-def _samples(use: Use, original: Original) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Some rows of the layer, the same of the original, and their importance."""
-    importance = None if original.importance is None else _as_packed(use, original.importance)
-    format, packed = FORMATS[str(use.format)], _held(use)
-    chosen = sampled_rows(torch.arange(packed.shape[-2])[:, None], 32)[:, 0]
-    first = (0,) * (packed.dim() - 2)
-    if importance is not None and importance.dim() > 1:
-        importance = importance[first]
-    ours = decoded(packed[first][chosen.to(packed.device)].cpu(), format)
-    return ours, _as_packed(use, original.rows[first][chosen]).float(), importance
-
-
 def _has_shape_of(use: Use, original: Original) -> bool:
     packed = _held(use)
     width = FORMATS[str(use.format)].row_width(packed.shape[-1])
@@ -175,16 +164,30 @@ def _has_shape_of(use: Use, original: Original) -> bool:
 
 
 def _rounds_to(use: Use, original: Original) -> bool:
-    """If not, the weights were calibrated or changed, and the original would undo that."""
-    ours, theirs, importance = _samples(use, original)
+    """If not, the weights were calibrated or changed, and the original would undo that.
+
+    Every row counts, since an earlier merge may have changed just a few tokens or experts.
+    """
+    format, held = FORMATS[str(use.format)], _held(use)
+
+    def agreements(dtype: torch.dtype) -> Iterator[bool]:
+        for part in _parts(held):
+            importance = _importance_of(use, original, part)
+            for chunk in row_chunks(held.shape[-2], original.rows.shape[-1], torch.device("cpu")):
+                theirs = _as_packed(use, original.rows[part][..., chunk, :]).to(dtype)
+                yield encode(theirs, format, importance).equal(held[part][..., chunk, :].cpu())
+
     # The model may have been loaded in a narrower type than the checkpoint's.
-    loaded = (theirs.to(dtype) for dtype in (torch.float32, torch.bfloat16, torch.float16))
-    again = (rounded(rows, FORMATS[str(use.format)], importance) for rows in loaded)
-    return any((values == ours).float().mean() >= _SAME_VALUES for values in again)
+    dtypes = dict.fromkeys((original.rows.dtype, torch.bfloat16, torch.float16))
+    return any(all(agreements(dtype)) for dtype in dtypes)
 
 
 def _is_close_to(use: Use, original: Original) -> bool:
-    ours, theirs, _ = _samples(use, original)
+    packed = _held(use)
+    chosen = sampled_rows(torch.arange(packed.shape[-2])[:, None], 32)[:, 0]
+    first = (0,) * (packed.dim() - 2)
+    ours = decoded(packed[first][chosen.to(packed.device)].cpu(), FORMATS[str(use.format)])
+    theirs = _as_packed(use, original.rows[first][chosen]).float()
     own_error = (rounded(theirs.bfloat16(), FORMATS[str(use.format)]) - theirs).norm()
     return bool(
         (ours - theirs).norm() <= min(_OTHER_ENCODERS * own_error, _LARGEST_ERROR * ours.norm())
@@ -246,21 +249,44 @@ class _Merge:
         return {u.name: f.name for u, f, _ in self.staged if f and f.name != u.format}
 
     def commit(self, sharing: Mapping[Use, int]) -> None:
-        """`sharing` is equal for tensors that were tied. They stay so if they still agree."""
+        """`sharing` is equal for tensors that were tied. They stay so if they still agree.
+
+        The old ones wait in files too, since the wider new ones may not all fit in memory.
+        """
         latest: dict[int, Tensor] = {}
-        for use, format, path in self.staged:
-            old, module = _held(use), use.module
-            new = torch.load(path, weights_only=True).to(old.device)
-            tied = latest.get(sharing[use])
-            if tied is not None and torch.equal(tied, new):
-                new = tied
-            elif use.parameter_name in module._parameters:
-                new = frozen(new)
-            latest[sharing[use]] = new
-            if format and isinstance(module, PackedModule) and isinstance(new, nn.Parameter):
-                module._hold(use.parameter_name, new, format, module._dtype)
-            else:
-                setattr(module, use.parameter_name, new)
+        replaced: list[tuple[Use, Format | None, Path, weakref.ref[Tensor]]] = []
+        try:
+            for use, format, path in self.staged:
+                new = _read_for(use, path, latest.get(sharing[use]))
+                torch.save(_held(use).detach().to("cpu", copy=True), path)
+                own = FORMATS[use.format] if use.format else None
+                replaced.append((use, own, path, weakref.ref(_held(use))))
+                _install(use, format, new)
+                latest[sharing[use]] = new
+        except BaseException:
+            latest.clear()
+            for use, own, path, old in reversed(replaced):
+                # A layer that was tied to it may hold it still.
+                kept = old()
+                kept = _read_for(use, path, latest.get(sharing[use])) if kept is None else kept
+                _install(use, own, kept)
+                latest[sharing[use]] = kept
+            raise
+
+
+def _read_for(use: Use, path: Path, tied: Tensor | None) -> Tensor:
+    new: Tensor = torch.load(path, weights_only=True).to(_held(use).device)
+    if tied is not None and torch.equal(tied, new):
+        return tied
+    return frozen(new) if use.parameter_name in use.module._parameters else new
+
+
+def _install(use: Use, format: Format | None, values: Tensor) -> None:
+    module = use.module
+    if format and isinstance(module, PackedModule) and isinstance(values, nn.Parameter):
+        module._hold(use.parameter_name, values, format, module._dtype)
+    else:
+        setattr(module, use.parameter_name, values)
 
 
 def _untie_changed_tables(model: Any) -> None:
@@ -325,14 +351,17 @@ def merge_adapter(
         if merge.survival.share < ENOUGH:
             share = f"{merge.survival.share:.0%}"
             warnings.warn(f"only {share} of the adapter's change survives rounding", stacklevel=2)
+        # The adapter's own weights are in both counts.
+        growth = -parameter_bytes(base)
+        merge.commit(sharing)
+        growth += parameter_bytes(base)
         completely(model.unload)
-        before = parameter_bytes(base)
-        completely(partial(merge.commit, sharing))
     _untie_changed_tables(base)
     attach_quantizer(base.eval())
     # Checkpointing leaves a hook, with which no step would be recorded.
     base.disable_input_require_grads()
+    size = parameter_bytes(base)
     base.merge_report = MergeReport(
-        merge.survival.share, merge.original, widened, before, parameter_bytes(base)
+        merge.survival.share, merge.original, widened, size - growth, size
     )
     return base
