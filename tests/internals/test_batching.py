@@ -188,6 +188,16 @@ def test_each_ends_at_its_own_token_and_the_next_takes_its_place(llama):
     assert requests.order[:10] == [0, 1] * 4 + [2, 3]
 
 
+def test_a_request_waits_while_padding_would_pass_the_budget(llama):
+    requests = Requests(llama)
+    requests.scheduler._most_positions = 100
+    # The first is too long by itself. Two rows of 50 fit, but not three.
+    for length, count in ((110, 3), (46, 4), (2, 2), (2, 2)):
+        requests.add(length, count)
+    requests.check()
+    assert requests.order == [0] * 3 + [1, 2, 1, 2] + [3, 1, 3] + [1]
+
+
 @pytest.mark.parametrize("drafter", ["lookup", "model"])
 def test_a_reply_that_drafts_can_join_a_batch(llama, drafter):
     lookup = {"prompt_lookup_num_tokens": 7}

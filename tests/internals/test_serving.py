@@ -60,7 +60,7 @@ def test_clients_that_go_away_stop_their_replies(loaded, stream):
     bodies = {CHAT: {"messages": HELLO}, "/v1/completions": {"prompt": "a"}}
     bodies["/v1/responses"] = {"input": "a"}
     with running(*loaded) as (client, jobs):
-        endless = {"max_tokens": 10**6, "stream": stream}
+        endless = {"max_tokens": 300_000, "stream": stream}
         connections = [send(client, path, body | endless) for path, body in bodies.items()]
         until(lambda: len(jobs) == 3 and all(job.goes_on for job in jobs))
         for connection in connections:

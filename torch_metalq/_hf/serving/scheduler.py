@@ -15,6 +15,7 @@ from ..generation import cache_argument
 from ..generation.batch import Member, UnwantedError, can_batch, decode_together
 from ..generation.prompt import showing_progress
 from ..prefixes.cache import SoleUsersPrefixCache
+from .settings import USUAL_CONTEXT
 
 STOPPING = "the server is stopping"
 # Python runs a signal's handler only between waits, if another thread was given the signal.
@@ -44,6 +45,10 @@ class Job(Member):
         super().__init__(seed, write)
         self.ids, self.settings, self.finish = ids, settings, finish
 
+    @property
+    def final_length(self) -> int:
+        return len(self.ids) + int(self.settings["max_new_tokens"])
+
     def check_wanted(self, *_: int) -> None:
         if not self.is_wanted:
             raise UnwantedError
@@ -59,8 +64,13 @@ class Scheduler:
         prefix_bytes: int | str = "2GB",
         make_cache: Callable[[], Any] | None = None,
         drafting: Mapping[str, Any] | None = None,
+        most_positions: int = USUAL_CONTEXT,
     ) -> None:
-        """Up to `parallel` replies share a batch. `drafting` holds arguments of `generate`."""
+        """Up to `parallel` replies share a batch, if its cache cannot pass `most_positions`.
+
+        `drafting` holds arguments of `generate`.
+        """
+        self._most_positions = most_positions
         self._model, self._parallel, self._drafting = model, parallel, dict(drafting or {})
         self._prefixes = _Prefixes(model, prefix_bytes, make_cache=make_cache)
         self._waiting: deque[Job] = deque()
@@ -93,7 +103,13 @@ class Scheduler:
             self._changed.notify()
 
     def _can_admit(self) -> bool:
-        return bool(self._waiting) and len(self._running) < self._parallel
+        with self._changed:
+            if not (self._waiting and self._running):
+                return bool(self._waiting)
+            jobs = [*self._running, self._waiting[0]]
+        # Every row of a batch's cache is as long as its longest.
+        positions = len(jobs) * max(job.final_length for job in jobs)
+        return len(jobs) <= self._parallel and positions <= self._most_positions
 
     def _admit(self) -> Job | None:
         with self._changed:

@@ -146,8 +146,9 @@ class Server:
         names = [name for name in tokenizer.convert_ids_to_tokens(ends) if name]
         prepare_for_tools(tokenizer, model.config.model_type, names)
         make_cache = partial(QuantKVCache, model, *settings.kv_bits) if settings.kv_bits else None
+        most_positions = max(context, USUAL_CONTEXT)
         self._scheduler = Scheduler(
-            model, settings.parallel, settings.prefix_cache, make_cache, drafting
+            model, settings.parallel, settings.prefix_cache, make_cache, drafting, most_positions
         )
         self._scheduler.warm_up(context)
         needs_parts = Prompter(tokenizer, tokenizer).needs_parts

@@ -8,7 +8,7 @@ from ipaddress import ip_address
 
 KEY_VARIABLE = "TORCH_METALQ_API_KEY"
 _BYTES_FOR_A_TOKEN, _LEAST_BODY_BYTES = 32, 1 << 20
-# For a model that states none.
+# For a model that states none. A batch may always hold this many positions.
 USUAL_CONTEXT = 32768
 
 
