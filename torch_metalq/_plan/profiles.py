@@ -344,7 +344,7 @@ NVIDIA = Profile(
         busy_groups=264,
     ),
     crowded=MatVec(tokens=1, rows=4, simdgroups=4),
-    in_turn=MatVecInTurn(tokens=2, rows=8, simdgroups=4, registers=168, is_prepared=True),
+    in_turn=MatVecInTurn(tokens=4, rows=4, simdgroups=4, registers=128, is_prepared=True),
     longest_share=4096,
     fragment_tokens=(8, 16, 32),
     shader_tokens=128,
