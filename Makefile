@@ -2,7 +2,7 @@
 BIN := .venv/bin
 # Before 2.14, MPS's allocator grows with every token of a reply.
 TORCH := $(if $(filter Darwin,$(shell uname)),'torch>=2.14',torch==2.13.0)
-OLDEST := $(shell sed -n 's/.*"transformers>=\([0-9.]*\).*/\1/p' pyproject.toml)
+OLDEST := $(shell sed -n 's/^ *"transformers>=\([0-9.]*\).*/\1/p' pyproject.toml)
 ON_OLDEST = PYTHONPATH="$(CURDIR)/.venv/oldest"
 NATIVE_SOURCES = $(shell find csrc shaders tests -name '*.h' -o -name '*.cpp' -o -name '*.mm' -o -name '*.metal')
 
