@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from torch_metalq._measure.plots import draw_pictures
+from torch_metalq._measure.plots import draw_pictures, plot_quantizers
 from torch_metalq._measure.report import results_of
 from torch_metalq._measure.tables import Row, Table, training_rows
 
@@ -178,27 +178,32 @@ def scores(row: Row) -> list[str]:
 
 
 def quality() -> str:
-    plain, calibrated = read("quality"), read("quality-calibrated")
-    header = [
-        "Format",
-        "MB",
-        "Bits per weight",
-        "Perplexity",
-        "Mean KL",
-        "Top-1",
-        "KL with importance",
-    ]
+    header = ["Format", "MB", "Bits per weight", "Perplexity", "Mean KL", "Top-1"]
     lines = [
         [
             f"`{row['format']}`",
             f"{row['bytes'] / 1e6:.1f}",
             f"{row['bits_per_weight']:.2f}",
             *scores(row),
-            f"{find(rows_of(calibrated), format=row['format'])['mean_kl']:.4f}",
         ]
-        for row in rows_of(plain)
+        for row in rows_of(read("quality"))
     ]
     return table(header, lines)
+
+
+def quantizers() -> str:
+    report = read("quantizers-smollm2")
+    header = ["Quantizer", "Setting", "MB", *(f"KL, {text}" for text in report["tokens"])]
+    lines = [
+        [
+            f"`{row['quantizer']}`" if row["quantizer"][0] == "-" else row["quantizer"],
+            row["setting"],
+            f"{row['bytes'] / 1e6:.1f}",
+            *(f"{row['scores'][text]['mean_kl']:.4f}" for text in report["tokens"]),
+        ]
+        for row in report["results"]
+    ]
+    return table(header, lines, labels=2)
 
 
 def cache_quality() -> str:
@@ -266,6 +271,7 @@ BLOCKS: dict[str, Callable[[], str]] = {
     "apple-products": apple_products,
     "apple-kernels": apple_kernels,
     "quality": quality,
+    "quantizers": quantizers,
     "cache-quality": cache_quality,
 }
 
@@ -281,3 +287,4 @@ if __name__ == "__main__":
     for path in PAGES:
         path.write_text(with_figures(path.read_text("utf-8")), "utf-8")
     draw_pictures(read(GPU_REPORT), ROOT / "docs" / "pictures")
+    plot_quantizers(read("quantizers-smollm2"), ROOT / "docs" / "pictures" / "kl-by-size.svg")

@@ -5,6 +5,7 @@ Figures are made without pyplot, which would look for a display.
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -214,3 +215,28 @@ def plot_kl_against_size(report: Row, path: Path) -> None:
 
     with rc_context(_TEXT), replacing_file(path) as file:
         _draw_kl_against_size(_literal(report)).savefig(file, format=path.suffix[1:].lower())
+
+
+def plot_quantizers(report: Row, path: Path) -> None:
+    """From the report of scripts/compare_quantizers.py, with a panel for each text."""
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    report = _literal(report)
+    by_quantizer = _grouped(report["results"], lambda row: str(row["quantizer"]))
+    with rc_context(_STYLE), replacing_file(path) as file:
+        figure = Figure(figsize=(8, 3.9), layout="constrained")
+        panels = figure.subplots(1, len(report["tokens"]), sharey=True, squeeze=False)[0]
+        for axes, text in zip(panels, report["tokens"], strict=True):
+            ours, theirs = cycle(_OURS), cycle(_THEIRS)
+            for name, rows in by_quantizer.items():
+                points = sorted((r["bytes"] / 1e6, r["scores"][text]["mean_kl"]) for r in rows)
+                style, colour = ("o-", next(ours)) if name[0] == "-" else ("s--", next(theirs))
+                axes.plot(*zip(*points, strict=True), style, color=colour, label=name, markersize=4)
+            axes.set(title=text, xlabel="file size (MB)", yscale="log")
+            axes.grid(alpha=0.25)
+        panels[0].set_ylabel("mean KL from the float model (nats)")
+        figure.suptitle(report["model"], size=11)
+        legend = panels[0].get_legend_handles_labels()
+        figure.legend(*legend, loc="outside lower center", ncols=3, frameon=False)
+        figure.savefig(file, format="svg", metadata={"Date": None, "Creator": None})
