@@ -14,7 +14,7 @@ from torch_metalq._ops.choosing import choose
 @pytest.mark.parametrize("device", [device for device in DEVICES if device == "mps"])
 def test_a_draw_that_was_rounded_to_zero_does_not_choose_a_hopeless_token(device, monkeypatch):
     draws = torch.tensor([[1.0, -0.0, torch.finfo().tiny, 2.0**-24]])
-    monkeypatch.setattr(torch.Tensor, "exponential_", lambda noise: noise.copy_(draws))
+    monkeypatch.setattr(torch.Tensor, "exponential_", lambda noise, **_: noise.copy_(draws))
     _draw_exponential(noise := torch.empty(1, 4, device=device))
     chosen = torch.zeros(2, 1, dtype=torch.int64)
     for logits, token in [([0.0, -25, -25, -25], 0), ([0.0, -25, -25, -16], 3)]:
