@@ -153,6 +153,13 @@ def test_the_commands_size_is_that_of_its_output(folder, tmp_path, capsys, name,
     assert 0.98 * size <= bytes_in(tmp_path / name) <= size
 
 
+def test_a_float_ggufs_progress_names_the_size(folder, tmp_path, capsys):
+    floats, output = str(tmp_path / "floats.gguf"), str(tmp_path / "out.gguf")
+    assert run(capsys, "quantize", str(folder), floats, "--format", "bf16")[0] == 0
+    status, _, err = run(capsys, "quantize", floats, output, "--size", "4.7MB")
+    assert (status, bool(re.search(r"Quantising to \d\.\d MB: 100%", err))) == (0, True), err
+
+
 def test_and_so_is_the_least_that_it_names(folder, tmp_path, capsys):
     command = ["quantize", str(folder), str(tmp_path / "out.gguf"), "--size"]
     status, _, err = run(capsys, *command, "1MB")

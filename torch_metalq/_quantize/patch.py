@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from .._base.amounts import Amount
+from .._base.text import format_bytes
 from .._formats import Format, check_encodable, encode, find_format
 from .._formats.recipes import DEFAULT_RECIPE
 from .._nn.dense import QuantLinear, packed_embedding_class, packed_linear_class
@@ -161,7 +162,8 @@ def quantize_model(
     for caution in (*plan.cautions(is_calibrated=windows is not None), *lost_changes(plan)):
         warnings.warn(caution, stacklevel=2)
 
-    _pack_all(model, plan, windows, f"Quantising to {size or format.lower()}", progress)
+    target = format_bytes(choice.most) if isinstance(choice, Size) else choice.lower()
+    _pack_all(model, plan, windows, f"Quantising to {target}", progress)
     return plan.report(model)
 
 
