@@ -26,8 +26,9 @@ def _by_format(outline: Any) -> str:
 
 def _memory(outline: Any, context: int | None, device: torch.device) -> list[tuple[str, str]]:
     from .._hf.footprint import cache_bytes
+    from .._hf.generation.caches import context_length
 
-    longest = getattr(outline.config.get_text_config(), "max_position_embeddings", None) or 0
+    longest = context_length(outline) or 0
     if context and 0 < longest < context:
         raise ValueError(f"--context {context} exceeds this model's context of {longest}")
     if not device_for(device).is_gpu:

@@ -14,7 +14,7 @@ from .._device import present_device
 from .._formats.recipes import DEFAULT_RECIPE
 from .._measure.plots import check_plot_file, plot_kl_against_size
 from .._measure.tables import Row, quality_table
-from .._quantize.calibration import DEFAULT_WINDOW_TOKENS, token_windows
+from .._quantize.calibration import DEFAULT_WINDOW_TOKENS, naming_text, token_windows
 from .._quantize.survey import is_quantised
 from . import options
 from .text_files import read_text
@@ -119,7 +119,7 @@ def _run(arguments: argparse.Namespace) -> None:
     if arguments.kv_bits:
         # Refuses a model that it cannot serve, before the long work.
         QuantKVCache(model)
-    with options.naming_file(arguments.text):
+    with naming_text(arguments.text):
         windows = token_windows(model, tokenizer, text, arguments.windows, arguments.window_tokens)
     if is_quantised(model) and not arguments.format and not source:
         if plot and arguments.reference is None:

@@ -68,6 +68,7 @@ class Opening:
         self._device: torch.device = present_device(arguments.device)
         self._packing = options.read_packing(arguments)
         self._adapter: SavedAdapter | None = None
+        self._draft: Source | None = None
 
     def source(self) -> "Source":
         note(f"Loading {self._arguments.model}")
@@ -78,7 +79,7 @@ class Opening:
         source = Source.named(name)
         if self._arguments.draft is not None:
             # A wrong path should not wait for the model to load.
-            Source.named(self._arguments.draft)
+            self._draft = Source.named(self._arguments.draft)
         return source
 
     def open(self, source: "Source", is_for_one_text: bool = False) -> OpenModel:
@@ -120,15 +121,14 @@ class Opening:
         """A packed draft model stays as it is."""
         from .._hf.generation.drafting import MOST_GUESSES
         from .._hf.loading import load_quantized
-        from .._hf.source import Source
 
-        if (name := self._arguments.draft) is None:
+        name, source = self._arguments.draft, self._draft
+        if source is None:
             return {}
         if name.lower() in ("lookup", "mtp"):
             is_lookup = name.lower() == "lookup"
             return {"prompt_lookup_num_tokens": MOST_GUESSES} if is_lookup else {"use_mtp": True}
         note(f"Loading {name}")
-        source = Source.named(name)
         packing = Packing(None if source.comes_packed else self._packing.format)
         cache = not self._arguments.no_cache
         draft = load_quantized(source, packing, model.device, model.dtype, cache=cache).model

@@ -2,8 +2,7 @@
 
 import argparse
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -18,7 +17,6 @@ from .._hf.packing import Calibration, Packing
 from .._quantize.calibration import (
     DEFAULT_CALIBRATION_WINDOWS,
     DEFAULT_WINDOW_TOKENS,
-    ShortTextError,
 )
 from .._quantize.imatrix import read_entries
 from .._stream import parse_budget
@@ -65,9 +63,8 @@ def expert_budget(text: str) -> str:
     return text
 
 
-def size(text: str) -> str:
-    _checked(lambda text: parse_size(text, "it"), text)
-    return text
+def size(text: str) -> int:
+    return _checked(partial(parse_size, name="a size"), text)
 
 
 def float_dtype(text: str) -> torch.dtype:
@@ -180,14 +177,6 @@ def add_importance(parser: argparse.ArgumentParser) -> None:
     )
 
 
-@contextmanager
-def naming_file(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except ShortTextError as error:
-        raise ValueError(f"{path}: {error}") from error
-
-
 def read_importance(arguments: argparse.Namespace) -> Packing:
     """Reads the file now, so that a bad one is reported before a model is loaded."""
     if arguments.imatrix:
@@ -214,7 +203,7 @@ def add_packing(parser: argparse.ArgumentParser) -> None:
     choice.add_argument("--format", type=recipe_name, help=RECIPE_HELP)
     choice.add_argument(
         "--size",
-        type=partial(_checked, partial(parse_size, name="a size")),
+        type=size,
         help="choose each matrix's format, to fill this size and not pass it, such as 8GB",
     )
     parser.add_argument(

@@ -30,6 +30,13 @@ def tie_on_meta(model: Any, stored_apart: Container[str] = ()) -> None:
             parameters[name] = model.get_parameter(source)
 
 
+def untie(model: Any, target: str) -> None:
+    """So that neither transformers nor a saved config ties it to its source again."""
+    del model.all_tied_weights_keys[target]
+    for config in (model.config, model.config.get_text_config()):
+        config.tie_word_embeddings = False
+
+
 class ModelKeys:
     """The keys of a model's state dict, by the names that a checkpoint may have for them."""
 

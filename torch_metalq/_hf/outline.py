@@ -41,9 +41,7 @@ def _stored(source: Source) -> tuple[Any, dict[str, str]]:
     if not source.comes_packed:
         return source.config, {}
     if source.is_foreign:
-        model = empty_packed_model(
-            copy.deepcopy(source.config), {}, torch.float32, source.loads_vision
-        )
+        model = float_outline(source, torch.float32)
         found = ForeignWeights(model, fetch_weights(source.name)).formats
         return model.config, {key: format.name for key, format in found.items()}
     settings: Any = MetalQConfig.from_dict(source.config.quantization_config)

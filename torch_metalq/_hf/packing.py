@@ -17,9 +17,9 @@ from .._formats import check_has_encoder
 from .._formats.recipes import DEFAULT_RECIPE, find_recipe
 from .._quantize.calibration import (
     DEFAULT_CALIBRATION_WINDOWS,
-    ShortTextError,
     calibration_windows,
     importance_on,
+    naming_text,
 )
 from .._quantize.sizing import Growth, Size
 
@@ -33,10 +33,8 @@ class Calibration:
     origin: str = field(default="the calibration text", compare=False)
 
     def token_windows(self, model: Any, tokenizer: Any) -> Tensor:
-        try:
+        with naming_text(self.origin):
             return calibration_windows(model, self.text, tokenizer, self.windows)
-        except ShortTextError as error:
-            raise ValueError(f"{self.origin}: {error}") from error
 
     def importance(self, model: Any, tokenizer: Any) -> dict[str, Tensor]:
         """From a float model."""

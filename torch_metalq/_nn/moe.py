@@ -321,6 +321,12 @@ class FloatExperts:
         parameter: Tensor = getattr(self.module, name)
         return parameter.mT if self.is_transposed else parameter
 
+    def projected(self, x: Tensor, weight: Tensor, expert: int) -> Tensor:
+        """One expert's first product, with its bias. `weight` is `[rows, K]`."""
+        has_bias = getattr(self.module, "has_bias", False)
+        bias = getattr(self.module, f"{self.names[0]}_bias")[expert] if has_bias else None
+        return nn.functional.linear(x, weight, None if bias is None else bias.to(weight.dtype))
+
     def activated(self, first: Tensor) -> Tensor:
         """From the first product to the second's input."""
         module: Any = self.module

@@ -10,7 +10,6 @@ from inspect import signature
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
@@ -25,6 +24,14 @@ _PRIOR_TOKENS = 8
 
 class ShortTextError(ValueError):
     """So that a caller who knows the text's file can name it."""
+
+
+@contextmanager
+def naming_text(origin: object) -> Iterator[None]:
+    try:
+        yield
+    except ShortTextError as error:
+        raise ValueError(f"{origin}: {error}") from error
 
 
 def _window_size(model: nn.Module, size: int | None) -> int:
@@ -144,11 +151,9 @@ def _watch_experts(experts: FloatExperts, up: _Tally, down: _Tally) -> Callable[
     # No hook reaches the down projection's input, so it is computed here a second time.
     def hook(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         weights = experts.matrix(name)
-        biases = getattr(module, f"{name}_bias") if getattr(module, "has_bias", False) else None
         for expert, tokens in enumerate(_tokens_by_expert(module, len(weights), args, kwargs)):
             if len(tokens):
-                bias = None if biases is None else biases[expert]
-                projected = F.linear(tokens.to(weights.dtype), weights[expert], bias)
+                projected = experts.projected(tokens.to(weights.dtype), weights[expert], expert)
                 up.add(tokens, expert)
                 down.add(experts.activated(projected), expert)
 

@@ -14,7 +14,6 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
@@ -75,9 +74,7 @@ def routing_of(experts: FloatExperts, calls: Iterable[Arguments]) -> Tensor:
 def _expert_pieces(step: Step, experts: FloatExperts, calls: list[Arguments]) -> Iterator[Piece]:
     by_name = {decision.matrix.uses[0].parameter_name: decision for decision in step}
     up, down = (by_name[name] for name in experts.names)
-    module, routing = experts.module, routing_of(experts, calls)
-    has_bias = getattr(module, "has_bias", False)
-    biases = getattr(module, f"{experts.names[0]}_bias").float() if has_bias else None
+    routing = routing_of(experts, calls)
     x = torch.cat([call[0].flatten(0, -2) for call in calls])
     everyone, routed = Tally(x.shape[1], x.device), routing.any(dim=1).nonzero()[:, 0]
     everyone.add(x[routed[:: len(routed) // _SAMPLED_TOKENS + 1].to(x.device)])
@@ -96,7 +93,7 @@ def _expert_pieces(step: Step, experts: FloatExperts, calls: list[Arguments]) ->
         yield Piece(up, expert, first, tally.finish(up.name), decoded)
 
         # No hook reaches the down projection's input, so it is computed here.
-        projected = F.linear(own, decoded, None if biases is None else biases[expert])
+        projected = experts.projected(own, decoded, expert)
         tally = Tally(second.shape[1], x.device)
         tally.add(experts.activated(projected), weights=weights)
         yield Piece(down, expert, second, tally.finish(down.name))

@@ -65,17 +65,15 @@ class _Gradients:
     ) -> None:
         """No hook reaches the first projection's output, so that is computed here."""
         x, gradient = call[0].detach().flatten(0, -2), gradient.flatten(0, -2).float()
-        routing, module = routing_of(experts, [call]).detach(), experts.module
-        has_bias = getattr(module, "has_bias", False)
-        biases = getattr(module, f"{experts.names[0]}_bias").float() if has_bias else None
+        routing = routing_of(experts, [call]).detach()
         ups, downs = map(float_rows, pair)
         squares = [torch.zeros(matrix.shape[:2], device="cpu") for matrix in pair]
         for expert in routing.any(dim=0).nonzero()[:, 0].tolist():
             chosen = routing[:, expert].nonzero()[:, 0]
             at_down = gradient[chosen.to(x.device)] * routing[chosen, expert, None].to(x.device)
             up, down = (stack[expert].to(x.device).float() for stack in (ups, downs))
-            bias = None if biases is None else biases[expert]
-            projected = F.linear(x[chosen.to(x.device)].float(), up, bias).requires_grad_()
+            own = x[chosen.to(x.device)].float()
+            projected = experts.projected(own, up, expert).requires_grad_()
             with torch.enable_grad():
                 (at_up,) = torch.autograd.grad(
                     experts.activated(projected), projected, at_down @ down

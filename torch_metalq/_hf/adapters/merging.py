@@ -24,6 +24,7 @@ from ..._quantize.patch import completely
 from ..._quantize.survey import Use, parameter_bytes
 from ..._quantize.survival import ENOUGH, Survival, decoded, rounded, sampled_rows
 from ..._stream import refuse_if_streamed
+from ..checkpoints import untie
 from ..parallel import refuse_if_shared
 from ..quantizer import attach_quantizer, recorded_original
 from .originals import Original, UnusableOriginalError, visit_originals
@@ -294,9 +295,7 @@ def _untie_changed_tables(model: Any) -> None:
     parameters = dict(model.named_parameters(remove_duplicate=False))
     for target, source in list(ties.items()):
         if parameters.get(target) is not parameters.get(source):
-            del ties[target]
-            for config in (model.config, model.config.get_text_config()):
-                config.tie_word_embeddings = False
+            untie(model, target)
 
 
 def _merge_from_original(merge: _Merge, model: Any, given: str | None, importance: Any) -> str:

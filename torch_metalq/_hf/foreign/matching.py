@@ -14,7 +14,7 @@ from ..._base.text import format_names
 from ..._formats import row_chunks
 from ..._quantize.survey import find_matrices
 from .. import compat
-from ..checkpoints import tie_on_meta
+from ..checkpoints import tie_on_meta, untie
 from .layout import Layout, Stored
 from .places import Place, Places
 from .tensors import Tensors
@@ -70,16 +70,13 @@ def _are_alike(one: Stored, other: Stored) -> bool:
 
 def _tie(model: Any, parts: dict[str, Parts]) -> None:
     """A head that was quantized apart from its table is no longer tied to it."""
-    tied = model.all_tied_weights_keys
-    for target, source in list(tied.items()):
+    for target, source in list(model.all_tied_weights_keys.items()):
         if target not in parts:
             continue
         if source not in parts or _are_alike(parts[target][0][1], parts[source][0][1]):
             parts.setdefault(source, parts.pop(target))
         else:
-            del tied[target]
-            for config in (model.config, model.config.get_text_config()):
-                config.tie_word_embeddings = False
+            untie(model, target)
     tie_on_meta(model)
 
 

@@ -26,6 +26,7 @@ from ..._formats import (
     narrowed_format,
     row_chunks,
 )
+from ..._formats.repacking import plain_format
 from ..._gguf import GgufError, GgufFile, TensorInfo, TensorSource, quote
 from ..._nn.tiling import Tiling
 from .rope import FACTOR_TENSORS
@@ -335,9 +336,7 @@ def _stored_part(placement: Placement, weight: Tensor, format: Format | None, in
 
 
 def _format_of_keys(placement: Placement, format: Format) -> Format:
-    if format.block_size == 1:
-        return format
-    return FORMATS["f16" if placement.part_shapes[0][-1] % FORMATS["q8_0"].block_size else "q8_0"]
+    return format if format.block_size == 1 else plain_format(placement.part_shapes[0][-1])
 
 
 def stored_bytes(placement: Placement, format: Format) -> int:
