@@ -157,16 +157,29 @@ inline void simdgroup_barrier(mem_flags) {
   __syncwarp();
 }
 
-// From Hopper on, a kernel is launched while the one before it ends, and must wait before it
+// The starts of a kernel's matrices, and the bytes of each that one threadgroup asks the cache for.
+struct FirstReads {
+  struct {
+    long address, bytes;
+  } matrices[3];
+};
+
+// From Hopper on, a kernel is launched while the one before it runs, and must wait before it
 // touches memory. The compiler would move loads through restricted pointers above that wait.
 #if __CUDA_ARCH__ >= 900
 #define UNALIASED
-inline void await_earlier_kernels() {
+inline void await_earlier_kernels(const FirstReads& reads) {
+  UNROLL for (const auto& matrix : reads.matrices) {
+    if (threadIdx.x != 0 || matrix.bytes == 0) continue;
+    const long own = matrix.address + matrix.bytes * blockIdx.x;
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(own), "r"(uint(matrix.bytes)));
+  }
   asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
 }
 #else
 #define UNALIASED __restrict__
-inline void await_earlier_kernels() {}
+inline void await_earlier_kernels(const FirstReads&) {}
 #endif
 
 // A generated entry point hands over its arguments in these, so it need not know their types.
@@ -185,6 +198,12 @@ struct BoundParams {
   operator Params() const {
     return as_type<Params>(*this);
   }
+};
+
+template <uint COUNT>
+struct BoundNumbers {
+  FirstReads reads;
+  BoundParams<COUNT> params;
 };
 
 }  // namespace metal

@@ -32,6 +32,7 @@ from tests.support.targets import (
 )
 from torch_metalq._device import nvrtc
 from torch_metalq._device.backends import ShaderBackend
+from torch_metalq._device.cuda_runtime import first_reads
 from torch_metalq._ops.attention import Scoring
 from torch_metalq._plan.profiles import APPLE, NVIDIA
 
@@ -41,6 +42,18 @@ pytestmark = pytest.mark.usefixtures("needs_nvrtc")
 @parametrize("geometry, format, dtype", linear_plans(NVIDIA))
 def test_every_plan_compiles(geometry, format, dtype):
     assert are_binaries(compile_linear(NVIDIA, HOPPER, geometry, format, dtype))
+
+
+@pytest.mark.parametrize("groups", [1, 7, 896])
+@pytest.mark.parametrize("sizes", [[34], [10**9], [9_437_184, 2_883_584, 210, 4096]])
+def test_what_a_kernel_reads_ahead_is_aligned_and_within_its_matrices(sizes, groups):
+    matrices = [(8, 10**6), *((2**40 * (i + 1), size) for i, size in enumerate(sizes))]
+    reads = first_reads(matrices, groups)
+    asked = {at: size * groups for at, size in zip(reads[::2], reads[1::2], strict=True) if size}
+    assert len(reads) == 6
+    assert all(number % 16 == 0 for number in reads)
+    assert all(size <= dict(matrices)[at] for at, size in asked.items())
+    assert sum(asked.values()) == pytest.approx(min(3e6, sum(sizes)), abs=3 * 16 * groups)
 
 
 @parametrize("geometry", [NVIDIA.unquantised, NVIDIA.tiles[-1]])

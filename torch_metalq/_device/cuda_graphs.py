@@ -19,14 +19,17 @@ from .._plan.launch import Launch, Plan
 from .nvrtc import checked
 from .program import Call, Instruction, Launches, Program, Replayer, run_in_order
 
+# The address and the bytes of each of a plan's packed matrices, besides experts.
+Matrices = Sequence[tuple[int, int]]
 # Puts a plan's launches on a stream, given its operands' addresses. The context must be current.
-Enqueue = Callable[[Plan, Sequence[int], int], None]
+Enqueue = Callable[[Plan, Sequence[int], int, Matrices], None]
 
 
 class _Addressed(NamedTuple):
     plan: Plan
     given: list[int]
     scratch_offsets: list[int]
+    matrices: Matrices
     # Not the tensors, which may be given other storages.
     storages: list[torch.UntypedStorage]
 
@@ -89,6 +92,10 @@ class _Program:
         run_in_order(self.parts)
 
 
+def _is_packed_matrix(tensor: Tensor) -> bool:
+    return tensor.dtype == torch.uint8 and tensor.dim() == 2 and tensor.is_contiguous()
+
+
 def _is_captured(instruction: Instruction) -> bool:
     return instruction.is_ours or instruction.lowered.is_captured
 
@@ -115,7 +122,8 @@ class GraphReplayer(Replayer):
             self._compile(launch)
         addresses = [tensor.data_ptr() for tensor in work.given]
         storages = [tensor.untyped_storage() for tensor in work.given]
-        return _Addressed(work.plan, addresses, work.offsets[:-1], storages)
+        matrices = [(t.data_ptr(), t.nbytes) for t in work.given if _is_packed_matrix(t)]
+        return _Addressed(work.plan, addresses, work.offsets[:-1], matrices, storages)
 
     def _can_capture(self, op: torch._ops.OpOverload, tensors: Sequence[Tensor]) -> bool:
         # Attention has this tag for its dropout, which inference does without.
@@ -137,7 +145,7 @@ class GraphReplayer(Replayer):
                 steps.append(work.call.run)
             else:
                 addresses = work.given + [scratch + offset for offset in work.scratch_offsets]
-                steps.append(partial(self._enqueue, work.plan, addresses, stream))
+                steps.append(partial(self._enqueue, work.plan, addresses, stream, work.matrices))
         with ExitStack() as stack:
             if not all(instruction.is_ours for instruction in run):
                 # A thread's first use of cuBLAS creates its handle, which must not be captured.

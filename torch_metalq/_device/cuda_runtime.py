@@ -11,6 +11,7 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import lru_cache, partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +19,7 @@ from torch import Tensor
 
 from .._plan.launch import Kernel, Launch, Plan
 from .._plan.operands import WIDE_LOAD_BYTES
-from .cuda_graphs import GraphReplayer
+from .cuda_graphs import GraphReplayer, Matrices
 from .nvrtc import HOPPER_CAPABILITY, checked, compile_cubin, cuda_source
 from .program import Replayer
 
@@ -28,6 +29,10 @@ _EARLY_LAUNCH_DRIVER = 12030
 # Each prompt length brings new shapes, so the memory of them must be bounded.
 _MOST_REPLAYS = 4096
 
+# As in FirstReads of shaders/compat/metal_stdlib.h, and what memory delivers while a kernel waits.
+_FIRST_MATRICES, _FIRST_BYTES = 3, 3_000_000
+_NO_READS = (0,) * 2 * _FIRST_MATRICES
+
 _AS_IT_IS = nullcontext()
 
 _Launch = Callable[[Plan, Sequence[Tensor]], None]
@@ -35,8 +40,17 @@ _Launch = Callable[[Plan, Sequence[Tensor]], None]
 Shortcut = Callable[..., Tensor]
 
 
+def first_reads(matrices: Matrices, groups: int) -> tuple[int, ...]:
+    """The same share of each matrix, in aligned pieces that all lie within it."""
+    matrices = [(at, size) for at, size in matrices if at % WIDE_LOAD_BYTES == 0][:_FIRST_MATRICES]
+    total = max(_FIRST_BYTES, sum(size for _, size in matrices))
+    unit = total * groups * WIDE_LOAD_BYTES
+    pairs = ((at, size * _FIRST_BYTES // unit * WIDE_LOAD_BYTES) for at, size in matrices)
+    return (*chain.from_iterable(pairs), *_NO_READS)[: len(_NO_READS)]
+
+
 class _Arguments(threading.local):
-    """A launch's buffer addresses and then its parameters, and the driver's pointers to them."""
+    """A launch's buffer addresses and then its numbers, and the driver's pointers to them."""
 
     def __init__(self) -> None:
         self.values = (ctypes.c_int64 * _MOST_ARGUMENTS)()
@@ -121,10 +135,14 @@ class CudaRuntime:
             for launch in plan.launches
         ]
 
-    def _enqueue(self, plan: Plan, addresses: Sequence[int], stream: int) -> None:
+    def _enqueue(
+        self, plan: Plan, addresses: Sequence[int], stream: int, matrices: Matrices = ()
+    ) -> None:
         driver, arguments = self._driver, self._arguments
         for launch, config, function in self._prepared(plan, stream):
-            values = [*map(addresses.__getitem__, launch.operands), *launch.params]
+            reads_ahead = matrices and launch.kernel.family.endswith("qmv")
+            reads = first_reads(matrices, launch.groups) if reads_ahead else _NO_READS
+            values = [*map(addresses.__getitem__, launch.operands), *reads, *launch.params]
             struct.pack_into(f"{len(values)}q", arguments.values, 0, *values)
             checked(driver.cuLaunchKernelEx(config, function, arguments.address, 0))
 

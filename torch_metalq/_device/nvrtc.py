@@ -25,7 +25,7 @@ _THREADGROUP_ARRAY = re.compile(r"^( *)threadgroup(?= [\w:]+ \w+\[)", re.MULTILI
 
 
 def cuda_source(kernel: Kernel, primitives: str, param_count: int) -> str:
-    """The kernel's text, with an entry point that takes its buffers and then its parameters."""
+    """The kernel's text, with an entry point that takes its buffers and then its numbers."""
     text = inline_includes(kernel, primitives, _COMPATIBILITY_HEADERS)
     attributes = _ATTRIBUTE.findall(text)
     buffers = [f"buffer{i}" for i in range(attributes.count("buffer") - 1)]
@@ -38,9 +38,9 @@ def cuda_source(kernel: Kernel, primitives: str, param_count: int) -> str:
     return (
         f"{body}\n"
         f'extern "C" __global__ void __launch_bounds__({bounds}) {kernel.name}(\n'
-        f"    {', '.join(parameters)}, const BoundParams<{param_count}> params) {{\n"
-        "  await_earlier_kernels();\n"
-        f"  {kernel.instance}({', '.join([*arguments, 'params', *positions])});\n"
+        f"    {', '.join(parameters)}, const BoundNumbers<{param_count}> numbers) {{\n"
+        "  await_earlier_kernels(numbers.reads);\n"
+        f"  {kernel.instance}({', '.join([*arguments, 'numbers.params', *positions])});\n"
         "}\n"
     )
 
