@@ -1,8 +1,10 @@
 # Every target sets up what it needs, on Linux or macOS.
 BIN := .venv/bin
+ON_MAC := $(filter Darwin,$(shell uname))
 # Before 2.14, MPS's allocator grows with every token of a reply.
-TORCH := $(if $(filter Darwin,$(shell uname)),'torch>=2.14',torch==2.13.0)
+TORCH := $(if $(ON_MAC),'torch>=2.14',torch==2.13.0)
 OLDEST := $(shell sed -n 's/^ *"transformers>=\([0-9.]*\).*/\1/p' pyproject.toml)
+LLAMA_CPP := $(shell grep -o 'llama-cpp-python==[0-9.]*' pyproject.toml)
 ON_OLDEST = PYTHONPATH="$(CURDIR)/.venv/oldest"
 NATIVE_SOURCES = $(shell find csrc shaders tests -name '*.h' -o -name '*.cpp' -o -name '*.mm' -o -name '*.metal')
 
@@ -13,10 +15,15 @@ PYTEST_ARGS ?= -n auto --maxprocesses 4 --dist worksteal
 # The tests start many interpreters, and each would compile the same modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run check test test-oldest test-all lint format figures metal apple-cost sanitize
+.PHONY: run report check test test-oldest test-all lint format figures metal apple-cost sanitize
 
 run: .venv/installed-run
 	$(BIN)/torch-metalq generate "$(MODEL)" "$(PROMPT)" --format q8_0
+
+# Checks and speeds, for sending to the developers.
+report: .venv/installed-run
+	$(BIN)/pip install -q $(TORCH) -e . $(LLAMA_CPP) $(if $(ON_MAC),mlx-lm)
+	$(BIN)/torch-metalq report > report.txt; status=$$?; cat report.txt; exit $$status
 
 check: lint
 	$(BIN)/pytest -q -m 'not slow' $(PYTEST_ARGS)
@@ -77,7 +84,7 @@ sanitize: .venv/installed-test
 	touch $@
 
 # llama-cpp-python takes minutes to build, once: pip keeps the wheel.
-.venv/installed-test: export CMAKE_ARGS += -DCMAKE_PROJECT_INCLUDE=$(CURDIR)/scripts/llama-cpp.cmake
+report .venv/installed-test: export CMAKE_ARGS += -DCMAKE_PROJECT_INCLUDE=$(CURDIR)/scripts/llama-cpp.cmake
 .venv/installed-test: pyproject.toml scripts/set-up.sh
 	scripts/set-up.sh test
 	$(BIN)/pip install -q $(TORCH) -e '.[dev]'

@@ -15,6 +15,7 @@ from tests.support.tools import missing
 pytestmark = pytest.mark.slow
 
 SHORT = ("--prompt-tokens", "8", "--new-tokens", "3", "--rounds", "2", "--device", "cpu")
+SHORT += ("--rotate-mb", "1")
 TINY = ("bench", "model", "--shape", "tiny", "--format", "q4_0", *SHORT)
 
 
@@ -28,6 +29,8 @@ def test_contenders_take_turns_and_are_reported(capsys):
     matrices, norms = 320 * 64 + 2 * 64 * (2 * 96 + 3 * 96), 5 * 64 * 4
     for result, size in ((fused, matrices * 18 // 32 + norms), (floating, matrices * 4 + norms)):
         assert result["gb_per_s"] == pytest.approx(result["decode_tokens_per_s"] * size / 1e9)
+        share = result["gb_per_s"] / json.loads(out)["read_gb_per_s"]
+        assert result["share_of_read_rate"] == pytest.approx(share)
         assert result["peak_bytes"] > size
     assert 2 * 4 < fused["launches_per_token"] < eager["launches_per_token"]
     assert re.search(r"float +float32 +[\d.]+ +[\d.]+ +1\.00x", run(capsys, *command)[1])
@@ -57,6 +60,21 @@ def test_another_engine(name, module, shape, capsys):
     status, out, _ = run(capsys, *TINY, "--shape", shape, "--contenders", name, "--json")
     (result,) = json.loads(out)["results"]
     assert (status, result["contender"], len(result["decode_rounds"])) == (0, name, 2)
+
+
+def test_the_report_has_the_checks_and_then_the_speeds(capsys, monkeypatch):
+    if find_spec("llama_cpp") is None:
+        missing("llama_cpp")
+    monkeypatch.setitem(sys.modules, "mlx_lm", None)
+    status, out, err = run(capsys, "report", "--shape", "tiny", "--device", "cpu")
+    checks, speeds = out.split("Every check passed.")
+    assert (status, "backend: cpu" in checks, "mlx is left out" in err) == (0, True, True)
+    assert re.findall(r"(?m)^(\S+) +q4_k_m .*x .*\d% ", speeds) == ["plain", "llama.cpp"]
+
+
+def test_the_report_refuses_a_missing_model_before_the_checks(capsys):
+    status, out, err = run(capsys, "report", "./nowhere")
+    assert (status, out, "there is no file or folder" in err) == (1, "", True)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from typing import Any
 from .. import __version__
 from .._base.text import note
 from .._gguf import quote
-from . import bench, cache, doctor, evaluate, generate, inspect, quantize, serve, tune
+from . import bench, cache, doctor, evaluate, generate, inspect, quantize, report, serve, tune
 from .streams import escaping_output
 
 _INTERRUPTED = 130
@@ -34,6 +34,7 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_parser(commands)
     tune.add_parser(commands)
     doctor.add_parser(commands)
+    report.add_parser(commands)
     cache.add_parser(commands)
     return parser
 

@@ -22,12 +22,13 @@ from .._measure import report as reports
 from .._measure.kernels import KvShape, MoeShape, Setup
 from .._measure.model import CONTENDERS, Contest, Workload, present_contenders
 from .._measure.plots import PICTURE_NAMES, draw_pictures, require_matplotlib
-from .._measure.subject import SHAPES, Subject
+from .._measure.subject import SHAPES, Subject, usual_dtype
 from .._measure.tables import Row, Table
 from .._measure.timing import measuring
 from .._ops.experts import check_expert_count
 from . import options
 
+ROTATED_MB = 500
 _WORKLOAD_HELP = {
     "prompt_tokens": "the length of the prompt",
     "new_tokens": "the tokens that decoding is timed over",
@@ -65,7 +66,7 @@ def _add_setup(parser: Any, dtype_of: str, rotated: str) -> None:
 
 
 def _add_rotation(parser: Any, rotated: str) -> None:
-    options.add_count(parser, "rotate_mb", 500, f"megabytes of {rotated} to cycle through")
+    options.add_count(parser, "rotate_mb", ROTATED_MB, f"megabytes of {rotated} to cycle through")
 
 
 @contextmanager
@@ -224,7 +225,7 @@ def _contest(arguments: argparse.Namespace) -> Contest:
             "--shape or --format"
         )
     device = present_device(arguments.device)
-    dtype = arguments.dtype or (torch.bfloat16 if device_for(device).is_gpu else torch.float32)
+    dtype = arguments.dtype or usual_dtype(device)
     name = arguments.shape or arguments.model
     subject = Subject(name, bool(arguments.shape), device, dtype, arguments.layers, budget)
     formats = list(dict.fromkeys(arguments.format or [None]))
@@ -240,22 +241,31 @@ def _add_model(benchmarks: Any) -> None:
     )
     parser.set_defaults(run=_run_model)
     _add_contest(parser, required=True)
+    _add_rotation(parser, "memory, for its read rate,")
     options.add_json(parser)
 
 
 def _run_model(arguments: argparse.Namespace) -> None:
-    contest = _contest(arguments)
+    time_model(_contest(arguments), arguments.rotate_mb, arguments.json)
+
+
+def time_model(contest: Contest, rotated_mb: int, as_json: bool = False) -> None:
     subject, rows = contest.subject, contest.run()
-    if arguments.json:
+    with measuring(subject.device):
+        rate = Setup(subject.device, [], rotated_mb * 10**6).read_rate / 1e9
+    rows = [{**row, "share_of_read_rate": row["gb_per_s"] / rate} for row in rows]
+    if as_json:
         model = {
             "model": subject.name,
             "random_weights": subject.is_shape,
             "layers": subject.layers,
         }
         how = {"expert_budget": subject.expert_budget, "dtype": dtype_name(subject.dtype)}
-        _print_json(subject.device, rows, **model, **how, **contest.workload._asdict())
+        workload = contest.workload._asdict()
+        _print_json(subject.device, rows, **model, **how, **workload, read_gb_per_s=rate)
     elif rows:
-        _print_table(subject.device, contest.describe(), tables.model_table(rows))
+        facts = f"{contest.describe()}; read rate {rate:.1f} GB/s"
+        _print_table(subject.device, facts, tables.model_table(rows))
     if contest.failures:
         raise contest.failures[0]
 

@@ -170,12 +170,17 @@ def _check_kernels(device: Device, formats: list[str] | None) -> list[str]:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    devices = [device_for(present_device(name)) for name in arguments.device or every_device()]
+    devices = [present_device(name) for name in arguments.device or every_device()]
     is_sample = arguments.format is _EVERY_FORMAT and not arguments.all
-    formats = None if is_sample else arguments.format
+    return examine(devices, None if is_sample else arguments.format)
+
+
+def examine(devices: list[torch.device], formats: list[str] | None = None) -> int:
+    """Prints the findings for those formats, or else for a sample, and returns the exit status."""
+    is_sample = formats is None
     print(_facts())
     failures = []
-    for device in devices:
+    for device in map(device_for, devices):
         print(f"\n{device.torch}: {device.name}", flush=True)
         try:
             backend, reason, is_fallback, store = device.selection

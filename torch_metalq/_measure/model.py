@@ -59,10 +59,12 @@ def _absence(contender: str, subject: Subject) -> str | None:
     return None if has_gpu else f"{package} was built without support for this GPU"
 
 
-def present_contenders(asked: Sequence[str] | None, subject: Subject) -> list[str]:
+def present_contenders(
+    asked: Sequence[str] | None, subject: Subject, usual: Sequence[str] = USUAL_CONTENDERS
+) -> list[str]:
     """By default, all the usual ones that can take part."""
     present = []
-    for name in dict.fromkeys(asked or USUAL_CONTENDERS):
+    for name in dict.fromkeys(asked or usual):
         if (reason := _absence(name, subject)) is None:
             present.append(name)
         elif asked:

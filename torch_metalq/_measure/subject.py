@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from .._device import device_for
 from .._formats.recipes import DEFAULT_RECIPE
 from .._nn.moe import experts_per_token
 from .._quantize.survey import find_matrices, parameter_bytes
@@ -93,6 +94,10 @@ def _cut(shape: dict[str, Any], layers: int) -> dict[str, Any]:
     if shared := shape.get("num_kv_shared_layers"):
         cut["num_kv_shared_layers"] = max(0, shared + layers - shape["num_hidden_layers"])
     return cut
+
+
+def usual_dtype(device: torch.device) -> torch.dtype:
+    return torch.bfloat16 if device_for(device).is_gpu else torch.float32
 
 
 @dataclass(frozen=True)

@@ -122,13 +122,14 @@ def model_table(rows: Sequence[Row]) -> Table:
         Column("vs float", "over_float", _RATIO),
         Column("vs llama.cpp", "over_llama_cpp", _RATIO),
         _RATE,
+        _SHARE,
         Column("launches", "launches_per_token", "{:.0f}"),
         Column("peak memory", "peak_bytes", format_bytes),
         Column("hit rate", "hit_rate", "{:.1%}"),
         Column("read", "bytes_read", format_bytes),
         Column("warm-up", "warm_up_seconds", "{:.1f} s"),
     )
-    return table(rows, *(c for c in columns if any(row[c.field] is not None for row in rows)))
+    return table(rows, *(c for c in columns if any(row.get(c.field) is not None for row in rows)))
 
 
 def quality_label(format: str, kv_bits: Sequence[int] | None) -> str:
