@@ -9,7 +9,7 @@ import torch
 
 from tests.support.gguf_fixtures import fixture
 from tests.support.models import save_tiny_model
-from torch_metalq._measure import eviction, loading, memory, scaling, streaming, training
+from torch_metalq._measure import drafting, eviction, loading, memory, scaling, streaming, training
 
 MODEL = str(fixture("granitemoe"))
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
@@ -73,12 +73,25 @@ def test_packing_while_loading(output_of, tmp_path):
     )
 
 
-def test_streaming_reads_less_with_a_larger_budget(output_of, monkeypatch):
+def test_streaming_reads_less_with_a_larger_budget(output_of, monkeypatch, tmp_path):
     monkeypatch.setattr(streaming, "in_new_process", lambda measure: measure())
     monkeypatch.setattr(streaming, "_SHARES", ("50%", "100%"))
-    out = output_of(streaming, MODEL, "--rounds", "1")
+    out = output_of(streaming, MODEL, "--rounds", "1", "--json", str(tmp_path / "out"))
+    warm = json.loads((tmp_path / "out").read_text())["tokens_per_s"]["warm"]
+    assert f"warm cache   {warm:.1f} tokens/s" in out
     half, whole = map(float, re.findall(r"(?m)^ *\d+% +([\d.]+)%", out))
     assert half < whole
+
+
+def test_drafting_gives_the_same_text_on_each_task(output_of, monkeypatch, tmp_path):
+    monkeypatch.setattr(drafting, "_CONTEXT", 20)
+    monkeypatch.setattr(drafting, "_NEW_TOKENS", 12)
+    monkeypatch.setattr(drafting, "TASKS", {"copy": "a b a b a b"})
+    flags = ("--format", "q8_0", "--rounds", "1", "--json", str(tmp_path / "out"))
+    output_of(drafting, save_tiny_model(tmp_path / "model"), *flags, "--device", "cpu")
+    report = json.loads((tmp_path / "out").read_text())
+    assert [step["tokens"] for step in report["steps"]] == [1, 2, 4, 8]
+    assert [(task["task"], task["is_same"]) for task in report["tasks"]] == [("copy", True)]
 
 
 def test_training_counts_the_weights_in_its_peak(output_of, tmp_path):

@@ -1,21 +1,24 @@
 """What a step of several tokens costs, and what prompt look-up gains on three tasks.
 
-python -m torch_metalq._measure.drafting MODEL_OR_SHAPE [--format q4_k_m] [--device cpu]
+python -m torch_metalq._measure.drafting MODEL_OR_SHAPE [--format q4_k_m] [--json FILE]
 """
 
 import argparse
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from .._base.text import format_table
-from .._device import device_for, present_device
+from .._device import present_device
 from .._hf.conversation import Conversation, Sampling
+from .._hf.generation import explain
 from .._hf.generation.drafting import MOST_GUESSES
 from .._hf.generation.drafting.draft_model import open_replay
 from .._hf.generation.drafting.pace import STEP_SIZES
-from .subject import SHAPES, Subject
+from .report import write_study
+from .subject import SHAPES, Subject, usual_dtype
+from .tables import Column, Row, table
 from .timing import medians, seconds_each
 
 _CONTEXT, _STEPS, _NEW_TOKENS = 256, 10, 192
@@ -44,6 +47,21 @@ TASKS = {
     "edit": f"Rewrite this function with the variable `total` renamed to `amount`:\n\n{_CODE}",
     "prose": "Write a short story about a girl who finds a door in an old oak tree.",
 }
+_STEP_COLUMNS = (
+    Column("tokens", "tokens"),
+    Column("ms a step", "ms", "{:.2f}"),
+    Column("cost", "cost", "{:.2f}x"),
+)
+_TASK_COLUMNS = (
+    Column("task", "task", side="<"),
+    Column("tokens", "tokens"),
+    Column("plain/s", "plain_per_s", "{:.1f}"),
+    Column("look-up/s", "lookup_per_s", "{:.1f}"),
+    Column("gain", "gain", "{:.2f}x"),
+    Column("same text", "is_same"),
+    Column("drafted", "drafted"),
+    Column("accepted", "accepted"),
+)
 
 
 def step_seconds(model: Any, rounds: int) -> dict[int, float]:
@@ -70,7 +88,7 @@ def step_seconds(model: Any, rounds: int) -> dict[int, float]:
     return dict(zip(sizes, times, strict=True))
 
 
-def _task_row(model: Any, tokenizer: Any, prompt: str, rounds: int) -> list[str]:
+def _task_row(model: Any, tokenizer: Any, prompt: str, rounds: int) -> Row:
     sampling = Sampling(_NEW_TOKENS, temperature=0)
     plain, drafting = (
         Conversation(model, tokenizer, sampling, None, drafting=settings)
@@ -85,9 +103,16 @@ def _task_row(model: Any, tokenizer: Any, prompt: str, rounds: int) -> list[str]
         plain.clear()
         drafting.clear()
     without, speed, ratio = medians(turns)
-    is_same = "yes" if replies[0].text == replies[1].text else "no"
-    speeds = (f"{without:.1f}", f"{speed:.1f}", f"{ratio:.2f}x")
-    return [str(replies[1].new_tokens), *speeds, is_same, str(replies[1].drafts)]
+    drafts = explain(model)
+    return {
+        "tokens": replies[1].new_tokens,
+        "plain_per_s": without,
+        "lookup_per_s": speed,
+        "gain": ratio,
+        "is_same": replies[0].text == replies[1].text,
+        "drafted": drafts.drafted_tokens,
+        "accepted": drafts.accepted_tokens,
+    }
 
 
 def main() -> None:
@@ -96,19 +121,23 @@ def main() -> None:
     parser.add_argument("--format", default="q4_k_m")
     parser.add_argument("--device")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--json", type=Path, metavar="FILE")
     arguments = parser.parse_args()
     device, rounds = present_device(arguments.device), arguments.rounds
-    dtype = torch.bfloat16 if device_for(device).is_gpu else torch.float32
-    subject = Subject(arguments.model, arguments.model in SHAPES, device, dtype)
+    subject = Subject(arguments.model, arguments.model in SHAPES, device, usual_dtype(device))
     model, tokenizer, _ = subject.packed(arguments.format)
     with torch.no_grad():
         times = step_seconds(model, rounds)
-    lines = [[str(n), f"{1e3 * s:.2f}", f"{s / times[1]:.2f}x"] for n, s in times.items()]
-    print(format_table([["tokens", "ms a step", "cost"], *lines], ">>>"))
-    if not subject.is_shape:
-        heads = ["task", "tokens", "plain/s", "look-up/s", "gain", "same text", "drafts"]
-        rows = [[name, *_task_row(model, tokenizer, text, rounds)] for name, text in TASKS.items()]
-        print(f"\n{format_table([heads, *rows], '<>>>><<')}")
+    steps = [{"tokens": n, "ms": 1e3 * s, "cost": s / times[1]} for n, s in times.items()]
+    print(table(steps, *_STEP_COLUMNS), flush=True)
+    prompts = {} if subject.is_shape else TASKS
+    tasks = [
+        {"task": k, **_task_row(model, tokenizer, text, rounds)} for k, text in prompts.items()
+    ]
+    if tasks:
+        print(f"\n{table(tasks, *_TASK_COLUMNS)}")
+    setup = {"model": subject.name, "weights": arguments.format, "rounds": rounds}
+    write_study(arguments.json, device, {**setup, "steps": steps, "tasks": tasks})
 
 
 if __name__ == "__main__":

@@ -38,8 +38,8 @@ def machine_facts(device: torch.device) -> Row:
     return {"device": device_for(device).name, "backend": backend(device)}
 
 
-def new_report(device: torch.device, command: str) -> Report:
-    machine = {
+def _machine(device: torch.device) -> Row:
+    return {
         **machine_facts(device),
         "system": f"{platform.system()} {platform.release()} on {platform.machine()}",
         "threads": torch.get_num_threads(),
@@ -49,7 +49,19 @@ def new_report(device: torch.device, command: str) -> Report:
         "torch-metalq": __version__,
         "date": date.today().isoformat(),
     }
+
+
+def new_report(device: torch.device, command: str) -> Report:
+    machine = _machine(device)
     return {"report_version": _VERSION, "command": command, "machine": machine, "parts": []}
+
+
+def write_study(path: Path | None, device: torch.device, figures: Row) -> None:
+    """For the `--json` of a developer's measurement, from which the manual's tables are made."""
+    if path:
+        with replacing_file(path) as file:
+            text = json.dumps({"machine": _machine(device), **figures}, indent=1)
+            file.write_text(text + "\n", "utf-8")
 
 
 def read_report(path: Path) -> Report:

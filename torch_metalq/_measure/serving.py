@@ -1,6 +1,6 @@
 """The server's speed with one client and with eight, beside `generate`, and its memory.
 
-python -m torch_metalq._measure.serving MODEL_OR_SHAPE [--format q4_k_m] [--device cpu]
+python -m torch_metalq._measure.serving MODEL_OR_SHAPE [--format q4_k_m] [--json FILE]
 
 The clients are those of the `openai` package, in a process of their own, and they stream. Every
 rate is new tokens over the whole time, with the prompt. No reply ends before its limit.
@@ -14,6 +14,7 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from itertools import count
 from multiprocessing import get_context
+from pathlib import Path
 from random import Random
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -25,7 +26,8 @@ from .._device import device_for, present_device
 from .._hf.serving import require_extra
 from .._hf.serving.settings import Settings, listen, url_of
 from .memory import resident_bytes
-from .subject import SHAPES, Subject
+from .report import write_study
+from .subject import SHAPES, Subject, usual_dtype
 from .timing import medians
 
 _CLIENTS, _NAME = 8, "model"
@@ -163,14 +165,16 @@ def main() -> None:
     parser.add_argument("--new-tokens", type=int, default=512)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--requests", type=int, default=500, help="over which memory is watched")
+    parser.add_argument("--json", type=Path, metavar="FILE")
     arguments = parser.parse_args()
     require_extra()
     from .._hf.random_models import word_tokenizer
 
     device, is_shape = present_device(arguments.device), arguments.model in SHAPES
-    dtype = arguments.dtype or ("bfloat16" if device_for(device).is_gpu else "float32")
-    subject = Subject(arguments.model, is_shape, device, getattr(torch, dtype))
-    model, tokenizer, _ = subject.packed(arguments.format)
+    dtype = getattr(torch, arguments.dtype) if arguments.dtype else usual_dtype(device)
+    model, tokenizer, weights = Subject(arguments.model, is_shape, device, dtype).packed(
+        arguments.format
+    )
     if is_shape:
         tokenizer = word_tokenizer(model.config.get_text_config().vocab_size)
     model.generation_config.eos_token_id, model.generation_config.pad_token_id = None, 0
@@ -190,6 +194,16 @@ def main() -> None:
         print(f"\n{_CLIENTS - len(gaps)} of {_CLIENTS} replies in a batch are generate()'s.")
         if gaps:
             print(f"The others leave it where its best two logits are within {max(gaps):.2%}.")
+        kinds = ("generate", "one_client", "eight_clients", "eight_uneven")
+        figures = {
+            "model": arguments.model,
+            "weights": weights,
+            "new_tokens": arguments.new_tokens,
+            "rounds": arguments.rounds,
+            "tokens_per_s": dict(zip(kinds, (plain, one, *several), strict=True)),
+            "same_replies": _CLIENTS - len(gaps),
+        }
+        write_study(arguments.json, device, figures)
         if arguments.requests:
             heads = ["requests", "process MB", "device MB"]
             print(f"\n{format_table([heads, *bench.memory(arguments.requests)], '>>>')}")

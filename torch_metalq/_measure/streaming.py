@@ -1,11 +1,12 @@
 """Memory, decoding speed and hit rate of a MoE model that streams its experts.
 
-python -m torch_metalq._measure.streaming MODEL.gguf [--budget 50%] [--device cpu] [--rounds 8]
+python -m torch_metalq._measure.streaming MODEL.gguf [--budget 50%] [--device cpu] [--json FILE]
 """
 
 import argparse
 import os
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +20,7 @@ from .._hf.random_models import import_model_class
 from .._quantize.survey import parameter_bytes
 from .._stream import find_store
 from .memory import in_new_process, library_bytes, peak_bytes
+from .report import write_study
 from .tables import verdict
 from .timing import medians, seconds_each
 
@@ -77,10 +79,10 @@ def _encoded_prompt(path: str) -> Any:
     return tokenizer.apply_chat_template(chat, add_generation_prompt=True).input_ids
 
 
-def _cold_speed(decoder: _Decoder, path: str) -> str:
+def _cold_speed(decoder: _Decoder, path: str) -> float | None:
+    """With the file dropped from the system's cache at each token, where that can be done."""
     if not hasattr(os, "posix_fadvise"):
-        return "not measured: this system has no posix_fadvise"
-    streaming_report(decoder.model, reset=True)
+        return None
     shards, tokens, seconds = open_gguf(path).paths, 2 * _TURN, 0.0
     for _ in range(tokens):
         for shard in shards:
@@ -88,8 +90,7 @@ def _cold_speed(decoder: _Decoder, path: str) -> str:
                 os.fsync(file)
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         seconds += 1 / decoder.speed(1)
-    rate = streaming_report(decoder.model).bytes_read / seconds
-    return f"{tokens / seconds:.1f} tokens/s, reading {rate / 1e9:.2f} GB/s (dropped each token)"
+    return tokens / seconds
 
 
 def main() -> None:
@@ -98,6 +99,7 @@ def main() -> None:
     parser.add_argument("--budget", default="50%")
     parser.add_argument("--device", default="cpu", help="for speed; memory is measured on the CPU")
     parser.add_argument("--rounds", type=int, default=8)
+    parser.add_argument("--json", type=Path, metavar="FILE")
     arguments = parser.parse_args()
     path, device, rounds = arguments.path, arguments.device, arguments.rounds
     prompt, budgets = _encoded_prompt(path), (None, arguments.budget)
@@ -118,10 +120,18 @@ def main() -> None:
     )
     turns = [(resident.speed(_TURN), streamed.speed(_TURN)) for _ in range(rounds)]
     fastest, warm, ratio = medians([(theirs, ours, ours / theirs) for theirs, ours in turns])
+    cold = _cold_speed(streamed, path)
+    figures = {
+        "model": Path(path).stem,
+        "budget": arguments.budget,
+        "tokens_per_s": {"resident": fastest, "warm": warm, "cold": cold},
+        "peak_bytes": {"resident": whole.peak, "warm": memory.peak},
+    }
+    write_study(arguments.json, resident.model.device, figures)
     print(
         f"warm cache   {warm:.1f} tokens/s; resident {fastest:.1f}; {ratio:.2f}x, target "
         f"{_SPEED_TARGET}x: {verdict(ratio >= _SPEED_TARGET)}\n"
-        f"cold cache   {_cold_speed(streamed, path)}\n"
+        f"cold cache   {f'{cold:.1f} tokens/s' if cold else 'not measured on this system'}\n"
     )
     lines, tokens = [["budget", "hit rate", "MB read a token", "tokens/s"]], rounds * _TURN
     for share in _SHARES:

@@ -7,7 +7,6 @@ on every linear layer and on any experts. It needs the peft package.
 """
 
 import argparse
-import json
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,7 @@ from .._base.text import format_table
 from .._device import device_for, present_device
 from .._formats.recipes import DEFAULT_RECIPE
 from .._quantize.survey import parameter_bytes
-from .report import machine_facts
+from .report import write_study
 from .subject import SHAPES, Subject
 from .tables import Row, training_rows
 from .timing import medians, seconds_each
@@ -74,7 +73,7 @@ def measure_training(subject: Subject, format: str, tokens: int, rank: int, roun
         for name, run, peak, seconds in zip(models, runs, peaks, times, strict=True)
     ]
     sizes = {"shape": subject.name, "layers": subject.layers, "tokens": tokens, "rank": rank}
-    return {"machine": machine_facts(device), **sizes, "rounds": rounds, "results": results}
+    return {**sizes, "rounds": rounds, "results": results}
 
 
 def main() -> None:
@@ -91,8 +90,7 @@ def main() -> None:
     subject = Subject(given.shape, True, present_device(given.device), torch.bfloat16, given.layers)
     report = measure_training(subject, given.format, given.tokens, given.rank, given.rounds)
     print(format_table(training_rows(report), "<>>>"), flush=True)
-    if given.json:
-        given.json.write_text(json.dumps(report, indent=2) + "\n")
+    write_study(given.json, subject.device, report)
 
 
 if __name__ == "__main__":
