@@ -36,6 +36,8 @@ def test_gradients_equal_the_decoded_layers(device, shape, monkeypatch):
 
 
 def test_experts_without_a_gate_and_with_a_norm_in_chunks(monkeypatch):
+    # As any model of transformers' does, which registers our trial of its experts.
+    import transformers.modeling_utils  # noqa: F401
     from transformers.integrations.moe import use_experts_implementation
 
     @use_experts_implementation(has_gate=False, has_bias=True, is_transposed=True)

@@ -17,7 +17,7 @@ from torch_metalq._ops.activated import finished_by
 from torch_metalq._ops.attention import AttentionProblem, Scoring
 from torch_metalq._ops.cache import AppendProblem, CacheLayout, ReadProblem
 from torch_metalq._ops.choosing import ChooseProblem, Sampling
-from torch_metalq._ops.dense import LinearProblem, Residual, TransposedProblem
+from torch_metalq._ops.dense import TransposedProblem
 from torch_metalq._ops.elementwise import ElementwiseProblem, Operand
 from torch_metalq._ops.float_attention import FloatAttentionProblem, Heads
 from torch_metalq._ops.float_linear import FloatLinearProblem
@@ -25,8 +25,9 @@ from torch_metalq._ops.gated_delta import GatedDeltaProblem
 from torch_metalq._ops.gated_norm import GatedNormProblem
 from torch_metalq._ops.gates import GATES
 from torch_metalq._ops.grouped import GroupedProblem, TransposedGroupedProblem
-from torch_metalq._ops.joint import JointProblem
+from torch_metalq._ops.joint_problem import JointProblem
 from torch_metalq._ops.latent_attention import LatentProblem, LatentSizes, Rotation
+from torch_metalq._ops.linear_problem import LinearProblem, Residual
 from torch_metalq._ops.moe import MoeProblem
 from torch_metalq._ops.norm import NormKind, NormProblem
 from torch_metalq._ops.norm_sum import NormSumProblem

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 import torch_metalq as mq
 from tests.support.targets import DTYPES, every_geometry, parametrize
 from torch_metalq._base.settings import source_dir
-from torch_metalq._ops.dense import LinearProblem
-from torch_metalq._ops.joint import JointProblem
+from torch_metalq._ops.joint_problem import JointProblem
+from torch_metalq._ops.linear_problem import LinearProblem
 from torch_metalq._ops.moe import MoeProblem
 from torch_metalq._ops.norm import NormKind
 from torch_metalq._ops.routing import Choices, ExpertMatrix

@@ -16,8 +16,8 @@ from torch_metalq._device.candidates import TOKEN_RANGES, TokenRange, candidates
 from torch_metalq._device.self_test import SelfTest
 from torch_metalq._device.tuned import ProfileStore, find_tuned
 from torch_metalq._device.tuned_file import Tuned, UnusableProfileError, parse_profile
-from torch_metalq._ops import dense
-from torch_metalq._ops.dense import Residual
+from torch_metalq._ops import dense, linear_problem
+from torch_metalq._ops.linear_problem import Residual
 from torch_metalq._ops.operator import problem_of
 from torch_metalq._ops.routing import Slots
 from torch_metalq._ops.waves import WaveProblem
@@ -154,7 +154,10 @@ def test_the_version_ignores_the_shaders_that_are_not_tuned(monkeypatch):
 
 @pytest.mark.parametrize(
     ("module", "name", "value"),
-    [(dense, "_LEAST_SPLIT_VALUES", 4096), (tuning, "APPLE", replace(APPLE, few_rows=255))],
+    [
+        (linear_problem, "_LEAST_SPLIT_VALUES", 4096),
+        (tuning, "APPLE", replace(APPLE, few_rows=255)),
+    ],
 )
 def test_the_version_follows_the_planner_and_the_tile_sizes(module, name, value, monkeypatch):
     before = tuning.kernels_digest()

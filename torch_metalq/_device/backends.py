@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -111,16 +111,22 @@ class ShaderBackend(Backend):
         own = {a.untyped_storage().data_ptr() for a in call.arguments if isinstance(a, Tensor)}
         return prepared if all(t.untyped_storage().data_ptr() in own for t in prepared[1]) else None
 
+    def _plan_apart(
+        self, problem: Problem, sequences: int, plan_of: Callable[[Problem], Plan | None]
+    ) -> Plan | None:
+        """One that gives each of so many sequences the bits that `plan_of` gives a lone one."""
+        if sequences == 1:
+            return plan_of(problem)
+        lone = plan_of(problem.of_one(sequences))
+        return lone and problem.plan_like(lone, sequences, self.profile)
+
     def _resolve(self, call: Call, ours: Operator) -> Instruction | None:
         places = [place for place in call.results if place is not None]
         if not all(map(_is_like_new, places)) or (prepared := self._in_place(ours)) is None:
             return None
         problem, inputs = prepared
-        is_apart = call.apart > 1
-        if (plan := self._plan(ours, problem.of_one(call.apart) if is_apart else problem)) is None:
+        if (plan := self._plan_apart(problem, call.apart, partial(self._plan, ours))) is None:
             return None
-        if is_apart:
-            plan = problem.plan_like(plan, call.apart, self.profile)
         work = Launches(plan, inputs + places, plan.allocations[len(places) :])
         lowered = self.replayer.lower(work)
         return Instruction(call, len(plan.launches), True, lowered, work.offsets[-1])
@@ -130,13 +136,8 @@ class ShaderBackend(Backend):
             plans = []
             for call in calls:
                 if (ours := self._checked(call)) and (prepared := self._in_place(ours)):
-                    problem = prepared[0]
-                    if call.apart > 1:
-                        lone = likely_plan(problem.of_one(call.apart))
-                        plans.append(problem.plan_like(lone, call.apart, self.profile))
-                    else:
-                        plans.append(likely_plan(problem))
-            Compiler(self.runtime).compile(plans)
+                    plans.append(self._plan_apart(prepared[0], call.apart, likely_plan))
+            Compiler(self.runtime).compile(list(filter(None, plans)))
 
 
 def _is_like_new(place: Tensor) -> bool:

@@ -15,15 +15,13 @@ from .checks import check_like_x
 from .dense import (
     DenseOperator,
     Linear,
-    LinearProblem,
     Multiply,
     Projection,
-    Residual,
     Run,
-    main_geometries,
 )
 from .examples import Data
 from .gates import ACTIVATIONS, GATES, check_activation
+from .linear_problem import LinearProblem, Residual, main_geometries
 from .operator import Case, Prepared, define
 
 _FINISHES = {activation: f"GateOther<{gate}>" for activation, gate in GATES.items()}

@@ -183,7 +183,7 @@ class Profile:
     token_attention: TokenAttention = field(repr=False)
     tile_attention: TileAttention = field(repr=False)
 
-    # For one token where `one_token` would run short of registers. See _ops/joint.py.
+    # For one token where `one_token` would run short of registers. See _ops/joint_problem.py.
     crowded: MatVec | None = None
     # For sequences that must each get the bits of a lone one, if a thread has the registers for it.
     # Otherwise each has threadgroups of its own, and all but the first find the weights in cache.
