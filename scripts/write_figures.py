@@ -6,6 +6,7 @@ A page marks each generated block with `<!-- figures: NAME -->` and `<!-- end --
 import json
 import re
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,8 +27,8 @@ GPU_MODELS = {
     "gemma4": "Gemma 4 E4B's shape",
     "8b": "Llama-3-8B's shape",
     "8b-long": "the same at 8,192 tokens of context",
-    "8b-mac-shaders": "Llama-3-8B's shape, with a Mac's shaders and tiles",
 }
+WITH_MAC_SHADERS = "A Mac's shaders"
 # The kernels that have a row of their own in the static model's table of registers.
 APPLE_KERNELS = {
     "float_attend": "attention of one token",
@@ -96,40 +97,57 @@ def model_table(rows: list[Row]) -> str:
 
 
 def speeds(report: Row, phase: str) -> dict[str, float]:
-    """By contender, with llama.cpp's own benchmark where that was run too."""
-    found = {row["contender"]: row[f"{phase}_tokens_per_s"] for row in report["results"]}
-    runs = read(f"{GPU_REPORT}-llama-bench").get(report["model"])
-    if runs and phase == "decode" and report["backend"] == "cuda":
-        nearest = min(runs, key=lambda run: abs(run["n_depth"] - report["prompt_tokens"]))
-        found["llama-bench"] = nearest["avg_ts"]
-    return found
+    return {f"`{row['contender']}`": row[f"{phase}_tokens_per_s"] for row in report["results"]}
 
 
-def gpu_models() -> dict[str, Row]:
-    return {case: read(f"{GPU_REPORT}-model-{name}") for name, case in GPU_MODELS.items()}
+def gpu_speeds(name: str, phase: str) -> dict[str, float]:
+    """With a Mac's shaders where those were run, and with llama.cpp's own benchmark."""
+    found = speeds(read(f"{GPU_REPORT}-model-{name}"), phase)
+    if (REPORTS / f"{GPU_REPORT}-mac-shaders-{name}.json").exists():
+        found[WITH_MAC_SHADERS] = speeds(read(f"{GPU_REPORT}-mac-shaders-{name}"), phase)["`plain`"]
+    runs = read(f"{GPU_REPORT}-llama-bench")[name]
+    (run,) = (run for run in runs if run["n_gen" if phase == "decode" else "n_prompt"])
+    return found | {"`llama-bench`": run["avg_ts"]}
 
 
-def over_llama_cpp(report: Row, phase: str) -> str:
-    found = speeds(report, phase)
-    return f"{found['plain'] / max(found['llama.cpp'], found.get('llama-bench', 0)):.1f}x"
+def over_llama_cpp(found: dict[str, float], ours: str) -> str:
+    theirs = max(found["`llama.cpp`"], found.get("`llama-bench`", 0))
+    return f"{found[ours] / theirs:.2f}x" if ours in found else ""
 
 
 def headline() -> str:
-    reports = {f"H100, {case}": report for case, report in gpu_models().items()}
-    reports |= {f"CPU, {Path(each['model']).name}": each for each in read_all("cpu-model-")}
+    cases = {f"H100, {case}": partial(gpu_speeds, name) for name, case in GPU_MODELS.items()}
+    cases |= {f"CPU, {Path(r['model']).name}": partial(speeds, r) for r in read_all("cpu-model-")}
+    columns = [(ours, p) for ours in ("`plain`", WITH_MAC_SHADERS) for p in ("decode", "prefill")]
     lines = [
-        [case, over_llama_cpp(report, "decode"), over_llama_cpp(report, "prefill")]
-        for case, report in reports.items()
+        [case, *(over_llama_cpp(speeds_of(phase), ours) for ours, phase in columns)]
+        for case, speeds_of in cases.items()
     ]
-    return table(["A plain `generate()` in `q4_k_m`, over llama.cpp", "Decoding", "Prompt"], lines)
+    header = ["Over llama.cpp", "Decoding", "Prompt"]
+    return table([*header, *(f"{title}, a Mac's shaders" for title in header[1:])], lines)
 
 
-def gpu_speeds(phase: str, contenders: Sequence[str]) -> str:
-    lines = []
-    for case, report in gpu_models().items():
-        found = speeds(report, phase)
+def gpu_table(phase: str) -> str:
+    contenders = ["`plain`", "`sampled`", WITH_MAC_SHADERS, "`llama.cpp`", "`llama-bench`"]
+    header, lines = [f"{phase.title()}, tokens/s", *contenders], []
+    for name, case in GPU_MODELS.items():
+        found = gpu_speeds(name, phase)
         lines.append([case, *(f"{found[c]:.0f}" if c in found else "" for c in contenders)])
-    return table([f"{phase.title()}, tokens/s", *(f"`{name}`" for name in contenders)], lines)
+        if phase == "decode":
+            plain = find(read(f"{GPU_REPORT}-model-{name}")["results"], contender="plain")
+            lines[-1].append(f"{plain['share_of_read_rate']:.0%}")
+    return table(header + ["`plain`, of the read rate"] * (phase == "decode"), lines)
+
+
+def gpu_serving() -> str:
+    lines = []
+    for name in ("1b", "8b"):
+        report = read(f"{GPU_REPORT}-serving-{name}")
+        plain, one, *several = report["tokens_per_s"].values()
+        rates = [f"{one:.0f} ({one / plain:.0%})", *(f"{r:.0f} ({r / one:.2f}x)" for r in several)]
+        lines.append([GPU_MODELS[name], f"{plain:.0f}", *rates, f"{report['same_replies']} of 8"])
+    clients = ["One client", "Eight clients", "Eight, uneven", "Same replies"]
+    return table(["Tokens/s", "`generate`", *clients], lines)
 
 
 def gpu_run() -> str:
@@ -214,9 +232,8 @@ def cache_quality() -> str:
 
 
 def gpu_training() -> str:
-    report = read("training")
-    header, *lines = training_rows(report)
-    return f"On an {report['machine']['device']}:\n\n{table(header, lines)}"
+    header, *lines = training_rows(read(f"{GPU_REPORT}-training"))
+    return table(header, lines)
 
 
 def rows_of(evaluation: Row) -> list[Row]:
@@ -261,12 +278,13 @@ def apple_kernels() -> str:
 BLOCKS: dict[str, Callable[[], str]] = {
     "headline": headline,
     "gpu-run": gpu_run,
-    "gpu-decode": lambda: gpu_speeds("decode", ["plain", "sampled", "llama.cpp", "llama-bench"]),
-    "gpu-prefill": lambda: gpu_speeds("prefill", ["plain", "llama.cpp"]),
+    "gpu-decode": partial(gpu_table, "decode"),
+    "gpu-prefill": partial(gpu_table, "prefill"),
     "gpu-products": gpu_products,
     "gpu-experts": lambda: times_by_tokens(in_bfloat16(gpu_rows("moe"))),
-    "gpu-attention": lambda: times_by_tokens(read(f"{GPU_REPORT}-kv")["results"]),
+    "gpu-attention": lambda: times_by_tokens(gpu_rows("kv_attention")),
     "gpu-training": gpu_training,
+    "gpu-serving": gpu_serving,
     "cpu": cpu_runs,
     "apple-products": apple_products,
     "apple-kernels": apple_kernels,
