@@ -109,6 +109,15 @@ def test_a_later_layer_makes_up_for_an_earlier_ones_error():
     assert error(followed, original) < 0.9 * error(alone, original)
 
 
+def test_an_experts_second_matrix_makes_up_for_its_firsts_error():
+    original = moe_model("mixtral", num_hidden_layers=1)
+    settings = {"skip": ["embed_tokens", "self_attn"], "calibration": WINDOWS}
+    followed = packed_copy(original, "q8_0", overrides={"gate_up_proj": "q4_0"}, **settings)
+    alone = copy.deepcopy(followed).dequantize()
+    alone.model.layers[0].mlp.experts.down_proj = original.model.layers[0].mlp.experts.down_proj
+    assert error(followed, original) < 0.9 * error(alone, original)
+
+
 def test_experts_that_are_modules_of_their_own_each_get_all_their_tokens():
     class Routed(torch.nn.Module):
         def __init__(self):

@@ -35,6 +35,20 @@ def test_every_format_at_least_halves_the_error_of_its_outputs(name):
     assert errors[0] < errors[1] / 2
 
 
+@parametrize("name", ["iq2_s", "q2_k"])
+def test_the_gain_undoes_the_shrinking_of_the_outputs(name):
+    x, weight = torch.randn(1024, 256), torch.randn(256, 256)
+    encoder, exact = FeedbackEncoder(mq.FORMATS[name], x.T @ x / len(x)), weight @ x.T
+
+    def share_kept(gain):
+        rounded = ggml_decode(encoder.encode(weight, gain=gain), name).float() @ x.T
+        return float((rounded * exact).sum() / exact.square().sum())
+
+    assert share_kept(1.0) < 0.96
+    assert share_kept(encoder.unshrinking_gain(weight)) == pytest.approx(1, abs=0.01)
+    assert encoder.unshrinking_gain(0 * weight) == 1
+
+
 @parametrize("device", DEVICES)
 def test_each_code_is_the_nearest_to_the_best_value_given_those_before_it(device):
     x, weight = inputs(320), torch.randn(5, 320)

@@ -18,6 +18,7 @@ from .table import Format
 # kMostColumns and kTurn of csrc/encoders/feedback.h.
 _SPAN, _TURN = 256, 32
 _CHUNK_VALUES = 1 << 23
+_SAMPLED_ROWS = 32
 
 
 def _turns(importance: Tensor, format: Format) -> Tensor:
@@ -97,8 +98,8 @@ class FeedbackEncoder:
         self._factor = self._solvable.to(self._device)
         self._spans = [_Span.of(self._factor, order, at) for at in range(0, len(order), _SPAN)]
 
-    def encode(self, weight: Tensor, decoded: Tensor | None = None) -> Tensor:
-        """Pack `[rows, K]`, onto the host. `decoded` is filled with what the bytes stand for."""
+    def encode(self, weight: Tensor, decoded: Tensor | None = None, gain: float = 1.0) -> Tensor:
+        """Pack `gain` times `[rows, K]`, onto the host. `decoded` gets what the bytes stand for."""
         format, width = self._format, weight.shape[1]
         if self._native is None:
             packed = encode(weight, format).cpu()
@@ -108,25 +109,43 @@ class FeedbackEncoder:
         packed = torch.empty(len(weight), format.row_bytes(width), dtype=torch.uint8, device="cpu")
         step = max(1024, _CHUNK_VALUES // width)
         for start in range(0, len(weight), step):
-            rows = weight[start : start + step].detach().to(self._device).float()
-            columns = self._round(self._native, rows, packed[start : start + step])
+            rows = weight[start : start + step].detach().to(self._device).float() * gain
+            columns = self._round(self._native, rows, self._drift, packed[start : start + step])
             if decoded is not None:
                 decoded[start : start + step] = columns[self._order.argsort()].T
         return packed
 
-    def _first_debts(self, rows: Tensor) -> Tensor:
-        if self._drift is None:
+    def unshrinking_gain(self, weight: Tensor) -> float:
+        """Rounding for the least error shrinks the outputs, by about that error's share of them.
+
+        Over a model's layers noise averages out, but shrinking adds up.
+        """
+        if self._native is None:
+            return 1.0
+        sample = weight[:: max(1, len(weight) // _SAMPLED_ROWS)].detach().to(self._device).float()
+        size = len(sample), self._format.row_bytes(sample.shape[1])
+        packed = torch.empty(size, dtype=torch.uint8, device="cpu")
+        columns = self._round(self._native, sample, None, packed)
+        exact, rounded = sample[:, self._order] @ self._factor, columns.T @ self._factor
+        gain = float(exact.square().sum() / (exact * rounded).sum())
+        # Otherwise the sample is all zeros, or too small for the format to hold.
+        return gain if 1 < gain < 2 else 1.0
+
+    def _first_debts(self, rows: Tensor, drift: Tensor | None) -> Tensor:
+        if drift is None:
             return rows.new_zeros(rows.T.shape)
-        pull = (self._drift @ rows.T)[self._order].to(self._solvable.device)
+        pull = (drift @ rows.T)[self._order].to(self._solvable.device)
         debts: Tensor = torch.linalg.solve_triangular(self._solvable, pull, upper=True)
         return debts.contiguous().to(self._device)
 
-    def _round(self, native: Callable[..., bool], rows: Tensor, packed: Tensor) -> Tensor:
+    def _round(
+        self, native: Callable[..., bool], rows: Tensor, drift: Tensor | None, packed: Tensor
+    ) -> Tensor:
         """Fills `packed`, and returns its values as `[K, rows]`, with the columns in turn."""
         format = self._format
         # The loss is the squared length of R.T @ (w - q) plus the first debts. Each span adds its
         # part of that product to the debts of the later ones.
-        debts = self._first_debts(rows)
+        debts = self._first_debts(rows, drift)
         columns = rows.T[self._order].contiguous()
         parts = []
         for span in self._spans:

@@ -28,7 +28,7 @@ def pack_with_feedback(
         matrix, format, moments = piece.decision.matrix, piece.decision.format, piece.moments
         check_encodable(piece.weight, format, matrix.uses[0].key)
         encoder = FeedbackEncoder(format, moments.hessian, moments.drift)
-        blocks = encoder.encode(piece.weight, piece.decoded)
+        blocks = encoder.encode(piece.weight, piece.decoded, encoder.unshrinking_gain(piece.weight))
         if piece.expert is None:
             packed[matrix] = blocks
             return

@@ -85,17 +85,22 @@ def _expert_pieces(step: Step, experts: FloatExperts, calls: list[Arguments]) ->
         # Their squares are what an error costs, but would leave it all to too few tokens.
         weights = routing[chosen, expert, None].abs()
         weights = (weights / weights.mean()).to(x.device)
-        own = x[chosen.to(x.device)].float()
+        own = x[chosen.to(x.device)]
         tally = Tally(own.shape[1], x.device)
         tally.add(own, weights=weights)
         tally.lean_on(everyone)
-        decoded = first.to(x.device).to(torch.float32, copy=True)
+        decoded = first.to(x.device).to(x.dtype, copy=True)
         yield Piece(up, expert, first, tally.finish(up.name), decoded)
 
-        # No hook reaches the down projection's input, so it is computed here.
-        projected = experts.projected(own, decoded, expert)
+        # No hook reaches the down projection's input, so it is computed here. It can make up for
+        # the errors of its own expert's first product.
+        given = first.to(x.device).to(x.dtype)
+        exact = experts.activated(experts.projected(own, given, expert))
         tally = Tally(second.shape[1], x.device)
-        tally.add(experts.activated(projected), weights=weights)
+        if torch.equal(given, decoded):
+            tally.add(exact, weights=weights)
+        else:
+            tally.add(experts.activated(experts.projected(own, decoded, expert)), exact, weights)
         yield Piece(down, expert, second, tally.finish(down.name))
 
 

@@ -16,7 +16,7 @@ _DAMPING_BY_WIDTH = 1.0
 _EVEN_TOKENS = 32
 _EVEN_SHARE = 0.3
 # An expert is taken to have met this many of its layer's tokens as well.
-_POOLED_TOKENS = 128
+_POOLED_TOKENS = 512
 # Part of the drift from the float model only seems predictable, and correcting that adds noise.
 _TRUSTED_DRIFT = 0.5
 # In medians. A first token can be thousands of times longer than others, and would drown them.

@@ -172,7 +172,8 @@ def encode_calibrated(
 ) -> Encoded:
     """What `quantize_model` would give each matrix that the windows reach, on the host.
 
-    The model is left in float, and only the latest layer's bytes are ever on its device.
+    The model is left in float, and only the latest layer's bytes are ever on its device. So a layer
+    that is called again later then runs in float, which changes the others' bytes a little.
     """
     encoded = Encoded()
 
