@@ -8,6 +8,7 @@ import torch
 
 import torch_metalq as mq
 from tests.support.models import MOE_KINDS, MOE_SIZES, tiny_model
+from torch_metalq._quantize import sensitivity
 from torch_metalq._quantize.sensitivity import measure_damages
 from torch_metalq._quantize.sizing import NOISE, Size, candidates, choose_formats, packed_bytes
 from torch_metalq._quantize.survey import find_matrices
@@ -47,6 +48,15 @@ def test_a_damage_is_near_the_kl_of_quantizing_that_matrix_alone(kind):
         damage = sum(damages[key][FORMAT] for key in damages.keys() - others)
         # An estimate need only rank them: a factor of 3 is less than one bit.
         assert 1 / 3 < damage / divergence < 3, name
+
+
+def test_one_sensitive_window_does_not_decide_the_damages(monkeypatch):
+    model, ids = tiny_model(), torch.randint(160, (5, 32))
+    usual = measure_damages(model, (), None, ids)
+    loss, factors = sensitivity._drawn_loss, iter([1, 1, 30, 1, 1])
+    monkeypatch.setattr(sensitivity, "_drawn_loss", lambda *given: next(factors) * loss(*given))
+    for key, damages in measure_damages(model, (), None, ids).items():
+        assert damages[FORMAT] == pytest.approx(usual[key][FORMAT], rel=0.5)
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -5,11 +5,13 @@ inputs. `G` is the mean squared gradient at that row's output, for next tokens t
 the model's own predictions. One pass gives each of the two.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from inspect import signature
+from statistics import geometric_mean, median
 from typing import Any
 
 import torch
@@ -44,6 +46,17 @@ class _Gradients:
         self.at_lookups: dict[Matrix, Tensor] = {}
         self.ids: dict[Matrix, list[Tensor]] = defaultdict(list)
 
+    def scale(self) -> float:
+        """The geometric mean over the matrices, so that none of them decides it."""
+        totals = (float(squares.sum()) for squares in self.at_outputs.values())
+        return geometric_mean([total for total in totals if 0 < total < math.inf] or [1])
+
+    def take(self, other: "_Gradients", weight: float) -> None:
+        """Leaves it without sums."""
+        for own, others in (self.at_outputs, other.at_outputs), (self.at_lookups, other.at_lookups):
+            own.update({m: weight * squares + own.get(m, 0) for m, squares in others.items()})
+            others.clear()
+
     def add_lookup(self, matrix: Matrix, gradient: Tensor) -> None:
         squares = gradient.flatten(0, -2).float().square().sum(0).cpu()
         self.at_lookups[matrix] = squares + self.at_lookups.get(matrix, 0)
@@ -63,9 +76,14 @@ class _Gradients:
     def add_experts(
         self, experts: FloatExperts, pair: Sequence[Matrix], call: Any, gradient: Tensor
     ) -> None:
-        """No hook reaches the first projection's output, so that is computed here."""
+        """Each square is times that of its input, since the two are large at the same tokens.
+
+        No hook reaches the first projection's output, so that is computed here.
+        """
         x, gradient = call[0].detach().flatten(0, -2), gradient.flatten(0, -2).float()
         routing = routing_of(experts, [call]).detach()
+        # The first token's can dwarf all others, but error feedback removes most of its error.
+        routing[0] = 0
         ups, downs = map(float_rows, pair)
         squares = [torch.zeros(matrix.shape[:2], device="cpu") for matrix in pair]
         for expert in routing.any(dim=0).nonzero()[:, 0].tolist():
@@ -75,11 +93,10 @@ class _Gradients:
             own = x[chosen.to(x.device)].float()
             projected = experts.projected(own, up, expert).requires_grad_()
             with torch.enable_grad():
-                (at_up,) = torch.autograd.grad(
-                    experts.activated(projected), projected, at_down @ down
-                )
-            for sums, each in zip(squares, (at_up, at_down), strict=True):
-                sums[expert] = each.square().sum(0).cpu()
+                inner = experts.activated(projected)
+                (at_up,) = torch.autograd.grad(inner, projected, at_down @ down)
+            for sums, inputs, each in zip(squares, (own, inner), (at_up, at_down), strict=True):
+                sums[expert] = (inputs.detach().square().mean(1) @ each.square()).cpu()
         for matrix, sums in zip(pair, squares, strict=True):
             self.at_outputs[matrix] = sums + self.at_outputs.get(matrix, 0)
 
@@ -134,7 +151,8 @@ def _drawn_loss(logits: Tensor, generator: torch.Generator) -> Tensor:
 
 
 def _gradients(model: nn.Module, windows: Tensor, progress: bool) -> _Gradients:
-    found, starts = _Gradients(), list[Tensor]()
+    """Windows count alike. One passage can be ten times as sensitive, and in layers of its own."""
+    found, total, scales, starts = _Gradients(), _Gradients(), list[float](), list[Tensor]()
     generator, device = torch.Generator().manual_seed(0), next(model.parameters()).device
     with ExitStack() as stack, evaluating(model), torch.enable_grad():
         _watch(model, found, starts, stack)
@@ -147,6 +165,9 @@ def _gradients(model: nn.Module, windows: Tensor, progress: bool) -> _Gradients:
                     f"{type(model).__name__} is not one; give a format, or no calibration"
                 )
             torch.autograd.grad(_drawn_loss(logits, generator), starts, allow_unused=True)
+            scales.append(found.scale())
+            total.take(found, 1 / scales[-1])
+    found.take(total, median(scales))
     return found
 
 
@@ -214,7 +235,10 @@ def measure_damages(
             sampled = each.argsort(descending=True, stable=True)[::step]
             if piece.expert not in sampled or not each[piece.expert]:
                 return
-            factor, gradients = float(each.sum() / each[sampled].sum()), gradients[piece.expert]
+            # The gradients have the inputs' size in them already.
+            size = piece.moments.hessian.diagonal().mean().cpu()
+            factor = float(each.sum() / each[sampled].sum() / size)
+            gradients = gradients[piece.expert]
         check_encodable(piece.weight, formats[0], key)
         totals[key] = factor * _product_damage(piece, gradients, formats) + totals.get(key, 0)
 
