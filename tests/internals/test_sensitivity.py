@@ -50,6 +50,21 @@ def test_a_damage_is_near_the_kl_of_quantizing_that_matrix_alone(kind):
         assert 1 / 3 < damage / divergence < 3, name
 
 
+def test_a_tied_heads_damage_is_near_its_kl_although_its_input_has_a_large_mean():
+    exact = tiny_model(initializer_range=0.1, tie_word_embeddings=True)
+    # Such a mean costs error feedback nothing, and real models have one.
+    mean = 32 * torch.linalg.svd(exact.lm_head.weight.detach()).Vh[-1]
+    exact.model.norm.register_forward_hook(lambda _, __, output: output + mean)
+    ids, held_out = torch.randint(160, (2, 16, 128))
+    (damages,) = measure_damages(exact, ["layers"], None, ids).values()
+    model = copy.deepcopy(exact)
+    mq.quantize_model(model, FORMAT.name, skip=["layers"], calibration=ids)
+    with torch.no_grad():
+        expected, found = (m(held_out).logits.double().log_softmax(-1) for m in (exact, model))
+    divergence = (expected.exp() * (expected - found)).sum(-1).mean().item()
+    assert 1 / 3 < damages[FORMAT] / divergence < 3
+
+
 def test_one_sensitive_window_does_not_decide_the_damages(monkeypatch):
     model, ids = tiny_model(), torch.randint(160, (5, 32))
     usual = measure_damages(model, (), None, ids)

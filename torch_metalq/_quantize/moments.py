@@ -29,6 +29,8 @@ class Moments:
 
     hessian: Tensor
     drift: Tensor | None
+    # What the diagonal has gained because the matrix is also a table that is looked up.
+    for_lookups: float = 0.0
 
 
 class Tally:
@@ -72,9 +74,10 @@ class Tally:
         diagonal = hessian.diagonal()
         check_finite(diagonal, name)
         damping = _DAMPING + _DAMPING_BY_WIDTH * len(hessian) / tokens
+        for_lookups = (1 + damping) * float(diagonal.mean()) if is_table else 0.0
         evenly = (_EVEN_TOKENS / tokens + is_table) * diagonal.mean()
         evenly += _EVEN_SHARE * diagonal.median()
         diagonal.copy_((1 + damping) * (diagonal + evenly))
         if self._drift is None or is_table:
-            return Moments(hessian, None)
+            return Moments(hessian, None, for_lookups)
         return Moments(hessian, self._drift.mul_(_TRUSTED_DRIFT / tokens))

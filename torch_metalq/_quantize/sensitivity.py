@@ -21,11 +21,12 @@ from torch.utils.checkpoint import checkpoint
 from tqdm.auto import tqdm
 
 from .._formats import Format, check_encodable, decode, encode
-from .._formats.feedback import uncompensated
+from .._formats.feedback import FeedbackEncoder, uncompensated
 from .._nn.moe import FloatExperts
 from .calibration import evaluating, run_window
 from .layerwise import Piece, float_rows, routing_of, visit_layers
 from .lockstep import wrapping_forward
+from .moments import Moments
 from .plan import quiet_plan
 from .sizing import Damages, candidates
 from .survey import Matrix, find_matrices
@@ -179,6 +180,16 @@ def _errors(rows: Tensor, weights: Tensor, formats: Sequence[Format]) -> Tensor:
     return torch.stack([(each - rows).square() @ weights for each in rounded])
 
 
+def _tied_head_errors(rows: Tensor, moments: Moments, formats: Sequence[Format]) -> Tensor:
+    """The same for a head that is rounded to suit its look-ups too, without their damage."""
+    hessian, decoded, errors = moments.hessian, torch.empty_like(rows), []
+    for format in formats:
+        FeedbackEncoder(format, hessian).encode(rows, decoded)
+        error = (decoded - rows).to(hessian.device)
+        errors.append(((error @ hessian - moments.for_lookups * error) * error).sum(1).cpu())
+    return torch.stack(errors)
+
+
 def _product_damage(piece: Piece, gradients: Tensor, formats: Sequence[Format]) -> Tensor:
     """From rows that are drawn in proportion to their share of it."""
     lengths = torch.cat([part.float().square().sum(1).cpu() for part in piece.weight.split(4096)])
@@ -188,7 +199,10 @@ def _product_damage(piece: Piece, gradients: Tensor, formats: Sequence[Format]) 
     marks = (torch.arange(_SAMPLED_ROWS, device="cpu") + 0.5) / _SAMPLED_ROWS * shares[-1]
     drawn = torch.searchsorted(shares, marks)
     rows = piece.weight[drawn.to(piece.weight.device)].cpu().float()
-    errors = _errors(rows, uncompensated(piece.moments.hessian), formats)
+    if piece.moments.for_lookups:
+        errors = _tied_head_errors(rows, piece.moments, formats)
+    else:
+        errors = _errors(rows, uncompensated(piece.moments.hessian), formats)
     return float(shares[-1]) * (errors / lengths[drawn]).mean(1)
 
 
