@@ -1,10 +1,11 @@
-"""Compares our quantizer with llama.cpp's and mlx-lm's, by KL on held-out texts.
+"""Compares our quantizer with llama.cpp's, mlx-lm's and auto-round's, by held-out KL.
 
     python scripts/compare_quantizers.py MODEL REPORT.json --work FOLDER --calibrate FILE \
         --texts prose.txt code.txt
 
-`llama-imatrix` and `llama-quantize` must be on the PATH. Every result is scored by our kernels, and
-its size is that of its file of weights. A run that is repeated goes on from where it stopped.
+`llama-imatrix` and `llama-quantize` must be on the PATH, and auto-round installed. Every result is
+scored by our kernels, and its size is that of its file of weights. A run that is repeated goes on
+from where it stopped.
 """
 
 import argparse
@@ -31,6 +32,8 @@ from torch_metalq._quantize.calibration import DEFAULT_CALIBRATION_WINDOWS, toke
 
 _TOKENS = 512
 _RECIPES = ("Q4_K_M", "Q3_K_M")
+# Here only our own two ways to calibrate are compared.
+_SMALLEST_RECIPE = "IQ2_M"
 _MLX_BITS = (5, 4, 3)
 # llama.cpp's perplexity is only checked against ours, which takes few tokens.
 _CHECKED_WINDOWS = 4
@@ -72,6 +75,18 @@ class Files:
             f"mlx-{bits}", lambda path: [*start, "--q-bits", bits, "--mlx-path", path]
         )
 
+    def auto_round(self, recipe: str) -> Path:
+        """Without its tuning, as it advises for GGUF. It cuts each sample to one window."""
+        tokenizer, samples = AutoTokenizer.from_pretrained(self._model), self._folder / "text.json"
+        ids = tokenizer.encode(read_text(self._text, (self._windows + 1) * _TOKENS))
+        starts = range(0, self._windows * _TOKENS, _TOKENS)
+        samples.write_text(json.dumps([tokenizer.decode(ids[i : i + 2 * _TOKENS]) for i in starts]))
+        command = [sys.executable, "-m", "auto_round", "--model", self._model, "--iters", 0]
+        command += ["--dataset", samples, "--nsamples", self._windows, "--seqlen", _TOKENS]
+        command += ["--format", f"gguf:{recipe.lower()}", "--output_dir"]
+        (path,) = self._made(f"auto-round-{recipe}", lambda path: [*command, path]).rglob("*.gguf")
+        return path
+
     def with_importance(self, recipe: str) -> Path:
         return self._ours(f"imatrix-{recipe}", "--format", recipe, "--imatrix", self._imatrix())
 
@@ -82,13 +97,19 @@ class Files:
     def calibrated(self, recipe: str) -> Path:
         return self._calibrated(f"calibrated-{recipe}", "--format", recipe)
 
-    def sized(self, recipe: str) -> Path:
-        return self._calibrated(f"size-{recipe}", "--size", self.llama_cpp(recipe).stat().st_size)
+    def sized(self, name: str, like: Callable[[], Path]) -> Path:
+        return self._calibrated(f"size-{name}", "--size", like().stat().st_size)
 
     def contenders(self) -> Iterator[tuple[str, str, Callable[[], Path]]]:
         for recipe in _RECIPES:
-            yield "llama.cpp, imatrix", recipe, partial(self.llama_cpp, recipe)
-            yield "--size --calibrate", f"as {recipe}", partial(self.sized, recipe)
+            theirs = partial(self.llama_cpp, recipe)
+            yield "llama.cpp, imatrix", recipe, theirs
+            yield "auto-round", recipe, partial(self.auto_round, recipe)
+            yield "--size --calibrate", f"as {recipe}", partial(self.sized, recipe, theirs)
+        # Our recipes are not quite as large as their namesakes.
+        ours = partial(self.sized, "ours", partial(self.calibrated, _RECIPES[0]))
+        yield "--size --calibrate", f"as our {_RECIPES[0].lower()}", ours
+        for recipe in (*_RECIPES, _SMALLEST_RECIPE):
             yield "--format --calibrate", recipe.lower(), partial(self.calibrated, recipe)
             yield "--format --imatrix", recipe.lower(), partial(self.with_importance, recipe)
         for bits in _MLX_BITS:

@@ -28,6 +28,7 @@ GPU_MODELS = {
     "8b": "Llama-3-8B's shape",
     "8b-long": "the same at 8,192 tokens of context",
 }
+QUALITY_MODELS = ("smollm2", "granite")
 WITH_MAC_SHADERS = "A Mac's shaders"
 # The kernels that have a row of their own in the static model's table of registers.
 APPLE_KERNELS = {
@@ -209,19 +210,20 @@ def quality() -> str:
     return table(header, lines)
 
 
+def comparisons() -> list[Row]:
+    return [read(f"quantizers-{name}") for name in QUALITY_MODELS]
+
+
 def quantizers() -> str:
-    report = read("quantizers-smollm2")
-    header = ["Quantizer", "Setting", "MB", *(f"KL, {text}" for text in report["tokens"])]
-    lines = [
-        [
-            f"`{row['quantizer']}`" if row["quantizer"][0] == "-" else row["quantizer"],
-            row["setting"],
-            f"{row['bytes'] / 1e6:.1f}",
-            *(f"{row['scores'][text]['mean_kl']:.4f}" for text in report["tokens"]),
-        ]
-        for row in report["results"]
-    ]
-    return table(header, lines, labels=2)
+    reports, cells = comparisons(), dict[tuple[str, str], list[str]]()
+    for column, report in enumerate(reports):
+        for row in report["results"]:
+            name = f"`{row['quantizer']}`" if row["quantizer"][0] == "-" else row["quantizer"]
+            scores = " / ".join(f"{each['mean_kl']:.4f}" for each in row["scores"].values())
+            line = cells.setdefault((name, row["setting"]), [""] * len(reports))
+            line[column] = f"{row['bytes'] / 1e6:.1f} MB: {scores}"
+    header = ["Quantizer", "Setting", *(Path(report["model"]).name for report in reports)]
+    return table(header, [[*labels, *line] for labels, line in cells.items()], labels=2)
 
 
 def cache_quality() -> str:
@@ -305,4 +307,4 @@ if __name__ == "__main__":
     for path in PAGES:
         path.write_text(with_figures(path.read_text("utf-8")), "utf-8")
     draw_pictures(read(GPU_REPORT), ROOT / "docs" / "pictures")
-    plot_quantizers(read("quantizers-smollm2"), ROOT / "docs" / "pictures" / "kl-by-size.svg")
+    plot_quantizers(comparisons(), ROOT / "docs" / "pictures" / "kl-by-size.svg")

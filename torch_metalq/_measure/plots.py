@@ -3,7 +3,7 @@
 Figures are made without pyplot, which would look for a display.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from itertools import cycle
 from pathlib import Path
@@ -217,26 +217,30 @@ def plot_kl_against_size(report: Row, path: Path) -> None:
         _draw_kl_against_size(_literal(report)).savefig(file, format=path.suffix[1:].lower())
 
 
-def plot_quantizers(report: Row, path: Path) -> None:
-    """From the report of scripts/compare_quantizers.py, with a panel for each text."""
+def plot_quantizers(reports: Sequence[Row], path: Path) -> None:
+    """From reports of scripts/compare_quantizers.py, with a panel for each model and text."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
-    report = _literal(report)
-    by_quantizer = _grouped(report["results"], lambda row: str(row["quantizer"]))
+    reports, texts = list(map(_literal, reports)), reports[0]["tokens"]
+    names = dict.fromkeys(row["quantizer"] for report in reports for row in report["results"])
+    ours, theirs = cycle(_OURS), cycle(zip(cycle(_THEIRS), ("s--", "^--", "D--"), strict=False))
+    looks = {name: (next(ours), "o-") if name[0] == "-" else next(theirs) for name in names}
     with rc_context(_STYLE), replacing_file(path) as file:
-        figure = Figure(figsize=(8, 3.9), layout="constrained")
-        panels = figure.subplots(1, len(report["tokens"]), sharey=True, squeeze=False)[0]
-        for axes, text in zip(panels, report["tokens"], strict=True):
-            ours, theirs = cycle(_OURS), cycle(_THEIRS)
-            for name, rows in by_quantizer.items():
-                points = sorted((r["bytes"] / 1e6, r["scores"][text]["mean_kl"]) for r in rows)
-                style, colour = ("o-", next(ours)) if name[0] == "-" else ("s--", next(theirs))
-                axes.plot(*zip(*points, strict=True), style, color=colour, label=name, markersize=4)
-            axes.set(title=text, xlabel="file size (MB)", yscale="log")
-            axes.grid(alpha=0.25)
-        panels[0].set_ylabel("mean KL from the float model (nats)")
-        figure.suptitle(report["model"], size=11)
-        legend = panels[0].get_legend_handles_labels()
-        figure.legend(*legend, loc="outside lower center", ncols=3, frameon=False)
+        figure, lines = Figure(figsize=(8, 6), layout="constrained"), {}
+        columns = figure.subplots(len(texts), len(reports), sharex="col", squeeze=False).T
+        for panels, report in zip(columns, reports, strict=True):
+            by_quantizer = _grouped(report["results"], lambda row: str(row["quantizer"]))
+            for axes, text in zip(panels, texts, strict=True):
+                for name, rows in by_quantizer.items():
+                    points = sorted((r["bytes"] / 1e6, r["scores"][text]["mean_kl"]) for r in rows)
+                    colour, style = looks[name]
+                    (lines[name],) = axes.plot(
+                        *zip(*points, strict=True), style, color=colour, ms=4
+                    )
+                axes.set(ylabel=f"mean KL on {text} (nats)", yscale="log")
+                axes.grid(alpha=0.25)
+            panels[0].set_title(Path(report["model"]).name)
+            panels[-1].set_xlabel("file size (MB)")
+        figure.legend(lines.values(), lines, loc="outside lower center", ncols=3, frameon=False)
         figure.savefig(file, format="svg", metadata={"Date": None, "Creator": None})
