@@ -223,7 +223,14 @@ def quantizers() -> str:
             line = cells.setdefault((name, row["setting"]), [""] * len(reports))
             line[column] = f"{row['bytes'] / 1e6:.1f} MB: {scores}"
     header = ["Quantizer", "Setting", *(Path(report["model"]).name for report in reports)]
-    return table(header, [[*labels, *line] for labels, line in cells.items()], labels=2)
+    # MLX's formats are not GGML's, so they stand apart.
+    lines = [[*key, *cells[key]] for key in sorted(cells, key=lambda key: "mlx" in key[0])]
+    ratios = [row.get("llama_cpp_perplexity_ratio") for r in reports for row in r["results"]]
+    excess = sorted(ratio - 1 for ratio in ratios if ratio)
+    return (
+        f"{table(header, lines, labels=2)}\n\nOn 2,048 tokens, llama.cpp's perplexity for the "
+        f"`--size` files differs from ours by {excess[0]:+.1%} to {excess[-1]:+.1%}."
+    )
 
 
 def cache_quality() -> str:
