@@ -113,7 +113,8 @@ def _section(part: Mapping[str, Any], best: float | None) -> Iterator[str | None
             f"rate at which anything read in this run, {best:.1f} GB/s."
         )
         return
-    if best:
+    # A stored report's tables stay as they were written.
+    if best and part["kind"] != "model":
         rows = [{**row, "share_of_read_rate": row["gb_per_s"] / best} for row in rows]
     table = _TABLES[part["kind"]](rows)
     yield table._replace(rows=[list(map(escaped_markdown, row)) for row in table.rows]).markdown()
