@@ -35,6 +35,9 @@ from .unread import weights_at_hand
 # A backward pass holds one window's activations.
 _MOST_WINDOWS, _MOST_TOKENS = 16, 256
 _SAMPLED_ROWS, _SAMPLED_COLUMNS, _SAMPLED_EXPERTS = 32, 64, 4
+# A product's damage comes out about twice the true one, since its Hessian is damped. A look-up has
+# no Hessian, and would lose bits to the products.
+_LOOKUP_CAUTION = 2
 
 
 class _Gradients:
@@ -211,7 +214,7 @@ def _lookup_damage(matrix: Matrix, found: _Gradients, formats: Sequence[Format])
     # A subclass may shift the ids that it is given.
     drawn = ids[:: max(1, len(ids) // _SAMPLED_ROWS)].long().clamp(0, len(table) - 1)
     rows = table[drawn.to(table.device)].cpu().float()
-    return _errors(rows, found.at_lookups[matrix], formats).mean(1)
+    return _LOOKUP_CAUTION * _errors(rows, found.at_lookups[matrix], formats).mean(1)
 
 
 def measure_damages(
