@@ -198,12 +198,16 @@ def _run_kv(arguments: argparse.Namespace) -> None:
         print("\nAn empty cache has nothing to attend to, so 0 tokens is not timed.")
 
 
-def _add_contest(parser: Any, required: bool) -> None:
+def add_subject(parser: Any, required: bool = False, usual_shape: str | None = None) -> None:
     subject = parser.add_mutually_exclusive_group(required=required)
     subject.add_argument("model", nargs="?", help=options.MODEL_HELP)
-    subject.add_argument(
-        "--shape", type=str.lower, choices=SHAPES, help="random weights, with no download"
-    )
+    default = f" (default: {usual_shape})" if usual_shape else ""
+    help = f"random weights, with no download{default}"
+    subject.add_argument("--shape", type=str.lower, choices=SHAPES, help=help)
+
+
+def _add_contest(parser: Any, required: bool) -> None:
+    add_subject(parser, required)
     parser.add_argument("--layers", type=options.positive_int, help="give --shape this many")
     parser.add_argument("--format", type=options.recipe_name, nargs="+", help=options.RECIPE_HELP)
     help = f"of {', '.join(CONTENDERS)} (default: all that are installed, but the compiled ones)"

@@ -5,7 +5,7 @@ from typing import Any
 
 from .._device import present_device
 from .._measure.model import Contest, Workload, present_contenders
-from .._measure.subject import SHAPES, Subject, usual_dtype
+from .._measure.subject import Subject, usual_dtype
 from . import bench, doctor, options
 
 # Large enough for memory to bound it, and small enough for three engines' copies on any Mac.
@@ -20,10 +20,7 @@ def add_parser(commands: Any) -> None:
         "llama.cpp and mlx-lm, if those are installed. Nothing is sent anywhere.",
     )
     parser.set_defaults(run=_run)
-    subject = parser.add_mutually_exclusive_group()
-    subject.add_argument("model", nargs="?", help=options.MODEL_HELP)
-    help = f"random weights, with no download (default: {_USUAL_SHAPE})"
-    subject.add_argument("--shape", type=str.lower, choices=SHAPES, help=help)
+    bench.add_subject(parser, usual_shape=_USUAL_SHAPE)
     options.add_device(parser)
 
 

@@ -56,12 +56,15 @@ def new_report(device: torch.device, command: str) -> Report:
     return {"report_version": _VERSION, "command": command, "machine": machine, "parts": []}
 
 
+def _write_json(path: Path, figures: Row) -> None:
+    with replacing_file(path) as file:
+        file.write_text(json.dumps(figures, indent=1) + "\n", "utf-8")
+
+
 def write_study(path: Path | None, device: torch.device, figures: Row) -> None:
     """For the `--json` of a developer's measurement, from which the manual's tables are made."""
     if path:
-        with replacing_file(path) as file:
-            text = json.dumps({"machine": _machine(device), **figures}, indent=1)
-            file.write_text(text + "\n", "utf-8")
+        _write_json(path, {"machine": _machine(device), **figures})
 
 
 def read_report(path: Path) -> Report:
@@ -138,7 +141,6 @@ def markdown(report: Report, pictures: Mapping[str, str]) -> str:
 
 
 def write_report(report: Report, folder: Path, pictures: Mapping[str, str]) -> None:
-    with replacing_file(folder / JSON_NAME) as file:
-        file.write_text(json.dumps(report, indent=1) + "\n", "utf-8")
+    _write_json(folder / JSON_NAME, report)
     with replacing_file(folder / MARKDOWN_NAME) as file:
         file.write_text(markdown(report, pictures), "utf-8")

@@ -89,12 +89,12 @@ def _expert_pieces(step: Step, experts: FloatExperts, calls: list[Arguments]) ->
         tally = Tally(own.shape[1], x.device)
         tally.add(own, weights=weights)
         tally.lean_on(everyone)
-        decoded = first.to(x.device).to(x.dtype, copy=True)
+        given = first.to(x.device).to(x.dtype)
+        decoded = given.clone()
         yield Piece(up, expert, first, tally.finish(up.name), decoded)
 
         # No hook reaches the down projection's input, so it is computed here. It can make up for
         # the errors of its own expert's first product.
-        given = first.to(x.device).to(x.dtype)
         exact = experts.activated(experts.projected(own, given, expert))
         tally = Tally(second.shape[1], x.device)
         if torch.equal(given, decoded):
