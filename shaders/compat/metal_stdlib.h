@@ -175,7 +175,8 @@ inline void await_earlier_kernels(const FirstReads& reads) {
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(own), "r"(uint(matrix.bytes)));
   }
   asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
+  // Beside a large kernel, the next one's threadgroups would pile up on the cores that have room.
+  if (gridDim.x * blockDim.x <= 32768) asm volatile("griddepcontrol.launch_dependents;");
 }
 #else
 #define UNALIASED __restrict__
