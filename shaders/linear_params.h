@@ -15,7 +15,6 @@ struct LinearParams {
   long x_stride;  // in values, as are y's and other's
   MatrixParams weight;
   long splits;  // shares of K, each summed by its own threadgroups
-  long y_start;
   long y_stride;
   long other_stride;
   long scale;
@@ -60,6 +59,6 @@ INLINE void write_sum(float sum,
                       constant LinearParams& params) {
   const float beside =
       Finish::READS_OTHER ? float(other[token * ulong(params.other_stride) + row]) : 0.0f;
-  y[ulong(params.y_start) + token * ulong(params.y_stride) + row] =
+  y[token * ulong(params.y_stride) + row] =
       static_cast<Out>(Finish::apply(sum, beside, float_param(params.scale)));
 }

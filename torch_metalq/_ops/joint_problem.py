@@ -170,7 +170,7 @@ class JointProblem(ProductProblem):
             scratch(self.out_shape, self.dtype),
             f"GateSum<{GATES[str(self.activation)]}>",
         )
-        sinks = [Sink(gate, stride), Sink(operands.y, stride, 0, finish, gate, stride)]
+        sinks = [Sink(gate, stride), Sink(operands.y, stride, finish, gate, stride)]
         each = tile.each_splits if isinstance(tile, TiledInTurn) else [tile.splits] * 2
         tiles = [replace(tile, splits=splits) for splits in each]
         floats = max(map(LinearProblem.share_floats, self.parts, tiles))

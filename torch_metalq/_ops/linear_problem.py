@@ -52,7 +52,6 @@ class Sink(NamedTuple):
 
     y: int
     y_stride: int
-    y_start: int = 0
     finish: str = "KeepSum"
     # Every buffer must be bound, so x stands in where there is no other.
     other: int = 0
@@ -168,7 +167,7 @@ class LinearProblem(ProductProblem):
     def params(self, sink: Sink, splits: int = 1) -> tuple[int, ...]:
         return (
             *(self.tokens, self.width, self.x_stride, *self.matrix_params, splits),
-            *(sink.y_start, sink.y_stride, sink.other_stride, float_param(sink.scale)),
+            *(sink.y_stride, sink.other_stride, float_param(sink.scale)),
         )
 
     def _mat_vec_launch(
@@ -224,7 +223,7 @@ class LinearProblem(ProductProblem):
         sink = Sink(y, self.rows)
         if self.residual:
             stride, scale, finish = self.residual
-            sink = Sink(y, self.rows, 0, finish, 2, stride, scale)
+            sink = Sink(y, self.rows, finish, 2, stride, scale)
         if isinstance(geometry, MatVec) and is_prepared(geometry):
             records, first = self.preparing("NoNorm", geometry, profile, (0, 1, 0, y + 1))
             after = replace(self, x_stride=records.shape[1])
