@@ -11,7 +11,16 @@
 
 namespace metalq::encoders {
 
-constexpr float kNeighbours[] = {0, -1, 1};
+// Calls `attempt` with 0, -1, 1, -2 and so on, so that of equal results the nearest stays.
+template <class Attempt>
+METALQ_INLINE void try_within(int reach, Attempt attempt) {
+  for (int i = 0; i <= 2 * reach; ++i) attempt(float(i % 2 ? -(i + 1) / 2 : i / 2));
+}
+
+// Feedback moves a part's values after its wish was made, so a further multiplier may be best.
+inline int reach_of(Run block, float multipliers) {
+  return block.feedback ? std::max(1, int(__builtin_fabsf(multipliers)) / 10) : 1;
+}
 
 // The multiplier of the largest magnitude.
 inline float farthest(Integers multipliers) {
@@ -64,12 +73,12 @@ ScaledParts fit_scaled_parts(Run block,
     const Run part = block.part(p, part_size);
     const Floats nearest = multipliers.nearest(divide(wishes[p], unit));
     Floats best = nearest, least = splat(kInfinity);
-    for (const float away : kNeighbours) {
+    try_within(reach_of(block, farthest(multipliers) / Multipliers::kStep), [&](float away) {
       const Floats trial = multipliers.nearest(nearest + away * Multipliers::kStep);
       const Floats error = levels.residuals(part, trial * unit).rr;
       best = error < least ? trial : best;
       least = min(error, least);
-    }
+    });
     const int place = block.place_of(p, part_size);
     result.multipliers[place] = multipliers.code(best);
     levels.assign(part, best * unit, result.codes + place * part_size);
@@ -117,21 +126,23 @@ inline AffineParts fit_affine_parts(Run block,
   const Floats minimum_unit = result.minimum_unit =
       fit_unit({followers, totals, parts}, multipliers);
 
+  const int reach = reach_of(block, multipliers.high);
   for (int p = 0; p < parts; ++p) {
     const Run part = block.part(p, part_size);
     Floats best_scale{}, best_minimum{}, least = splat(kInfinity);
-    for (const float away : kNeighbours) {
+    try_within(reach, [&](float away) {
       const Floats scale = multipliers.nearest(nearest[p] + away);
       const Floats wanted = divide(minimum_for(p, scale), minimum_unit);
       const Floats below = multipliers.nearest(wanted - 0.5f);
-      for (const Floats minimum : {below, multipliers.nearest(below + 1)}) {
+      for (int step = -(reach / 2); step <= 1 + reach / 2; ++step) {
+        const Floats minimum = multipliers.nearest(below + float(step));
         const Affine trial = {scale * scale_unit, -minimum * minimum_unit};
         const Floats error = affine_residuals(part, codes, trial).rr;
         best_scale = error < least ? scale : best_scale;
         best_minimum = error < least ? minimum : best_minimum;
         least = min(error, least);
       }
-    }
+    });
     const int place = block.place_of(p, part_size);
     result.scales[place] = to_ints(best_scale);
     result.minimums[place] = to_ints(best_minimum);
