@@ -35,8 +35,6 @@ _RECIPES = ("Q4_K_M", "Q3_K_M")
 # Here only our own two ways to calibrate are compared.
 _SMALLEST_RECIPE = "IQ2_M"
 _MLX_BITS = (5, 4, 3)
-# llama.cpp's perplexity is only checked against ours, which takes few tokens.
-_CHECKED_WINDOWS = 4
 
 
 class Files:
@@ -116,24 +114,15 @@ class Files:
             yield "mlx-lm convert", f"{bits} bits", partial(self.mlx, bits)
 
 
-def _perplexity(logits_of: Callable[[torch.Tensor], torch.Tensor], windows: torch.Tensor) -> float:
-    losses = [F.cross_entropy(logits_of(ids)[:-1], ids[1:]) for ids in windows]
-    return torch.stack(losses).mean().exp().item()
-
-
-def _perplexity_ratio(path: Path, model: Any, windows: torch.Tensor) -> float:
-    """llama.cpp's over ours, for one file."""
+def _llama_cpp_perplexity(path: Path, windows: torch.Tensor) -> float:
     threads = dict.fromkeys(("n_threads", "n_threads_batch"), torch.get_num_threads())
     peer = llama_cpp.Llama(str(path), n_ctx=_TOKENS, logits_all=True, verbose=False, **threads)
-
-    def theirs(ids: torch.Tensor) -> torch.Tensor:
+    losses = []
+    for ids in windows:
         peer.reset()
         peer.eval(ids.tolist())
-        return torch.tensor(peer.scores[: len(ids)])
-
-    with torch.no_grad():
-        ours = _perplexity(lambda ids: model(ids[None]).logits[0], windows)
-    return _perplexity(theirs, windows) / ours
+        losses.append(F.cross_entropy(torch.tensor(peer.scores[: len(ids) - 1]), ids[1:]))
+    return torch.stack(losses).mean().exp().item()
 
 
 def _parse() -> argparse.Namespace:
@@ -179,8 +168,9 @@ def main() -> None:
         scores = {name: asdict(reference(name).score(model, path.name)) for name in windows}
         row = {"quantizer": quantizer, "setting": setting, "bytes": size, "scores": scores}
         if "--size" in quantizer:
-            checked = next(iter(windows.values()))[:_CHECKED_WINDOWS]
-            row["llama_cpp_perplexity_ratio"] = _perplexity_ratio(path, model, checked)
+            first = next(iter(windows))
+            theirs = _llama_cpp_perplexity(path, windows[first])
+            row["llama_cpp_perplexity_ratio"] = theirs / scores[first]["perplexity"]
         report["results"].append(row)
         print(row, flush=True)
         with replacing_file(arguments.report) as partial_report:

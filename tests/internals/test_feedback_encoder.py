@@ -68,13 +68,32 @@ def test_each_code_is_the_nearest_to_the_best_value_given_those_before_it(device
         assert ((best / scale).clamp(-8, 7) - decoded[:, column] / scale).abs().max() < 0.501
 
 
+@parametrize("device", DEVICES)
+def test_coupled_rows_make_up_for_each_other(device):
+    x, gradients, weight = inputs(256), inputs(100), torch.randn(100, 256)
+    hessian, coupling = x.T @ x / len(x), gradients.T @ gradients / len(gradients)
+    encoder, decoded = FeedbackEncoder(mq.FORMATS["q4_k"], hessian.to(device)), 0 * weight
+    packed = encoder.encode_coupled(weight, coupling.to(device), decoded)
+    torch.testing.assert_close(decoded, ggml_decode(packed, "q4_k").float())
+    errors = [
+        (gradients @ (q - weight) @ x.T).square().sum()
+        for q in (decoded, encoded(weight, "q4_k", hessian)[1])
+    ]
+    assert errors[0] < errors[1] / 2
+
+
 @parametrize("name", ["q4_0", "q4_k", "iq2_xs"])
 @pytest.mark.parametrize("is_zero", [False, True])
 def test_a_singular_hessian_gives_what_its_diagonal_does_as_importance(name, is_zero):
     x, weight = torch.randn(3, 256) * (not is_zero), torch.randn(4, 256)
     hessian = x.T @ x
     alone = mq.quantize(weight, name, hessian.diagonal())
-    torch.testing.assert_close(encoded(weight, name, hessian)[1], ggml_decode(alone, name).float())
+    found, expected = encoded(weight, name, hessian)[1], ggml_decode(alone, name).float()
+    if name != "q4_k":
+        torch.testing.assert_close(found, expected)
+    # With feedback, this format tries more multipliers.
+    errors = [(q - weight).square() @ (hessian.diagonal() + is_zero) for q in (found, expected)]
+    assert (errors[0] <= 1.0001 * errors[1]).all()
 
 
 def test_a_rows_bytes_depend_on_no_other_row(monkeypatch):

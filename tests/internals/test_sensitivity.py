@@ -74,6 +74,20 @@ def test_one_sensitive_window_does_not_decide_the_damages(monkeypatch):
         assert damages[FORMAT] == pytest.approx(usual[key][FORMAT], rel=0.5)
 
 
+def test_a_few_experts_stand_for_all_although_one_is_unlike_the_others(monkeypatch):
+    sizes = MOE_SIZES | {"num_local_experts": 32, "num_hidden_layers": 1}
+    model, ids = tiny_model("mixtral", **sizes), torch.randint(160, (8, 128))
+    with torch.no_grad():
+        # Its gradients are the largest, but such even weights hardly suffer from rounding.
+        experts = model.model.layers[0].mlp.experts
+        experts.gate_up_proj[0] *= 1.6
+        experts.down_proj[0] = 0.02 * experts.down_proj[0].sign()
+    key, skip = "model.layers.0.mlp.experts.down_proj", ["self_attn", "lm_head", "embed_tokens"]
+    sampled = measure_damages(model, skip, None, ids)[key][FORMAT]
+    monkeypatch.setattr(sensitivity, "_SAMPLED_EXPERTS", 1024)
+    assert sampled == pytest.approx(measure_damages(model, skip, None, ids)[key][FORMAT], rel=0.2)
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_the_choice_is_near_the_best_of_all(seed):
     torch.manual_seed(seed)

@@ -19,6 +19,8 @@ from .table import Format
 _SPAN, _TURN = 256, 32
 _CHUNK_VALUES = 1 << 23
 _SAMPLED_ROWS = 32
+# Coupled rows take their turns in this many groups. More gain little, and leave threads idle.
+_ROW_GROUPS = 8
 
 
 def _turns(importance: Tensor, format: Format) -> Tensor:
@@ -114,6 +116,25 @@ class FeedbackEncoder:
             if decoded is not None:
                 decoded[start : start + step] = columns[self._order.argsort()].T
         return packed
+
+    def encode_coupled(
+        self, weight: Tensor, coupling: Tensor, decoded: Tensor, gain: float = 1.0
+    ) -> Tensor:
+        """The same, where errors `e` in the outputs cost `e @ coupling @ e`.
+
+        Then later rows also move to make up for earlier ones, as in YAQA (Tseng et al., 2025).
+        """
+        order = coupling.diagonal().cpu().argsort(descending=True, stable=True)
+        factor = _upper_factor(coupling, order)
+        wanted = weight[order.to(weight.device)].detach().to(factor.device).float() * gain
+        rounded, parts, step = torch.empty_like(wanted), [], -(-len(order) // _ROW_GROUPS)
+        for start in range(0, len(order), step):
+            done, own = slice(start), slice(start, start + step)
+            debts = factor[done, own].T @ (wanted[done] - rounded[done])
+            moves = torch.linalg.solve_triangular(factor[own, own].T, debts, upper=False)
+            parts.append(self.encode(wanted[own] + moves, rounded[own]))
+        decoded.copy_(rounded[order.argsort().to(factor.device)])
+        return torch.cat(parts)[order.argsort()]
 
     def unshrinking_gain(self, weight: Tensor) -> float:
         """Rounding for the least error shrinks the outputs, by about that error's share of them.

@@ -25,10 +25,14 @@ def pack_with_feedback(
     packed: dict[Matrix, Tensor] = {}
 
     def encode(piece: Piece) -> None:
-        matrix, format, moments = piece.decision.matrix, piece.decision.format, piece.moments
+        matrix, format, moments = piece.decision.matrix, piece.decision.format, piece.moments()
         check_encodable(piece.weight, format, matrix.uses[0].key)
         encoder = FeedbackEncoder(format, moments.hessian, moments.drift)
-        blocks = encoder.encode(piece.weight, piece.decoded, encoder.unshrinking_gain(piece.weight))
+        gain = encoder.unshrinking_gain(piece.weight)
+        if piece.coupling and piece.decoded is not None:
+            blocks = encoder.encode_coupled(piece.weight, piece.coupling(), piece.decoded, gain)
+        else:
+            blocks = encoder.encode(piece.weight, piece.decoded, gain)
         if piece.expert is None:
             packed[matrix] = blocks
             return

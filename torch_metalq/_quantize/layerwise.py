@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ from .._base.heap import Trimmer
 from .._nn.moe import FloatExperts, takes_every_token
 from .calibration import evaluating, output_layer, run_window
 from .lockstep import Arguments, Lockstep
-from .moments import Moments, Tally
+from .moments import EVEN_INNER_TOKENS, Moments, Tally
 from .plan import Decision
 from .survey import Matrix, find_matrices, is_router
 from .unread import values_of, weights_at_hand
@@ -30,6 +30,10 @@ from .unread import values_of, weights_at_hand
 _SAMPLED_TOKENS = 4096
 # The memory that may be stranded in the heap, where every pass leaves holes.
 _SLACK_BYTES = 32 << 20
+# An expert's coupling takes the square of its rows in memory, and is noise without enough tokens.
+_MOST_COUPLED_ROWS, _MOST_ROWS_A_TOKEN = 4096, 4
+# The second matrix is rounded too, so even a column of zeros passes some error on.
+_SECOND_NOISE = 0.05
 
 Step = list[Decision]
 # One window's input to a layer, and what the float model has in its place if that differs.
@@ -44,7 +48,10 @@ class Piece:
     expert: int | None
     # `[rows, K]` in float. It may be on the host, and in another dtype than the model's.
     weight: Tensor
-    moments: Moments
+    # These are measured when they are called, since a visitor may pass over most experts.
+    moments: Callable[[], Moments]
+    # If given, it tells how errors in the rows' outputs add up or cancel, as `[rows, rows]`.
+    coupling: Callable[[], Tensor] | None = None
     # If given, a visitor that changes the weight writes the new values here.
     decoded: Tensor | None = None
 
@@ -71,6 +78,63 @@ def routing_of(experts: FloatExperts, calls: Iterable[Arguments]) -> Tensor:
     return torch.cat(parts)
 
 
+class _Expert:
+    """One expert with its tokens. No hook reaches its inner values, so they are computed here."""
+
+    def __init__(
+        self, experts: FloatExperts, index: int, first: Tensor, x: Tensor, routing: Tensor
+    ) -> None:
+        self._experts, self._index = experts, index
+        chosen = routing[:, index].nonzero()[:, 0]
+        self._x = x[chosen.to(x.device)]
+        # Their squares are what an error costs, but would leave it all to too few tokens.
+        weights = routing[chosen, index, None].abs()
+        self._weights = (weights / weights.mean()).to(x.device)
+        self._first = first.to(x.device).to(x.dtype)
+        self.decoded = self._first.clone()
+
+    @cached_property
+    def _projected(self) -> Tensor:
+        return self._experts.projected(self._x, self._first, self._index)
+
+    def first_moments(self, name: str, everyone: Tally) -> Moments:
+        tally = Tally(self._x.shape[1], self._x.device)
+        tally.add(self._x, weights=self._weights)
+        tally.lean_on(everyone)
+        return tally.finish(name)
+
+    def coupling(self, name: str, second: Tensor) -> Tensor:
+        """Errors in two rows meet if they pass the activation together, into like columns."""
+        with torch.inference_mode(False), torch.enable_grad():
+            projected = self._projected.to(torch.float32, copy=True).requires_grad_()
+            inner = self._experts.activated(projected.clone())
+            numbers = torch.arange(inner.shape[1], device=inner.device).to(inner).expand_as(inner)
+            slopes, numbered = (
+                torch.autograd.grad(inner, projected, each, retain_graph=True)[0]
+                for each in (torch.ones_like(inner), numbers)
+            )
+        # The inner value that each row feeds, whatever the layout of the gate.
+        fed = (numbered.abs().sum(0) / slopes.abs().sum(0)).nan_to_num(0).round().long()
+        fed = fed.clamp(max=inner.shape[1] - 1)
+        second = second.to(inner.device).float()
+        likeness = second.T @ second
+        likeness.diagonal().add_(_SECOND_NOISE * likeness.diagonal().mean())
+        tally = Tally(len(fed), inner.device)
+        tally.add(slopes, weights=self._weights)
+        return tally.finish(name).hessian.mul_(likeness[fed[:, None], fed])
+
+    def second_moments(self, name: str) -> Moments:
+        """The second product can make up for the errors of the first."""
+        exact = self._experts.activated(self._projected)
+        tally = Tally(exact.shape[1], exact.device)
+        if torch.equal(self._first, self.decoded):
+            tally.add(exact, weights=self._weights)
+        else:
+            projected = self._experts.projected(self._x, self.decoded, self._index)
+            tally.add(self._experts.activated(projected), exact, self._weights)
+        return tally.finish(name, even_tokens=EVEN_INNER_TOKENS)
+
+
 def _expert_pieces(step: Step, experts: FloatExperts, calls: list[Arguments]) -> Iterator[Piece]:
     by_name = {decision.matrix.uses[0].parameter_name: decision for decision in step}
     up, down = (by_name[name] for name in experts.names)
@@ -80,28 +144,14 @@ def _expert_pieces(step: Step, experts: FloatExperts, calls: list[Arguments]) ->
     everyone.add(x[routed[:: len(routed) // _SAMPLED_TOKENS + 1].to(x.device)])
 
     stacks = zip(float_rows(up.matrix), float_rows(down.matrix), strict=True)
-    for expert, (first, second) in enumerate(stacks):
-        chosen = routing[:, expert].nonzero()[:, 0]
-        # Their squares are what an error costs, but would leave it all to too few tokens.
-        weights = routing[chosen, expert, None].abs()
-        weights = (weights / weights.mean()).to(x.device)
-        own = x[chosen.to(x.device)]
-        tally = Tally(own.shape[1], x.device)
-        tally.add(own, weights=weights)
-        tally.lean_on(everyone)
-        given = first.to(x.device).to(x.dtype)
-        decoded = given.clone()
-        yield Piece(up, expert, first, tally.finish(up.name), decoded)
-
-        # No hook reaches the down projection's input, so it is computed here. It can make up for
-        # the errors of its own expert's first product.
-        exact = experts.activated(experts.projected(own, given, expert))
-        tally = Tally(second.shape[1], x.device)
-        if torch.equal(given, decoded):
-            tally.add(exact, weights=weights)
-        else:
-            tally.add(experts.activated(experts.projected(own, decoded, expert)), exact, weights)
-        yield Piece(down, expert, second, tally.finish(down.name))
+    for index, (first, second) in enumerate(stacks):
+        expert = _Expert(experts, index, first, x, routing)
+        tokens = int(routing[:, index].count_nonzero())
+        is_coupled = len(first) <= min(_MOST_COUPLED_ROWS, _MOST_ROWS_A_TOKEN * tokens)
+        coupling = partial(expert.coupling, up.name, second) if is_coupled else None
+        moments = partial(expert.first_moments, up.name, everyone)
+        yield Piece(up, index, first, moments, coupling, expert.decoded)
+        yield Piece(down, index, second, partial(expert.second_moments, down.name))
 
 
 class _Pieces:
@@ -125,7 +175,8 @@ class _Pieces:
                 tally.add(call[0], exact)
             self._moments = tally.finish(decision.name, is_table=matrix.is_table)
             self._inputs = list(map(weakref.ref, inputs))
-        yield Piece(decision, None, float_rows(matrix), self._moments)
+        moments = self._moments
+        yield Piece(decision, None, float_rows(matrix), lambda: moments)
 
 
 def _multiplying_modules(model: nn.Module) -> list[nn.Module]:

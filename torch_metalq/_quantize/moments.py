@@ -15,6 +15,8 @@ _DAMPING_BY_WIDTH = 1.0
 # size as well, and gets this share of the median column's importance.
 _EVEN_TOKENS = 32
 _EVEN_SHARE = 0.3
+# An expert's inner values depend most on the subject of the text.
+EVEN_INNER_TOKENS = 256
 # An expert is taken to have met this many of its layer's tokens as well.
 _POOLED_TOKENS = 512
 # Part of the drift from the float model only seems predictable, and correcting that adds noise.
@@ -29,6 +31,8 @@ class Moments:
 
     hessian: Tensor
     drift: Tensor | None
+    # The factor by which caution has raised the diagonal's mean, look-ups aside.
+    inflation: float
     # What the diagonal has gained because the matrix is also a table that is looked up.
     for_lookups: float = 0.0
 
@@ -64,7 +68,7 @@ class Tally:
         self._products.add_(pool._products, alpha=tokens / max(1, pool._tokens))
         self._tokens += tokens
 
-    def finish(self, name: str, is_table: bool = False) -> Moments:
+    def finish(self, name: str, is_table: bool = False, even_tokens: int = _EVEN_TOKENS) -> Moments:
         """Uses up the sums.
 
         A head that `is_table` is also looked up, where all columns count and nothing has drifted.
@@ -75,9 +79,10 @@ class Tally:
         check_finite(diagonal, name)
         damping = _DAMPING + _DAMPING_BY_WIDTH * len(hessian) / tokens
         for_lookups = (1 + damping) * float(diagonal.mean()) if is_table else 0.0
-        evenly = (_EVEN_TOKENS / tokens + is_table) * diagonal.mean()
-        evenly += _EVEN_SHARE * diagonal.median()
-        diagonal.copy_((1 + damping) * (diagonal + evenly))
+        mean = diagonal.mean()
+        evenly = even_tokens / tokens * mean + _EVEN_SHARE * diagonal.median()
+        inflation = (1 + damping) * (1 + float((evenly / mean).nan_to_num(0)))
+        diagonal.copy_((1 + damping) * (diagonal + evenly) + for_lookups)
         if self._drift is None or is_table:
-            return Moments(hessian, None, for_lookups)
-        return Moments(hessian, self._drift.mul_(_TRUSTED_DRIFT / tokens))
+            return Moments(hessian, None, inflation, for_lookups)
+        return Moments(hessian, self._drift.mul_(_TRUSTED_DRIFT / tokens), inflation)

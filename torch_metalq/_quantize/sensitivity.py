@@ -34,10 +34,7 @@ from .unread import weights_at_hand
 
 # A backward pass holds one window's activations.
 _MOST_WINDOWS, _MOST_TOKENS = 16, 256
-_SAMPLED_ROWS, _SAMPLED_COLUMNS, _SAMPLED_EXPERTS = 32, 64, 4
-# A product's damage comes out about twice the true one, since its Hessian is damped. A look-up has
-# no Hessian, and would lose bits to the products.
-_LOOKUP_CAUTION = 2
+_SAMPLED_ROWS, _SAMPLED_COLUMNS, _SAMPLED_EXPERTS = 32, 64, 8
 
 
 class _Gradients:
@@ -193,20 +190,28 @@ def _tied_head_errors(rows: Tensor, moments: Moments, formats: Sequence[Format])
     return torch.stack(errors)
 
 
+def _draw(shares: Tensor, count: int) -> Tensor:
+    """Indices at even steps through the sum, so a large share is drawn several times."""
+    sums = shares.double().cumsum(0)
+    return torch.searchsorted(sums, (torch.arange(count, device="cpu") + 0.5) / count * sums[-1])
+
+
 def _product_damage(piece: Piece, gradients: Tensor, formats: Sequence[Format]) -> Tensor:
     """From rows that are drawn in proportion to their share of it."""
     lengths = torch.cat([part.float().square().sum(1).cpu() for part in piece.weight.split(4096)])
-    shares = (gradients * lengths).double().cumsum(0)
-    if not shares[-1] > 0:
+    shares = gradients.double() * lengths
+    if not shares.sum() > 0:
         return torch.zeros(len(formats), device="cpu")
-    marks = (torch.arange(_SAMPLED_ROWS, device="cpu") + 0.5) / _SAMPLED_ROWS * shares[-1]
-    drawn = torch.searchsorted(shares, marks)
+    drawn = _draw(shares, _SAMPLED_ROWS)
     rows = piece.weight[drawn.to(piece.weight.device)].cpu().float()
-    if piece.moments.for_lookups:
-        errors = _tied_head_errors(rows, piece.moments, formats)
+    moments = piece.moments()
+    if moments.for_lookups:
+        errors = _tied_head_errors(rows, moments, formats)
     else:
-        errors = _errors(rows, uncompensated(piece.moments.hessian), formats)
-    return float(shares[-1]) * (errors / lengths[drawn]).mean(1)
+        errors = _errors(rows, uncompensated(moments.hessian), formats)
+    # An expert's gradients have the inputs' size in them already.
+    size = moments.inflation if piece.expert is None else float(moments.hessian.diagonal().mean())
+    return float(shares.sum()) / (size or 1) * (errors / lengths[drawn]).mean(1)
 
 
 def _lookup_damage(matrix: Matrix, found: _Gradients, formats: Sequence[Format]) -> Tensor:
@@ -214,7 +219,7 @@ def _lookup_damage(matrix: Matrix, found: _Gradients, formats: Sequence[Format])
     # A subclass may shift the ids that it is given.
     drawn = ids[:: max(1, len(ids) // _SAMPLED_ROWS)].long().clamp(0, len(table) - 1)
     rows = table[drawn.to(table.device)].cpu().float()
-    return _LOOKUP_CAUTION * _errors(rows, found.at_lookups[matrix], formats).mean(1)
+    return _errors(rows, found.at_lookups[matrix], formats).mean(1)
 
 
 def measure_damages(
@@ -246,15 +251,12 @@ def measure_damages(
             return
         factor = 1.0
         if piece.expert is not None:
-            # A few stand for all, at even steps from the one that matters most to the least.
+            # A few stand for all. One that matters far more than the others is seldom like them.
             each = gradients.sum(1)
-            step = max(1, len(each) // _SAMPLED_EXPERTS)
-            sampled = each.argsort(descending=True, stable=True)[::step]
-            if piece.expert not in sampled or not each[piece.expert]:
+            draws = int((_draw(each, _SAMPLED_EXPERTS) == piece.expert).sum())
+            if not draws or not each[piece.expert]:
                 return
-            # The gradients have the inputs' size in them already.
-            size = piece.moments.hessian.diagonal().mean().cpu()
-            factor = float(each.sum() / each[sampled].sum() / size)
+            factor = draws / _SAMPLED_EXPERTS * float(each.sum() / each[piece.expert])
             gradients = gradients[piece.expert]
         check_encodable(piece.weight, formats[0], key)
         totals[key] = factor * _product_damage(piece, gradients, formats) + totals.get(key, 0)
