@@ -228,7 +228,7 @@ def quantizers() -> str:
     ratios = [row.get("llama_cpp_perplexity_ratio") for r in reports for row in r["results"]]
     excess = sorted(ratio - 1 for ratio in ratios if ratio)
     return (
-        f"{table(header, lines, labels=2)}\n\nOn 2,048 tokens, llama.cpp's perplexity for the "
+        f"{table(header, lines, labels=2)}\n\nOn the prose, llama.cpp's perplexity for the "
         f"`--size` files differs from ours by {excess[0]:+.1%} to {excess[-1]:+.1%}."
     )
 
