@@ -5,6 +5,7 @@ A page marks each generated block with `<!-- figures: NAME -->` and `<!-- end --
 
 import json
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
@@ -29,6 +30,7 @@ GPU_MODELS = {
     "8b-long": "the same at 8,192 tokens of context",
 }
 QUALITY_MODELS = ("smollm2", "granite")
+UNTUNED_MODEL = "granite-4"
 WITH_MAC_SHADERS = "A Mac's shaders"
 # The kernels that have a row of their own in the static model's table of registers.
 APPLE_KERNELS = {
@@ -233,6 +235,17 @@ def quantizers() -> str:
     )
 
 
+def calibration() -> str:
+    header, cells = ["Format"], defaultdict[str, list[str]](list)
+    for name in (*QUALITY_MODELS, UNTUNED_MODEL):
+        plain, calibrated = (read(f"formats-{name}{way}") for way in ("", "-calibrated"))
+        header.append(Path(plain["model"]).name)
+        for row in plain["results"]:
+            after = find(calibrated["results"], format=row["format"])["mean_kl"]
+            cells[f"`{row['format']}`"].append(f"{row['mean_kl']:.4f} to {after:.4f}")
+    return table(header, ([format, *line] for format, line in cells.items()))
+
+
 def cache_quality() -> str:
     lines = [
         ["{}, {}".format(*row["kv_bits"]), *scores(row)] for row in read("quality-cache")["results"]
@@ -299,6 +312,7 @@ BLOCKS: dict[str, Callable[[], str]] = {
     "apple-kernels": apple_kernels,
     "quality": quality,
     "quantizers": quantizers,
+    "calibration": calibration,
     "cache-quality": cache_quality,
 }
 
