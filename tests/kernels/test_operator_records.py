@@ -19,7 +19,7 @@ from torch_metalq._ops.cache import AppendProblem, CacheLayout, ReadProblem
 from torch_metalq._ops.choosing import ChooseProblem, Sampling
 from torch_metalq._ops.dense import TransposedProblem
 from torch_metalq._ops.elementwise import ElementwiseProblem, Operand
-from torch_metalq._ops.float_attention import FloatAttentionProblem, Heads
+from torch_metalq._ops.float_attention_problem import FloatAttentionProblem, Heads
 from torch_metalq._ops.float_linear import FloatLinearProblem
 from torch_metalq._ops.gated_delta import GatedDeltaProblem
 from torch_metalq._ops.gated_norm import GatedNormProblem
