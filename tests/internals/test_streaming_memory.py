@@ -9,7 +9,7 @@ import torch_metalq as mq
 from tests.support.gguf_fixtures import fixture
 from torch_metalq._base import heap
 from torch_metalq._gguf import open_gguf, write_gguf
-from torch_metalq._gguf.metadata import CompactStrings, Cursor, find_strings
+from torch_metalq._gguf.values import CompactStrings, Cursor, find_strings
 
 with_glibc = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
 

@@ -1,8 +1,9 @@
 """The GGUF container. Knows no model."""
 
 from .layout import GgufError, about, quote, tensor_type
-from .metadata import Metadata, find_strings, shortest_float
+from .metadata import Metadata, shortest_float
 from .reader import GgufFile, TensorInfo, open_gguf, shard_names
+from .values import find_strings
 from .writer import TensorSource, metadata_bytes, write_gguf
 
 __all__ = [

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from .disk import Identity, byte_runs, check_unchanged, fill, has_separate_rows, identify, opened
 from .layout import ALIGNMENT_KEY, MAGIC, GgufError, about, aligned, check_rank, quote, tensor_type
-from .metadata import Cursor
+from .values import Cursor
 
 _VERSIONS = (2, 3)
 # These formats store their magic as a little-endian integer, so it reads backwards.

@@ -17,7 +17,7 @@ from torch import Tensor
 from .._base.files import replacing_file
 from .disk import byte_runs
 from .layout import ALIGNMENT_KEY, MAGIC, GgufError, about, aligned, quote, tensor_type
-from .metadata import encode_name, encode_value
+from .values import encode_name, encode_value
 
 _VERSION = 3
 # ggml keeps a name, and the zero that ends it, in 64 bytes.
