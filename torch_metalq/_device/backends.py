@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._ops.operator import OPERATORS, Operator
 from .._plan.launch import Kernel, Plan
-from .._plan.operands import WIDE_LOAD_BYTES, Rows
+from .._plan.operands import starts_aligned
 from .._plan.problem import Problem, plan_for
 from .._plan.profiles import Geometry, Profile
 from .program import Call, Instruction, Launches, Program, Replayer, scratch_for
@@ -142,7 +142,7 @@ class ShaderBackend(Backend):
 
 def _is_like_new(place: Tensor) -> bool:
     """Whether a kernel can take it for a tensor that its plan allocated."""
-    return place.is_contiguous() and Rows(place, 1, 0).is_aligned(WIDE_LOAD_BYTES)
+    return place.is_contiguous() and starts_aligned(place)
 
 
 @dataclass

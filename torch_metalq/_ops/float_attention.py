@@ -12,7 +12,7 @@ from .._plan.launch import (
     RUN_VALUES,
     Allocation,
 )
-from .._plan.operands import WIDE_LOAD_BYTES, Rows, present, strided_rows
+from .._plan.operands import WIDE_LOAD_BYTES, present, starts_aligned, strided_rows
 from .._plan.profiles import Profile
 from .attention import Scoring
 from .checks import check_float_dtype, check_layout
@@ -200,7 +200,7 @@ class FloatAttention(Operator):
 
     def prepare(self) -> Prepared:
         caches = (self.key_cache, self.value_cache)
-        if not all(Rows(cache, 1, 0).is_aligned(WIDE_LOAD_BYTES) for cache in caches):
+        if not all(map(starts_aligned, caches)):
             raise ValueError(f"the caches must start at a multiple of {WIDE_LOAD_BYTES} bytes")
         vectors = [
             strided_rows(x if max(x.stride()) <= _LARGEST_COUNT else x.contiguous())
@@ -215,7 +215,7 @@ class FloatAttention(Operator):
         rest = present(self.cos, self.sin, self.query_norm, self.key_norm, self.value_norm)
         wide = tokens == 1 or (
             all(stride % RUN_VALUES == 0 for stride in (*strides, turned // 2))
-            and all(Rows(x, 1, 0).is_aligned(WIDE_LOAD_BYTES) for x in (queries, *token, *rest))
+            and all(map(starts_aligned, (queries, *token, *rest)))
         )
         problem = FloatAttentionProblem(
             queries.dtype,

@@ -21,7 +21,7 @@ from .._plan.launch import (
     float_param,
     power_of_two_from,
 )
-from .._plan.operands import WIDE_LOAD_BYTES, Rows, activation_rows, present
+from .._plan.operands import WIDE_LOAD_BYTES, activation_rows, present, starts_aligned
 from .._plan.problem import Problem
 from .._plan.profiles import Geometry, Profile
 from .checks import check_float_dtype, check_layout, check_like_x
@@ -171,9 +171,10 @@ class FloatLinear(Operator):
     def prepare(self) -> Prepared:
         x, weight, width = activation_rows(self.x, wide=False), self.weight, self.x.shape[-1]
         (weight,), of_norm = present(weight), present(self.norm_weight, self.normed)
-        wide = width % RUN_VALUES == 0 and all(
-            rows.is_aligned(WIDE_LOAD_BYTES)
-            for rows in (x, *(Rows(tensor, 1, 0) for tensor in (weight, *of_norm)))
+        wide = (
+            width % RUN_VALUES == 0
+            and x.is_aligned(WIDE_LOAD_BYTES)
+            and all(map(starts_aligned, (weight, *of_norm)))
         )
         problem = FloatLinearProblem(
             x_dtype=self.x.dtype,

@@ -20,7 +20,14 @@ from .._plan.launch import (
     divide_up,
     float_param,
 )
-from .._plan.operands import WIDE_LOAD_BYTES, Rows, StridedRows, dense, present, strided_rows
+from .._plan.operands import (
+    WIDE_LOAD_BYTES,
+    StridedRows,
+    dense,
+    present,
+    starts_aligned,
+    strided_rows,
+)
 from .._plan.problem import Problem
 from .._plan.profiles import Geometry, Profile
 from .checks import check_count, check_float_dtype, check_head_parameters, check_like_x, check_state
@@ -159,7 +166,7 @@ class GatedDelta(Operator):
         return scaled.to(self.qkv.dtype)
 
     def prepare(self) -> Prepared:
-        if not Rows(self.state, 1, 0).is_aligned(WIDE_LOAD_BYTES):
+        if not starts_aligned(self.state):
             raise ValueError(f"the state must start at a multiple of {WIDE_LOAD_BYTES} bytes")
         (decay, decays), (strength, strengths) = map(strided_rows, (self.decay, self.strength))
         dtypes, (_, _, key_size, value_size) = (decay.dtype, self.log_rate.dtype), self.state.shape

@@ -26,10 +26,10 @@ from .._plan.launch import (
 )
 from .._plan.operands import (
     WIDE_LOAD_BYTES,
-    Rows,
     StridedRows,
     as_rows,
     present,
+    starts_aligned,
     strided_rows,
     weight_rows,
 )
@@ -302,7 +302,7 @@ class LatentAttention(Operator):
 
     def prepare(self) -> Prepared:
         caches, format = (self.latent_cache, self.rotary_cache), find_format(self.format)
-        if not Rows(self.latent_cache, 1, 0).is_aligned(WIDE_LOAD_BYTES):
+        if not starts_aligned(self.latent_cache):
             raise ValueError(f"latent_cache must start at a multiple of {WIDE_LOAD_BYTES} bytes")
         vectors = [strided_rows(x.transpose(1, 2)) for x in self.arguments[:4]]
         angles = [strided_rows(x) for x in (self.cos, self.sin) if x is not None]

@@ -19,7 +19,7 @@ from .._plan.launch import (
     divide_up,
     float_param,
 )
-from .._plan.operands import WIDE_LOAD_BYTES, Rows, dense, present
+from .._plan.operands import WIDE_LOAD_BYTES, dense, present, starts_aligned
 from .._plan.problem import Problem
 from .._plan.profiles import Geometry, Profile
 from .checks import check_like_x
@@ -127,7 +127,7 @@ class NormSum(Operator):
         return y
 
     def prepare(self) -> Prepared:
-        if self.normed is not None and not Rows(self.normed, 1, 0).is_aligned(WIDE_LOAD_BYTES):
+        if self.normed is not None and not starts_aligned(self.normed):
             raise ValueError(f"normed must start at a multiple of {WIDE_LOAD_BYTES} bytes")
         out, kind = Allocation(tuple(self.x.shape), self.x.dtype), NormKind(self.eps, self.one_plus)
         operands = [dense(getattr(self, n), wide=n != "scale") for n in _REQUIRED + self._given]

@@ -48,6 +48,11 @@ class StridedRows(NamedTuple):
         return self.rows, self.width, *self.sizes[1:], *self.strides
 
 
+def starts_aligned(tensor: Tensor) -> bool:
+    """Whether wide loads can begin at its first element."""
+    return Rows(tensor, 1, 0).is_aligned(WIDE_LOAD_BYTES)
+
+
 def as_rows(tensor: Tensor, alignment: int) -> Rows:
     """Read the tensor in place where one stride spans its rows, else from a copy."""
     *outer, width = tensor.shape
@@ -83,9 +88,9 @@ def gradient_rows(grad: Tensor, wide: bool) -> Rows:
     return activation_rows(torch.constant_pad_nd(grad, (0, spare)) if spare else grad, wide)
 
 
-def dense(tensor: Tensor, wide: bool = False) -> Tensor:
+def dense(tensor: Tensor, wide: bool) -> Tensor:
     """Contiguous and, for wide loads, starting at an aligned address."""
-    if tensor.is_contiguous() and (not wide or Rows(tensor, 1, 0).is_aligned(WIDE_LOAD_BYTES)):
+    if tensor.is_contiguous() and (not wide or starts_aligned(tensor)):
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
 
