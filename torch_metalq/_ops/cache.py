@@ -15,7 +15,7 @@ from .._plan.problem import Problem
 from .._plan.profiles import Geometry, Profile
 from .checks import check_float_dtype, check_layout
 from .examples import CPU, Data
-from .operator import Case, Operator, Prepared, define, widened
+from .operator import Case, Operator, Prepared, define, in_a_row, widened
 
 # The rows that kv_read.metal adds up at a time.
 READ_BLOCK = 2048
@@ -280,8 +280,7 @@ class KvAppend(CacheOperator):
             levels_of(codes, self.centroids, size) * scales[..., i, None]
             for i, codes in enumerate(self.cache[:2])
         ]
-        parts = (*vectors, is_padding, result - self.length)
-        return torch.cat([part.flatten().double() for part in parts])
+        return in_a_row(*vectors, is_padding, result - self.length)
 
     def bound(self, geometry: Geometry | None, on_cpu: bool = False) -> float:
         """A coordinate that lies between two levels may go to either."""

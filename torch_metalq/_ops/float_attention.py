@@ -24,7 +24,7 @@ from .float_attention_problem import (
     usable_positions,
 )
 from .norm import DEFAULT_EPS, EXAMPLE_EPS, NormKind, RmsNorm
-from .operator import Case, Operator, Prepared, define, widened
+from .operator import Case, Operator, Prepared, define, in_a_row, widened
 from .rotary import Rotary
 
 _LARGEST_HEAD = 512
@@ -237,8 +237,7 @@ class FloatAttention(Operator):
     def outcome(self, result: Tensor) -> Tensor:
         """The result, and the tokens' slots."""
         slots = self._slots(int(self.length), int(self.length) + self.queries.shape[2])
-        parts = (result, self.key_cache[:, :, slots], self.value_cache[:, :, slots])
-        return torch.cat([part.flatten().double() for part in parts])
+        return in_a_row(result, self.key_cache[:, :, slots], self.value_cache[:, :, slots])
 
     @classmethod
     def example(cls, problem: FloatAttentionProblem, geometry: None) -> Self:

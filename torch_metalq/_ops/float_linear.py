@@ -27,7 +27,7 @@ from .._plan.profiles import Geometry, Profile
 from .checks import check_float_dtype, check_layout, check_like_x
 from .examples import Data
 from .norm import DEFAULT_EPS, EXAMPLE_EPS, TYPICAL_NORM, NormKind, RmsNorm
-from .operator import MAT_VEC_BOUNDS, Case, Operator, Prepared, define, widened
+from .operator import MAT_VEC_BOUNDS, Case, Operator, Prepared, define, in_a_row, widened
 
 # Up to here the wait for memory takes longer than the reading, so work is spread thinly.
 _FEW_ROWS = 512
@@ -192,7 +192,7 @@ class FloatLinear(Operator):
         return problem, [x.tensor, weight, *present(self.bias), *of_norm]
 
     def outcome(self, result: Tensor) -> Tensor:
-        return torch.cat([part.double().flatten() for part in present(result, self.normed)])
+        return in_a_row(result, self.normed)
 
     def bound(self, geometry: Geometry | None, on_cpu: bool = False) -> float:
         rounded = [self.dtype] if self.norm_weight is None else [self.dtype, self.x.dtype]

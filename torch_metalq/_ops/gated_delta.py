@@ -32,7 +32,7 @@ from .._plan.problem import Problem
 from .._plan.profiles import Geometry, Profile
 from .checks import check_count, check_float_dtype, check_head_parameters, check_like_x, check_state
 from .examples import CPU, Data
-from .operator import Case, Operator, Prepared, counted_tokens, define, widened
+from .operator import Case, Operator, Prepared, counted_tokens, define, in_a_row, widened
 
 # What is added to the squared length of a query or a key.
 _EPS = 1e-6
@@ -178,8 +178,7 @@ class GatedDelta(Operator):
 
     def outcome(self, result: Tensor) -> Tensor:
         # The result is brought to the state's size, so that neither hides an error in the other.
-        lifted = result.double() * self.state.shape[2]
-        return torch.cat([lifted.flatten(), self.state.double().flatten()])
+        return in_a_row(result.double() * self.state.shape[2], self.state)
 
     @classmethod
     def example(cls, problem: GatedDeltaProblem, geometry: None) -> Self:

@@ -39,7 +39,7 @@ from .attention import SPLIT_EXTRAS
 from .checks import check_device, check_float_dtype, check_layout, check_matrix
 from .examples import CPU, Data
 from .norm import DEFAULT_EPS, EXAMPLE_EPS, NormKind, RmsNorm
-from .operator import Case, Operator, Prepared, define, widened
+from .operator import Case, Operator, Prepared, define, in_a_row, widened
 
 _LARGEST_LATENT, _LARGEST_ROTARY = 512, 2 * LANES
 # The shaders count the queries, and the values of one sequence's cache, in 32 bits.
@@ -324,8 +324,7 @@ class LatentAttention(Operator):
     def outcome(self, result: Tensor) -> Tensor:
         """The tokens' slots, and the result, which is brought to about their size."""
         slots = slice(int(self.length), int(self.length) + self.sizes.tokens)
-        parts = (8 * result, self.latent_cache[:, :, slots], self.rotary_cache[:, :, slots])
-        return torch.cat([part.flatten().double() for part in parts])
+        return in_a_row(8 * result, self.latent_cache[:, :, slots], self.rotary_cache[:, :, slots])
 
     @classmethod
     def example(cls, problem: LatentProblem, geometry: None) -> Self:

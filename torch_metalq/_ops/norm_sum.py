@@ -19,13 +19,13 @@ from .._plan.launch import (
     divide_up,
     float_param,
 )
-from .._plan.operands import WIDE_LOAD_BYTES, dense, present, starts_aligned
+from .._plan.operands import WIDE_LOAD_BYTES, dense, starts_aligned
 from .._plan.problem import Problem
 from .._plan.profiles import Geometry, Profile
 from .checks import check_like_x
 from .examples import Data
 from .norm import DEFAULT_EPS, EXAMPLE_EPS, TYPICAL_NORM, NormKind, RmsNorm
-from .operator import Case, Operator, Prepared, define, widened
+from .operator import Case, Operator, Prepared, define, in_a_row, widened
 
 _SIMDGROUPS = 8
 _ROUND_VALUES = _SIMDGROUPS * LANES * RUN_VALUES
@@ -134,7 +134,7 @@ class NormSum(Operator):
         return NormSumProblem(out, kind, self._given), operands
 
     def outcome(self, result: Tensor) -> Tensor:
-        return torch.cat([part.double().flatten() for part in present(result, self.normed)])
+        return in_a_row(result, self.normed)
 
     @classmethod
     def example(cls, problem: NormSumProblem, geometry: None) -> Self:

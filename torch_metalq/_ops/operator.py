@@ -140,6 +140,11 @@ def widened(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
+def in_a_row(*parts: Tensor | None) -> Tensor:
+    """The values of those that are given, in float64, for an `outcome`."""
+    return torch.cat([part.double().flatten() for part in parts if part is not None])
+
+
 def counted_tokens(count: Tensor | None, tokens: int) -> int:
     """How many enter a recurrent state, for a reference."""
     counted = tokens if count is None else int(count)

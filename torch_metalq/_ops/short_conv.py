@@ -15,7 +15,7 @@ from .._plan.problem import Problem
 from .._plan.profiles import Geometry, Profile
 from .checks import check_count, check_float_dtype, check_like_x, check_state
 from .examples import CPU, Data
-from .operator import Case, Operator, Prepared, counted_tokens, define, widened
+from .operator import Case, Operator, Prepared, counted_tokens, define, in_a_row, widened
 
 # A thread of a prompt takes this many tokens, so that only the first thread reaches the state.
 MOST_TAPS = 8
@@ -111,7 +111,7 @@ class ShortConv(Operator):
         return problem, [x, self.state, *present(self.weight, self.bias, self.count)]
 
     def outcome(self, result: Tensor) -> Tensor:
-        return torch.cat([result.double().flatten(), self.state.double().flatten()])
+        return in_a_row(result, self.state)
 
     @classmethod
     def example(cls, problem: ShortConvProblem, geometry: None) -> Self:

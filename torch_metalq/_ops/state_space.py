@@ -15,7 +15,7 @@ from .._plan.problem import Problem
 from .._plan.profiles import Geometry, Profile
 from .checks import check_float_dtype, check_head_parameters, check_like_x, check_state
 from .examples import Data
-from .operator import Case, Operator, Prepared, define, widened
+from .operator import Case, Operator, Prepared, define, in_a_row, widened
 
 _SIMDGROUPS = 8
 
@@ -112,7 +112,7 @@ class StateSpaceStep(Operator):
         return problem, [x.tensor, self.state, *(each.tensor for each in others), *parameters]
 
     def outcome(self, result: Tensor) -> Tensor:
-        return torch.cat([result.double().flatten(), self.state.double().flatten()])
+        return in_a_row(result, self.state)
 
     @classmethod
     def example(cls, problem: StateSpaceProblem, geometry: None) -> Self:
