@@ -11,7 +11,8 @@ import torch.nn.functional as F
 from tests.support.nvrtc_builds import HOPPER, TURING, CompileOnly, are_binaries
 from tests.support.targets import CPU_TARGETS, DEVICES, TARGETS, TEST_ALL, call_on, parametrize
 from torch_metalq._device.backends import Backend, ShaderBackend, try_example
-from torch_metalq._ops.elementwise import ARITY, DTYPES, MOST_WORDS, Elementwise, elementwise
+from torch_metalq._ops.elementwise import Elementwise, elementwise
+from torch_metalq._ops.expression import ARITY, DTYPES, MOST_WORDS
 from torch_metalq._plan.profiles import APPLE
 
 CPU = torch.device("cpu")

@@ -17,7 +17,6 @@ from .._plan.problem import Problem
 from .._plan.profiles import Geometry, Profile
 from .examples import CPU, Data
 from .expression import (
-    ARITY,
     CASTS,
     DTYPES,
     MOST_INPUTS,
@@ -31,16 +30,6 @@ from .expression import (
 )
 from .expression_errors import Estimate, applied, estimate
 from .operator import Case, Operator, Prepared, define
-
-__all__ = [
-    "ARITY",
-    "DTYPES",
-    "MOST_DIMENSIONS",
-    "MOST_INPUTS",
-    "MOST_WORDS",
-    "Elementwise",
-    "elementwise",
-]
 
 MOST_DIMENSIONS = 4
 

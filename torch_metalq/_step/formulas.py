@@ -11,12 +11,12 @@ from typing import Any
 import torch
 
 from .._base.text import dtype_name
-from .._ops.elementwise import DTYPES, MOST_DIMENSIONS, MOST_INPUTS, MOST_WORDS, elementwise
+from .._ops.elementwise import MOST_DIMENSIONS, elementwise
+from .._ops.expression import CASTS, DTYPES, MOST_INPUTS, MOST_WORDS
 from .tape import Buffer, Node, Ref, Tape, map_refs, refs_in
 
 Expression = Any
 
-CASTS = {dtype_name(dtype): dtype for dtype in DTYPES}
 # ("take", index, the table's first row, its rows, their stride)
 TAKE = "take"
 

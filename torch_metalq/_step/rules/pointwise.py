@@ -3,7 +3,8 @@
 from typing import Any
 
 from ..._ops.elementwise import elementwise
-from ..formulas import CASTS, Expression, as_stored, cast, fits_the_kernel, formula
+from ..._ops.expression import CASTS
+from ..formulas import Expression, as_stored, cast, fits_the_kernel, formula
 from ..graph import Graph
 from ..tape import Node, Ref, map_refs, refs_in
 from .upstream import Upstream, aten

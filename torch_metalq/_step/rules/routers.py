@@ -5,8 +5,9 @@ from typing import Any
 from ..._ops.checks import FLOAT_DTYPES
 from ..._ops.elementwise import elementwise
 from ..._ops.experts import MOST_EXPERTS
+from ..._ops.expression import CASTS
 from ..._ops.router import route
-from ..formulas import CASTS, Expression
+from ..formulas import Expression
 from ..graph import Graph
 from ..tape import Node, Ref
 from .grouped_choice import biased_choice, zeroed_groups

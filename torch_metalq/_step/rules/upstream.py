@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from ..._ops.elementwise import elementwise
-from ..formulas import CASTS, Expression, is_operation
+from ..._ops.expression import CASTS
+from ..formulas import Expression, is_operation
 from ..graph import Graph
 from ..tape import Node, Ref, map_refs, refs_in
 
