@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from tests.support.recording import check_replay
-from torch_metalq._step import step
 from torch_metalq._step.arena import ALIGNMENT, lay_out
 from torch_metalq._step.tape import Buffer, Node, Ref
 
@@ -64,10 +63,8 @@ def random_function(seed):
 
 
 @pytest.mark.parametrize("first", range(0, 400, 100))
-@pytest.mark.parametrize("reuses", [True, False])
-def test_a_replay_equals_the_function(first, reuses, monkeypatch):
-    monkeypatch.setattr(step, "lay_out", lambda *arguments: lay_out(*arguments, reuses=reuses))
-    for seed in range(first, first + (100 if reuses else 10)):
+def test_a_replay_equals_the_function(first):
+    for seed in range(first, first + 100):
         try:
             check_replay(random_function(seed), (SIZE, SIZE), (SIZE, SIZE), bound=1e-4)
         except AssertionError as error:

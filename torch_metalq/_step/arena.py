@@ -16,9 +16,7 @@ class Layout(NamedTuple):
     nbytes: int
 
 
-def lay_out(
-    nodes: Sequence[Node], buffers: Sequence[Buffer], output: Ref, reuses: bool = True
-) -> Layout:
+def lay_out(nodes: Sequence[Node], buffers: Sequence[Buffer], output: Ref) -> Layout:
     """No node's outputs share memory with its inputs, and the output outlives the last node."""
     touched = [
         dict.fromkeys(r.buffer for r in (*n.reads, *n.outputs) if buffers[r.buffer].is_temporary)
@@ -32,7 +30,7 @@ def lay_out(
     alive: list[tuple[int, int, int]] = []
     total = ALIGNMENT
     for index, numbers in enumerate(touched):
-        alive = [span for span in alive if span[2] >= index or not reuses]
+        alive = [span for span in alive if span[2] >= index]
         for number in numbers:
             if number in offsets:
                 continue
