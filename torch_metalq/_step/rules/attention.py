@@ -9,7 +9,7 @@ from ..._ops.rotary import rotary
 from ..formulas import Expression, cast, formula
 from ..graph import Graph
 from ..tape import Node, Ref
-from .upstream import Upstream, aten, memory_order, plain_formulas
+from .upstream import Upstream, aten, memory_order, norm_kind, plain_formulas
 
 # x, the cosines and the sines, each in the shape of the result.
 _Rotation = tuple[Ref, Ref, Ref]
@@ -124,7 +124,7 @@ def _value_norm(up: Upstream, args: dict[str, Any]) -> dict[str, Any]:
     if not args["values"] or not (found := _undone(up, [args["values"]], rms_norm, ())):
         return {}
     (values,), (norm,) = found
-    kind = {f"norm_{name}": norm.args[name] for name in ("eps", "one_plus")}
+    kind = norm_kind(norm, "norm_")
     if args["query_norm"] and not kind.items() <= args.items():
         return {}
     return {"values": values, "value_norm": norm.args["weight"], **kind}
@@ -141,7 +141,7 @@ def fold_into_attention(graph: Graph) -> None:
         if found := _undone(up, vectors, rms_norm, ("eps", "one_plus")):
             vectors, norms = found
             args |= zip(("query_norm", "key_norm"), (n.args["weight"] for n in norms), strict=False)
-            args |= {f"norm_{name}": norms[0].args[name] for name in ("eps", "one_plus")}
+            args |= norm_kind(norms[0], "norm_")
         args |= zip(names, vectors, strict=True)
         args |= _value_norm(up, args)
         graph.replace(node, Node.call(float_attention, node.result, **args))

@@ -7,7 +7,7 @@ from ..._ops.latent_attention import latent_attention
 from ..._ops.norm import rms_norm
 from ..graph import Graph
 from ..tape import Node, Ref
-from .upstream import Upstream, aten
+from .upstream import Upstream, aten, norm_kind
 
 
 class _Angles(NamedTuple):
@@ -64,7 +64,7 @@ def _norm(up: Upstream, args: dict[str, Any]) -> dict[str, Any]:
     norm = up.node(args["latents"], rms_norm)
     if norm is None or (before := up.row_input(args["latents"], norm)) is None:
         return {}
-    return {"latents": before, **{f"norm_{n}": norm.args[n] for n in ("weight", "eps", "one_plus")}}
+    return {"latents": before, "norm_weight": norm.args["weight"], **norm_kind(norm, "norm_")}
 
 
 def fold_into_latent_attention(graph: Graph) -> None:

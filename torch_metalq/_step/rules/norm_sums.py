@@ -11,13 +11,9 @@ from ..._ops.norm_sum import norm_sum, serves_rows
 from ..formulas import Expression
 from ..graph import Graph
 from ..tape import Node, Ref
-from .upstream import Upstream, plain_formulas
+from .upstream import Upstream, norm_kind, plain_formulas
 
 _ABSORBING_NORMS = (linear, qkv_linear, gated_linear, float_linear)
-
-
-def _kind(node: Node) -> dict[str, Any]:
-    return {name: node.args[name] for name in ("eps", "one_plus")}
 
 
 def _is_like(ref: Expression, out: Ref) -> bool:
@@ -35,7 +31,7 @@ def _norm_giving(up: Upstream, ref: Expression, out: Ref) -> Node | None:
 def _paired(up: Upstream, norm: Node, out: Ref) -> dict[str, Any]:
     """The arguments that would make the norm's input, if that is a sum of two other norms."""
     terms = [_norm_giving(up, t, out) for t in up.operands(norm.args["x"], "add", alone=True)]
-    alike = [term.args for term in terms if term and _kind(term) == _kind(norm)]
+    alike = [term.args for term in terms if term and norm_kind(term) == norm_kind(norm)]
     if len(alike) != 2 or not serves_rows(out.shape[-1], out.dtype, True, True):
         return {}
     x, other = (args["x"].viewed(out.shape) for args in alike)
@@ -67,7 +63,7 @@ def _take_next_norm(graph: Graph, node: Node) -> None:
         reader
         for reader in graph.readers(out)
         if reader.op is rms_norm
-        and _kind(reader) == _kind(node)
+        and norm_kind(reader) == norm_kind(node)
         and _is_like(reader.args["x"], out)
         and reader.args["x"].buffer == out.buffer
         and not graph.writers(reader.args["weight"])

@@ -15,7 +15,7 @@ from ..formulas import Expression
 from ..graph import Graph
 from ..tape import Node, Ref
 from .products import joint_arguments
-from .upstream import Upstream, aten, is_last, memory_order, plain_formulas
+from .upstream import Upstream, aten, is_last, memory_order, norm_kind, plain_formulas
 
 # Every threadgroup of a product repeats the norm, so a tall matrix such as the head is left alone.
 _MOST_ROWS_A_COLUMN = 4
@@ -132,8 +132,7 @@ def _norm_before(graph: Graph, node: Node) -> tuple[Node, dict[str, object]] | N
         return None
     if not x.is_dense or (before := up.row_input(x, norm)) is None:
         return None
-    settings = {f"norm_{name}": norm.args[name] for name in ("weight", "eps", "one_plus")}
-    return norm, {"x": before, **settings}
+    return norm, {"x": before, "norm_weight": norm.args["weight"], **norm_kind(norm, "norm_")}
 
 
 def fold_into_products(graph: Graph) -> None:

@@ -43,6 +43,11 @@ def is_last(dims: Any, ref: Ref) -> bool:
     return dims in (-1, [-1], len(ref.shape) - 1, [len(ref.shape) - 1])
 
 
+def norm_kind(node: Node, prefix: str = "") -> dict[str, Any]:
+    """A norm's settings, which an operator that absorbs it takes with the prefix `norm_`."""
+    return {prefix + name: node.args[name] for name in ("eps", "one_plus")}
+
+
 class Upstream:
     """Whatever it finds could be computed at `at` with the same result."""
 
