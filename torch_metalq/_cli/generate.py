@@ -50,7 +50,7 @@ def add_parser(commands: Any) -> None:
     options.add_mmproj(pictures, "with --image, the one beside the model")
     pictures.add_argument(
         "--max-megapixels",
-        type=options.number(float, "a number above 0", lambda value: value > 0),
+        type=options.positive_float,
         default=2.5,
         metavar="N",
         help="a larger picture is shrunk to this size first (default: %(default)s)",
@@ -65,14 +65,12 @@ def add_parser(commands: Any) -> None:
     )
     sampling.add_argument(
         "--top-k",
-        type=options.number(int, "a whole number from 0 up", lambda value: value >= 0),
+        type=options.non_negative_int,
         help="0 keeps every token",
     )
     sampling.add_argument("--top-p", type=fraction)
     sampling.add_argument("--min-p", type=fraction)
-    sampling.add_argument(
-        "--repetition-penalty", type=options.number(float, "a number above 0", lambda v: v > 0)
-    )
+    sampling.add_argument("--repetition-penalty", type=options.positive_float)
     sampling.add_argument(
         "--seed",
         type=options.number(int, "a whole number of 64 bits", lambda v: -(2**63) <= v < 2**64),

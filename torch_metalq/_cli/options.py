@@ -99,6 +99,8 @@ def number(
 
 
 positive_int = number(int, "a whole number above 0", lambda value: value > 0)
+non_negative_int = number(int, "a whole number from 0 up", lambda value: value >= 0)
+positive_float = number(float, "a number above 0", lambda value: value > 0)
 
 
 def add_count(parser: argparse.ArgumentParser, name: str, default: int, help: str = "") -> None:

@@ -60,7 +60,7 @@ def add_parser(commands: Any) -> None:
     options.add_count(limits, "parallel", Settings.parallel, "the most replies in a batch")
     limits.add_argument(
         "--queue",
-        type=options.number(int, "a whole number from 0 up", lambda value: value >= 0),
+        type=options.non_negative_int,
         default=Settings.queue,
         help="the most requests that wait beyond those (default: %(default)s)",
     )

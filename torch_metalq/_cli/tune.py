@@ -42,7 +42,7 @@ def add_parser(commands: Any) -> None:
     options.add_device(parser)
     parser.add_argument(
         "--seconds",
-        type=options.number(float, "a number above 0", lambda value: value > 0),
+        type=options.positive_float,
         default=60,
         help="start no new case after this long (default: %(default)s)",
     )
