@@ -86,7 +86,7 @@ class Metal(Device):
         return self._self_test.units.mode_for(product) if self._self_test else None
 
     def examine_afresh(self, dtypes: Sequence[torch.dtype]) -> str:
-        # So that a kernel which once failed is given another chance.
+        # So that each kernel tests itself again, and Metal 4 is judged anew.
         forget_verdicts()
         return self._self_test.describe(dtypes) if self._self_test else ""
 

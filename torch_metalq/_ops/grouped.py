@@ -42,7 +42,7 @@ from .operator import Case, Needs, Operator, Prepared, define
 from .routing import (
     ExpertMatrix,
     RoutedProblem,
-    elementwise_launch,
+    launch_by_thread,
 )
 
 
@@ -66,7 +66,7 @@ class GroupedProblem(RoutedProblem):
             if isinstance(geometry, Tiled):
                 dtypes, threads = (self.dtype, choices.dtype), chunk.entries * LANES
                 launches.append(
-                    elementwise_launch("moe_clear", dtypes, threads, (IDS_OPERAND, y), params)
+                    launch_by_thread("moe_clear", dtypes, threads, (IDS_OPERAND, y), params)
                 )
         out = Allocation((choices.tokens, choices.top_k, matrix.outputs), self.dtype)
         return Plan((out, *chunks[0].route_allocations()), tuple(launches))

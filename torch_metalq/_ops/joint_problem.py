@@ -73,7 +73,7 @@ class JointProblem(ProductProblem):
     def of_one(self, sequences: int) -> Self:
         return replace(self, parts=tuple(part.of_one(sequences) for part in self.parts))
 
-    def _shared(self, lone: Geometry, profile: Profile) -> Geometry | None:
+    def _shared(self, lone: Geometry, profile: Profile) -> Geometry:
         return in_turn(lone, self.parts[0].tokens, [part.format for part in self.parts], profile)
 
     def _operands(self) -> _Operands:

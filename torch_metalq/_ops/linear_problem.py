@@ -99,7 +99,7 @@ class LinearProblem(ProductProblem):
         tokens = divide_up(self.tokens, sequences)
         return replace(self, tokens=tokens, out_shape=(tokens, self.rows))
 
-    def _shared(self, lone: Geometry, profile: Profile) -> Geometry | None:
+    def _shared(self, lone: Geometry, profile: Profile) -> Geometry:
         return in_turn(lone, self.tokens, [self.format], profile)
 
     def _fitted(self, geometry: MatVec, profile: Profile) -> MatVec:

@@ -21,7 +21,7 @@ from .gates import GATES
 # Every buffer must be bound, so the first operand stands in for a missing bias or table.
 _FIRST = 0
 _SIMDGROUPS = 4
-_ELEMENTWISE_THREADS = 256
+_GROUP_THREADS = 256
 # A long prompt goes in chunks. Every expert scans a chunk's entries, and its results are scratch.
 _MOST_CHUNK_ENTRIES = 1 << 15
 _MOST_SCRATCH_BYTES = 128 << 20
@@ -168,7 +168,7 @@ class Routing:
         shapes = ((self.experts,), (self.most_tiles, 2), (self.most_tiles, self.height))
         return tuple(Allocation(shape, torch.int32) for shape in shapes)
 
-    def launches(self, ids: int, counts: int, first_entry: int = 0) -> list[Launch]:
+    def launches(self, ids: int, counts: int, first_entry: int) -> list[Launch]:
         """`ids` and `counts` are operand numbers, and the tiles and slots follow the counts."""
         params = (self.entries, first_entry, self.experts, self.height, self.most_tiles)
         arguments = (METAL_TYPES[self.id_dtype], _SIMDGROUPS)
@@ -262,7 +262,7 @@ class Chunk:
         return Launch(kernel, groups, (x, weight, bias, self.ids, y, slot_table), params)
 
 
-def elementwise_launch(
+def launch_by_thread(
     family: str,
     dtypes: tuple[torch.dtype, ...],
     threads: int,
@@ -270,8 +270,8 @@ def elementwise_launch(
     params: tuple[int, ...],
     options: tuple[bool, ...] = (),
 ) -> Launch:
-    kernel = Kernel(family, (*(METAL_TYPES[t] for t in dtypes), *options), _ELEMENTWISE_THREADS)
-    return Launch(kernel, divide_up(threads, _ELEMENTWISE_THREADS), operands, params)
+    kernel = Kernel(family, (*(METAL_TYPES[t] for t in dtypes), *options), _GROUP_THREADS)
+    return Launch(kernel, divide_up(threads, _GROUP_THREADS), operands, params)
 
 
 def combine_launch(
@@ -290,4 +290,4 @@ def combine_launch(
         (*operands, _FIRST if residual is None else residual),
         (residual is not None,),
     )
-    return elementwise_launch("moe_combine", types, len(tokens) * width, buffers, params, options)
+    return launch_by_thread("moe_combine", types, len(tokens) * width, buffers, params, options)

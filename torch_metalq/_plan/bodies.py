@@ -62,9 +62,7 @@ def share_k(geometry: MatVec, simdgroups: int, width: int, profile: Profile) -> 
     return replace(geometry, sharers=sharers, simdgroups=max(geometry.simdgroups, sharers))
 
 
-def in_turn(
-    lone: Geometry, tokens: int, formats: Sequence[Format], profile: Profile
-) -> Geometry | None:
+def in_turn(lone: Geometry, tokens: int, formats: Sequence[Format], profile: Profile) -> Geometry:
     """For so many tokens, each with the bits that `lone` gives one. K must be shared as there."""
     if not (tokens and profile.in_turn and isinstance(lone, MatVec) and lone.takes_tokens_singly):
         return lone

@@ -85,7 +85,7 @@ class ProductProblem(Problem):
     def is_wide(self) -> bool:
         """Whether its rows are whole groups that 16-byte loads can read. No other is tuned."""
 
-    def _shared(self, lone: Geometry, profile: Profile) -> Geometry | None:
+    def _shared(self, lone: Geometry, profile: Profile) -> Geometry:
         """One with the same arithmetic that suits all its tokens."""
         return lone
 

@@ -1,6 +1,7 @@
 """Geometries, which cut a product among threadgroups, and each kind of GPU's choice of them.
 
-A geometry is right at any shape; only speed differs. Every tile size stands in this file.
+A geometry is right at any shape; only speed differs. Tuning tries the further ones of
+_device/candidates.py.
 """
 
 from dataclasses import dataclass, field, replace
