@@ -14,10 +14,7 @@ from .._base.amounts import parse_size
 from .._formats import FORMATS, find_format
 from .._formats.recipes import DEFAULT_RECIPE, RECIPES, find_recipe
 from .._hf.packing import Calibration, Packing
-from .._quantize.calibration import (
-    DEFAULT_CALIBRATION_WINDOWS,
-    DEFAULT_WINDOW_TOKENS,
-)
+from .._quantize.calibration import DEFAULT_CALIBRATION_WINDOWS, DEFAULT_WINDOW_TOKENS
 from .._quantize.imatrix import read_entries
 from .._stream import parse_budget
 from .text_files import read_text

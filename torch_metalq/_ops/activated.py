@@ -12,13 +12,7 @@ from .._plan.launch import Allocation
 from .._plan.operands import activation_rows
 from .._plan.profiles import Geometry, Profile
 from .checks import check_like_x
-from .dense import (
-    DenseOperator,
-    Linear,
-    Multiply,
-    Projection,
-    Run,
-)
+from .dense import DenseOperator, Linear, Multiply, Projection, Run
 from .examples import Data
 from .gates import ACTIVATIONS, GATES, check_activation
 from .linear_problem import LinearProblem, Residual, main_geometries

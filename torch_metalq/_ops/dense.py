@@ -10,14 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._formats import Format, decode, find_format, row_chunks
-from .._plan.bodies import (
-    can_transpose,
-    transposed_tiles,
-)
-from .._plan.launch import (
-    GROUP_VALUES,
-    Allocation,
-)
+from .._plan.bodies import can_transpose, transposed_tiles
+from .._plan.launch import GROUP_VALUES, Allocation
 from .._plan.operands import (
     WIDE_LOAD_BYTES,
     activation_rows,

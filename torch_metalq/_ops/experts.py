@@ -9,17 +9,9 @@ from .._formats import Format, find_format
 from .._plan.operands import weight_rows
 from .._plan.problem import Product
 from .._plan.profiles import Geometry
-from .checks import (
-    check_device,
-    check_float_dtype,
-    check_ids,
-    check_packed,
-)
+from .checks import check_device, check_float_dtype, check_ids, check_packed
 from .examples import CPU
-from .routing import (
-    Choices,
-    ExpertMatrix,
-)
+from .routing import Choices, ExpertMatrix
 
 MOST_EXPERTS = 1024
 EXAMPLE_EXPERTS = 3

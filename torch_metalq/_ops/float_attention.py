@@ -8,10 +8,7 @@ import torch
 from torch import Tensor
 
 from .._formats import Format
-from .._plan.launch import (
-    RUN_VALUES,
-    Allocation,
-)
+from .._plan.launch import RUN_VALUES, Allocation
 from .._plan.operands import WIDE_LOAD_BYTES, present, starts_aligned, strided_rows
 from .._plan.profiles import Profile
 from .attention import Scoring

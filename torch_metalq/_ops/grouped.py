@@ -13,9 +13,7 @@ from .._plan.launch import LANES, Allocation, Plan
 from .._plan.operands import activation_rows, gradient_rows, present
 from .._plan.problem import Product
 from .._plan.profiles import Geometry, Profile, Tiled
-from .checks import (
-    check_bias,
-)
+from .checks import check_bias
 from .dense import (
     Projection,
     TransposedLinear,
@@ -39,11 +37,7 @@ from .experts import (
     typical_routing,
 )
 from .operator import Case, Needs, Operator, Prepared, define
-from .routing import (
-    ExpertMatrix,
-    RoutedProblem,
-    launch_by_thread,
-)
+from .routing import ExpertMatrix, RoutedProblem, launch_by_thread
 
 
 @dataclass(frozen=True)

@@ -19,15 +19,7 @@ from .._plan.bodies import (
     tiled_kernel,
     warpgroup_tile,
 )
-from .._plan.launch import (
-    METAL_TYPES,
-    Allocation,
-    Kernel,
-    Launch,
-    Plan,
-    divide_up,
-    float_param,
-)
+from .._plan.launch import METAL_TYPES, Allocation, Kernel, Launch, Plan, divide_up, float_param
 from .._plan.problem import Matrix, Product, ProductProblem
 from .._plan.profiles import PLAINEST_MAT_VEC, Geometry, MatVec, Profile, Tiled
 from .._plan.registers import within_registers

@@ -12,10 +12,7 @@ from .._plan.launch import Allocation, Plan
 from .._plan.operands import activation_rows
 from .._plan.problem import Product
 from .._plan.profiles import Geometry, Profile
-from .checks import (
-    check_device,
-    check_like_x,
-)
+from .checks import check_device, check_like_x
 from .dense import Projection, multiply
 from .examples import Data, groups_for, width_of
 from .experts import (
@@ -36,11 +33,7 @@ from .experts import (
 from .gates import TYPICAL_ACTIVATION, apply_gate, check_activation, gate_backward
 from .grouped import grouped_linear, through_transposed_experts
 from .operator import Case, Needs, Operator, Prepared, define, widened
-from .routing import (
-    RoutedProblem,
-    chunk_tokens,
-    combine_launch,
-)
+from .routing import RoutedProblem, chunk_tokens, combine_launch
 
 
 @dataclass(frozen=True)
