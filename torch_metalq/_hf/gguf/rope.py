@@ -24,7 +24,7 @@ ATTENTION_KEY = "rope.scaling.attn_factor"
 LOCAL_BASE_KEY = "rope.freq_base_swa"
 _YARN_ATTENTION_KEY = "rope.scaling.yarn_attn_factor"
 _MSCALE_KEY = "rope.scaling.yarn_log_multiplier"
-_SECTIONS_KEY = "rope.dimension_sections"
+SECTIONS_KEY = "rope.dimension_sections"
 _YARN_BETAS = {
     "beta_fast": "rope.scaling.yarn_beta_fast",
     "beta_slow": "rope.scaling.yarn_beta_slow",
@@ -283,14 +283,11 @@ class OneRope(Rope):
 class Sections(Trait):
     """How an image's three positions share out the frequencies. A text's are all the same."""
 
-    def read(self, file: GgufFile, keys: Metadata, config: Any) -> dict[str, Any]:
-        return self.fit(file, keys, config)
-
     def fit(self, file: GgufFile, keys: Metadata, config: Any) -> dict[str, Any]:
-        if _SECTIONS_KEY not in keys:
+        if SECTIONS_KEY not in keys:
             return {}
-        return {"mrope_section": keys.items(_SECTIONS_KEY, int, 4)[:3]}
+        return {"mrope_section": keys.items(SECTIONS_KEY, int, 4)[:3]}
 
     def describe(self, config: Any, architecture: str) -> dict[str, Any]:
         sections = getattr(config, "mrope_section", None)
-        return {_SECTIONS_KEY: [*sections[:3], 0]} if sections else {}
+        return {SECTIONS_KEY: [*sections[:3], 0]} if sections else {}

@@ -80,9 +80,6 @@ class Scoring(Trait):
 
     function: int
 
-    def read(self, file: GgufFile, keys: Metadata, config: Any) -> dict[str, Any]:
-        return self.fit(file, keys, config)
-
     def fit(self, file: GgufFile, keys: Metadata, config: Any) -> dict[str, Any]:
         if (stated := keys.count(_SCORING_KEY, 0, least=0)) not in (0, self.function):
             own = ExpertGatingFuncType(self.function).name.lower()

@@ -17,7 +17,7 @@ class Trait:
 
     def read(self, file: GgufFile, keys: Metadata, config: Any) -> dict[str, Any]:
         """Config attributes. `config` has only those of the traits before this one."""
-        return {}
+        return self.fit(file, keys, config)
 
     def describe(self, config: Any, architecture: str) -> dict[str, Any]:
         """Metadata, and float32 tensors by their names. Raises ValueError if no file can say it."""
@@ -247,14 +247,15 @@ class Window(Trait):
         return {WINDOW_KEY: config.sliding_window} if config.sliding_window else {}
 
 
-def _periodic(layers: int, period: int) -> list[bool]:
+def periodic(layers: int, period: int) -> list[bool]:
+    """False for the last of every `period` layers, and with 0 for none."""
     return [period == 0 or (layer + 1) % period != 0 for layer in range(layers)]
 
 
 def sliding_layers(keys: Metadata, layers: int, period: int) -> list[bool]:
     """One layer in `period` sees everything, unless the file differs."""
     if not isinstance(listed := keys.peek(WINDOW_PATTERN_KEY), list):
-        return _periodic(layers, keys.count(WINDOW_PATTERN_KEY, period, least=0))
+        return periodic(layers, keys.count(WINDOW_PATTERN_KEY, period, least=0))
     kind = int if int in map(type, listed) else bool
     return list(map(bool, keys.items(WINDOW_PATTERN_KEY, kind, layers)))
 
@@ -282,10 +283,10 @@ class PeriodicWindow(Trait):
         slides = [kind != "full_attention" for kind in config.layer_types or ()]
         if self.is_listed:
             return {WINDOW_KEY: config.sliding_window, WINDOW_PATTERN_KEY: slides}
-        if slides == _periodic(len(slides), self.period):
+        if slides == periodic(len(slides), self.period):
             return {WINDOW_KEY: config.sliding_window}
         # Older releases of llama.cpp read a period, but pass over a list.
-        periods = (n for n in range(len(slides) + 1) if slides == _periodic(len(slides), n))
+        periods = (n for n in range(len(slides) + 1) if slides == periodic(len(slides), n))
         return {WINDOW_KEY: config.sliding_window, WINDOW_PATTERN_KEY: next(periods, slides)}
 
 
@@ -328,6 +329,12 @@ class Direction(Trait):
 
 FEED_FORWARD = Size("intermediate_size", "feed_forward_length", "blk.0.ffn_down.weight")
 EXPERT_TENSOR = "blk.0.ffn_down_exps.weight"
+EXPERT_WIDTH = Size("moe_intermediate_size", "expert_feed_forward_length", EXPERT_TENSOR)
+SHARED_EXPERT_WIDTH = Size(
+    "shared_expert_intermediate_size",
+    "expert_shared_feed_forward_length",
+    "blk.0.ffn_down_shexp.weight",
+)
 SILU = Implied(hidden_act="silu")
 QKV = ("attn_q", "attn_k", "attn_v", "attn_qkv")
 ATTENTION_BIAS = Biases("attention_bias", (*QKV, "attn_output"))

@@ -57,6 +57,10 @@ class Transform:
     to_file: Callable[[Tensor], Tensor]
 
 
+# For a norm that multiplies by one more than its weight. A file holds that sum.
+PLUS_ONE = Transform(to_model=lambda norm: norm - 1, to_file=lambda norm: norm + 1)
+
+
 @dataclass(frozen=True)
 class Placement:
     """One parameter, and the tensors that hold it. With none, it is filled with `default`."""

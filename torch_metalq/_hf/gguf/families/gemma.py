@@ -19,7 +19,7 @@ from ..traits import (
     Required,
     Trait,
 )
-from ..weights import Placement, Transform
+from ..weights import PLUS_ONE, Placement
 
 _CAP = "final_logit_softcapping"
 _USUAL_CAPS = {"attn_logit_softcapping": 50.0, _CAP: 30.0}
@@ -91,9 +91,7 @@ def _query_scalar(depth_of_27b: int, config: Any) -> Any:
 
 
 def _add_one_to_norms(placement: Placement, config: Any) -> Placement:
-    """The model multiplies by one more than the weight, and a file holds that sum."""
-    transform = Transform(to_model=lambda norm: norm - 1, to_file=lambda norm: norm + 1)
-    return replace(placement, transform=transform) if "norm." in placement.key else placement
+    return replace(placement, transform=PLUS_ONE) if "norm." in placement.key else placement
 
 
 ROWS = (

@@ -12,14 +12,13 @@ from ...._gguf import GgufError, GgufFile, Metadata, quote
 from ..architecture import Architecture
 from ..rope import FIXED_FACTORS, LOCAL_BASE_KEY, Rope, partial_rotary_factor
 from ..traits import (
-    EXPERT_TENSOR,
+    EXPERT_WIDTH,
     QKV_BIAS_ON_LOADING,
     WINDOW_KEY,
     WINDOW_PATTERN_KEY,
     Dimensions,
     Experts,
     Implied,
-    Size,
     Trait,
     Unchecked,
     check_same,
@@ -155,7 +154,7 @@ class _OptionalExperts(Trait):
 
     _PARTS = (
         Experts("num_experts", chosen="top_k_experts"),
-        Size("moe_intermediate_size", "expert_feed_forward_length", EXPERT_TENSOR),
+        EXPERT_WIDTH,
     )
 
     def read(self, file: GgufFile, keys: Metadata, config: Any) -> dict[str, Any]:

@@ -6,12 +6,11 @@ from typing import Any
 from ..architecture import Architecture
 from ..rope import OneRope
 from ..traits import (
-    EXPERT_TENSOR,
+    EXPERT_WIDTH,
     Dimensions,
     Experts,
     Implied,
     PeriodicWindow,
-    Size,
     Unchecked,
 )
 from ..weights import Placement
@@ -33,7 +32,7 @@ ROWS = (
         (
             Dimensions(),
             Experts("num_local_experts"),
-            Size("intermediate_size", "expert_feed_forward_length", EXPERT_TENSOR),
+            replace(EXPERT_WIDTH, attribute="intermediate_size"),
             Implied(attention_bias=True, swiglu_alpha=1.702, swiglu_limit=7.0),
             # Its code in transformers does not read this.
             Unchecked("hidden_act"),

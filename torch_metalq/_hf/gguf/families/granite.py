@@ -13,13 +13,13 @@ from ..traits import (
     DECODER,
     EXPERT_TENSOR,
     FEED_FORWARD,
+    SHARED_EXPERT_WIDTH,
     SILU,
     SPARSE_DECODER,
     Dimensions,
     Experts,
     Implied,
     Required,
-    Size,
     Trait,
     Unchecked,
     check_same,
@@ -34,9 +34,7 @@ _KEYS = {
     "logits_scaling": "logit_scale",
 }
 _ROPE_SWITCH = "rope.scaling.finetuned"
-_SHARED_EXPERT = Size(
-    "shared_intermediate_size", "expert_shared_feed_forward_length", "blk.0.ffn_down_shexp.weight"
-)
+_SHARED_EXPERT = replace(SHARED_EXPERT_WIDTH, attribute="shared_intermediate_size")
 
 
 class _Multipliers(Trait):
@@ -57,16 +55,13 @@ class _Multipliers(Trait):
 
 
 class _AlwaysRotates(Trait):
-    def read(self, file: GgufFile, keys: Metadata, config: Any) -> dict[str, Any]:
+    def fit(self, file: GgufFile, keys: Metadata, config: Any) -> dict[str, Any]:
         if not keys.flag(_ROPE_SWITCH, True):
             raise GgufError(
                 f"{keys.name(_ROPE_SWITCH)} is false, which switches rotary embeddings off, and "
                 "transformers' Granite cannot run without them"
             )
         return {}
-
-    def fit(self, file: GgufFile, keys: Metadata, config: Any) -> dict[str, Any]:
-        return self.read(file, keys, config)
 
 
 def _part_shared_expert(placement: Placement, config: Any) -> Placement:

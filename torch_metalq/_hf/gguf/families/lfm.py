@@ -9,14 +9,13 @@ from ..recurrent import HybridDimensions, as_filter
 from ..rope import Rope
 from ..routing import SIGMOID, Scoring
 from ..traits import (
-    EXPERT_TENSOR,
+    EXPERT_WIDTH,
     FEED_FORWARD,
     SQUARE_QUERY,
     WINDOW_KEY,
     Experts,
     Implied,
     Required,
-    Size,
     Trait,
     Unchecked,
     longest_side,
@@ -104,7 +103,7 @@ ROWS = (
             FEED_FORWARD,
             _DenseLayers(),
             Experts("num_experts"),
-            Size("moe_intermediate_size", "expert_feed_forward_length", EXPERT_TENSOR),
+            EXPERT_WIDTH,
             Scoring(SIGMOID),
             Implied(use_expert_bias=True, norm_topk_prob=True, routed_scaling_factor=1.0),
         ),

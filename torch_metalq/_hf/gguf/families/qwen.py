@@ -5,16 +5,16 @@ from ..rope import Rope
 from ..splitting import DIGIT, Splitting, by_word
 from ..traits import (
     DECODER,
-    EXPERT_TENSOR,
+    EXPERT_WIDTH,
     QKV,
     QKV_BIAS_ON_LOADING,
+    SHARED_EXPERT_WIDTH,
     SILU,
     SQUARE_QUERY,
     Biases,
     Dimensions,
     Experts,
     Implied,
-    Size,
     UnusedFeedForward,
 )
 
@@ -31,7 +31,7 @@ SPARSE = (
     UnusedFeedForward(),
     SILU,
     Experts("num_experts"),
-    Size("moe_intermediate_size", "expert_feed_forward_length", EXPERT_TENSOR),
+    EXPERT_WIDTH,
     Implied(decoder_sparse_step=1, mlp_only_layers=[]),
 )
 
@@ -48,11 +48,7 @@ ROWS = (
         "qwen2_moe",
         (
             *SPARSE,
-            Size(
-                "shared_expert_intermediate_size",
-                "expert_shared_feed_forward_length",
-                "blk.0.ffn_down_shexp.weight",
-            ),
+            SHARED_EXPERT_WIDTH,
             Implied(norm_topk_prob=False),
             Biases("qkv_bias", QKV),
             SQUARE_QUERY,

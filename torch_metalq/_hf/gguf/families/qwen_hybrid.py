@@ -11,25 +11,25 @@ from ...._gguf import GgufError, GgufFile, Metadata
 from ...._nn.tiling import Tiling
 from ..architecture import Architecture
 from ..recurrent import as_decay, as_filter, divided
-from ..rope import Rope
+from ..rope import SECTIONS_KEY, Rope
 from ..traits import (
     DECODER,
-    EXPERT_TENSOR,
+    EXPERT_WIDTH,
     QKV_BIAS_ON_LOADING,
+    SHARED_EXPERT_WIDTH,
     SILU,
     Dimensions,
     Experts,
     Implied,
-    Size,
     Trait,
     UnusedFeedForward,
     longest_side,
+    periodic,
 )
-from ..weights import Placement, Transform, layer_of
+from ..weights import PLUS_ONE, Placement, Transform, layer_of
 
 _RECURRENT, _INTERVAL = "attention.recurrent_layers", "full_attention_interval"
 _USUAL_INTERVAL = 4
-_SECTIONS = "rope.dimension_sections"
 _USUAL_SECTIONS = (11, 11, 10)
 _SIZES = {
     "linear_conv_kernel_dim": "ssm.conv_kernel",
@@ -39,19 +39,14 @@ _SIZES = {
 }
 
 
-def _recurrent_layers(layers: int, interval: int) -> list[bool]:
-    return [(layer + 1) % interval != 0 for layer in range(layers)]
-
-
 class _LayerKinds(Trait):
     def read(self, file: GgufFile, keys: Metadata, config: Any) -> dict[str, Any]:
         layers = config.num_hidden_layers
-        recurs = _recurrent_layers(layers, keys.count(_INTERVAL, _USUAL_INTERVAL))
+        recurs = periodic(layers, keys.count(_INTERVAL, _USUAL_INTERVAL))
         if isinstance(listed := keys.peek(_RECURRENT), list):
             kind = int if int in map(type, listed) else bool
-            recurs = list(map(bool, keys.items(_RECURRENT, kind, keys.count("block_count"))))[
-                :layers
-            ]
+            by_block = keys.items(_RECURRENT, kind, keys.count("block_count"))
+            recurs = list(map(bool, by_block[:layers]))
         elif listed is not None:
             recurs = [keys.flag(_RECURRENT, False)] * layers
         return {"layer_types": ["linear_attention" if r else "full_attention" for r in recurs]}
@@ -60,7 +55,7 @@ class _LayerKinds(Trait):
         recurs = [kind == "linear_attention" for kind in config.layer_types]
         # Older releases of llama.cpp read only the interval.
         intervals = (_USUAL_INTERVAL, *range(1, len(recurs) + 2))
-        fitting = (n for n in intervals if recurs == _recurrent_layers(len(recurs), n))
+        fitting = (n for n in intervals if recurs == periodic(len(recurs), n))
         return {_RECURRENT: recurs, _INTERVAL: next(fitting, _USUAL_INTERVAL)}
 
 
@@ -97,11 +92,11 @@ class _SectionedRope(Rope):
 
     def read(self, file: GgufFile, keys: Metadata, config: Any) -> dict[str, Any]:
         rope = super().read(file, keys, config)["rope_parameters"]
-        sections = keys.items(_SECTIONS, int, 4)
+        sections = keys.items(SECTIONS_KEY, int, 4)
         pairs = int(config.head_dim * rope["partial_rotary_factor"]) // 2
         if not _sections_agree(sections, pairs):
             raise GgufError(
-                f"{keys.name(_SECTIONS)} is {sections}, with which llama.cpp rotates some of a "
+                f"{keys.name(SECTIONS_KEY)} is {sections}, with which llama.cpp rotates some of a "
                 f"head's {pairs} pairs otherwise than transformers can"
             )
         rope |= {"mrope_section": sections[:3], "mrope_interleaved": True}
@@ -116,7 +111,7 @@ class _SectionedRope(Rope):
         if sum(sections) > config.head_dim:
             # llama.cpp would abort, so each share is cut to the turns that it gets.
             sections[:3] = (len(range(kind, pairs, 3)) for kind in range(3))
-        return {**keys, _SECTIONS: sections}
+        return {**keys, SECTIONS_KEY: sections}
 
 
 def _net_sizes(config: Any) -> tuple[int, int]:
@@ -139,8 +134,7 @@ def _or_joined(placement: Placement, stem: str, heights: dict[str, int]) -> Plac
 def _adjust_either(placement: Placement, config: Any) -> Placement:
     key = placement.key
     if key.endswith("norm.weight") and ".linear_attn." not in key:
-        # The model multiplies by one more than the weight, and a file holds that sum.
-        return replace(placement, transform=Transform(lambda norm: norm - 1, lambda norm: norm + 1))
+        return replace(placement, transform=PLUS_ONE)
     if key.endswith("conv1d.weight"):
         return as_filter(placement)
     if key.endswith("A_log"):
@@ -207,12 +201,8 @@ _SPARSE = (
     Dimensions(),
     SILU,
     Experts("num_experts"),
-    Size("moe_intermediate_size", "expert_feed_forward_length", EXPERT_TENSOR),
-    Size(
-        "shared_expert_intermediate_size",
-        "expert_shared_feed_forward_length",
-        "blk.0.ffn_down_shexp.weight",
-    ),
+    EXPERT_WIDTH,
+    SHARED_EXPERT_WIDTH,
     *_EITHER,
 )
 _SECTIONED_ROPE = _SectionedRope(may_be_partial=True)

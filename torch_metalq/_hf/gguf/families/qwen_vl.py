@@ -19,9 +19,6 @@ _USUAL_SECTIONS = [24, 20, 20]
 class _Deepstack(Trait):
     """How many layers take further features of an image. llama.cpp matches it to a projector."""
 
-    def read(self, file: GgufFile, keys: Metadata, config: Any) -> dict[str, Any]:
-        return self.fit(file, keys, config)
-
     def fit(self, file: GgufFile, keys: Metadata, config: Any) -> dict[str, Any]:
         return {_DEEPSTACK: keys.count(_DEEPSTACK, 0, least=0)}
 

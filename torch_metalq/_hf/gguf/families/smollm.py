@@ -5,28 +5,25 @@ from typing import Any
 from ...._gguf import GgufFile, Metadata
 from ..architecture import Architecture
 from ..rope import Rope
-from ..traits import DECODER, QKV_BIAS_ON_LOADING, Implied, Trait, Unchecked
+from ..traits import DECODER, QKV_BIAS_ON_LOADING, Implied, Trait, Unchecked, periodic
 from .llama import permute_heads
 
 _PATTERN_KEY = "attention.rope_pattern"
-
-
-def _usual_pattern(layers: int) -> list[bool]:
-    return [(layer + 1) % 4 != 0 for layer in range(layers)]
+_PERIOD = 4
 
 
 class _RotatingLayers(Trait):
     """The converter states them, but llama.cpp always takes the usual ones."""
 
     def read(self, file: GgufFile, keys: Metadata, config: Any) -> dict[str, Any]:
-        layers, rotates = config.num_hidden_layers, _usual_pattern(config.num_hidden_layers)
+        layers, rotates = config.num_hidden_layers, periodic(config.num_hidden_layers, _PERIOD)
         if _PATTERN_KEY in keys:
             rotates = keys.items(_PATTERN_KEY, bool, layers)
         # Despite its name, 1 stands for a layer that has them.
         return {"no_rope_layers": list(map(int, rotates))}
 
     def describe(self, config: Any, architecture: str) -> dict[str, Any]:
-        usual = _usual_pattern(config.num_hidden_layers)
+        usual = periodic(config.num_hidden_layers, _PERIOD)
         if list(map(bool, config.no_rope_layers[: len(usual)])) != usual:
             raise ValueError(
                 f"a {architecture} GGUF implies that every fourth layer has no rotary embeddings, "
