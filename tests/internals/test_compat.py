@@ -19,6 +19,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 from torch import nn
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.quantizers import AutoHfQuantizer
 
 import torch_metalq as mq
@@ -183,7 +184,7 @@ def test_merges_follow_from_a_vocabulary():
 
 
 @relies_on(
-    *("ALL_ATTENTION_FUNCTIONS", "ALL_MASK_ATTENTION_FUNCTIONS", "sdpa_attention_forward"),
+    *("ALL_ATTENTION_FUNCTIONS", "ALL_MASK_ATTENTION_FUNCTIONS"),
     "_attn_implementation_internal",
 )
 def test_a_model_looks_up_attention_and_masks_by_the_configs_name():
@@ -194,13 +195,13 @@ def test_a_model_looks_up_attention_and_masks_by_the_configs_name():
     def noting(function):
         return lambda *args, **kwargs: (calls.append(function), function(*args, **kwargs))[1]
 
-    transformers.AttentionInterface.register("noted", noting(compat.sdpa_attention_forward))
+    transformers.AttentionInterface.register("noted", noting(sdpa_attention_forward))
     transformers.AttentionMaskInterface.register("noted", noting(compat.sdpa_mask))
     assert "noted" in compat.attention_functions()
     assert "noted" in compat.ALL_MASK_ATTENTION_FUNCTIONS
     compat.set_attention_name(model.config, "noted")
     assert torch.equal(model(IDS).logits, expected)
-    assert calls == [compat.sdpa_mask, *[compat.sdpa_attention_forward] * 2]
+    assert calls == [compat.sdpa_mask, *[sdpa_attention_forward] * 2]
 
 
 @relies_on("CacheLayerMixin")
@@ -216,7 +217,7 @@ def test_eager_attention_is_a_global_of_the_models_file():
     query, (key, value) = torch.randn(1, 4, 1, 16), torch.randn(2, 1, 2, 3, 16)
     found, expected = (
         attend(attention, query, key, value, None, scaling=0.25)[0]
-        for attend in (compat.eager_attention(attention), compat.sdpa_attention_forward)
+        for attend in (compat.eager_attention(attention), sdpa_attention_forward)
     )
     torch.testing.assert_close(found, expected)
 

@@ -201,7 +201,7 @@ class PackedWeights:
 
 def only_renamings(rules: Iterable[Any]) -> list[Any]:
     """Packed tensors are saved as the model holds them, and would not survive a transpose."""
-    return [rule for rule in rules if not hasattr(rule, "operations")]
+    return [rule for rule in rules if not compat.changes_tensors(rule)]
 
 
 def align_floats(model: nn.Module) -> None:

@@ -28,7 +28,6 @@ import torch
 from torch import Tensor, nn
 from transformers import cache_utils
 from transformers.cache_utils import CacheLayerMixin, LinearAttentionLayer
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import (
     ALL_MASK_ATTENTION_FUNCTIONS,
     causal_mask_function,
@@ -53,7 +52,6 @@ __all__ = [
     "create_masks_for_generate",
     "generate_merges",
     "is_torchvision_available",
-    "sdpa_attention_forward",
     "sdpa_mask",
     "sliding_window_causal_mask_function",
 ]
@@ -84,6 +82,11 @@ def weight_conversions(model: Any) -> list[Any]:
     return get_model_conversion_mapping(model)
 
 
+def changes_tensors(rule: Any) -> bool:
+    """Whether one of those rules does more than rename."""
+    return hasattr(rule, "operations")
+
+
 def converted_readers(
     model: Any, stored: Mapping[str, Callable[[], Tensor]]
 ) -> dict[str, Callable[[], Tensor]]:
@@ -91,7 +94,7 @@ def converted_readers(
     from transformers.core_model_loading import dot_natural_key, rename_source_key
 
     rules, own, prefix = weight_conversions(model), model.state_dict(), model.base_model_prefix
-    converters = [rule for rule in rules if hasattr(rule, "operations")]
+    converters = [rule for rule in rules if changes_tensors(rule)]
     renamings = [rule for rule in rules if rule not in converters]
     by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
     parts: dict[str, list[tuple[str, str]]] = {}
@@ -431,11 +434,17 @@ class OwnLoop:
 
 # Caches
 
-# What a recurrent layer holds, each a tensor or a dict of them.
-RECURRENT_FIELDS = ("conv_states", "recurrent_states", "cumulative_length_linear")
+# A recurrent layer's states, each a dict of tensors; and all that it holds, with its count.
+STATE_FIELDS = ("conv_states", "recurrent_states")
+RECURRENT_FIELDS = (*STATE_FIELDS, "cumulative_length_linear")
 _KNOWN_LAYERS = re.compile(
     r"(Dynamic|Static)(SlidingWindow)?Layer|LinearAttention(And\w+Attention)?Layer|DummyLayer"
 )
+
+
+def records_past(parts: Iterable[Any]) -> bool:
+    """Whether any of these caches or layers keeps its earlier states, to be cropped later."""
+    return any(getattr(part, "record_past", False) for part in parts)
 
 
 def why_cache_is_unknown(cache: Any) -> str | None:
@@ -445,7 +454,7 @@ def why_cache_is_unknown(cache: Any) -> str | None:
     for kind in map(type, cache.layers):
         if not _KNOWN_LAYERS.fullmatch(kind.__name__) or kind.__module__ != cache_utils.__name__:
             return f"its cache has a {kind.__name__}"
-    if any(getattr(part, "record_past", False) for part in (cache, *cache.layers)):
+    if records_past((cache, *cache.layers)):
         return "its cache records its past"
     if cache.offloading:
         return "its cache is offloaded"

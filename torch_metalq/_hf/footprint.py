@@ -32,7 +32,7 @@ def cache_bytes(outline: Any, tokens: int) -> int:
     for layer in cache.layers:
         held = min(tokens, getattr(layer, "sliding_window", None) or tokens)
         pair = (getattr(layer, name, None) for name in ("keys", "values"))
-        states = (getattr(layer, name, {}).values() for name in compat.RECURRENT_FIELDS[:2])
+        states = (getattr(layer, name, {}).values() for name in compat.STATE_FIELDS)
         total += held * sum(vectors.nbytes for vectors in pair if vectors is not None)
         total += sum(state.nbytes for each in states for state in each if state is not None)
     if not total:

@@ -13,7 +13,7 @@ from ..._ops.attention import Scoring
 from ..._ops.cache import PackedCache, kv_append
 from ..._step.recorder import UnrecordableError
 from ..attention import HeldAttention, Settings, held_window, plain_window, scoring_of
-from ..compat import CacheLayerMixin
+from ..compat import CacheLayerMixin, records_past
 from ..recurrent_state import RecurrentState
 from . import masks
 from .calls import Calls
@@ -134,7 +134,7 @@ class Stepping:
         check_filled(packed.values())
         if length.shape != (1,) or length.dtype != torch.int64:
             raise ValueError(f"length must be int64 [1], got {length.dtype} {list(length.shape)}")
-        if any(getattr(layer, "record_past", False) for layer in layers):
+        if records_past(layers):
             raise UnrecordableError("its cache records its past")
         self._layers: list[PackedLayer] = [*packed.values()]
         self._length, self._capacity_for = length, capacity_for

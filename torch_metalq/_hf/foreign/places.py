@@ -52,7 +52,7 @@ class Places:
         self._model, self._keys = model, ModelKeys(model)
         decoder = model.get_decoder()
         self._text = next((f"{n}." for n, m in model.named_modules() if m is decoder and n), "")
-        self._converters = [r for r in compat.weight_conversions(model) if hasattr(r, "operations")]
+        self._converters = list(filter(compat.changes_tensors, compat.weight_conversions(model)))
 
     def _spellings(self, name: str) -> Iterator[str]:
         """An image-text model's parts go by other names in MLX, and in the model of its text."""

@@ -29,7 +29,7 @@ class LayerShapes(NamedTuple):
 
 def _shapes_of(layer: Any) -> LayerShapes:
     pair = (getattr(layer, name, None) for name in ("keys", "values"))
-    states = (getattr(layer, name, {}).items() for name in compat.RECURRENT_FIELDS[:2])
+    states = (getattr(layer, name, {}).items() for name in compat.STATE_FIELDS)
     return LayerShapes(
         [vectors[:0, :, :0].clone() for vectors in pair if vectors is not None],
         *({index: x[:0].clone() for index, x in found if x is not None} for found in states),

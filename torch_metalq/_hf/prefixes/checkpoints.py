@@ -33,7 +33,7 @@ def _nbytes(tensors: Iterable[Tensor]) -> int:
 def is_known(cache: Any) -> bool:
     """Whether this file knows all that it holds."""
     if isinstance(cache, QuantKVCache):
-        return not any(getattr(layer, "record_past", False) for layer in cache.layers)
+        return not compat.records_past(cache.layers)
     layers = attention_layers(getattr(cache, "layers", ())).values()
     return not (compat.why_cache_is_unknown(cache) or any(x.is_compileable for x in layers))
 
