@@ -8,11 +8,13 @@ from torch import Tensor
 from . import compat
 
 
-def recurrent_tensors(layer: Any) -> Iterator[Tensor]:
-    for name in compat.RECURRENT_FIELDS:
-        value = getattr(layer, name, None)
-        values = value.values() if isinstance(value, dict) else [value]
-        yield from (tensor for tensor in values if isinstance(tensor, Tensor))
+def recurrent_tensors(layers: Iterable[Any]) -> Iterator[Tensor]:
+    """Layer by layer. A count of tokens is among them, and alone has no dimensions."""
+    for layer in layers:
+        for name in compat.RECURRENT_FIELDS:
+            value = getattr(layer, name, None)
+            values = value.values() if isinstance(value, dict) else [value]
+            yield from (tensor for tensor in values if isinstance(tensor, Tensor))
 
 
 def set_counts(layers: Iterable[Any], positions: int) -> None:
@@ -29,7 +31,7 @@ class RecurrentState:
     """
 
     def __init__(self, layers: Sequence[Any], has_attention: bool = True) -> None:
-        self._layers = {i: x for i, x in enumerate(layers) if list(recurrent_tensors(x))}
+        self._layers = {i: x for i, x in enumerate(layers) if list(recurrent_tensors([x]))}
         counts = enumerate(map(compat.recurrent_count, layers if has_attention else ()))
         self._counts = {index: count for index, count in counts if count is not None}
 
@@ -37,7 +39,7 @@ class RecurrentState:
         return [
             tensor
             for index, layer in self._layers.items()
-            for tensor in recurrent_tensors(layer)
+            for tensor in recurrent_tensors([layer])
             if tensor is not self._counts.get(index)
         ]
 

@@ -88,7 +88,7 @@ class QuantKVCache(MixedCache):
     @property
     def nbytes(self) -> int:
         """The memory that the layers hold, spare slots included."""
-        states = (tensor for layer in self._recurrent for tensor in recurrent_tensors(layer))
+        states = recurrent_tensors(self._recurrent)
         return sum(layer.nbytes for layer in self._packed.values()) + sum(t.nbytes for t in states)
 
     @property

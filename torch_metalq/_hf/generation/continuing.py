@@ -46,7 +46,7 @@ def continues_from_cache(model: Any) -> bool:
             stack.callback(Watch(model, config_of).restore)
             with _NotingReads(set()):
                 model(**given)
-            states = [x for layer in cache.layers for x in recurrent_tensors(layer) if x.dim()]
+            states = [x for x in recurrent_tensors(cache.layers) if x.dim()]
             with (reads := _NotingReads({state.untyped_storage() for state in states})):
                 model(**given)
         return bool(states) and not reads.unread

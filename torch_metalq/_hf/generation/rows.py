@@ -33,7 +33,7 @@ def _padded(vectors: Sequence[Tensor], rows: Sequence[Row]) -> Tensor:
 
 def _states(cache: Any) -> list[Tensor]:
     """The counts, which have no rows, are left out."""
-    return [x for layer in cache.layers for x in recurrent_tensors(layer) if x.dim()]
+    return [x for x in recurrent_tensors(cache.layers) if x.dim()]
 
 
 def side_by_side(rows: Sequence[Row]) -> Any:

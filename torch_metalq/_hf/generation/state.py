@@ -205,7 +205,7 @@ class State:
         return [*own, *([self._hidden] if self.inputs.hidden else []), *self.stepping.tensors()]
 
     def recurrent_tensors(self) -> list[Tensor]:
-        held = {id(t) for layer in self.inputs.cache.layers for t in recurrent_tensors(layer)}
+        held = set(map(id, recurrent_tensors(self.inputs.cache.layers)))
         return [tensor for tensor in self.stepping.tensors() if id(tensor) in held]
 
     def commit_slots(self) -> tuple[list[int], int]:

@@ -17,10 +17,6 @@ from ..generation.caches import has_recurrent_layers
 from ..recurrent_state import recurrent_tensors
 
 
-def _states(cache: Any) -> list[Tensor]:
-    return [tensor for layer in cache.layers for tensor in recurrent_tensors(layer)]
-
-
 def _pair(layer: Any) -> list[Tensor]:
     return [] if layer.keys is None else [layer.keys, layer.values]
 
@@ -43,7 +39,7 @@ def cache_bytes(cache: Any) -> int:
         return cache.nbytes
     held = (x for part in (cache, *cache.layers) for x in vars(part).values())
     tensors = [x for x in held if isinstance(x, Tensor)]
-    return _nbytes({id(x): x for x in (*tensors, *_states(cache))}.values())
+    return _nbytes({id(x): x for x in (*tensors, *recurrent_tensors(cache.layers))}.values())
 
 
 def needs_checkpoints(cache: Any) -> bool:
@@ -78,7 +74,7 @@ class Checkpoint(NamedTuple):
             if layer.is_sliding
         }
         copies = {index: [x.clone() for x in tensors] for index, tensors in windows.items()}
-        return cls([state.clone() for state in _states(cache)], copies)
+        return cls([state.clone() for state in recurrent_tensors(cache.layers)], copies)
 
     @property
     def nbytes(self) -> int:
@@ -89,7 +85,7 @@ def go_back(cache: Any, length: int, checkpoint: Checkpoint | None) -> None:
     """The checkpoint is that of this length. It stays as it is."""
     windows = checkpoint.windows if checkpoint else {}
     if checkpoint:
-        for state, earlier in zip(_states(cache), checkpoint.states, strict=True):
+        for state, earlier in zip(recurrent_tensors(cache.layers), checkpoint.states, strict=True):
             state.copy_(earlier)
     for index, layer in attention_layers(cache.layers).items():
         if isinstance(layer, PackedLayer):
