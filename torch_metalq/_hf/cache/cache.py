@@ -12,13 +12,14 @@ from transformers import DynamicCache
 from ..compat import CacheLayerMixin, LinearAttentionLayer
 from ..recurrent_state import recurrent_tensors, set_counts
 from .calls import Calls
+from .coding import Tables
 from .hybrid import HybridLayer, MixedCache, attention_layers, with_attention
-from .layer import PackedLayer, Settings, Tables, cropped_length
+from .layer import CacheSettings, PackedLayer, cropped_length
 from .models import head_sizes, served_config
 from .stepping import Stepping, check_filled
 
 
-def _layer_like(usual: Any, settings: Settings, tables: Tables) -> Any:
+def _layer_like(usual: Any, settings: CacheSettings, tables: Tables) -> Any:
     """What takes the place of a layer of transformers' own cache."""
     if not isinstance(usual, CacheLayerMixin):
         return usual
@@ -60,7 +61,7 @@ class QuantKVCache(MixedCache):
         if not isinstance(seed, int):
             raise TypeError(f"seed must be an int, got {seed!r}")
         config = served_config(model)
-        self._settings = Settings(key_bits, value_bits, max_cache_len, exact_prompt)
+        self._settings = CacheSettings(key_bits, value_bits, max_cache_len, exact_prompt)
         tables = Tables(head_sizes(model, config), centroids, seed)
         usual = DynamicCache(config=config).layers
         super().__init__(layers=[_layer_like(layer, self._settings, tables) for layer in usual])

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._formats.kv_tables import LEVELS, gaussian_centroids, hadamard_rotation
 from ..._ops.attention import Scoring
 from ..._ops.cache import PackedCache, kv_append
 from ..compat import CacheLayerMixin
+from .coding import Tables, key_statistics
 from .seen import Codes, FloatPrompt, Seen
 
 # A step reads the whole cache anyway, so one copy in this many steps costs next to nothing.
@@ -26,11 +26,6 @@ _MPS_CAN_ASSERT = torch.__version__ >= "2.13"
 _BY_SLOT = ("key_codes", "value_codes", "scales")
 _BY_ROW = (*_BY_SLOT, "key_mean", "key_gain")
 
-# A lone token gives no mean and no gain, because a text's first is unlike any other.
-_LEAST_TOKENS = 2
-# Each channel's power is raised by this share of the average channel's. Rotary embeddings move
-# power between channels as the text goes on, and a short prompt says little about either.
-_FLOOR, _FLOOR_TOKENS = 0.1, 16
 _LONE_TOKEN = (
     "a padded row began with a single token, which is too few for QuantKVCache to centre its keys "
     "on, so they are stored less exactly; pass a longer first prompt, or another prefill_chunk_size"
@@ -38,7 +33,7 @@ _LONE_TOKEN = (
 
 
 @dataclass(frozen=True)
-class Settings:
+class CacheSettings:
     key_bits: int
     value_bits: int
     # None for a cache that grows.
@@ -46,75 +41,10 @@ class Settings:
     exact_prompt: bool
 
 
-def _checked_centroids(centroids: Tensor, sizes: set[int]) -> Tensor:
-    if not isinstance(centroids, Tensor) or not centroids.is_floating_point():
-        kind = getattr(centroids, "dtype", type(centroids).__name__)
-        raise TypeError(f"centroids must be a float tensor, got {kind}")
-    for size in sizes:
-        if centroids.shape not in ((LEVELS,), (LEVELS, size)):
-            raise ValueError(
-                f"centroids must have shape [{LEVELS}] or [{LEVELS}, {size}], "
-                f"got {list(centroids.shape)}"
-            )
-    centroids = centroids.detach().cpu().float().clone(memory_format=torch.contiguous_format)
-    if not centroids.isfinite().all() or (centroids.amin(0) == centroids.amax(0)).any():
-        raise ValueError("centroids must be finite, and not all equal")
-    return centroids
-
-
-class Tables:
-    """The rotation and the centroids, which all layers on a device share."""
-
-    def __init__(self, sizes: set[int], centroids: Tensor | None, seed: int) -> None:
-        with torch.inference_mode(False):
-            levels = (
-                gaussian_centroids() if centroids is None else _checked_centroids(centroids, sizes)
-            )
-            self._made = {(size, "cpu"): (hadamard_rotation(size, seed), levels) for size in sizes}
-
-    def on(self, device: torch.device, size: int) -> tuple[Tensor, Tensor]:
-        key = size, str(device)
-        if (size, "cpu") not in self._made:
-            raise ValueError(f"this QuantKVCache was not made for a model with heads of {size}")
-        if key not in self._made:
-            rotation, centroids = self._made[size, "cpu"]
-            self._made[key] = rotation.to(device), centroids.to(device)
-        return self._made[key]
-
-
-def _floored(power: Tensor, count: Tensor) -> Tensor:
-    relative = power / power.mean(-1, keepdim=True).clamp_min(torch.finfo(torch.float32).tiny)
-    return relative + (_FLOOR + _FLOOR_TOKENS / count)
-
-
-def _key_statistics(queries: Tensor, keys: Tensor, keep: Tensor | None) -> tuple[Tensor, Tensor]:
-    """The fixed mean and gain with which a layer's keys are stored, as `(key - mean) * gain`.
-
-    Both are `[batch, heads, D]`, from each row's unpadded tokens. The rotation spreads a key's
-    error evenly over its channels. The gain moves it to those in which queries are small, at the
-    least cost in the key's norm.
-    """
-    batch, heads, tokens, _ = keys.shape
-    if keep is None:
-        keep = torch.ones(batch, tokens, dtype=torch.bool, device=keys.device)
-    kept = keep[:, None, :, None]
-    count = kept.sum(2).clamp_min(1)
-
-    def average(x: Tensor) -> Tensor:
-        return x.where(kept, 0).sum(2) / count
-
-    mean = average(keys.float())
-    key_power = average((keys - mean[:, :, None]).square())
-    query_power = average(queries.float().square()).unflatten(1, (heads, -1)).mean(2)
-    gain = (_floored(query_power, count) / _floored(key_power, count)) ** 0.25
-    is_enough = count >= _LEAST_TOKENS
-    return mean.where(is_enough, 0), gain.where(is_enough, 1)
-
-
 class PackedLayer(CacheLayerMixin):
     is_croppable = True
 
-    def __init__(self, settings: Settings, tables: Tables, window: int) -> None:
+    def __init__(self, settings: CacheSettings, tables: Tables, window: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._settings, self._tables, self.window = settings, tables, window
         self.is_sliding, self.is_compileable = window > 0, settings.most_tokens is not None
@@ -122,7 +52,7 @@ class PackedLayer(CacheLayerMixin):
         self._nan: Any = None
         # Where the present `generate` will stop, if that is known. Growth goes no further.
         self.final_length = 0
-        self._is_empty = True
+        self.is_empty = True
         # Whether padding may have left a row with too few tokens for its keys' statistics.
         self._has_short_rows = False
         # The length, on the host. None if only the device knows it, as after a compiled step.
@@ -136,12 +66,8 @@ class PackedLayer(CacheLayerMixin):
         return sum(getattr(self.packed, name).nbytes for name in _BY_ROW) if self.packed else 0
 
     @property
-    def is_empty(self) -> bool:
-        return self._is_empty
-
-    @property
     def has_statistics(self) -> bool:
-        return not (self._is_empty or self._has_short_rows)
+        return not (self.is_empty or self._has_short_rows)
 
     @property
     def capacity(self) -> int:
@@ -253,7 +179,7 @@ class PackedLayer(CacheLayerMixin):
         batch, heads, tokens, _ = keys.shape
         fits = self.is_initialized and self.packed.key_mean.shape[:2] == (batch, heads)
         if not (fits and self.device == keys.device):
-            if not self._is_empty:
+            if not self.is_empty:
                 raise ValueError(
                     f"the cache holds a batch of {self.batch_size} on {self.device}, but got one "
                     f"of {batch} on {keys.device}; reset() it, or use batch_repeat_interleave"
@@ -294,7 +220,7 @@ class PackedLayer(CacheLayerMixin):
 
     def _advance(self, length: Tensor, tokens: int) -> None:
         # An interrupt in here leaves the count to the device.
-        count, self.count, self._is_empty = self.count, None, False
+        count, self.count, self.is_empty = self.count, None, False
         if self.is_compileable:
             self.packed.length.copy_(length)
         else:
@@ -304,7 +230,7 @@ class PackedLayer(CacheLayerMixin):
 
     def can_write_alone(self, tokens: int) -> bool:
         """Whether new keys can be stored before their queries are known."""
-        if self._is_empty:
+        if self.is_empty:
             return False
         return tokens == 1 or not (self._has_short_rows or (self.wraps and tokens > RING_SLACK))
 
@@ -320,7 +246,7 @@ class PackedLayer(CacheLayerMixin):
     def _fit_keys(self, queries: Tensor, keys: Tensor, keep: Tensor | None) -> None:
         """Sets the mean and gain of each row that has stored nothing but padding so far."""
         packed, held = self.packed, None
-        if self._is_empty:
+        if self.is_empty:
             self._has_short_rows = keep is not None
         elif not self._has_short_rows:
             return
@@ -332,7 +258,7 @@ class PackedLayer(CacheLayerMixin):
                 self._has_short_rows = 0 in counts
                 if 1 in counts:
                     warnings.warn(_LONE_TOKEN, RuntimeWarning, stacklevel=1)
-        fitted = _key_statistics(queries.detach(), keys.detach(), keep)
+        fitted = key_statistics(queries.detach(), keys.detach(), keep)
         for stored, new in zip((packed.key_mean, packed.key_gain), fitted, strict=True):
             stored.copy_(new if held is None else new.where(held == 0, stored))
 
@@ -355,7 +281,7 @@ class PackedLayer(CacheLayerMixin):
         """For a prompt whose queries decide how its keys are stored, or that overruns a ring."""
         self._fit_keys(queries, keys, keep)
         seen: Seen
-        if self._is_empty and self._settings.exact_prompt:
+        if self.is_empty and self._settings.exact_prompt:
             seen = FloatPrompt(keys, values, keep)
         elif self.wraps and keys.shape[2] > RING_SLACK:
             seen = self._extended(keys, values, keep)
@@ -374,7 +300,7 @@ class PackedLayer(CacheLayerMixin):
 
     def offset(self) -> Any:
         """The length, without waiting for the device."""
-        if self._is_empty:
+        if self.is_empty:
             return 0
         if self.is_compileable and (torch.compiler.is_compiling() or self.count is None):
             return self.packed.length[0].clone()
@@ -431,7 +357,7 @@ class PackedLayer(CacheLayerMixin):
         return made
 
     def can_rewind(self, length: int) -> bool:
-        if not self.window or self._is_empty:
+        if not self.window or self.is_empty:
             return True
         self.note_written(self.get_seq_length())
         return not length or max(0, length + 1 - self.window) >= self._oldest
@@ -444,7 +370,7 @@ class PackedLayer(CacheLayerMixin):
             )
 
     def rewind(self, length: int) -> None:
-        self.count, self._is_empty = length, length == 0
+        self.count, self.is_empty = length, length == 0
         self._oldest = self._oldest if length else 0
         if self.is_initialized and self.is_compileable:
             self.packed.length.fill_(length)
@@ -464,7 +390,7 @@ class PackedLayer(CacheLayerMixin):
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         """Keeps those rows, however many they are."""
-        if self._is_empty:
+        if self.is_empty:
             return
         rows = beam_idx.to(self.device)
         with torch.inference_mode(False):
