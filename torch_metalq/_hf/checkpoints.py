@@ -1,4 +1,4 @@
-"""The two kinds of checkpoint that `from_pretrained` may be reading: float, and saved packed."""
+"""Float and saved packed checkpoints, as `from_pretrained` reads them. `foreign` has the others."""
 
 import warnings
 from collections.abc import Container, Iterable, Mapping, Sequence

@@ -146,7 +146,7 @@ class Conversation:
         encode, greeting = self._prompter.encode, Message("user", "Hi")
         if system and encode([*self._opening, greeting]) == encode([greeting]):
             warnings.warn("this model's chat template ignores the system prompt", stacklevel=2)
-        # Our own loop does that itself.
+        # Our own loop checks the logits itself.
         self._checks_logits = not takes_own_loop(model)
         self._has_decoded = False
         self._make_cache = partial(QuantKVCache, model, *kv_bits) if kv_bits else None
@@ -163,14 +163,14 @@ class Conversation:
         """Compile kernels and record the step now, so that a reply's times do not include that."""
         self.clear()
         encoded = self._encode(Message("user", prompt or "Hello", images))
-        device, count = device_for(self._model.device), len(encoded.ids)
+        device, length = device_for(self._model.device), len(encoded.ids)
         is_gpu, replayed = device.is_gpu, device.most_eager_tokens + 1
         # A model with no chat template may not run without a picture.
         if images and (is_gpu or not self.has_template):
             prompts = [encoded]
         else:
             # A GPU's kernels depend on the sizes of the chunks. The CPU's do not, and it is slow.
-            like = min(count, MOST_TOKENS + count % MOST_TOKENS if is_gpu else replayed)
+            like = min(length, MOST_TOKENS + length % MOST_TOKENS if is_gpu else replayed)
             # A chat's prompts will grow long enough to be replayed.
             fits = replayed + 2 <= (self._context() or sys.maxsize)
             grown = replayed if fits and not prompt else like

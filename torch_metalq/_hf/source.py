@@ -235,9 +235,10 @@ class Source:
             if self.is_gguf:
                 raise
             # It may lack only a package, which whoever opens the folder can install.
-            if not [
-                shutil.copyfile(file, folder / file.name) for file in processor_files(self.name)
-            ]:
+            files = processor_files(self.name)
+            for file in files:
+                shutil.copyfile(file, folder / file.name)
+            if not files:
                 warnings.warn(f"{error}, so the output will take only text", stacklevel=1)
         else:
             processor.save_pretrained(folder)

@@ -31,10 +31,10 @@ class Drafter(ABC):
         """
         return None
 
-    def follow(self, state: State | None) -> None:  # noqa: B027 (most have their own)
+    def follow(self, state: State | None) -> None:  # noqa: B027 (few read it)
         """Is shown the model's state before each draft."""
 
-    def close(self) -> None:  # noqa: B027 (most hold nothing)
+    def close(self) -> None:  # noqa: B027 (one may hold nothing)
         """The call has ended."""
 
 
