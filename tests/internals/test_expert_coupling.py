@@ -25,8 +25,8 @@ def test_the_coupling_follows_the_experts_jacobian(kind, mode):
     (experts,) = {step[0].matrix.experts for step in steps} - {None}
 
     def visit(piece):
-        if piece.expert == 0 and piece.coupling:
-            found.append(piece.coupling())
+        if piece.expert == 0 and (coupling := piece.coupling()) is not None:
+            found.append(coupling)
 
     with module.register_forward_pre_hook(lambda _, call: calls.append(call)), mode():
         visit_layers(model, ids, steps, visit)

@@ -118,7 +118,7 @@ class FeedbackEncoder:
         return packed
 
     def encode_coupled(
-        self, weight: Tensor, coupling: Tensor, decoded: Tensor, gain: float = 1.0
+        self, weight: Tensor, coupling: Tensor, decoded: Tensor | None = None, gain: float = 1.0
     ) -> Tensor:
         """The same, where errors `e` in the outputs cost `e @ coupling @ e`.
 
@@ -133,7 +133,8 @@ class FeedbackEncoder:
             debts = factor[done, own].T @ (wanted[done] - rounded[done])
             moves = torch.linalg.solve_triangular(factor[own, own].T, debts, upper=False)
             parts.append(self.encode(wanted[own] + moves, rounded[own]))
-        decoded.copy_(rounded[order.argsort().to(factor.device)])
+        if decoded is not None:
+            decoded.copy_(rounded[order.argsort().to(factor.device)])
         return torch.cat(parts)[order.argsort()]
 
     def unshrinking_gain(self, weight: Tensor) -> float:

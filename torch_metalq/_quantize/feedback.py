@@ -6,7 +6,8 @@ from torch import Tensor, nn
 
 from .._formats import check_encodable
 from .._formats.feedback import FeedbackEncoder
-from .layerwise import Piece, Step, visit_layers
+from .layerwise import visit_layers
+from .pieces import Piece, Step
 from .plan import PackingPlan
 from .survey import Matrix
 
@@ -29,10 +30,10 @@ def pack_with_feedback(
         check_encodable(piece.weight, format, matrix.uses[0].key)
         encoder = FeedbackEncoder(format, moments.hessian, moments.drift)
         gain = encoder.unshrinking_gain(piece.weight)
-        if piece.coupling and piece.decoded is not None:
-            blocks = encoder.encode_coupled(piece.weight, piece.coupling(), piece.decoded, gain)
+        if (coupling := piece.coupling()) is None:
+            blocks = encoder.encode(piece.weight, piece.decoded(), gain)
         else:
-            blocks = encoder.encode(piece.weight, piece.decoded, gain)
+            blocks = encoder.encode_coupled(piece.weight, coupling, piece.decoded(), gain)
         if piece.expert is None:
             packed[matrix] = blocks
             return

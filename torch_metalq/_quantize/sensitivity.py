@@ -24,9 +24,10 @@ from .._formats import Format, check_encodable, decode, encode
 from .._formats.feedback import FeedbackEncoder, uncompensated
 from .._nn.moe import FloatExperts
 from .calibration import evaluating, run_window
-from .layerwise import Piece, float_rows, routing_of, visit_layers
+from .layerwise import visit_layers
 from .lockstep import wrapping_forward
 from .moments import Moments
+from .pieces import Piece, float_rows, routing_of
 from .plan import quiet_plan
 from .sizing import Damages, candidates
 from .survey import Matrix, find_matrices
