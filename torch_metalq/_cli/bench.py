@@ -254,10 +254,12 @@ def _run_model(arguments: argparse.Namespace) -> None:
 
 
 def time_model(contest: Contest, rotated_mb: int, as_json: bool = False) -> None:
-    subject, rows = contest.subject, contest.run()
+    subject = contest.subject
+    # First, since a failure after the contest would cost its results.
     with measuring(subject.device):
         rate = Setup(subject.device, [], rotated_mb * 10**6).read_rate / 1e9
-    rows = [{**row, "share_of_read_rate": row["gb_per_s"] / rate} for row in rows]
+    device_for(subject.device).release()
+    rows = [{**row, "share_of_read_rate": row["gb_per_s"] / rate} for row in contest.run()]
     if as_json:
         model = {
             "model": subject.name,
