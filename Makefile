@@ -15,7 +15,7 @@ PYTEST_ARGS ?= -n auto --maxprocesses 4 --dist worksteal
 # The tests start many interpreters, and each would compile the same modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run report check test test-oldest test-all lint format figures metal apple-cost sanitize
+.PHONY: run report check test test-portability test-oldest test-all lint format figures metal apple-cost sanitize
 
 run: .venv/installed-run
 	$(BIN)/torch-metalq generate "$(MODEL)" "$(PROMPT)" --format q8_0
@@ -29,11 +29,14 @@ check: lint
 	$(BIN)/pytest -q -m 'not slow' $(PYTEST_ARGS)
 
 test: lint
-	$(BIN)/pytest -q $(PYTEST_ARGS)
+	$(BIN)/pytest -q -m 'not portability' $(PYTEST_ARGS)
 ifeq ($(shell uname),Linux)
 	TORCH_METALQ_FAKE_MPS=1 $(BIN)/pytest -q $(PYTEST_ARGS)
 endif
-	$(MAKE) test-oldest
+
+# The same code for other processors and GPUs, and on the oldest torch and transformers.
+test-portability: test-oldest
+	$(BIN)/pytest -q -m portability $(PYTEST_ARGS)
 
 # The public API on the oldest transformers. That brings a huggingface_hub without a pytest plugin.
 test-oldest: .venv/installed-oldest
@@ -42,7 +45,7 @@ test-oldest: .venv/installed-oldest
 
 # Every plan with every format and dtype, where `test` takes a sample.
 test-all:
-	TORCH_METALQ_TEST_ALL=1 $(MAKE) test
+	TORCH_METALQ_TEST_ALL=1 $(MAKE) test test-portability
 
 lint: .venv/installed-test
 	$(BIN)/ruff check .

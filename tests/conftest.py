@@ -4,6 +4,7 @@ TORCH_METALQ_FAKE_MPS=1 gives torch a fake MPS device and runs only the cases th
 cannot be removed, and would be every other test's default device, so that is a run of its own.
 """
 
+import gc
 import os
 import sys
 from itertools import cycle
@@ -74,7 +75,16 @@ def _belongs_in_this_run(item):
 
 
 def _is_slow(item):
-    return _has_parameter(item, "simulator") or not _SLOW_FIXTURES.isdisjoint(item.fixturenames)
+    builds = _has_parameter(item, "simulator") or item.get_closest_marker("portability")
+    return builds or not _SLOW_FIXTURES.isdisjoint(item.fixturenames)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    from torch_metalq._base.collector import collector_paused
+
+    with collector_paused():
+        return (yield)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -127,6 +137,13 @@ def _nothing_compiled_yet():
     """Models share their wrappers' code, so earlier tests would use up dynamo's recompilations."""
     if "torch._dynamo" in sys.modules:
         torch.compiler.reset()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _imports_frozen():
+    """Or each full pass of the collector would visit a million objects that never die."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

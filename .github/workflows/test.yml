@@ -64,4 +64,4 @@ jobs:
       - name: Test
         if: ${{ !cancelled() && steps.gpu.outputs.usable == 'true' }}
         # These runners have too little memory for several workers, or for the largest cases.
-        run: make test PYTEST_ARGS="-k 'not gigabytes and not granite-3 and not test_granite'"
+        run: make test test-portability PYTEST_ARGS="-k 'not gigabytes and not granite-3 and not test_granite'"

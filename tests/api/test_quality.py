@@ -15,7 +15,7 @@ from tests.support.texts import opticks_body
 pytestmark = pytest.mark.slow
 
 WINDOWS, WINDOW_TOKENS = 2, 512
-# Tensor bytes and mean KL, as docs/benchmarks.md#quality measures them.
+# Tensor bytes and mean KL on these windows, of llama-quantize's files with no imatrix.
 LLAMA_CPP_Q4_K_M = {SMOLLM2: (103_668_480, 0.0557), GRANITE: (820_107_736, 0.0798)}
 
 

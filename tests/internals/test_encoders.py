@@ -248,6 +248,7 @@ def test_a_row_depends_on_neither_threads_nor_chunks_nor_other_rows(format, monk
     assert torch.equal(mq.quantize(weight[40], format, importance), whole[40])
 
 
+@pytest.mark.portability
 def test_every_vector_width_gives_the_same_bytes(monkeypatch):
     if "avx512" not in supported_isas():
         pytest.skip("this processor has one vector width with fused multiply-add")
@@ -259,6 +260,7 @@ def test_every_vector_width_gives_the_same_bytes(monkeypatch):
         assert torch.equal(mq.quantize(weight, format, importance), packed), format
 
 
+@pytest.mark.portability
 def test_the_portable_build_is_as_accurate(real_weight, monkeypatch):
     weight = real_weight[:32]
     best = [relative_error(round_trip(weight, format), weight) for format in BLOCK_FORMATS]

@@ -21,6 +21,8 @@ from tests.doubles.cpu_driver.cases import (
 )
 from tests.support.expert_cases import random_experts, random_routing
 
+pytestmark = pytest.mark.portability
+
 DOTPROD = TARGETS.get("neon_dotprod")
 if not (DOTPROD and DOTPROD.emulated_cpu):
     pytest.skip("on Arm, every kernel's tests run on each instruction set", allow_module_level=True)

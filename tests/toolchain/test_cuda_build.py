@@ -39,6 +39,7 @@ from torch_metalq._plan.profiles import APPLE, NVIDIA
 pytestmark = pytest.mark.usefixtures("needs_nvrtc")
 
 
+@pytest.mark.portability
 @parametrize("geometry, format, dtype", linear_plans(NVIDIA))
 def test_every_plan_compiles(geometry, format, dtype):
     assert are_binaries(compile_linear(NVIDIA, HOPPER, geometry, format, dtype))
@@ -77,6 +78,7 @@ def test_row_kernels_compile(format, dtype):
     assert are_binaries(runtime.binaries)
 
 
+@pytest.mark.portability
 @parametrize(
     "profile, geometry, format, dtype",
     [

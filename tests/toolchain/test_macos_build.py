@@ -22,6 +22,7 @@ pytestmark = [
 ]
 
 OLDEST, NEWEST = TORCH_VERSIONS
+BOTH_ENDS = [NEWEST, pytest.param(OLDEST, marks=pytest.mark.portability)]
 BRIDGE = mps_library()
 CPU = cpu_library("neon_dotprod", "darwin")
 
@@ -72,7 +73,7 @@ def test_the_bridge_compiles_cleanly_and_links(version):
     assert {"libtorch_cpu.dylib", "libc10.dylib", "Metal"} <= set(bridge.imports().values())
 
 
-@pytest.mark.parametrize("version", TORCH_VERSIONS)
+@pytest.mark.parametrize("version", BOTH_ENDS)
 def test_the_cpu_kernels_compile_cleanly_and_link(version):
     kernels = cross_built(CPU, version)
     assert unresolved(kernels) == []
@@ -80,7 +81,7 @@ def test_the_cpu_kernels_compile_cleanly_and_link(version):
     assert has_dot_products(kernels)
 
 
-@pytest.mark.parametrize("version", TORCH_VERSIONS)
+@pytest.mark.parametrize("version", BOTH_ENDS)
 def test_the_encoders_compile_cleanly_and_link(version):
     encoders = cross_built(encoder_library("neon_dotprod", "darwin"), version)
     assert unresolved(encoders) == []

@@ -75,7 +75,13 @@ def started(target, cwd=None):
         yield Driver(process)
 
 
-@pytest.fixture(scope="module", params=TARGETS)
+def _parameter(name):
+    """Each build takes a minute. The product's own is tested through torch."""
+    is_main = name in ("sanitized", "neon_dotprod_clang")
+    return pytest.param(name, marks=() if is_main else pytest.mark.portability)
+
+
+@pytest.fixture(scope="module", params=list(map(_parameter, TARGETS)))
 def on_every_target(request):
     with started(TARGETS[request.param]) as driver:
         yield driver
