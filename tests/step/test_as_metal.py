@@ -102,7 +102,7 @@ def test_a_prompt_of_a_new_length_compiles_nothing_and_waits_no_more(kind):
         (0, spent[1].host_waits)
     ] * 2
     assert spent[1].dispatches == spent[2].dispatches
-    assert {size for _, size in model._metalq_recordings._idle[0]._replays} == {1, 32}
+    assert {size for _, size, _ in model._metalq_recordings._idle[0]._replays} == {1, 32}
 
 
 @in_the_simulator

@@ -35,7 +35,7 @@ def state_after_prompt(model, cache):
     return State(inputs, True, lambda needed: needed + 7)
 
 
-@pytest.mark.parametrize(
+each_kind_of_state = pytest.mark.parametrize(
     ("make", "is_quantized"),
     [
         (lambda: packed_model("gemma3_text", head_dim=32), True),
@@ -47,6 +47,9 @@ def state_after_prompt(model, cache):
     ],
     ids=["quantized", "gpt_oss", "gemma4", "qwen3_5", "deepseek_v2", "deepseek_v3"],
 )
+
+
+@each_kind_of_state
 @torch.no_grad()
 def test_steps_in_any_order_give_the_logits_of_one_pass(make, is_quantized):
     model = make()
@@ -71,17 +74,50 @@ def test_steps_in_any_order_give_the_logits_of_one_pass(make, is_quantized):
     assert relative_error(rest, expected[:, state.held :]) < bound
 
 
+@each_kind_of_state
+@torch.no_grad()
+def test_a_step_without_logits_is_shorter_and_leaves_the_same_state(make, is_quantized):
+    model, states = make(), []
+    recordings = Recordings(model)
+    for way in (State.run, State.advance):
+        cache = mq.QuantKVCache(model, 8, 8) if is_quantized else DynamicCache(config=model.config)
+        states.append(state := state_after_prompt(model, cache))
+        step = recordings.chunk_step(model, state)
+        state.reserve(40, 40)
+        state.load(IDS[:, HELD : HELD + 40])
+        way(state, step, 40)
+    one = recordings.token_step(model, state)
+    assert torch.equal(*(state.run(one).clone() for state in states))
+    share = state.replay(step, 40, False).launches / state.replay(step, 40).launches
+    shares_keys = model.config.model_type == "gemma4_text"
+    assert share < (0.5 if shares_keys else 1)
+    assert step.has_idle_layers == shares_keys
+
+
+@pytest.mark.parametrize("length", [40, 512, 513, 600])
+def test_layers_that_share_a_cache_see_only_a_prompts_last_token(length, monkeypatch):
+    model, ids, sizes = packed_gemma4("e2b"), IDS.repeat(1, 3)[:, :length], []
+    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "max_new_tokens": 2}
+    check_replays(model, inputs, 5e-4)
+    run = State.run
+    monkeypatch.setattr(State, "run", lambda *given: sizes.append(given[2:]) or run(*given))
+    model.generate(**inputs | {"max_new_tokens": 1})
+    assert sizes == [(1,)]
+
+
+@pytest.mark.parametrize("ends_alone", [False, True])
 @pytest.mark.parametrize(
     ("widest", "spare"), [(512, None), (512, 99), (512, 3), (16, 99), (24, 99)]
 )
-def test_chunks_cover_a_prompt_and_fit_the_cache(widest, spare):
+def test_chunks_cover_a_prompt_and_fit_the_cache(widest, spare, ends_alone):
     sizes = set()
     for tokens in range(17, 1100):
-        plan, done = cut(tokens, widest, spare), 0
+        plan, done = cut(tokens, widest, spare, ends_alone), 0
         for chunk in plan:
             assert 0 < chunk.tokens <= chunk.size <= min(widest, tokens + (spare or 0) - done)
             done += chunk.tokens
         assert (done, plan[-1].tokens) == (tokens, plan[-1].size)
+        assert plan[-1].size == 1 or not ends_alone
         sizes |= {chunk.size for chunk in plan}
     assert len(sizes) <= 12 or (widest, spare) in ((512, None), (512, 3))
 

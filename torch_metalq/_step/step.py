@@ -1,7 +1,7 @@
 """A recorded step, lowered once, which can then be bound to any state of the same kind."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ from .arena import lay_out
 from .formulas import as_call, with_formulas
 from .graph import Graph
 from .guards import Guards
+from .pruning import has_idle_layers, without_output
 from .rules import apply_rules
 from .tape import Buffer, Node, Ref, Tape, map_refs
 
@@ -171,7 +172,11 @@ class Step:
             return Workspace(self._device.torch)
 
     def bind(
-        self, state: Sequence[Tensor], tokens: int = 1, workspace: Workspace | None = None
+        self,
+        state: Sequence[Tensor],
+        tokens: int = 1,
+        workspace: Workspace | None = None,
+        fills_output: bool = True,
     ) -> Replay:
         """Tensors that only our operators read may be of another size than those recorded.
 
@@ -181,15 +186,23 @@ class Step:
         with torch.inference_mode():
             workspace = workspace or self._take_workspace()
             sized = workspace.sized(tokens, self._lowered_for)
+            nodes = sized.nodes
+            if not fills_output:
+                nodes = without_output(nodes, self._lowered.buffers)
             kept, tensor = sized.instructions, partial(self._tensor, workspace, sized, state)
-            calls = {x: _as_call(x, tensor, self._apart) for x in sized.nodes if x not in kept}
+            calls = {x: _as_call(x, tensor, self._apart) for x in nodes if x not in kept}
             if not kept:
                 device.prepare(list(calls.values()))
             made = {node: device.instruction(call) for node, call in calls.items()}
             kept |= {node: made[node] for node in made.keys() - sized.stateful}
-            instructions = [made.get(node) or kept[node] for node in sized.nodes]
+            instructions = [made.get(node) or kept[node] for node in nodes]
             commit_nodes = self._lowered.commit_nodes
             return Replay(device, instructions, commit_nodes, tensor(sized.output), workspace)
+
+    @cached_property
+    def has_idle_layers(self) -> bool:
+        """Whether a replay that fills no output is much the shorter."""
+        return has_idle_layers(self._lowered.nodes, self._lowered.buffers)
 
     @property
     def takes_padding(self) -> bool:

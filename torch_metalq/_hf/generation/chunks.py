@@ -29,22 +29,25 @@ def _padded(tokens: int) -> int:
     return divide_up(tokens, _PADDING_STEP) * _PADDING_STEP
 
 
-def cut(tokens: int, widest: int, spare: int | None) -> list[Chunk]:
+def cut(tokens: int, widest: int, spare: int | None, ends_alone: bool = False) -> list[Chunk]:
     """The last token ends a chunk that is full, since only a step's last has logits.
 
     With `spare` slots after the prompt, chunks come in few sizes: the last but one token are then
-    padded, and the last has a step of its own.
+    padded, and the last has a step of its own. With `ends_alone` it always has one.
     """
     whole, rest = divmod(tokens, widest)
+    if ends_alone and whole and not rest:
+        whole, rest = whole - 1, widest
     chunks = [Chunk(widest, widest)] * whole
     size = _padded(max(1, rest - 1))
-    if spare is None or rest < 2 or rest == _padded(rest) or size > min(widest, rest + spare):
-        return chunks + [Chunk(rest, rest)] * (rest > 0)
-    return [*chunks, Chunk(rest - 1, size), Chunk(1, 1)]
+    can_pad = spare is not None and size <= min(widest, rest + spare)
+    if rest >= 2 and (ends_alone or (can_pad and rest != _padded(rest))):
+        return [*chunks, Chunk(rest - 1, size if can_pad else rest - 1), Chunk(1, 1)]
+    return chunks + [Chunk(rest, rest)] * (rest > 0)
 
 
 def narrowing_cut(
-    tokens: int, widest: int, spare: int | None, held: int, reach: int
+    tokens: int, widest: int, spare: int | None, held: int, reach: int, ends_alone: bool = False
 ) -> list[Chunk]:
     """After `held` positions. Past `reach`, chunks halve whenever the positions double, so that
     their attention takes no longer."""
@@ -54,4 +57,4 @@ def narrowing_cut(
         chunks += [Chunk(widest, widest)] * whole
         held, tokens = held + whole * widest, tokens - whole * widest
         reach, widest = 2 * reach, widest // 2
-    return chunks + cut(tokens, widest, spare)
+    return chunks + cut(tokens, widest, spare, ends_alone)

@@ -221,7 +221,8 @@ class Prompt:
         state.reserve(count, min(widest, power_of_two_from(count)))
         # The CPU is bound by arithmetic, and binds a step for a new size quickly.
         spare = state.capacity - self._length if device.is_gpu and step.takes_padding else None
-        return chunks.narrowing_cut(count, widest, spare, state.held, device.chunk_reach)
+        reach, ends_alone = device.chunk_reach, step.has_idle_layers
+        return chunks.narrowing_cut(count, widest, spare, state.held, reach, ends_alone)
 
     def _replay(self, replaying: Replaying, step: Step) -> Tensor:
         state, device = replaying.state, device_for(self._device)
@@ -237,7 +238,10 @@ class Prompt:
             else:
                 state.load(ids[:, columns], own, size)
             try:
-                logits = state.run(replaying.step if size == 1 else step, size)
+                if self._held + tokens < self._length and size > 1:
+                    state.advance(step, size)
+                else:
+                    logits = state.run(replaying.step if size == 1 else step, size)
             finally:
                 self._held = min(state.held, self._held + tokens)
             if size > tokens:

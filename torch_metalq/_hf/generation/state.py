@@ -157,7 +157,7 @@ class State:
         self._counters[:1].fill_(inputs.held)
         self.set_positions(positions)
         self._widest, self._written = 1, 0
-        self._replays: dict[tuple[Step, int], Replay] = {}
+        self._replays: dict[tuple[Step, int, bool], Replay] = {}
         self._workspaces: dict[Step, Workspace] = {}
         self._first_counts: list[int] | None = None
         length = self._counters[:1]
@@ -289,20 +289,28 @@ class State:
                 own_positions.zero_()
             own_positions[..., :count] = positions
 
-    def replay(self, step: Step, tokens: int = 1) -> Replay:
+    def replay(self, step: Step, tokens: int = 1, gives_logits: bool = True) -> Replay:
         """With room for its tokens. It is bound anew only when the cache has moved."""
         self.reserve(tokens, tokens)
-        replay = self._replays.pop((step, tokens), None)
-        replay = replay or step.bind(self.tensors(), tokens, self._workspaces.get(step))
-        self._replays[step, tokens], self._workspaces[step] = replay, replay.workspace
+        key, workspace = (step, tokens, gives_logits), self._workspaces.get(step)
+        replay = self._replays.pop(key, None)
+        replay = replay or step.bind(self.tensors(), tokens, workspace, gives_logits)
+        self._replays[key], self._workspaces[step] = replay, replay.workspace
         if len(self._replays) > MOST_SIZES:
             del self._replays[next(iter(self._replays))]
         return replay
 
     def run(self, step: Step, tokens: int = 1) -> Tensor:
         """The logits, which last until that step runs again. One token is the chosen one."""
+        return self._run(step, tokens, gives_logits=True).output
+
+    def advance(self, step: Step, tokens: int) -> None:
+        """The same, less all the work that only the logits need."""
+        self._run(step, tokens, gives_logits=False)
+
+    def _run(self, step: Step, tokens: int, gives_logits: bool) -> Replay:
         self._run_commit()
-        replay = self.replay(step, tokens)
+        replay = self.replay(step, tokens, gives_logits)
         # First, because Ctrl-C during a replay is raised once that has finished.
         self.held += tokens
         self._written = max(self._written, self.held)
@@ -310,7 +318,7 @@ class State:
         replay.run()
         if self.listener:
             self.listener(self.held, self._hidden[:tokens])
-        return replay.output
+        return replay
 
     def go_back(self, tokens: int) -> None:
         """Forgets the latest step's last tokens. Recurrent state does only if that has a commit."""
