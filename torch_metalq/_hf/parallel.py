@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .._nn.moe import float_experts
+from .._nn.float_experts import float_experts
 from .._quantize.survey import Use, find_matrices
 
 _ONLY_EXPERTS = (

@@ -20,7 +20,7 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from .._formats import find_format
 from .._formats.recipes import DEFAULT_RECIPE, find_recipe
 from .._fuse.model import fuse_delta_nets, unfuse_delta_nets
-from .._nn.moe import TRIAL_IMPLEMENTATION, trial_experts
+from .._nn.float_experts import TRIAL_IMPLEMENTATION, trial_experts
 from .._quantize import QuantizationReport
 from .._quantize.patch import (
     AFTER_ENCODING,

@@ -9,7 +9,7 @@ import torch
 
 from .._device import device_for
 from .._formats.recipes import DEFAULT_RECIPE
-from .._nn.moe import experts_per_token
+from .._nn.float_experts import experts_per_token
 from .._quantize.survey import find_matrices, parameter_bytes
 from .._stream import find_store
 

@@ -1,10 +1,8 @@
-"""Routed experts whose weights stay packed, and the float modules that can become them."""
+"""Routed experts whose weights stay packed."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import cache
-from inspect import signature
-from types import MappingProxyType, SimpleNamespace
+from types import MappingProxyType
 from typing import Any, Self
 
 import torch
@@ -16,25 +14,15 @@ from .._ops.gates import ACTIVATIONS, apply_gate, check_activation
 from .._ops.grouped import grouped_linear
 from .._ops.moe import moe
 from .adapted_experts import AdaptedWeight, change_product
+from .float_experts import gate_by_halves, own_gate, takes_every_token
 from .packed_module import PackedModule, plain_settings
 from .weight_view import READ_ONLY
 
 # Bounds the temporaries of a layer that is not fused.
 _MOST_CHUNK_VALUES = 1 << 25
 
-# The name under which `trial_experts` is registered as an implementation of transformers' experts.
-TRIAL_IMPLEMENTATION = "metalq_trial"
-
-_TOP_K_NAMES = ("num_experts_per_tok", "num_experts_per_token", "moe_topk", "top_k_experts")
-
 # From x and the ids to a row for each entry.
 _Entries = Callable[[Tensor, Tensor], Tensor]
-
-
-def experts_per_token(config: Any) -> int | None:
-    """As a transformers config states it, under any of its names."""
-    stated = (getattr(config, name, None) for name in _TOP_K_NAMES)
-    return next((value for value in stated if isinstance(value, int) and value > 0), None)
 
 
 def _float_view(name: str) -> Any:
@@ -44,11 +32,6 @@ def _float_view(name: str) -> Any:
         return self._view(name, self._is_transposed)
 
     return property(view)
-
-
-def _gate(experts: Any, rows: Tensor) -> Tensor:
-    hidden: Tensor = experts._apply_gate(rows) if experts.has_gate else experts.act_fn(rows)
-    return hidden
 
 
 def _has_hooks(module: nn.Module) -> bool:
@@ -232,7 +215,7 @@ class QuantMoE(PackedModule):
         """From the first product to the second's input, both `[T, k, ...]`."""
         if self._float_class is None and self._fused_activation:
             return apply_gate(first, self._fused_activation)
-        hidden = _gate(self, first.flatten(0, 1))
+        hidden = own_gate(self, first.flatten(0, 1))
         return hidden.to(first.dtype).view(*first.shape[:2], hidden.shape[-1])
 
     def _bias(self, name: str, dtype: torch.dtype) -> Tensor | None:
@@ -290,14 +273,7 @@ class _EveryTokenMoE(QuantMoE):
         return self._route(rows.flatten(0, 1), ids, torch.ones_like(ids, dtype=rows.dtype))
 
     def _apply_gate(self: Any, gate_up: Tensor) -> Tensor:
-        gate, up = gate_up.chunk(2, dim=-1)
-        gated: Tensor = self.act_fn(gate) * up
-        return gated
-
-
-def takes_every_token(float_class: Any) -> bool:
-    """Whether these experts are told nothing of the router's choice."""
-    return list(signature(float_class.forward).parameters) == ["self", "hidden_states"]
+        return gate_by_halves(self, gate_up)
 
 
 @cache
@@ -305,34 +281,6 @@ def packed_experts_class(float_class: type) -> type[QuantMoE]:
     """A class with QuantMoE's forward method, and `float_class`'s gate and norm."""
     base = _EveryTokenMoE if takes_every_token(float_class) else QuantMoE
     return type(f"Quant{float_class.__name__}", (base, float_class), {"_float_class": float_class})
-
-
-@dataclass(frozen=True)
-class FloatExperts:
-    """One of transformers' experts modules, before it is packed."""
-
-    module: nn.Module
-    # The two parameters that hold the experts' matrices.
-    names: tuple[str, str]
-    is_transposed: bool
-
-    def matrix(self, name: str) -> Tensor:
-        """As `[experts, rows, K]`."""
-        parameter: Tensor = getattr(self.module, name)
-        return parameter.mT if self.is_transposed else parameter
-
-    def projected(self, x: Tensor, weight: Tensor, expert: int) -> Tensor:
-        """One expert's first product, with its bias. `weight` is `[rows, K]`."""
-        has_bias = getattr(self.module, "has_bias", False)
-        bias = getattr(self.module, f"{self.names[0]}_bias")[expert] if has_bias else None
-        return nn.functional.linear(x, weight, None if bias is None else bias.to(weight.dtype))
-
-    def activated(self, first: Tensor) -> Tensor:
-        """From the first product to the second's input."""
-        module: Any = self.module
-        if takes_every_token(type(module)):
-            return _EveryTokenMoE._apply_gate(module, first)
-        return _gate(module, first)
 
 
 def _fused_activation_of(module: Any) -> str | None:
@@ -354,65 +302,3 @@ def _name_of(activation: Any) -> str | None:
     y = activation(x.clone())
     matches = (n for n, known in ACTIVATIONS.items() if torch.allclose(y, known(x), atol=1e-5))
     return next(matches, None)
-
-
-def trial_experts(_: nn.Module, *arguments: Any) -> tuple[Any, ...]:
-    return arguments
-
-
-def _try_forward(module: nn.Module, changes: dict[str, Any], *arguments: Any) -> Any:
-    """What the class's forward method gives on a copy with other attributes. None if it fails."""
-    twin = object.__new__(type(module))
-    vars(twin).update(vars(module), **changes)
-    try:
-        return type(module).forward(twin, *arguments)
-    except Exception:
-        return None
-
-
-def _follows_the_interface(module: nn.Module) -> bool:
-    """Whether it leaves all to the configured implementation, which works from its flags alone.
-
-    A subclass with a forward method of its own has the flags too, but may do anything.
-    """
-    config = SimpleNamespace(_experts_implementation=TRIAL_IMPLEMENTATION)
-    # These can only be passed on.
-    arguments = (object(), object(), object())
-    for training in (False, True):
-        answer = _try_forward(module, {"config": config, "training": training}, *arguments)
-        if not isinstance(answer, tuple) or answer != arguments:
-            return False
-    return True
-
-
-def _gates_every_token(module: Any) -> bool:
-    """Whether it computes what `_EveryTokenMoE` does, tried with two narrow experts."""
-    # A further parameter may do nothing only for now.
-    if len(module._parameters) != 2:
-        return False
-    width = getattr(module, "hidden_size", 8)
-    generator = torch.Generator().manual_seed(0)
-    x, gate_up, down = (
-        torch.randn(shape, generator=generator, dtype=torch.float64, device="cpu")
-        for shape in ((2, 3, width), (2, width, 8), (2, 4, width))
-    )
-    gate, up = (x @ gate_up).chunk(2, dim=-1)
-    expected = ((gate.sin() * up) @ down).flatten(0, 1)
-    changes = {"gate_up_proj": gate_up, "down_proj": down, "act_fn": torch.sin, "num_experts": 2}
-    y = _try_forward(module, {**changes, "training": True}, x.flatten(0, 1))
-    is_alike = isinstance(y, Tensor) and (y.shape, y.dtype) == (expected.shape, expected.dtype)
-    return is_alike and bool(y.allclose(expected))
-
-
-def float_experts(module: nn.Module) -> FloatExperts | None:
-    """None for any other module. It is told without importing transformers."""
-    has_gate = getattr(module, "has_gate", True)
-    names = ("gate_up_proj" if has_gate else "up_proj", "down_proj")
-    is_stacked = all(getattr(module._parameters.get(name), "ndim", None) == 3 for name in names)
-    if not is_stacked or isinstance(module, PackedModule):
-        return None
-    if takes_every_token(type(module)):
-        return FloatExperts(module, names, True) if _gates_every_token(module) else None
-    if hasattr(module, "is_transposed") and _follows_the_interface(module):
-        return FloatExperts(module, names, bool(module.is_transposed))
-    return None

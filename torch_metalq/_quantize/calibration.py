@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from .._nn.moe import FloatExperts, takes_every_token
+from .._nn.float_experts import FloatExperts, takes_every_token
 from .survey import Use, find_matrices
 
 DEFAULT_CALIBRATION_WINDOWS = 32

@@ -21,7 +21,8 @@ from .._base.text import format_bytes
 from .._formats import Format, check_encodable, encode, find_format
 from .._formats.recipes import DEFAULT_RECIPE
 from .._nn.dense import QuantLinear, packed_embedding_class, packed_linear_class
-from .._nn.moe import QuantMoE, float_experts, packed_experts_class
+from .._nn.float_experts import float_experts
+from .._nn.moe import QuantMoE, packed_experts_class
 from .._nn.packed_module import PackedModule, change_class, float_class_of, frozen, make_float
 from .._nn.weight_view import WeightView
 from .._ops.checks import check_float_dtype

@@ -8,7 +8,7 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
-from .._nn.moe import FloatExperts, takes_every_token
+from .._nn.float_experts import FloatExperts, takes_every_token
 from .lockstep import Arguments
 from .moments import EVEN_INNER_TOKENS, Moments, Tally
 from .plan import Decision

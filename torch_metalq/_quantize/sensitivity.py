@@ -22,7 +22,7 @@ from tqdm.auto import tqdm
 
 from .._formats import Format, check_encodable, decode, encode
 from .._formats.feedback import FeedbackEncoder, uncompensated
-from .._nn.moe import FloatExperts
+from .._nn.float_experts import FloatExperts
 from .calibration import evaluating, run_window
 from .layerwise import visit_layers
 from .lockstep import wrapping_forward

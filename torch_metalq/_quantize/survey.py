@@ -10,7 +10,7 @@ from torch import nn
 
 from .._formats import FORMATS
 from .._nn.dense import is_conv1d
-from .._nn.moe import FloatExperts, float_experts
+from .._nn.float_experts import FloatExperts, float_experts
 from .._nn.packed_module import PackedModule
 from .._nn.subclasses import spells_out_the_product, wraps_its_base
 from .._ops.checks import FLOAT_DTYPES

@@ -13,7 +13,7 @@ from .._base.amounts import Amount
 from .._base.text import format_bytes
 from .._device import device_for
 from .._nn import QuantMoE
-from .._nn.moe import experts_per_token, float_experts
+from .._nn.float_experts import experts_per_token, float_experts
 from .._quantize.survey import parameter_bytes
 from .arena import ExpertStore
 from .budget import least_bytes, parse_budget, whole_bytes

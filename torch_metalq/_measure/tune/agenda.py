@@ -12,7 +12,7 @@ from ..._device.tuned_file import TunedTable
 from ..._device.vendor_matmul import vendor_serves
 from ..._formats import FORMATS
 from ..._nn import QuantLinear, QuantMoE
-from ..._nn.moe import experts_per_token, takes_every_token
+from ..._nn.float_experts import experts_per_token, takes_every_token
 from ..._plan.launch import GROUP_VALUES
 from ..._plan.problem import Matrix, Product
 from ..._plan.profiles import Profile
