@@ -67,6 +67,10 @@ class Files:
         start = ["llama-quantize", "--imatrix", self._imatrix(), self._folder / "bf16.gguf"]
         return self._made(f"llama.cpp-{recipe}.gguf", lambda path: [*start, path, recipe])
 
+    def llama_cpp_plain(self, recipe: str) -> Path:
+        start = ["llama-quantize", self._ours("bf16", "--format", "bf16")]
+        return self._made(f"llama.cpp-plain-{recipe}.gguf", lambda path: [*start, path, recipe])
+
     def mlx(self, bits: int) -> Path:
         start = [sys.executable, "-m", "mlx_lm", "convert", "--hf-path", self._model, "-q"]
         return self._made(
@@ -84,6 +88,9 @@ class Files:
         command += ["--format", f"gguf:{recipe.lower()}", "--output_dir"]
         (path,) = self._made(f"auto-round-{recipe}", lambda path: [*command, path]).rglob("*.gguf")
         return path
+
+    def plain(self, recipe: str) -> Path:
+        return self._ours(f"plain-{recipe}", "--format", recipe)
 
     def with_importance(self, recipe: str) -> Path:
         return self._ours(f"imatrix-{recipe}", "--format", recipe, "--imatrix", self._imatrix())
@@ -110,6 +117,8 @@ class Files:
         for recipe in (*_RECIPES, _SMALLEST_RECIPE):
             yield "--format --calibrate", recipe.lower(), partial(self.calibrated, recipe)
             yield "--format --imatrix", recipe.lower(), partial(self.with_importance, recipe)
+        yield "llama.cpp", _RECIPES[0], partial(self.llama_cpp_plain, _RECIPES[0])
+        yield "--format", _RECIPES[0].lower(), partial(self.plain, _RECIPES[0])
         for bits in _MLX_BITS:
             yield "mlx-lm convert", f"{bits} bits", partial(self.mlx, bits)
 

@@ -29,8 +29,8 @@ GPU_MODELS = {
     "8b": "Llama-3-8B's shape",
     "8b-long": "the same at 8,192 tokens of context",
 }
-QUALITY_MODELS = ("smollm2", "granite")
-UNTUNED_MODEL = "granite-4"
+CPU_MODELS = ("smollm2", "granite")
+QUALITY_MODELS = (*CPU_MODELS, "granite-4")
 WITH_MAC_SHADERS = "A Mac's shaders"
 # The kernels that have a row of their own in the static model's table of registers.
 APPLE_KERNELS = {
@@ -45,6 +45,11 @@ APPLE_KERNELS = {
     "float_linear": "a router's product",
     "draw_token": "sampling",
     "elementwise": "a pointwise formula",
+}
+DRAFTING_TASKS = {
+    "copy": "repeat a paragraph",
+    "edit": "rename a variable in a function",
+    "prose": "write a story",
 }
 MARKED = re.compile(r"<!-- figures: (\S+) -->\n.*?<!-- end -->", re.DOTALL)
 
@@ -194,6 +199,46 @@ def cpu_command(report: Row, arguments: str) -> str:
     return f"Measured on {machine}:\n\n```sh\ntorch-metalq bench {arguments} --json\n```"
 
 
+def streaming() -> str:
+    report = read("cpu-streaming")
+    speed, peak = report["tokens_per_s"], report["peak_bytes"]
+    cases = {
+        "resident": "all in memory",
+        "warm": "streamed from a warm file cache",
+        "cold": "streamed, with that cache dropped at each token",
+    }
+    lines = [
+        [case, f"{speed[key]:.1f}", f"{peak[key] / 1e6:.0f} MB" if key in peak else "not measured"]
+        for key, case in cases.items()
+    ]
+    return table(["Experts", "Decode, tokens/s", "Peak memory"], lines)
+
+
+def cpu_drafting() -> dict[str, Row]:
+    reports = (read(f"cpu-drafting-{name}") for name in CPU_MODELS)
+    return {Path(report["model"]).name: report for report in reports}
+
+
+def drafting_steps() -> str:
+    reports = {f"H100, {GPU_MODELS['8b']}": read(f"{GPU_REPORT}-drafting-8b")}
+    reports |= {f"two CPU cores, {name}": report for name, report in cpu_drafting().items()}
+    sizes = (2, 4, 8)
+    lines = [
+        [case, *(f"{find(report['steps'], tokens=n)['cost']:.2f}x" for n in sizes)]
+        for case, report in reports.items()
+    ]
+    return table(["Tokens in the step", *sizes], lines)
+
+
+def drafting_gains() -> str:
+    reports, cell = cpu_drafting(), "{gain:.2f}x ({accepted} of {drafted})"
+    lines = [
+        [title, *(cell.format(**find(report["tasks"], task=task)) for report in reports.values())]
+        for task, title in DRAFTING_TASKS.items()
+    ]
+    return table(["Task", *reports], lines)
+
+
 def scores(row: Row) -> list[str]:
     return [f"{row['perplexity']:.2f}", f"{row['mean_kl']:.4f}", f"{row['top1_agreement']:.1%}"]
 
@@ -227,17 +272,16 @@ def quantizers() -> str:
     header = ["Quantizer", "Setting", *(Path(report["model"]).name for report in reports)]
     # MLX's formats are not GGML's, so they stand apart.
     lines = [[*key, *cells[key]] for key in sorted(cells, key=lambda key: "mlx" in key[0])]
-    ratios = [row.get("llama_cpp_perplexity_ratio") for r in reports for row in r["results"]]
-    excess = sorted(ratio - 1 for ratio in ratios if ratio)
-    return (
-        f"{table(header, lines, labels=2)}\n\nOn the prose, llama.cpp's perplexity for the "
-        f"`--size` files differs from ours by {excess[0]:+.1%} to {excess[-1]:+.1%}."
-    )
+    peer = "llama_cpp_perplexity_ratio"
+    excesses = ([row[peer] - 1 for row in report["results"] if peer in row] for report in reports)
+    spans = (f"{min(each):+.1%} to {max(each):+.1%}" for each in excesses)
+    lines.append(["llama.cpp's perplexity on the prose, over ours", "the `--size` files", *spans])
+    return table(header, lines, labels=2)
 
 
 def calibration() -> str:
     header, cells = ["Format"], defaultdict[str, list[str]](list)
-    for name in (*QUALITY_MODELS, UNTUNED_MODEL):
+    for name in QUALITY_MODELS:
         plain, calibrated = (read(f"formats-{name}{way}") for way in ("", "-calibrated"))
         header.append(Path(plain["model"]).name)
         for row in plain["results"]:
@@ -308,6 +352,9 @@ BLOCKS: dict[str, Callable[[], str]] = {
     "gpu-training": gpu_training,
     "gpu-serving": gpu_serving,
     "cpu": cpu_runs,
+    "streaming": streaming,
+    "drafting-steps": drafting_steps,
+    "drafting-gains": drafting_gains,
     "apple-products": apple_products,
     "apple-kernels": apple_kernels,
     "quality": quality,

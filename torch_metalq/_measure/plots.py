@@ -30,6 +30,7 @@ _STYLE: Any = {
 }
 # Told apart by the colour-blind too.
 _OURS, _THEIRS = ("#0072b2", "#d55e00", "#009e73"), ("#707070", "#b8b8b8")
+_DASHED_MARKS = ("s--", "^--", "D--", "x:")
 # Where a label may go, best first: an offset in points, and the side of the text that lies there.
 _PLACES = (((6, 2), "left"), ((6, -9), "left"), ((-6, -9), "right"), ((-6, 2), "right"))
 
@@ -224,10 +225,10 @@ def plot_quantizers(reports: Sequence[Row], path: Path) -> None:
 
     reports, texts = list(map(_literal, reports)), reports[0]["tokens"]
     names = dict.fromkeys(row["quantizer"] for report in reports for row in report["results"])
-    ours, theirs = cycle(_OURS), cycle(zip(cycle(_THEIRS), ("s--", "^--", "D--"), strict=False))
+    ours, theirs = cycle((*_OURS, "#cc79a7")), zip(cycle(_THEIRS[::-1]), cycle(_DASHED_MARKS))
     looks = {name: (next(ours), "o-") if name[0] == "-" else next(theirs) for name in names}
     with rc_context(_STYLE), replacing_file(path) as file:
-        figure, lines = Figure(figsize=(8, 6), layout="constrained"), {}
+        figure, lines = Figure(figsize=(3.5 * len(reports), 6), layout="constrained"), {}
         columns = figure.subplots(len(texts), len(reports), sharex="col", squeeze=False).T
         for panels, report in zip(columns, reports, strict=True):
             by_quantizer = _grouped(report["results"], lambda row: str(row["quantizer"]))
@@ -242,5 +243,5 @@ def plot_quantizers(reports: Sequence[Row], path: Path) -> None:
                 axes.grid(alpha=0.25)
             panels[0].set_title(Path(report["model"]).name)
             panels[-1].set_xlabel("file size (MB)")
-        figure.legend(lines.values(), lines, loc="outside lower center", ncols=3, frameon=False)
+        figure.legend(lines.values(), lines, loc="outside lower center", ncols=4, frameon=False)
         figure.savefig(file, format="svg", metadata={"Date": None, "Creator": None})
