@@ -56,20 +56,25 @@ class Files:
         command = [sys.executable, "-m", "torch_metalq", "quantize", self._model]
         return self._made(f"{name}.gguf", lambda path: [*command, path, *flags])
 
+    def _unquantized(self) -> Path:
+        return self._ours("bf16", "--format", "bf16")
+
     def _imatrix(self) -> Path:
-        source = ("-m", self._ours("bf16", "--format", "bf16"), "-f", self._text)
+        source = ("-m", self._unquantized(), "-f", self._text)
         sizes = ("-c", _TOKENS, "--chunks", self._windows, "-t", torch.get_num_threads())
         return self._made(
             "imatrix.gguf", lambda path: ["llama-imatrix", *source, *sizes, "--no-ppl", "-o", path]
         )
 
+    def _llama_quantized(self, name: str, recipe: str, *flags: Any) -> Path:
+        start = ["llama-quantize", *flags, self._unquantized()]
+        return self._made(f"{name}-{recipe}.gguf", lambda path: [*start, path, recipe])
+
     def llama_cpp(self, recipe: str) -> Path:
-        start = ["llama-quantize", "--imatrix", self._imatrix(), self._folder / "bf16.gguf"]
-        return self._made(f"llama.cpp-{recipe}.gguf", lambda path: [*start, path, recipe])
+        return self._llama_quantized("llama.cpp", recipe, "--imatrix", self._imatrix())
 
     def llama_cpp_plain(self, recipe: str) -> Path:
-        start = ["llama-quantize", self._ours("bf16", "--format", "bf16")]
-        return self._made(f"llama.cpp-plain-{recipe}.gguf", lambda path: [*start, path, recipe])
+        return self._llama_quantized("llama.cpp-plain", recipe)
 
     def mlx(self, bits: int) -> Path:
         start = [sys.executable, "-m", "mlx_lm", "convert", "--hf-path", self._model, "-q"]
